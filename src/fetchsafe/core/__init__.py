@@ -1,0 +1,1 @@
+"""Values and decisions: no network, disk or clock."""

@@ -1,0 +1,61 @@
+"""Sizes, counts and durations as people write them."""
+
+import re
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
+_RATE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([kmg])i?)?b?(?:/s)?", re.IGNORECASE)
+
+
+def _power(size: float) -> int:
+    power = 0
+    while power < len(_UNITS) - 1 and size >= 999.95 * 1000**power:
+        power += 1
+    return power
+
+
+def _number(size: float, power: int) -> str:
+    return f"{size:.0f}" if power == 0 else f"{size / 1000**power:.1f}"
+
+
+def human_size(size: float) -> str:
+    """Decimal units, as the Hub shows them: `4.7 GB`."""
+    size = min(size, 10**24)  # a corrupt header can claim more than a float holds
+    power = _power(size)
+    return f"{_number(size, power)} {_UNITS[power]}"
+
+
+def part_of(part: int, whole: int) -> str:
+    """`3.1 of 4.7 GB`, in exact bytes where rounding would hide the difference."""
+    shown_part, shown_whole = human_size(part), human_size(whole)
+    if shown_part == shown_whole and part != whole:
+        return f"{part:,} of {whole:,} bytes"
+    if _power(min(part, 10**24)) == _power(min(whole, 10**24)):
+        shown_part = shown_part.partition(" ")[0]
+    return f"{shown_part} of {shown_whole}"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def human_duration(seconds: float) -> str:
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes:02} min"
+    if minutes:
+        return f"{minutes} min {whole_seconds:02} s"
+    return f"{seconds:.1f} s" if seconds < 9.95 else f"{whole_seconds} s"
+
+
+def parse_rate(text: str) -> int:
+    """Bytes a second from `5M` or `800k`. The multiples are binary, as in curl, wget and aria2c."""
+    match = _RATE.fullmatch(text.strip())
+    rate = int(float(match[1]) * KIB ** " kmg".index((match[2] or " ").lower())) if match else 0
+    if rate < KIB:
+        raise ValueError(f"{text!r} is not a rate of at least 1K, such as 800K or 5M")
+    return rate

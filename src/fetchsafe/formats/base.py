@@ -1,0 +1,42 @@
+"""What every format check takes and returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+ReadAt = Callable[[int, int], bytes]
+"""(offset, length) -> bytes, short only at the end of the file."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    detail: str
+    damage: bool = True
+    expected_size: int | None = None
+    offset: int | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    """A GGUF part's place in its set."""
+
+    number: int
+    count: int
+    tensors_in_part: int
+    tensors_in_set: int | None
+
+
+@dataclass
+class Inspection:
+    format: str | None = None
+    """None when the content is of no format that we know."""
+    problems: list[Problem] = field(default_factory=list)
+    tensors: frozenset[str] | None = None
+    """The tensor names in a weights file, where all of them could be read."""
+    weight_map: dict[str, str] | None = None
+    """A shard index's tensors and their files, as written."""
+    external_data: dict[str, int] = field(default_factory=dict)
+    """Files that an ONNX model points into, as written, and the size that each must reach."""
+    split: Split | None = None
+    zip_root: str | None = None
+    """A PyTorch zip's root folder."""
