@@ -1,0 +1,64 @@
+"""Decides whether a stand-in or a run of zeros is damage under a given name."""
+
+from dataclasses import replace
+
+from fetchsafe.core.units import MIB
+from fetchsafe.formats import standins
+from fetchsafe.formats.base import Problem
+from fetchsafe.formats.problems import zeroed
+from fetchsafe.formats.reading import HEAD_SIZE, Subject, all_zero
+from fetchsafe.formats.roles import base_name, is_torch_name, role_of, suffix_of
+
+MAX_SCANNED = 4 * MIB
+SAMPLES = 64
+
+# Files that open with a header, so can be neither empty nor zero at the start.
+_HEADED_SUFFIXES = frozenset(
+    {"arrow", "arrows", "feather", "gguf", "gz", "h5", "hdf5", "json", "keras", "msgpack", "nemo", "npz", "onnx", "ot"}
+    | {"parquet", "safetensors", "sft", "tar", "tflite", "tgz", "zip"}
+)
+_TEXT_SUFFIXES = frozenset({"csv", "jinja", "jsonl", "tsv", "txt"})
+
+
+def blank_problem(subject: Subject) -> Problem | None:
+    """What stands in for the content of a file in which no format was recognised."""
+    name, suffix, role = subject.name, suffix_of(subject.name), role_of(subject.name)
+    headed = suffix in _HEADED_SUFFIXES or role == "config" or is_torch_name(name)
+    if not headed and (role == "other" or suffix in _TEXT_SUFFIXES):
+        return None
+    standin = standins.identify(subject.head, subject.size)
+    if standin and standin.kind != "empty":
+        is_unneeded_json = suffix == "json" and role == "other" and subject.head.lstrip().startswith(b"{")
+        return None if is_unneeded_json or _may_be_markup(subject, standin) else standin
+    if standin and suffix in _TEXT_SUFFIXES:
+        return None  # a tokenizer without merges
+    if standin and suffix == "json" and role == "other":
+        return replace(standin, damage=False)
+    if not all_zero(subject.head):
+        return None
+    if headed:
+        return standin or _all_zeros(subject) or zeroed("the start of the file", 0)
+    # A raw array can start with zeros, and a small one can be nothing else. A whole model cannot.
+    base = base_name(name)
+    if "openvino" in base:
+        return None
+    problem = standin or _all_zeros(subject)
+    is_whole = (standin is not None and suffix == "npy") or ("model" in base and "data" not in suffix)
+    return problem and replace(problem, damage=is_whole)
+
+
+def _may_be_markup(subject: Subject, standin: Problem) -> bool:
+    """A vocabulary or a template may open with a tag, but is no whole document."""
+    if standin.kind != "web-page" or suffix_of(subject.name) not in _TEXT_SUFFIXES:
+        return False
+    return b"<!doctype" not in subject.head.lower() and b"</title>" not in subject.head.lower()
+
+
+def _all_zeros(subject: Subject) -> Problem | None:
+    if subject.size <= MAX_SCANNED:
+        blocks, detail = subject.chunks(0, subject.size), "nothing but zeros"
+    else:
+        last = subject.size - HEAD_SIZE
+        blocks = (subject.read(last * step // SAMPLES, HEAD_SIZE) for step in range(SAMPLES, 0, -1))
+        detail = "nothing but zeros wherever it was sampled"
+    return Problem("zeroed", detail, offset=0) if all(map(all_zero, blocks)) else None

@@ -1,0 +1,98 @@
+"""Chooses and runs the check for one file."""
+
+import re
+from collections.abc import Callable
+
+from fetchsafe.formats import (
+    arrow,
+    gguf,
+    gzip,
+    hdf5,
+    json_file,
+    msgpack,
+    npy,
+    onnx,
+    parquet,
+    safetensors,
+    sentencepiece,
+    shard_index,
+    sniff,
+    standins,
+    tar,
+    torch_legacy,
+    torch_zip,
+)
+from fetchsafe.formats.base import Inspection, ReadAt
+from fetchsafe.formats.blanks import blank_problem
+from fetchsafe.formats.problems import Stop, malformed
+from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.roles import base_name, is_companion, role_of, suffix_of
+
+_CHECKS: dict[str, Callable[[Subject, Inspection], None]] = {
+    "arrow": arrow.check_file,
+    "arrow-stream": arrow.check_stream,
+    "gguf": gguf.check,
+    "gzip": gzip.check,
+    "hdf5": hdf5.check,
+    "index": shard_index.check,
+    "json": json_file.check,
+    "msgpack": msgpack.check,
+    "npy": npy.check,
+    "onnx": onnx.check,
+    "parquet": parquet.check,
+    "safetensors": safetensors.check,
+    "sentencepiece": sentencepiece.check,
+    "tar": tar.check,
+    "torch-legacy": torch_legacy.check,
+    "zip": torch_zip.check,
+}
+# Suffixes whose loaders take one format and no other.
+_PROMISED = {"safetensors": "safetensors", "gguf": "gguf", "onnx": "onnx", "parquet": "parquet", "json": "json"}
+# Suffixes that people also put on other formats, but not on formless bytes.
+_EXPECTED = {"h5": "hdf5", "hdf5": "hdf5", "npz": "zip"}
+# Raw slices of a larger file: `.gguf.part1of2`, `.gguf-split-a`, `.zip.001`, `.z01`, `.tar.aa`, `.tar_00`.
+_SLICE = (
+    r"(?:part|split|chunk)[-_.]?(?:\d+(?:-?of-?\d+)?|[a-z]{1,2})$|\.z?\d+$|[-_.]a[a-z]$|^xa[a-z]$"
+    r"|\.(?:bin|ckpt|gguf|gz|h5|npy|pth?|safetensors|tar|tgz|zip)[-_.](?:\d+|[a-z]|aa[a-z])$"
+)
+
+
+def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False) -> Inspection:
+    """Checks the structure of the file at the repo path `name`. With `deep`, also checks the CRCs that it carries.
+
+    No content makes this raise. Damage comes first among the problems.
+    """
+    if is_companion(name):
+        return Inspection()
+    subject = Subject(name, read_at, size, deep)
+    if standins.lfs_pointer(subject.head) and (pointer := standins.identify(subject.head, size)):
+        return Inspection(problems=[pointer])
+    suffix = suffix_of(name)
+    promised = _PROMISED.get(suffix)
+    actual = sniff.by_signature(subject.head)
+    if actual is None and promised is None and subject.head:
+        actual = sniff.by_name_and_content(subject)
+    if actual is None and (blank := blank_problem(subject)):
+        return Inspection(problems=[blank])
+    if promised == "json" and role_of(name) == "index":
+        promised = "index"
+    format_ = promised or actual or _EXPECTED.get(suffix)
+    if format_ is None:
+        return Inspection()
+    found = _run(format_, subject)
+    if found.problems and found.problems[0].damage:
+        if actual not in (None, format_):
+            return Inspection(problems=[malformed(f"{actual} data under a .{suffix} name", 0)])
+        if promised is None and re.search(_SLICE, base_name(name)):
+            return Inspection()
+    return found
+
+
+def _run(format_: str, subject: Subject) -> Inspection:
+    found = Inspection(format_)
+    try:
+        _CHECKS[format_](subject, found)
+    except Stop as stop:
+        found.problems.append(stop.problem)
+    found.problems.sort(key=lambda problem: (not problem.damage, problem.kind != "too-large"))
+    return found

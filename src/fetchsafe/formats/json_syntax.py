@@ -1,0 +1,124 @@
+"""Validates JSON of any size at the C parser's speed, holding one piece of it at a time.
+
+The text is split at commas outside strings. Each piece is made a document of its own by reopening, in front of it, the
+containers that are open where it starts, and closing behind it those that are open where it ends.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+
+from fetchsafe.core.units import MIB, human_size
+from fetchsafe.formats.base import Problem
+from fetchsafe.formats.problems import Stop, cut, malformed, too_large, zeroed
+
+MAX_DEPTH = 200
+MAX_TOKEN = 16 * MIB
+MAX_LOADED_BYTES = 64 * MIB
+MAX_LOADED_VALUES = 2_000_000
+
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
+_CLOSERS = bytes.maketrans(b"[{", b"]}")
+_LITERALS = ("true", "false", "null", "NaN", "Infinity", "-Infinity")
+_PARTIAL_TOKEN = r"\.|[eE][-+]?|\\?u[0-9a-fA-F]{0,4}(?:\\(?:u[0-9a-fA-F]{0,4})?)?"
+# Numbers are not converted: that is quicker, and no length of digits is refused.
+_DECODER = json.JSONDecoder(parse_int=len, parse_float=len)
+
+
+def is_loadable(text: bytes) -> bool:
+    """Whether the parsed document is sure to fit in bounded memory."""
+    if len(text) <= MAX_LOADED_VALUES:
+        return True
+    return len(text) <= MAX_LOADED_BYTES and sum(map(text.count, (b",", b"[", b"{"))) <= MAX_LOADED_VALUES
+
+
+def syntax_problem(chunks: Iterable[bytes]) -> Problem | None:
+    """The first fault in UTF-8 JSON as Python reads it, where NaN and Infinity are values."""
+    pending, offset, open_before, split_from = b"", 0, b"", 0
+    try:
+        for chunk in chunks:
+            if len(pending) > split_from:
+                comma, open_after = _last_comma(pending, open_before)
+                if comma > 0:
+                    filler = b',"":0' if open_after.endswith(b"{") else b",0"
+                    _parse(open_before, pending[:comma], filler + open_after[::-1].translate(_CLOSERS), offset)
+                    pending, offset, open_before = pending[comma:], offset + comma, open_after
+                elif 0 in pending:
+                    _parse(open_before, pending[: pending.index(0) + 1], b"", offset)
+                elif len(pending) > MAX_TOKEN:
+                    return too_large(f"a JSON value of over {human_size(MAX_TOKEN)}")
+                # Waiting for twice as much keeps a long stretch without commas linear.
+                split_from = 0 if comma > 0 else min(2 * len(pending), MAX_TOKEN)
+            pending += chunk
+        _parse(open_before, pending, b"", offset)
+    except Stop as stop:
+        return stop.problem
+    return None
+
+
+def _last_comma(text: bytes, open_before: bytes) -> tuple[int, bytes]:
+    """Where the last comma outside strings is, and the brackets open there."""
+    # With escapes blanked out, every other part lies outside strings.
+    parts = text.replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"')
+    end = len(text)
+    for index in range(len(parts) - 1, -1, -1):
+        start = end - len(parts[index])
+        if index % 2 == 0 and (comma := parts[index].rfind(b",")) >= 0:
+            outside = b"".join(parts[:index:2]) + parts[index][:comma]
+            return start + comma, _still_open(open_before + outside.translate(None, _NOT_BRACKETS))
+        end = start - 1
+    return -1, open_before
+
+
+def _still_open(brackets: bytes) -> bytes:
+    stack = bytearray()
+    for bracket in brackets.replace(b"[]", b"").replace(b"{}", b""):
+        if bracket in b"[{":
+            stack.append(bracket)
+        else:
+            del stack[-1:]  # a mismatch is for the parser to report
+    if len(stack) > MAX_DEPTH:
+        raise _too_deep()
+    return bytes(stack)
+
+
+def _too_deep() -> Stop:
+    return Stop(too_large(f"JSON nested over {MAX_DEPTH} deep"))
+
+
+def _parse(open_before: bytes, piece: bytes, closing: bytes, offset: int) -> None:
+    opening = open_before.replace(b"{", b'{"":') + b"0" if open_before else b""
+    try:
+        _DECODER.decode((opening + piece + closing).decode())
+    except RecursionError:
+        raise _too_deep() from None
+    except UnicodeDecodeError as error:
+        if error.reason == "unexpected end of data":
+            raise Stop(cut(offset + len(piece), "inside the JSON")) from None
+        at = offset + error.start - len(opening)
+        raise Stop(malformed(f"invalid UTF-8 at offset {at:,}", at)) from None
+    except json.JSONDecodeError as error:
+        if not closing and _ran_out(error):
+            raise Stop(cut(offset + len(piece), "inside the JSON")) from None
+        at = offset + len(error.doc[: error.pos].encode()) - len(opening)
+        raise Stop(_rejection(error, at)) from None
+
+
+def _ran_out(error: json.JSONDecodeError) -> bool:
+    rest = error.doc[error.pos :]
+    if error.msg.startswith("Extra data"):
+        return False
+    return (
+        error.msg.startswith("Unterminated string")
+        or any(literal.startswith(rest) for literal in _LITERALS)
+        or re.fullmatch(_PARTIAL_TOKEN, rest) is not None
+    )
+
+
+def _rejection(error: json.JSONDecodeError, at: int) -> Problem:
+    # The parser points at the start of a literal or an escape that a hole interrupts.
+    if "\0" in error.doc[error.pos : error.pos + 10]:
+        return zeroed(f"the JSON at offset {at:,}", at)
+    if error.msg.startswith("Extra data"):
+        return Problem("surplus", f"more text after the JSON ends, at offset {at:,}", offset=at)
+    return malformed(f"invalid JSON at offset {at:,}", at)

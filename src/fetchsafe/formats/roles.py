@@ -1,0 +1,60 @@
+"""What a file is for, judging by its name alone."""
+
+import re
+from typing import Literal
+
+Role = Literal["weights", "index", "config", "data", "other"]
+
+_WEIGHT_SUFFIXES = frozenset(
+    {"bin", "ckpt", "ggml", "gguf", "h5", "keras", "mlmodel", "msgpack", "nemo", "onnx", "onnx_data", "ort", "ot"}
+    | {"pb", "pdiparams", "pdparams", "pt", "pt2", "pte", "pth", "ptl", "safetensors", "sft", "tflite"}
+)
+_DATA_SUFFIXES = frozenset(
+    {"arrow", "arrows", "csv", "feather", "gz", "hdf5", "jsonl", "npy", "npz", "parquet", "tar", "tgz", "tsv", "zip"}
+)
+_CONFIG_NAMES = frozenset(
+    {"added_tokens.json", "chat_template.jinja", "chat_template.json", "merges.txt", "model_index.json", "modules.json"}
+    | {"normalizer.json", "params.json", "special_tokens_map.json", "tekken.json", "vocab.txt"}
+)
+_CONFIG = re.compile(
+    r"(?:^|[-_.])(?:config|tokenizer|vocab)\.json$|^config_sentence_transformers\.json$|\.onnx\.json$"
+    r"|(?:tokenizer|spiece|sentencepiece|spm|bpe)\.model(?:\.v\w{1,4})?$|\.(?:spm|tiktoken)$"
+)
+_INDEX = re.compile(r"\.index(?:\.[^.]+)?\.json$")
+_COMPOUND_WEIGHTS = re.compile(r"\.(?:(?:pth?|ckpt)\.tar|onnx[._]data(?:_\d+)?|gguf\.part\d+of\d+)$")
+_TORCH = re.compile(
+    r"\.(?:pt[2hl]?|ckpt)(?:\.tar)?$"
+    r"|(?:pytorch_|adapter_model|training_args|^optimizer|^scheduler|learned_embeds).{0,80}\.bin$"
+)
+
+
+def base_name(name: str) -> str:
+    return name.rpartition("/")[2].lower()
+
+
+def suffix_of(name: str) -> str:
+    _, dot, suffix = base_name(name).rpartition(".")
+    return suffix if dot else ""
+
+
+def is_companion(name: str) -> bool:
+    """macOS keeps extended attributes in `._NAME` on file systems that have none."""
+    return base_name(name).startswith("._")
+
+
+def is_torch_name(name: str) -> bool:
+    """Whether this is a name that `torch.save` output goes by. Other `.bin` files are often raw arrays."""
+    return _TORCH.search(base_name(name)) is not None
+
+
+def role_of(name: str) -> Role:
+    base, suffix = base_name(name), suffix_of(name)
+    if base.startswith("._") or base == "training_args.bin":
+        return "other"
+    if suffix in _WEIGHT_SUFFIXES or _COMPOUND_WEIGHTS.search(base):
+        return "weights"
+    if suffix in _DATA_SUFFIXES:
+        return "data"
+    if suffix == "json" and _INDEX.search(base):
+        return "index"
+    return "config" if base in _CONFIG_NAMES or _CONFIG.search(base) else "other"
