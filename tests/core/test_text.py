@@ -1,0 +1,80 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fetchsafe.core.text import decode_text, printable, shell_word
+
+UNICODE_ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+@pytest.mark.parametrize("encoding", UNICODE_ENCODINGS)
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("text", ["a = 1\n", "模型路径：一个文件夹里的全部权重 D:\\x\n", "café 🤗\nsecond\n"])
+def test_unicode_is_read_with_or_without_a_mark(encoding, mark, text):
+    assert decode_text((mark + text.replace("\n", "\r\n")).encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("加载模型失败：D:\\模型\\通义千问", "gbk"),
+        ("path = 'D:/模型'", "gbk"),
+        ("Loading: 50%|█████     | 1/2", "gbk"),
+        ("C:\\Users\\Müller\\Modèles – größe", "cp1252"),
+        ("café", "cp1252"),
+        ("name = 'José'", "cp1252"),
+    ],
+)
+def test_legacy_encodings_are_told_apart(text, encoding):
+    assert decode_text(text.encode(encoding)) == text
+
+
+def test_damaged_utf8_stays_utf8():
+    assert decode_text("模型路径".encode()[:-1]) == "模型路\ufffd"
+    assert decode_text("模型".encode() + b"\xff ok") == "模型\ufffd ok"
+    assert decode_text(b"start" + bytes(4096) + b"end").endswith("\0end")
+
+
+@settings(derandomize=True)
+@given(st.binary())
+def test_any_bytes_decode_to_text_that_can_be_shown(data):
+    assert len(printable(decode_text(data)).encode().splitlines()) <= 1
+
+
+def test_printable_spells_out_what_a_terminal_would_obey():
+    assert printable("a\x1b[31m\n\u202eb\udcff\x9b") == r"a\x1b[31m\n\u202eb\udcff\x9b"
+    assert printable("模型\u3000é C:\\x") == "模型\u3000é C:\\x"
+
+
+@pytest.mark.parametrize("word", ["org/model:Q4_K_M", "./a-b_c.bin", "模型/权重"])
+def test_plain_words_are_not_quoted(word):
+    assert shell_word(word) == shell_word(word, windows=True) == word
+
+
+@pytest.mark.skipif(os.name == "nt" or not shutil.which("bash"), reason="needs bash")
+def test_bash_reads_back_each_word():
+    words = ["", "a b", "it's", "$HOME", "`x`", "*", "~", "a\\b", "a\n'b\\", "\x1b[0m1", "\u202e", "\udcff", "!x", "#"]
+    line = "printf '%s\\0' " + " ".join(map(shell_word, words))
+    assert line.isprintable()
+    echoed = subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout
+    assert echoed.decode("utf-8", "surrogateescape").split("\0")[:-1] == words
+
+
+@pytest.mark.parametrize(
+    ("word", "quoted"),
+    [
+        ("C:\\models\\x", "C:\\models\\x"),
+        ("C:\\my models\\", '"C:\\my models\\\\"'),
+        ("a&b", '"a&b"'),
+        ("$x", '"`$x"'),
+        ("50%", '"50%"'),
+        ("%A%", '"$([char]37)A$([char]37)"'),
+        ('a"\n', '"a$([char]34)$([char]10)"'),
+    ],
+)
+def test_windows_quoting(word, quoted):
+    assert shell_word(word, windows=True) == quoted
