@@ -1,0 +1,107 @@
+"""What a loader's log says about the model and the failure. A log is only ever text.
+
+The whole log meets nothing but plain searches and fixed-width patterns. Anything costlier sees a bounded excerpt.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fetchsafe.core.loader_errors import KnownError, find_known_errors, squeezed
+from fetchsafe.core.log_paths import TELLING_WORDS, CachedPath, find_places
+from fetchsafe.core.log_text import excerpt, line_around, positions_from_end, readings
+from fetchsafe.core.text import printable
+from fetchsafe.core.units import MIB
+
+__all__ = ["MAX_LOG_BYTES", "CachedPath", "Clues", "KnownError", "read_log"]
+
+MAX_LOG_BYTES = 256 * MIB
+
+_LONGEST_EXCEPTION = 300
+_EXCEPTION_NAME_END = re.compile(r"(?:Error|Exception|Interrupt|BadZipFile)(?:: |:?$|\\n)", re.MULTILINE)
+_DOTTED_NAME_BACKWARDS = re.compile(r"[\w.]*", re.ASCII)
+_AFTER_EXCEPTION = re.compile(
+    r"\\n(?![a-z])|During handling of the above|The above exception was|Traceback \(most recent"
+)
+_SHARD_PROGRESS = re.compile(
+    r"(?:(?<![a-z])(?:load(?:ing|ed)|加载)[a-z ]{0,24}(?:shards?|分片)|checkpoint shards)[^/\n]{0,200}?"
+    r"(?<![0-9])([0-9]{1,6})/([0-9]{1,6})|(?<![a-z])loaded ([0-9]{1,6})(?:/| of )([0-9]{1,6}) shards",
+    re.IGNORECASE,
+)
+_MISSING_RECORD = re.compile(
+    r"(?:no item named|failed locating file)\s+\\*['\"]?([^'\"\\:]{1,300}?)(?:\\*['\"]|:|\.?$)", re.MULTILINE
+)
+_MEMORY_PHRASES = (
+    *("out of memory", "MemoryError", "allocate memory", "not enough memory", "GPU memory", "oom-kill", "OOMKilled"),
+    *("bad_alloc", "paging file", "error 1455", "显存", "内存", "页面文件"),
+)
+
+
+@dataclass(frozen=True)
+class Clues:
+    paths: list[str]
+    """Files and folders that may be the model, as the log writes them, best first."""
+    cached: list[CachedPath]
+    repo_ids: list[str]
+    shards_loaded: tuple[int, int] | None
+    """How many shards had loaded, and of how many."""
+    errors: list[KnownError]
+    """The root cause first."""
+    last_exception: str | None
+    missing_record: str | None
+    """The name that was looked for in vain in a checkpoint's zip."""
+    mentions_memory: bool
+
+
+def read_log(data: bytes) -> Clues:
+    texts = readings(data)
+    unwrapped = texts[-1]
+    paths, cached, repo_ids = find_places([line for text in reversed(texts) for line in excerpt(text, TELLING_WORDS)])
+    compact = squeezed(texts[0])
+    return Clues(
+        paths=paths,
+        cached=cached,
+        repo_ids=repo_ids,
+        shards_loaded=_shards_loaded(unwrapped),
+        errors=find_known_errors(compact),
+        last_exception=_last_exception(unwrapped),
+        missing_record=_missing_record(unwrapped),
+        mentions_memory=any(squeezed(phrase) in compact for phrase in _MEMORY_PHRASES),
+    )
+
+
+def _latest_first(text: str, *words: str) -> Iterator[tuple[int, int, int]]:
+    """Where any of the words is, with the bounds of its line."""
+    for position in sorted((at for word in words for at in positions_from_end(text, word)), reverse=True):
+        yield position, *line_around(text, position)
+
+
+def _shards_loaded(text: str) -> tuple[int, int] | None:
+    for position, start, end in _latest_first(text, "shard", "分片"):
+        matches = list(_SHARD_PROGRESS.finditer(text, max(start, position - 40), min(end, position + 240)))
+        if matches:
+            done, total = (int(number) for number in matches[-1].groups() if number)
+            if total and done <= total:
+                return done, total
+    return None
+
+
+def _last_exception(text: str) -> str | None:
+    for position, start, end in _latest_first(text, "Error", "Exception", "Interrupt", "BadZipFile"):
+        before = text[max(start, position - 120) : position].rpartition("\\n")[2]
+        name = _DOTTED_NAME_BACKWARDS.match(before[::-1])
+        name_start = position - (name.end() if name else 0)
+        is_code = text.endswith(("raise ", "except ", "ErrorId : ", "], "), start, name_start)
+        is_a_word = name_start == position > start and not text.startswith("Exception: ", position)
+        if _EXCEPTION_NAME_END.match(text, position, end) and not is_code and not is_a_word:
+            line = printable(_AFTER_EXCEPTION.split(text[name_start:end], maxsplit=1)[0].strip())
+            return line if len(line) <= _LONGEST_EXCEPTION else line[: _LONGEST_EXCEPTION - 1] + "…"
+    return None
+
+
+def _missing_record(text: str) -> str | None:
+    for position, _, end in _latest_first(text, "no item named", "failed locating file"):
+        match = _MISSING_RECORD.match(text, position, end)
+        if match and not any(sign in match[1] for sign in "%{"):  # a traceback also shows the line that formats it
+            return match[1].strip()
+    return None
