@@ -1,0 +1,1 @@
+"""Helpers for the tests. The fixtures that use them are in tests/conftest.py."""
