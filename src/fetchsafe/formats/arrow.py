@@ -23,7 +23,7 @@ def opens_with_schema(subject: Subject) -> bool:
     start = 8 if subject.head.startswith(CONTINUATION) else 4
     length = int.from_bytes(subject.head[start - 4 : start], "little")
     try:
-        return start + length <= subject.size and _message(subject, start, length) == (_SCHEMA, 0)
+        return _message(subject, start, length) == (_SCHEMA, 0)
     except Stop:
         return False
 

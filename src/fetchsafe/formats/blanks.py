@@ -38,13 +38,19 @@ def blank_problem(subject: Subject) -> Problem | None:
         return None
     if headed:
         return standin or _all_zeros(subject) or zeroed("the start of the file", 0)
-    # A raw array can start with zeros, and a small one can be nothing else. A whole model cannot.
-    base = base_name(name)
-    if "openvino" in base:
-        return None
     problem = standin or _all_zeros(subject)
-    is_whole = (standin is not None and suffix == "npy") or ("model" in base and "data" not in suffix)
-    return problem and replace(problem, damage=is_whole)
+    return problem and replace(problem, damage=not _may_be_blank(subject))
+
+
+def _may_be_blank(subject: Subject) -> bool:
+    """A raw array can be empty or all zeros. A whole model cannot."""
+    base = base_name(subject.name)
+    if subject.size == 0 and base.endswith((".npy", "data")):
+        # Exporters leave empty external data beside small ONNX models, which say themselves what they need.
+        return base.endswith("data")
+    if "openvino" in base and 0 < subject.size <= MAX_SCANNED:
+        return True
+    return not any(word in base for word in ("model", "weights", "ggml"))
 
 
 def _may_be_markup(subject: Subject, standin: Problem) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import pairwise
 from struct import Struct
 from typing import NamedTuple
@@ -46,6 +47,13 @@ class _Tensor(NamedTuple):
     name: str
 
 
+def _up_to_the_limit(count: int) -> Iterator[int]:
+    """A count that is merely corrupt leads into rubbish, and so shows as damage, long before the limit."""
+    yield from range(min(count, MAX_ENTRIES))
+    if count > MAX_ENTRIES:
+        raise Stop(too_large(f"a header of {count:,} entries"))
+
+
 class _Header:
     """Reads the header in the byte order and the integer widths of its version."""
 
@@ -70,13 +78,6 @@ class _Header:
             raise Stop(too_large(f"a header of over {human_size(MAX_HEADER)}"))
         return length
 
-    def entries(self, count: int) -> range:
-        if count > self.cursor.end - self.cursor.position:
-            raise self.cursor.overrun()
-        if count > MAX_ENTRIES:
-            raise Stop(too_large(f"a header of {count:,} entries"))
-        return range(count)
-
     def name(self) -> bytes:
         offset = self.cursor.position
         length = self.length()
@@ -90,7 +91,7 @@ class _Header:
     def keys(self, count: int) -> dict[bytes, int]:
         """The integer values of the keys that bear on the layout."""
         wanted, seen = {}, set()
-        for _ in self.entries(count):
+        for _ in _up_to_the_limit(count):
             offset = self.cursor.position
             key, type_ = self.name(), self.number(self.u32)
             if not key and not type_:
@@ -175,7 +176,7 @@ def _check(subject: Subject, found: Inspection, notes: dict[str, str]) -> None:
     if not tensor_count and not key_count and subject.size > 4 * KIB:
         raise Stop(zeroed("the header", 8))
     keys = header.keys(key_count)
-    tensors = [header.tensor() for _ in header.entries(tensor_count)]
+    tensors = [header.tensor() for _ in _up_to_the_limit(tensor_count)]
     names = frozenset(tensor.name for tensor in tensors)
     if len(names) < len(tensors):
         raise Stop(malformed(f"{counted(len(tensors) - len(names), 'tensor name')} repeated"))

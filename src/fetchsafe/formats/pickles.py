@@ -10,7 +10,7 @@ from fetchsafe.core.units import KIB
 from fetchsafe.formats.problems import Stop, malformed, too_large
 from fetchsafe.formats.reading import CHUNK_SIZE, Cursor
 
-MAX_OPCODES = 3_000_000
+MAX_OPCODES = 2_000_000
 MAX_TEXT = 256
 
 _STORAGE_WIDTHS = {

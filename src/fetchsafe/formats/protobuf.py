@@ -39,6 +39,8 @@ class Walker:
                     raise Stop(cut(end, f"inside {cursor.part} of at least {human_size(following)}"))
                 raise Stop(self.subject.unreadable(start, "a field"))
             yield tag >> 3, wire, value if wire == VARINT else following
+            if cursor.position > following:
+                raise Stop(self.subject.unreadable(start, "a field"))
             cursor.position = following
 
     def spend(self) -> None:

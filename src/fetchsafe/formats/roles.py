@@ -24,7 +24,7 @@ _INDEX = re.compile(r"\.index(?:\.[^.]+)?\.json$")
 _COMPOUND_WEIGHTS = re.compile(r"\.(?:(?:pth?|ckpt)\.tar|onnx[._]data(?:_\d+)?|gguf\.part\d+of\d+)$")
 _TORCH = re.compile(
     r"\.(?:pt[2hl]?|ckpt)(?:\.tar)?$"
-    r"|(?:pytorch_|adapter_model|training_args|^optimizer|^scheduler|learned_embeds).{0,80}\.bin$"
+    r"|(?:pytorch_model|pytorch_lora|adapter_model|training_args|^optimizer|^scheduler|learned_embeds).{0,80}\.bin$"
 )
 
 

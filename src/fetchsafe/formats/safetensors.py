@@ -139,7 +139,7 @@ def _tensor(name: str, entry: object) -> _Tensor:
         if 1 + _depth(entry) > MAX_DEPTH:
             _refuse(name, "has a field that is nested too deeply")
     dtype, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
-    if isinstance(dtype, tuple) and len(dtype) == 1 and dtype[0][1] in (None, ()):
+    if isinstance(dtype, tuple) and len(dtype) == 1 and dtype[0][1] is None:
         dtype = dtype[0][0]
     if not isinstance(dtype, str):
         _refuse(name, "has no dtype")
