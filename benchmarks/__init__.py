@@ -1,0 +1,1 @@
+"""fetchsafe beside its peers, on loopback. See README.md."""
