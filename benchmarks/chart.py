@@ -1,5 +1,6 @@
 """The results as a picture: one panel for each workload in which fetchsafe met a peer, whoever won."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,7 +46,7 @@ def _panel(axes: Axes, title: str, times: dict[str, float]) -> None:
     colours = [_OURS if label == "fetchsafe" else _PEER for label in labels]
     bars = axes.barh(labels, [times[label] for label in labels], color=colours, height=0.7)
     axes.bar_label(bars, fmt="%.2f s", padding=3)
-    axes.set_title(title, fontsize=9, fontweight="bold")
+    axes.set_title(textwrap.fill(title, 42), loc="left", fontsize=9, fontweight="bold")
     axes.set_xlim(0, 1.18 * max(times.values()))
     axes.set_xticks([])
     axes.tick_params(length=0)
