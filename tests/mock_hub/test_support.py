@@ -64,3 +64,8 @@ def test_proxies_carry_a_download(request, monkeypatch, make_hub, kind, tls):
     assert httpx.get(hub.file_url(repo, "a.bin"), follow_redirects=True).content == b"weights"
     assert proxy.carried(hub.url)
     assert proxy.carried(hub.cdn_url)
+
+
+def test_opting_in_to_the_real_hub_beats_the_mock_and_keeps_the_isolation(real_hub, hub, cache):
+    assert os.environ["HF_ENDPOINT"] == "https://huggingface.co"
+    assert os.environ["HF_HUB_CACHE"] == str(cache)
