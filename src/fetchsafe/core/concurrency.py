@@ -1,0 +1,61 @@
+"""How many connections to use: a hill climb on throughput.
+
+The count doubles for as long as that pays. Then it rests, and now and then tries half or double. Half is kept if it
+is no slower, which is how a saturated link ends up with few connections.
+"""
+
+CEILING = 32
+_START = 8
+_FLOOR = 2
+_WORTH_DOUBLING = 1.25
+_NO_SLOWER = 0.97
+_REST = 3.0
+
+
+class Concurrency:
+    def __init__(self, ceiling: int = CEILING, start: int = _START) -> None:
+        self.ceiling = ceiling
+        self.limit = min(start, ceiling)
+        self._before_trial: tuple[int, float] | None = None
+        self._window: tuple[float, int] | None = None
+        self._not_before = 0.0
+        self._upward = True
+        self._errors: list[float] = []
+
+    def observe(self, now: float, work_done: int, busy: int, latency: float) -> None:
+        """`work_done` only grows. `busy` connections are in use."""
+        if now < self._not_before or not self.limit * 3 // 4 <= busy <= self.limit:
+            self._window = None
+            return
+        if self._window is None:
+            self._window = now, work_done
+            return
+        since, work_then = self._window
+        # Halving has to prove a small difference, so it is measured for longer.
+        if now - since < min(max(0.2 if self._upward else 1.0, 4 * latency), 5) or work_done == work_then:
+            return
+        rate = (work_done - work_then) / (now - since)
+        if self._before_trial:
+            old_limit, old_rate = self._before_trial
+            if rate < old_rate * (_WORTH_DOUBLING if self._upward else _NO_SLOWER):
+                self._rest(now, old_limit, upward=not self._upward)
+                return
+        trial = min(self.limit * 2, self.ceiling) if self._upward else max(self.limit // 2, min(_FLOOR, self.limit))
+        if trial == self.limit:
+            self._rest(now, trial, upward=not self._upward)
+            return
+        self._before_trial, self._window = (self.limit, rate), None
+        self.limit = trial
+        # New connections need a handshake and an answer before they count.
+        self._not_before = now + min(0.1 + 2 * latency, 5)
+
+    def refused(self, now: float, *, rate_limited: bool) -> None:
+        """A request failed outright. One failure is noise; a rate limit, or several at once, means too many."""
+        self._errors = [*(moment for moment in self._errors if now - moment < 1), now]
+        if len(self._errors) == (1 if rate_limited else max(self.limit // 4, 2)):
+            self._rest(now, max(self.limit // 2, 1 if rate_limited else min(_FLOOR, self.limit)), upward=True)
+
+    def _rest(self, now: float, limit: int, *, upward: bool) -> None:
+        self.limit, self._upward = limit, upward
+        self._before_trial = self._window = None
+        self._not_before = now + _REST

@@ -1,0 +1,34 @@
+"""What a running command tells its progress callback."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ActiveFile:
+    path: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: Literal["hashing", "downloading"]
+    done: int
+    total: int
+    files_done: int
+    files_total: int
+    moved: int
+    """Bytes read or received in this phase. Unlike `done`, it leaves out what was resumed, so speed comes from it."""
+    active: tuple[ActiveFile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Notice:
+    kind: Literal["info", "warning", "retry", "wait"]
+    message: str
+
+
+Event = Progress | Notice
+OnEvent = Callable[[Event], object]

@@ -1,0 +1,69 @@
+"""One failed request, and how long to go on trying after several."""
+
+from dataclasses import dataclass
+from random import Random
+
+from fetchsafe.core.errors import FetchsafeError, NetworkError
+
+PATIENCE = 30.0
+LONGEST_PATIENCE = 600.0
+LONGEST_WAIT = 900.0
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 8.0
+_FEWEST_TRIES = 4
+
+
+class Fault(Exception):
+    """`kind` is the finding's word. A `final` fault is not retried; `wait` is a pause that the server asked for."""
+
+    def __init__(
+        self,
+        kind: str,
+        detail: str,
+        *,
+        hint: str = "",
+        final: bool = False,
+        wait: float | None = None,
+        error: type[FetchsafeError] = NetworkError,
+    ) -> None:
+        super().__init__(detail)
+        self.kind = kind
+        self.detail = detail
+        self.hint = hint
+        self.final = final or (wait or 0) > LONGEST_WAIT
+        self.wait = wait
+        self.error = error
+
+    @property
+    def slows_everyone(self) -> bool:
+        return self.kind == "rate-limited" or self.wait is not None
+
+    def as_error(self) -> FetchsafeError:
+        return self.error(self.detail, self.hint)
+
+
+@dataclass
+class Backoff:
+    """A run of failures with no progress between them.
+
+    The budget is spent by tries and pauses, not by the clock, so time asleep costs nothing.
+    """
+
+    failures: int = 0
+    spent: float = 0.0
+    not_before: float = 0.0
+    counted_at: float = float("-inf")
+
+    def fail(self, now: float, took: float, asked: float | None, jitter: Random) -> None:
+        pause = min(_FIRST_PAUSE * 2 ** min(self.failures, 10), _LONGEST_PAUSE) * jitter.uniform(0.5, 1)
+        pause = max(pause, (asked or 0) + jitter.uniform(0, _FIRST_PAUSE))
+        self.failures += 1
+        self.spent += took + pause
+        self.counted_at = now
+        self.not_before = max(self.not_before, now + pause)
+
+    def exhausted(self, patience: float) -> bool:
+        return self.failures >= _FEWEST_TRIES and self.spent > patience
+
+    def forgive(self) -> None:
+        self.failures, self.spent = 0, 0.0

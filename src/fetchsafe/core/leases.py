@@ -1,0 +1,99 @@
+"""The scheduler's state: files in flight, the ranges lent out of them, and the sources they come from."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fetchsafe.core.faults import Backoff, Fault
+from fetchsafe.core.ranges import RangeSet
+
+_RATE_WINDOW = 1.5
+
+
+@dataclass(eq=False)
+class Route:
+    """One file from one source."""
+
+    mode: Literal["untried", "ranges", "stream"] = "untried"
+    """`stream`: the source mishandles Range, so the file is read from its start by one connection."""
+    backoff: Backoff = field(default_factory=Backoff)
+    range_faults: int = 0
+    silences: int = 0
+    dead: Fault | None = None
+
+
+@dataclass(eq=False)
+class Source:
+    backoff: Backoff = field(default_factory=Backoff)
+    """The pause that all connections share after a rate limit."""
+    dead: Fault | None = None
+    benched_until: float = 0.0
+    benched_for: str = ""
+    benchings: int = 0
+    strikes: int = 0
+    files_lost: int = 0
+    latency: float = 0.0
+    rate: float = 0.0
+    """Bytes a second on one connection, lately."""
+
+
+class Job:
+    """`held`, `free` and the unread parts of the leases never overlap, and together they are the file."""
+
+    def __init__(self, size: int, held: RangeSet, sources: int) -> None:
+        self.size = size
+        self.held = held
+        self.free = held.gaps(size)
+        self.leases: list[Lease] = []
+        self.routes = [Route() for _ in range(sources)]
+        self.only: int | None = None
+        """The one source to use, while wrong bytes are being traced."""
+        self.in_one_piece = False
+        self.failure: Fault | None = None
+
+    @property
+    def complete(self) -> bool:
+        return not self.leases and self.held.total == self.size
+
+    def drop(self, spans: RangeSet) -> None:
+        self.held = self.held.without(spans)
+        self.free = self.held.gaps(self.size)
+
+
+@dataclass(eq=False)
+class Lease:
+    """One connection's sole right to the bytes [position, end). `end` may be moved while it reads."""
+
+    job: Job
+    source: int
+    position: int
+    end: int
+    issued_at: float
+    answered_at: float | None = None
+    received: int = 0
+    stored: int = 0
+    revoked: bool = False
+    rate: float | None = None
+    _marks: deque[tuple[float, int]] = field(default_factory=deque)
+
+    @property
+    def route(self) -> Route:
+        return self.job.routes[self.source]
+
+    @property
+    def remaining(self) -> int:
+        return self.end - self.position
+
+    def measure(self, now: float, youngest: float) -> None:
+        """Update `rate`, which stays None until the body has flowed for `youngest` seconds."""
+        if self.answered_at is None:
+            return
+        marks = self._marks
+        if not marks:
+            marks.append((self.answered_at, 0))
+        while len(marks) > 1 and now - marks[1][0] >= max(_RATE_WINDOW, youngest):
+            marks.popleft()
+        since, received_then = marks[0]
+        if now - since >= youngest:
+            self.rate = (self.received - received_then) / (now - since)
+        marks.append((now, self.received))

@@ -1,0 +1,63 @@
+"""Which names from a listing may become files."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from fetchsafe.core.errors import ListingError
+
+STATE_FOLDER = ".fetchsafe"
+LONGEST_PATH = 4096
+
+_LEAVES = re.compile(r"(?:^|[/\\])\.{1,2}(?:[/\\]|$)|^[/\\]|^[A-Za-z]:|//|/$|^$|[\x00\ud800-\udfff]")
+# Writing into these would forge records or plant a git hook. Windows ignores a name's trailing dots and spaces.
+_OURS = re.compile(r"(?:^|[/\\])(?:\.fetchsafe|\.git|\.cache[/\\]huggingface)[. ]*(?:[/\\]|$)", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,9}([-_]of[-_][0-9]{1,9})")
+_NOT_ON_WINDOWS = re.compile(
+    r'[<>:"|?*\\\x00-\x1f]|[. ](?:/|$)|(?:^|/)(?:con|prn|aux|nul|com[1-9]|lpt[1-9]) *(?:[./]|$)', re.IGNORECASE
+)
+
+
+def is_safe(path: str) -> bool:
+    return len(path) <= LONGEST_PATH and not _LEAVES.search(path) and not _OURS.search(path)
+
+
+def is_litter(path: str) -> bool:
+    """What file managers drop into every folder that they show."""
+    name = path.rpartition("/")[2]
+    return name.startswith("._") or name in (".DS_Store", "Thumbs.db", "desktop.ini")
+
+
+def refuse_unsafe(paths: Iterable[str]) -> None:
+    for path in paths:
+        if not is_safe(path):
+            raise ListingError(
+                f"the listing holds an unsafe name, {path[:200]!r}; nothing was written",
+                "the Hub does not serve such names: check --endpoint and HF_ENDPOINT",
+            )
+
+
+def refuse_unwritable(paths: Iterable[str], *, folds_case: bool, windows: bool) -> None:
+    """Refuse names that this disk cannot hold, or cannot tell apart."""
+    files: dict[str, str] = {}
+    folders: dict[str, str] = {}
+    for path in paths:
+        if windows and _NOT_ON_WINDOWS.search(path):
+            raise ListingError(f"Windows cannot store a file named {path!r}", "leave it out with --exclude")
+        key = unicodedata.normalize("NFC", path).casefold() if folds_case else path
+        rival = files.get(key) or folders.get(key)
+        files[key] = path
+        while not rival and (key := key.rpartition("/")[0]) and key not in folders:
+            rival = files.get(key)
+            folders[key] = path
+        if rival:
+            raise ListingError(
+                f"{rival!r} and {path!r} would collide on this disk; nothing was written",
+                "leave one out with --exclude, or use a disk that tells upper case from lower",
+            )
+
+
+def series_of(path: str) -> str | None:
+    """What the shards of one set have in common, or None for a name that is not numbered so."""
+    series, count = _SHARD_NUMBER.subn(r"#\1", path)
+    return series if count else None

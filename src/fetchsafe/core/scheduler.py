@@ -1,0 +1,285 @@
+"""Who fetches which bytes, from where, and when to give up. No I/O and no clock: the caller passes the time.
+
+Every missing byte of a job is either free or in exactly one lease. `lease` lends the lowest free bytes of the oldest
+job, so that the hasher can follow close behind. A connection takes bytes out of its lease with `accept`, reports them
+on disk with `stored`, and ends with `release`, which frees whatever it did not read. So a failure never costs more
+than the bytes that had not arrived.
+
+A route (a job and a source) gets a single lease until it has answered, and again while it is failing. That first
+request resolves the URL for the others and shows whether the source honours Range.
+
+A lease that stored a byte forgives its route's failures; one that stored none spends the route's budget. Bytes are
+finite and so are budgets, so every job ends: complete, or failed once all its routes are dead.
+
+Slowness is relative. `review` revokes a lease that is far slower than its peers, and an idle connection takes the far
+part of the lease that would finish last. A link that is slow everywhere has no laggards.
+"""
+
+from collections import deque
+from random import Random
+from statistics import median_high
+
+from fetchsafe.core.faults import LONGEST_PATIENCE, PATIENCE, Fault
+from fetchsafe.core.leases import Job, Lease, Source
+from fetchsafe.core.ranges import Span
+from fetchsafe.core.units import KIB, MIB
+
+SMALLEST_LEASE = 256 * KIB
+FIRST_LEASE = MIB
+LARGEST_LEASE = 32 * MIB
+_LEASE_SECONDS = 1.5
+_LAGGARD_FACTOR = 6
+_STRIKES = 3
+_LACKS_THE_REPO = ("no-repo", "no-revision", "gated", "certificate")
+_BENCH_SECONDS = 30.0
+_RANGE_FAULTS = 2
+# A source that loses this many files in a row is down: the rest of a large repo need not each find that out.
+_FILES_LOST = 100
+
+
+class Scheduler:
+    def __init__(self, sources: int, jitter: Random, largest_lease: int = LARGEST_LEASE) -> None:
+        self.sources = [Source() for _ in range(sources)]
+        self.jobs: dict[Job, None] = {}
+        self.leases: dict[Lease, None] = {}
+        self.settled: deque[Job] = deque()
+        """Jobs that have left the schedule, complete or failed, for the caller to collect."""
+        self.backlog = 0
+        """Bytes of the files that are not jobs yet."""
+        self._jitter = jitter
+        self._largest_lease = largest_lease
+        self._recent_rates: deque[float] = deque(maxlen=9)
+        self._productive_seconds = 0.0
+
+    def add(self, job: Job) -> None:
+        self.jobs[job] = None
+        self._settle(job)
+
+    def lease(self, now: float, connections: int) -> Lease | None:
+        """Lend the lowest free bytes that some source can serve now."""
+        for job in self.jobs:
+            if job.free and (source := self._choose_source(job, now)) is not None:
+                start, end = next(iter(job.free))
+                if not (job.in_one_piece or job.routes[source].mode == "stream"):
+                    length = self._lease_length(source, connections)
+                    if end - start > length * 3 // 2:
+                        end = start + length
+                job.free.remove(start, end)
+                return self._issue(job, source, start, end, now)
+        return None
+
+    def share(self, now: float) -> Lease | None:
+        """Give an idle connection the far part of the lease that would finish last."""
+        slow = [lease for lease in self.leases if lease.rate is not None and lease.remaining >= SMALLEST_LEASE]
+        for victim in sorted(slow, key=self._seconds_left, reverse=True):
+            job = victim.job
+            if victim.revoked or job.in_one_piece or victim.route.mode != "ranges":
+                continue
+            source = self._choose_source(job, now)
+            if source is None or job.routes[source].mode == "stream":
+                continue
+            latency, slow_rate = self.sources[source].latency, victim.rate or 1.0
+            # Cutting a lease short costs its connection and the bytes in flight, so it has to win real time.
+            if self._seconds_left(victim) < 0.6 + 4 * latency:
+                return None
+            new_rate = max(self.sources[source].rate, slow_rate)
+            kept = (victim.remaining + 2 * latency * new_rate) * slow_rate / (slow_rate + new_rate)
+            cut, end = victim.position + int(kept), victim.end
+            if end - cut >= SMALLEST_LEASE // 2:
+                victim.end = cut
+                return self._issue(job, source, cut, end, now)
+        return None
+
+    def awaited_bytes(self, now: float) -> int:
+        """Free bytes that will be lent as soon as a first answer, expected any moment, arrives."""
+        probes = (lease for lease in self.leases if lease.answered_at is None and now - lease.issued_at < 1)
+        return sum(lease.job.free.total for lease in probes if lease.route.mode == "untried")
+
+    def answered(self, lease: Lease, now: float, *, ignores_range: bool) -> None:
+        lease.answered_at = now
+        source = self.sources[lease.source]
+        took = min(now - lease.issued_at, 5.0)
+        source.latency = took if not source.latency else min(took, 0.9 * source.latency + 0.1 * took)
+        if ignores_range:
+            lease.route.mode = "stream"
+        elif lease.route.mode == "untried":
+            lease.route.mode = "ranges"
+
+    def widen(self, lease: Lease) -> None:
+        """The body runs past the lease anyway: take the free bytes that follow it."""
+        limit = lease.job.size if lease.route.mode == "stream" else lease.position + self._largest_lease
+        for start, end in lease.job.free.within(lease.end, limit):
+            if start == lease.end:
+                lease.job.free.remove(start, end)
+                lease.end = end
+            break
+
+    def leap(self, lease: Lease) -> bool:
+        """Move a stream that has read its lease on to the next free bytes that it will pass."""
+        if lease.route.mode == "stream":
+            for start, end in lease.job.free.within(lease.end, lease.job.size):
+                lease.job.free.remove(start, end)
+                lease.position, lease.end = start, end
+                return True
+        return False
+
+    def accept(self, lease: Lease, offset: int, count: int) -> Span:
+        """`count` bytes arrived from `offset` on. Returns the part of them that the lease may write."""
+        lease.received += count
+        start = lease.position
+        if offset <= start:
+            lease.position = max(start, min(offset + count, lease.end))
+        return start, lease.position
+
+    def stored(self, lease: Lease, span: Span) -> None:
+        lease.job.held.add(*span)
+        lease.stored += span[1] - span[0]
+        source = self.sources[lease.source]
+        source.files_lost = 0
+        source.backoff.forgive()
+        lease.route.backoff.forgive()
+
+    def release(self, lease: Lease, now: float, fault: Fault | None) -> None:
+        job, source = lease.job, self.sources[lease.source]
+        del self.leases[lease]
+        job.leases.remove(lease)
+        job.free.add(lease.position, lease.end)
+        took = now - lease.issued_at
+        if lease.stored:
+            self._productive_seconds += min(took, 60) / (len(self.leases) + 1)
+            lease.route.silences = 0
+        if lease.received and (fault is None or lease.revoked):
+            # A small body's time is all latency, and says little about the link.
+            rate = lease.received / max(took, 0.001 if lease.received >= SMALLEST_LEASE else 0.25)
+            self._recent_rates.append(rate)
+            if not lease.revoked:
+                source.rate = rate if not source.rate else 0.7 * source.rate + 0.3 * rate
+        if fault is None:
+            source.strikes = 0
+        else:
+            self._charge(lease, now, fault)
+        for affected in list(self.jobs) if source.dead else [job]:
+            self._settle(affected)
+
+    def review(self, now: float) -> None:
+        """Measure the leases, and revoke those that trickle while others are fast."""
+        for lease in self.leases:
+            lease.measure(now, youngest=min(max(0.5, 10 * self.sources[lease.source].latency), 5.0))
+        rates = sorted(lease.rate for lease in self.leases if lease.rate is not None)
+        if not rates:
+            return
+        # If the link is the limit, each connection can expect only its share of what one had before.
+        share_of_past = median_high(self._recent_rates or [0.0]) / len(self.leases)
+        expected = max(rates[len(rates) * 3 // 4], share_of_past)
+        for lease in self.leases:
+            if lease.rate is None or lease.rate * _LAGGARD_FACTOR >= expected:
+                continue
+            # A new stream would have to read its way back to here.
+            repeated = lease.position if lease.route.mode == "stream" and len(self.sources) == 1 else 0
+            if self._seconds_left(lease) > 1 + 2 * repeated / expected:
+                lease.revoked = True
+
+    def is_alive(self, job: Job, source: int) -> bool:
+        return not (self.sources[source].dead or job.routes[source].dead)
+
+    def viable(self, job: Job) -> list[int]:
+        if job.only is not None and self.is_alive(job, job.only):
+            return [job.only]
+        return [index for index in range(len(self.sources)) if self.is_alive(job, index)]
+
+    def distrust(self, source: int) -> None:
+        self.sources[source].benched_until = float("inf")
+
+    def _issue(self, job: Job, source: int, start: int, end: int, now: float) -> Lease:
+        lease = Lease(job, source, start, end, now)
+        job.leases.append(lease)
+        self.leases[lease] = None
+        return lease
+
+    def _choose_source(self, job: Job, now: float) -> int | None:
+        if job.in_one_piece and job.leases:
+            return None
+        viable = self.viable(job)
+        preferred = [index for index in viable if self.sources[index].benched_until <= now] or viable
+        ready = [index for index in preferred if self._is_ready(job, index, now)]
+        if len(ready) > 1 or job.held:
+            # A source without ranges has to read its way past what is held, so it is the last resort.
+            ranged = [index for index in preferred if job.routes[index].mode != "stream"]
+            ready = [index for index in ready if index in ranged or not ranged]
+        return max(ready, key=self._appeal) if len(ready) > 1 else next(iter(ready), None)
+
+    def _is_ready(self, job: Job, source: int, now: float) -> bool:
+        route = job.routes[source]
+        if now < route.backoff.not_before or now < self.sources[source].backoff.not_before:
+            return False
+        if route.mode == "ranges" and not route.backoff.failures:
+            return True
+        return all(lease.source != source for lease in job.leases)
+
+    def _appeal(self, source: int) -> tuple[bool, float, int]:
+        """Every source keeps one connection, so that its speed stays known; the rest go where they run fastest."""
+        busy = [lease for lease in self.leases if lease.source == source]
+        flowing = [lease.rate for lease in busy if lease.rate is not None]
+        throughput = sum(flowing) or self.sources[source].rate * len(busy)
+        return not busy, throughput / (len(busy) + 1), -len(busy)
+
+    def _lease_length(self, source: int, connections: int) -> int:
+        state = self.sources[source]
+        by_time = max(int(state.rate * max(_LEASE_SECONDS, 20 * state.latency)), FIRST_LEASE)
+        # Towards the end the leases shrink, so that all connections finish together.
+        fair_share = (self.backlog + sum(job.free.total for job in self.jobs)) // connections
+        return min(max(min(by_time, fair_share), SMALLEST_LEASE), self._largest_lease)
+
+    @staticmethod
+    def _seconds_left(lease: Lease) -> float:
+        return lease.remaining / (lease.rate or 1.0)
+
+    def _charge(self, lease: Lease, now: float, fault: Fault) -> None:
+        route, source = lease.route, self.sources[lease.source]
+        # A download that has run well for long is worth waiting longer for.
+        patience = min(PATIENCE + self._productive_seconds, LONGEST_PATIENCE)
+        took = min(now - lease.issued_at, PATIENCE)
+        if fault.kind in ("stalled", "slow") or not lease.stored:
+            self._strike(source, now, fault)
+        if fault.kind == "stalled" and not lease.stored:
+            route.silences += 1
+        if fault.kind == "bad-range" and route.mode != "stream":
+            route.range_faults += 1
+            if route.range_faults >= _RANGE_FAULTS:
+                route.mode = "stream"
+            return
+        if fault.slows_everyone:
+            if not fault.final:
+                # Requests that were already on their way belong to the failure that was counted.
+                if lease.issued_at >= source.backoff.counted_at:
+                    source.backoff.fail(now, took, fault.wait, self._jitter)
+                source.backoff.not_before = max(source.backoff.not_before, now + (fault.wait or 0))
+            if fault.final or source.backoff.exhausted(patience):
+                source.dead = fault
+            return
+        if lease.stored and not fault.final:
+            return
+        if lease.issued_at >= route.backoff.counted_at:
+            route.backoff.fail(now, took, None, self._jitter)
+        if (fault.final or route.backoff.exhausted(patience)) and not route.dead:
+            route.dead = fault
+            source.files_lost += 1
+            if source.files_lost >= _FILES_LOST:
+                source.dead = fault
+
+    def _strike(self, source: Source, now: float, fault: Fault) -> None:
+        source.strikes += _STRIKES if fault.kind in _LACKS_THE_REPO else 1
+        rivals = [other for other in self.sources if other is not source and not other.dead]
+        if source.strikes >= _STRIKES and source.benched_until <= now and any(r.benched_until <= now for r in rivals):
+            source.benched_until = now + _BENCH_SECONDS * 2 ** min(source.benchings, 6)
+            source.benchings += 1
+            source.benched_for = source.benched_for or fault.detail
+
+    def _settle(self, job: Job) -> None:
+        """A job that no connection holds leaves the schedule when it is complete or has nowhere left to turn."""
+        if job.leases or (job.free and self.viable(job)):
+            return
+        if job.free:
+            job.failure = job.routes[0].dead or self.sources[0].dead
+        del self.jobs[job]
+        self.settled.append(job)

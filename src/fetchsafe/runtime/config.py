@@ -1,0 +1,107 @@
+"""The user's config file: defaults that the environment and the flags override."""
+
+import difflib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.text import decode_text
+from fetchsafe.core.units import KIB, parse_rate
+
+MOST_CONNECTIONS = 128
+LARGEST_CONFIG = 64 * KIB
+_VERSION = 1
+
+
+def checked_url(value: object) -> str:
+    """A base URL without its trailing slash. The error leaves the value out, since it may hold a password."""
+    text = value.strip().rstrip("/") if isinstance(value, str) else ""
+    try:
+        parts = urlsplit(text)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not text.isprintable() or any(sign in text for sign in " ?#"):
+        raise ValueError("not a URL such as https://hf-mirror.com")
+    return text
+
+
+def checked_urls(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(checked_url(url) for url in (value if isinstance(value, list | tuple) else [value])))
+
+
+def checked_connections(value: object) -> int:
+    text = str(value).strip()
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
+        raise ValueError(f"{value!r} is not a whole number of at least 1")
+    return min(int(text), MOST_CONNECTIONS)
+
+
+def checked_rate(value: object) -> int:
+    """Bytes a second; 0 is no limit."""
+    return 0 if str(value).strip() == "0" else parse_rate(str(value))
+
+
+def _checked_version(value: object) -> int:
+    if value != _VERSION:
+        raise ValueError(f"this fetchsafe reads version {_VERSION}, not {value!r}")
+    return _VERSION
+
+
+CHECKS: dict[str, Callable[[object], Any]] = {
+    "version": _checked_version,
+    "endpoint": checked_url,
+    "mirrors": checked_urls,
+    "limit_rate": checked_rate,
+    "connections": checked_connections,
+}
+_OTHER_SPELLINGS = {"mirror": "mirrors", "rate": "limit_rate", "max_workers": "connections"}
+
+
+def config_path() -> Path:
+    named = os.environ.get("FETCHSAFE_CONFIG")
+    return Path(named).expanduser() if named else platformdirs.user_config_path("fetchsafe", False) / "config.toml"
+
+
+def read_config() -> dict[str, Any]:
+    path = config_path()
+    hint = "correct the file; its keys are endpoint, mirrors, limit_rate and connections"
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_CONFIG + 1)
+    except OSError as error:
+        if os.path.exists(path) or os.environ.get("FETCHSAFE_CONFIG"):
+            raise UsageError(f"cannot read {path}: {error.strerror}", "correct or remove the config file") from None
+        return {}
+    if len(data) > LARGEST_CONFIG:
+        raise UsageError(f"{path} is larger than {LARGEST_CONFIG // KIB} KiB", hint)
+
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        table = tomllib.loads(decode_text(data).replace("\N{NO-BREAK SPACE}", " "))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}", hint) from None
+
+    values = {}
+    for key, value in table.items():
+        name = key.strip().replace("-", "_")
+        name = _OTHER_SPELLINGS.get(name, name)
+        if name not in CHECKS:
+            near = difflib.get_close_matches(name.lower(), CHECKS, 1)
+            raise UsageError(f"{path}: unknown key {key!r}", f"did you mean {near[0]}?" if near else hint)
+        if name in values:
+            raise UsageError(f"{path}: {name} is set twice, once as {key!r}", hint)
+        try:
+            values[name] = CHECKS[name](value)
+        except ValueError as error:
+            raise UsageError(f"{path}: {key}: {error}", hint) from None
+    return values

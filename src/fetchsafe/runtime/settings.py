@@ -1,0 +1,109 @@
+"""One command's settings: arguments first, then the environment, then the config file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fetchsafe.core.concurrency import CEILING
+from fetchsafe.core.errors import AccessError, UsageError
+from fetchsafe.runtime.config import CHECKS, read_config
+
+HUB = "https://huggingface.co"
+
+StrPath = str | os.PathLike[str]
+
+_FLAGS = {"endpoint": "--endpoint", "mirrors": "--mirror", "limit_rate": "--limit-rate", "connections": "--connections"}
+
+
+def env_flag(name: str) -> bool:
+    return os.environ.get(name, "").strip().upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _env_seconds(name: str) -> float:
+    text = os.environ.get(name, "").strip() or "10"
+    if not (text.isascii() and text.isdigit()):
+        raise UsageError(f"{name} is {text!r}, not a whole number of seconds", f"correct or unset {name}")
+    return max(float(text), 1.0)
+
+
+def absolute(path: StrPath) -> str:
+    if "\0" in os.fspath(path) or not os.fspath(path):
+        raise UsageError(f"{os.fspath(path)!r} is not a path", "name a file or folder")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+@dataclass(frozen=True)
+class Settings:
+    endpoint: str
+    mirrors: tuple[str, ...]
+    connections: int
+    limit_rate: int
+    offline: bool
+    api_timeout: float
+    read_timeout: float
+    given_cache_dir: str | None
+    given_token: str | bool | None = field(repr=False)
+
+    @classmethod
+    def load(
+        cls,
+        endpoint: str | None = None,
+        token: str | bool | None = None,
+        offline: bool = False,
+        cache_dir: StrPath | None = None,
+        mirrors: str | Sequence[str] | None = None,
+        connections: int | None = None,
+        limit_rate: int | str | None = None,
+    ) -> "Settings":
+        values: dict[str, Any] = {"endpoint": HUB, "mirrors": (), "connections": CEILING, "limit_rate": 0}
+        values |= read_config()
+        values.pop("version", None)
+        given = {"endpoint": endpoint, "mirrors": mirrors, "connections": connections, "limit_rate": limit_rate}
+        labels = dict(_FLAGS)
+        if endpoint is None and os.environ.get("HF_ENDPOINT", "").strip():
+            given["endpoint"], labels["endpoint"] = os.environ["HF_ENDPOINT"], "HF_ENDPOINT"
+        for name, value in given.items():
+            try:
+                if value is not None:
+                    values[name] = CHECKS[name](value)
+            except ValueError as error:
+                raise UsageError(f"{labels[name]}: {error}", f"correct {labels[name]}") from None
+        return cls(
+            **values,
+            offline=offline or env_flag("HF_HUB_OFFLINE") or env_flag("TRANSFORMERS_OFFLINE"),
+            api_timeout=_env_seconds("HF_HUB_ETAG_TIMEOUT"),
+            read_timeout=_env_seconds("HF_HUB_DOWNLOAD_TIMEOUT"),
+            given_cache_dir=None if cache_dir is None else absolute(cache_dir),
+            given_token=token,
+        )
+
+    @cached_property
+    def cache_dir(self) -> str:
+        if self.given_cache_dir:
+            return self.given_cache_dir
+        from huggingface_hub import constants
+
+        return absolute(constants.HF_HUB_CACHE)
+
+    @cached_property
+    def token(self) -> str | None:
+        given = self.given_token
+        if given is False or (given is None and env_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN")):
+            return None
+        token = (given if isinstance(given, str) else _saved_token() or "").strip().lstrip("\ufeff")
+        if not (token.isascii() and token.isprintable()) or " " in token:
+            raise AccessError("the token holds characters that no token has", "copy it again, or run: hf auth login")
+        return token or None
+
+
+def _saved_token() -> str | None:
+    from huggingface_hub import get_token
+
+    try:
+        return get_token()
+    except Exception as error:  # an unreadable file or a failed OIDC exchange; the text may quote a secret
+        raise AccessError(
+            f"huggingface_hub could not supply the token ({type(error).__name__})", "hf auth login"
+        ) from None
