@@ -1,0 +1,92 @@
+"""What an HTTP error means, whether to try again, and what the user can do about it."""
+
+import contextlib
+import json
+import re
+import time
+from email.utils import mktime_tz, parsedate_tz
+
+import httpx
+
+from fetchsafe.core.errors import AccessError, NotFoundError
+from fetchsafe.core.faults import LONGEST_WAIT, Fault
+from fetchsafe.core.model import RepoId
+from fetchsafe.core.units import human_duration
+from fetchsafe.sources.dialer import PROXY_HINT
+from fetchsafe.sources.site import Site, skim
+
+_LOG_IN = "hf auth login (or set HF_TOKEN)"
+
+
+def _asked_wait(headers: httpx.Headers) -> float | None:
+    waits = []
+    for left, reset in re.findall(r"\br=(\d{1,12})\s*;\s*t=(\d{1,12})", headers.get("ratelimit", "")):
+        if int(left) == 0:
+            waits.append(int(reset) + 1.0)  # `t` is rounded down
+    retry_after = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]{1,30}(\.[0-9]+)?", retry_after):
+        waits.append(float(retry_after))
+    elif until := parsedate_tz(retry_after):
+        sent = parsedate_tz(headers.get("date", ""))
+        with contextlib.suppress(OverflowError, ValueError):
+            waits.append(max(mktime_tz(until) - (mktime_tz(sent) if sent else time.time()), 0))
+    return max(waits, default=None)
+
+
+def _server_message(response: httpx.Response) -> str:
+    body = skim(response)
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        return response.headers.get("x-error-message") or str(json.loads(body)["error"])
+    return str(response.headers.get("x-error-message", ""))
+
+
+def refusal(response: httpx.Response, site: Site, repo: RepoId, revision: str) -> Fault:
+    status, code = response.status_code, response.headers.get("x-error-code", "")
+    host = response.url.netloc.decode("ascii")
+    message = site.redact(_server_message(response))[:200]
+    answer = f"{host} answered HTTP {status}" + (f": {message}" if message else "")
+
+    def denied(kind: str, detail: str, hint: str) -> Fault:
+        return Fault(kind, detail, hint=hint, final=True, error=AccessError)
+
+    def absent(kind: str, detail: str, hint: str) -> Fault:
+        return Fault(kind, detail, hint=hint, final=True, error=NotFoundError)
+
+    if status in (408, 425, 429) or status >= 500:
+        wait = _asked_wait(response.headers)
+        if wait is not None and wait > LONGEST_WAIT:
+            answer += f", and asks for a wait of {human_duration(wait)}"
+        if status == 429:
+            hint = "try again later" + ("" if site.token else f"; logging in raises the limit: {_LOG_IN}")
+            return Fault("rate-limited", f"rate limit: {answer}", hint=hint, wait=wait)
+        return Fault("server", answer, wait=wait)
+    if code == "GatedRepo":
+        return gated(site, repo)
+    if code == "RevisionNotFound":
+        return absent("no-revision", f"{repo} has no revision {revision!r}", "check --revision against the repo's page")
+    if code == "EntryNotFound":
+        return absent("not-found", f"{host} lists the file but does not have it", "try another --endpoint or --mirror")
+    if status == 402:
+        return denied("access", f"the download allowance is spent ({answer})", "see your plan, or use --mirror")
+    if status == 407:
+        return Fault("proxy", "the proxy wants a user name and password", hint=PROXY_HINT, final=True)
+    if "is disabled" in message:
+        return denied("access", f"{repo} has been disabled on the Hub", "look for another upload of it")
+    if status == 401 and site.token and re.search(r"invalid (credentials|.*token)|expired", message, re.IGNORECASE):
+        return denied("bad-token", f"{host} rejected the token as invalid or expired", _LOG_IN)
+    if code == "RepoNotFound" or status == 401:
+        private = "the token has no access to it" if site.token else "no token was given"
+        hint = "check the name and --repo-type" + ("" if site.token else f"; for a private repo: {_LOG_IN}")
+        return absent("no-repo", f"{repo.type} {repo.id} was not found, or it is private and {private}", hint)
+    if status == 403:
+        return denied("access", f"access to {repo} is denied ({answer})", "check the name, and the token's permissions")
+    if status == 404:
+        detail = f"{repo} at {revision!r} was not found ({answer})"
+        return absent("not-found", detail, "check the name, --revision and --endpoint")
+    return Fault("server", answer, hint="check --endpoint and any proxy", final=True)
+
+
+def gated(site: Site, repo: RepoId) -> Fault:
+    why = "the token's account has not been granted access" if site.token else "no token was given"
+    hint = f"accept its terms at https://huggingface.co/{repo}" + ("" if site.token else f", then: {_LOG_IN}")
+    return Fault("gated", f"{repo} is gated, and {why}", hint=hint, final=True, error=AccessError)

@@ -1,0 +1,1 @@
+"""The cache, the plain folder, and what we keep in their `.fetchsafe/`."""

@@ -1,0 +1,26 @@
+"""Telling a spoilt download from what may be someone's work."""
+
+from collections.abc import Callable
+
+from fetchsafe.core.blocks import BLOCK, is_holed_copy
+from fetchsafe.core.units import KIB
+from fetchsafe.formats.roles import role_of
+from fetchsafe.formats.standins import identify
+from fetchsafe.stores.disk import File
+
+
+def is_expendable(old: File, name: str, verified: File, check: Callable[[], None]) -> bool:
+    """Whether `old` holds nothing but parts of the verified file, zeros, a pointer or an error page."""
+    size = old.size()
+    stand_in = identify(old.read_at(0, 4 * KIB), size)
+    # A README or a template may well look like a page or an error.
+    if stand_in and (stand_in.kind == "lfs-pointer" or role_of(name) != "other"):
+        return True
+    if size > verified.size():
+        return False
+    for offset in range(0, size, BLOCK):
+        check()
+        block = old.read_at(offset, BLOCK)
+        if not is_holed_copy(block, verified.read_at(offset, len(block))):
+            return False
+    return True

@@ -1,0 +1,141 @@
+"""Dividing files among processes without trusting locks.
+
+A claim is a file, created exclusively, that names its owner and is touched while the owner lives. Claims only save
+bandwidth. Correctness rests on each process writing to partials that bear its own name.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import socket
+import time
+from dataclasses import dataclass
+
+from fetchsafe.core.units import KIB
+from fetchsafe.stores import disk
+
+HEARTBEAT = 2.0
+STALE_AFTER = 15.0
+# By the file's own date, which another machine's clock may have set.
+LONG_SILENT = 120.0
+_UNWRITTEN_AFTER = 2.0
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:8]
+
+
+@functools.cache
+def _whereabouts() -> tuple[str, str]:
+    """This host, and the space in which its process ids mean something: one boot, one container."""
+    space = ""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
+        space = boot.read() + os.readlink("/proc/self/ns/pid")
+    return _short_hash(socket.gethostname()), _short_hash(space)
+
+
+def is_provably_dead(owner: str, last_write: float) -> bool:
+    import psutil
+
+    host, space, pid, *_ = (*owner.split("-"), "", "")
+    if host != _whereabouts()[0] or not (pid.isascii() and pid.isdigit() and len(pid) < 10):
+        return False
+    if space != _whereabouts()[1]:
+        return last_write < psutil.boot_time()
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return not psutil.pid_exists(int(pid))  # /proc may hide other users' processes
+    except psutil.Error:
+        return False
+
+
+@dataclass(frozen=True)
+class Holder:
+    owner: str
+    label: str
+    touched: float
+
+    @property
+    def is_gone(self) -> bool:
+        return is_provably_dead(self.owner, self.touched) or time.time() - self.touched > LONG_SILENT
+
+
+class Claims:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.owner = "-".join([*_whereabouts(), str(os.getpid()), os.urandom(3).hex()])
+        label = f"fetchsafe (pid {os.getpid()} on {socket.gethostname()})"
+        self._content = json.dumps({"version": 1, "owner": self.owner, "label": label}).encode("ascii")
+        self._mine: set[str] = set()
+        self._watched: dict[str, tuple[Holder, float]] = {}
+        self._last_heartbeat = time.monotonic()
+        self.taken_over: set[str] = set()
+
+    def holder(self, key: str) -> Holder | None:
+        try:
+            # Opening, unlike stat, makes NFS fetch fresh attributes.
+            with open(self._path(key), "rb") as file:
+                touched, data = os.fstat(file.fileno()).st_mtime, file.read(4 * KIB)
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            touched, data = os.stat(self._path(key)).st_mtime, b'{"owner": "?", "label": "another user\'s fetchsafe"}'
+        try:
+            claim = json.loads(data)
+            return Holder(str(claim["owner"]), str(claim["label"]), touched)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return Holder("", "another fetchsafe", touched)
+
+    def live_keys(self) -> set[str]:
+        keys = (name.removesuffix(".claim") for name in disk.names_in(self.folder) if name.endswith(".claim"))
+        return {key for key in keys if (holder := self.holder(key)) and not holder.is_gone}
+
+    def take(self, key: str) -> Holder | None:
+        """Claim `key`, or return the live holder."""
+        while True:
+            try:
+                self._create(key)
+                return None
+            except FileExistsError:
+                holder = self.holder(key)
+            if holder and not (holder.is_gone or self._has_stalled(key, holder)):
+                return holder
+            if holder == self.holder(key):
+                disk.remove(self._path(key))
+                if holder:
+                    self.taken_over.add(key)
+
+    def release(self, key: str) -> None:
+        self._mine.discard(key)
+        with contextlib.suppress(OSError):
+            if (holder := self.holder(key)) and holder.owner in (self.owner, ""):
+                disk.remove(self._path(key))
+
+    def heartbeat(self) -> None:
+        if time.monotonic() - self._last_heartbeat >= HEARTBEAT:
+            self._last_heartbeat = time.monotonic()
+            for key in list(self._mine):
+                with contextlib.suppress(OSError):
+                    os.utime(self._path(key))
+
+    def _create(self, key: str) -> None:
+        with disk.File(self._path(key), new=True) as file:
+            try:
+                file.write_at(0, self._content)
+            except OSError:
+                self.release(key)
+                raise
+        self._mine.add(key)
+
+    def _has_stalled(self, key: str, holder: Holder) -> bool:
+        seen, since = self._watched.get(key, (None, 0.0))
+        if seen != holder:
+            self._watched[key] = holder, time.monotonic()
+            return False
+        return time.monotonic() - since > (STALE_AFTER if holder.owner else _UNWRITTEN_AFTER)
+
+    def _path(self, key: str) -> str:
+        return disk.under(self.folder, f"{key}.claim")

@@ -1,0 +1,266 @@
+"""File operations that differ between systems."""
+
+import contextlib
+import errno
+import os
+import stat
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from fetchsafe.core.errors import DiskError
+from fetchsafe.core.units import MIB
+
+WINDOWS = sys.platform == "win32"
+
+_LONG_PATH = "\\\\?\\"
+_BINARY = getattr(os, "O_BINARY", 0)
+_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+
+
+class Stat(NamedTuple):
+    """If these are all unchanged, so are the file's bytes."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+
+
+def stat_of(path: str) -> Stat | None:
+    """None unless `path` leads to a regular file."""
+    try:
+        found = os.stat(path)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+            return None
+        raise
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    return Stat(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+
+
+def long_path(absolute: str, windows: bool = WINDOWS) -> str:
+    """The spelling that lifts Windows' limit of 260 characters."""
+    if not windows or absolute.startswith(_LONG_PATH):
+        return absolute
+    return _LONG_PATH + ("UNC" + absolute[1:] if absolute.startswith("\\\\") else absolute)
+
+
+def plain_path(path: str) -> str:
+    return "\\" + path[7:] if path.startswith(_LONG_PATH + "UNC") else path.removeprefix(_LONG_PATH)
+
+
+def under(folder: str, name: str) -> str:
+    """`name` has forward slashes, as in a listing."""
+    return folder.rstrip(os.sep) + os.sep + name.replace("/", os.sep)
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(folder).rstrip(os.sep) + os.sep)
+
+
+def nearest_folder(path: str) -> str:
+    while not os.path.exists(path) and os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+    return path
+
+
+def folds_case(folder: str) -> bool:
+    """Whether this disk takes `A` and `a` for one name, found out without writing: by trying a name that is there."""
+    with contextlib.suppress(OSError), os.scandir(folder) as items:
+        for item in items:
+            if item.name.isascii() and item.name.swapcase() != item.name:
+                other = under(folder, item.name.swapcase())
+                return os.path.lexists(other) and os.path.samestat(os.lstat(item.path), os.lstat(other))
+    parent = os.path.dirname(folder)
+    return sys.platform != "linux" if parent == folder or os.path.ismount(folder) else folds_case(parent)
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def readable_names_in(folder: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return names_in(folder)
+    return []
+
+
+def walk(
+    folder: str, skip: Callable[[str], bool] = lambda _: False, prefix: str = ""
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Everything but folders, by relative name. Links to folders are not followed, so it cannot loop."""
+    waiting = [(prefix, folder)]
+    while waiting:
+        prefix, path = waiting.pop()
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as items:
+            for item in items:
+                if not item.is_dir(follow_symlinks=False):
+                    yield prefix + item.name, item
+                elif not skip(prefix + item.name):
+                    waiting.append((f"{prefix}{item.name}/", item.path))
+
+
+class File:
+    """Reads and writes at offsets, from any thread."""
+
+    def __init__(self, path: str, *, writable: bool = False, new: bool = False) -> None:
+        flags = os.O_RDWR | _NO_FOLLOW if writable or new else os.O_RDONLY
+        self._fd = os.open(path, flags | _BINARY | (os.O_CREAT | os.O_EXCL if new else 0), 0o666)
+        self._position = threading.Lock()
+
+    def __enter__(self) -> "File":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        filled = 0
+        while filled < len(buffer):
+            if hasattr(os, "preadv"):
+                count = os.preadv(self._fd, [buffer[filled:]], offset + filled)
+            else:
+                with self._position:
+                    os.lseek(self._fd, offset + filled, os.SEEK_SET)
+                    data = os.read(self._fd, len(buffer) - filled)
+                count = len(data)
+                buffer[filled : filled + count] = data
+            if not count:
+                break
+            filled += count
+        return filled
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        buffer = memoryview(bytearray(length))
+        return bytes(buffer[: self.read_into(offset, buffer)])
+
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        while data:
+            if hasattr(os, "pwrite"):
+                count = os.pwrite(self._fd, data, offset)
+            else:
+                with self._position:
+                    os.lseek(self._fd, offset, os.SEEK_SET)
+                    count = os.write(self._fd, data)
+            offset, data = offset + count, data[count:]
+
+    def copy_from(self, source: "File", start: int, end: int, check: Callable[[], None]) -> int:
+        """Copy [start, end) to the same offsets, as a reflink where the disk has them. Returns where it ended."""
+        in_kernel = hasattr(os, "copy_file_range")
+        while start < end:
+            check()
+            count = 0
+            if in_kernel and sys.platform == "linux":
+                with contextlib.suppress(OSError):  # a real failure, such as a full disk, recurs below
+                    count = os.copy_file_range(source._fd, self._fd, min(end - start, 32 * MIB), start, start)
+                in_kernel = count > 0
+            if not count:
+                data = source.read_at(start, min(end - start, MIB))
+                if not data:
+                    break
+                self.write_at(start, data)
+                count = len(data)
+            start += count
+        return start
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._fd, size)
+
+    def begin_sync(self) -> None:
+        """Start writing back, so that the syncs of a batch share one journal commit."""
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def sync(self) -> None:
+        try:
+            os.fsync(self._fd)
+        except OSError as error:
+            if error.errno not in _CANNOT_SYNC:
+                raise
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+def read_small(path: str, limit: int) -> bytes | None:
+    """None if there is no such regular file. Raises ValueError if it is larger than `limit`."""
+    found = stat_of(path)
+    if found is None:
+        return None
+    if found.size > limit:
+        raise ValueError(f"it is larger than {limit:,} bytes")
+    try:
+        with File(path) as file:
+            return file.read_at(0, file.size())
+    except FileNotFoundError:
+        return None
+
+
+def temporary_name(folder: str) -> str:
+    return under(folder, f".{os.urandom(8).hex()}.tmp")
+
+
+def replace(source: str, target: str) -> None:
+    """Rename onto `target`, making its folder if need be."""
+    for pause in (0.0, 0.05, 0.2, 1.0):
+        try:
+            os.replace(source, target)
+            return
+        except FileNotFoundError:
+            if not os.path.lexists(source):
+                raise
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+        except PermissionError:
+            # On Windows a virus scanner or a reader may hold either file for a moment.
+            time.sleep(pause)
+    os.replace(source, target)
+
+
+def write_whole(path: str, data: bytes, scratch: str, *, durable: bool = False) -> None:
+    """Replace `path` in one step. The temporary file lives in `scratch`, where no other tool trips over it."""
+    temporary = temporary_name(scratch)
+    try:
+        with File(temporary, new=True) as file:
+            file.write_at(0, data)
+            if durable:
+                file.sync()
+        replace(temporary, path)
+    except BaseException:
+        remove(temporary)
+        raise
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def sync_folder(path: str) -> None:
+    """Make renames durable, where the system lets a folder be opened."""
+    with contextlib.suppress(OSError), File(path) as folder:
+        folder.sync()
+
+
+def disk_error(error: OSError, place: str) -> DiskError:
+    where = plain_path(os.fsdecode(error.filename2 or error.filename or place))
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        detail = f"the disk is full at {plain_path(place)} ({error.strerror}); progress is kept"
+        return DiskError(detail, "free some space and run the same command again")
+    if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+        hint = "check its permissions and that no program has it open, or choose another --cache-dir or --local-dir"
+        return DiskError(f"cannot use {where}: {error.strerror} (read-only, or not yours)", hint)
+    return DiskError(f"cannot use {where}: {error.strerror or error}", "check that path and its disk, then run again")

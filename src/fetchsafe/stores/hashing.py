@@ -1,0 +1,42 @@
+"""Hashing what is on disk, from its start, in as many steps as it takes to arrive."""
+
+import threading
+from collections.abc import Callable
+
+from fetchsafe.core.blocks import BLOCK, block_sum
+from fetchsafe.core.model import Digest
+from fetchsafe.stores.disk import File
+
+_buffers = threading.local()
+
+
+class RunningHash:
+    def __init__(self, digest: Digest, size: int) -> None:
+        self.position = 0
+        self.block_sums = bytearray()
+        self._size = size
+        self._hasher = digest.hasher(size)
+
+    def advance(self, file: File, limit: int, on_block: Callable[[int], None]) -> None:
+        """Hash the whole blocks that end at or before `limit`. Stops early where the file does."""
+        if not hasattr(_buffers, "block"):
+            _buffers.block = memoryview(bytearray(BLOCK))
+        while (length := min(BLOCK, self._size - self.position)) and self.position + length <= limit:
+            block = _buffers.block[:length]
+            if file.read_into(self.position, block) < length:
+                return
+            self._hasher.update(block)
+            self.block_sums += block_sum(block)
+            self.position += length
+            on_block(length)
+
+    def result(self) -> str | None:
+        """None if the file was shorter than its size."""
+        return self._hasher.hexdigest() if self.position == self._size else None
+
+
+def hash_file(path: str, digest: Digest, size: int, on_block: Callable[[int], None]) -> RunningHash:
+    running = RunningHash(digest, size)
+    with File(path) as file:
+        running.advance(file, size, on_block)
+    return running

@@ -1,0 +1,133 @@
+"""`fetchsafe.lock`: for each repo a commit, and each file's size and digest. JSON, sorted, with a line to a file."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.model import REPO_TYPES, Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.names import is_safe
+from fetchsafe.core.reference import check_revision, is_repo_id
+from fetchsafe.core.selection import Selection
+from fetchsafe.core.text import decode_text
+from fetchsafe.core.units import MIB
+from fetchsafe.stores import disk
+
+DEFAULT_NAME = "fetchsafe.lock"
+LARGEST_LOCK = 256 * MIB
+_VERSION = 1
+_LARGEST_FILE = 2**50
+_PATTERN_KEYS = ("files", "include", "exclude")
+_CHOICE_KEYS = ("weights", "variant", "quant")
+
+
+@dataclass(frozen=True)
+class LockedRepo:
+    manifest: Manifest
+    revision: str
+    selection: Selection
+
+
+@dataclass
+class Lock:
+    path: str
+    repos: list[LockedRepo] = field(default_factory=list)
+
+    def matching(self, repo: RepoId | None) -> list[LockedRepo]:
+        found = [pin for pin in self.repos if repo is None or repo.is_same(pin.manifest.repo)]
+        # A dataset may be named without its type, since the lock knows it.
+        found = found or [pin for pin in self.repos if repo and repo.id.lower() == pin.manifest.repo.id.lower()]
+        if not found:
+            raise UsageError(f"{self.path} does not lock {repo or 'any repo'}", f"it locks: {self._names()}")
+        return found
+
+    def only(self, repo: RepoId | None) -> LockedRepo:
+        found = self.matching(repo)
+        if len(found) > 1:
+            raise UsageError(f"{self.path} locks several repos, and a folder holds one", f"name one: {self._names()}")
+        return found[0]
+
+    def _names(self) -> str:
+        return ", ".join(str(pin.manifest.repo) for pin in self.repos[:10]) or "nothing"
+
+
+def read_lock(path: str) -> Lock:
+    try:
+        data = disk.read_small(path, LARGEST_LOCK)
+        if data is None:
+            raise UsageError(f"there is no lock file at {path}", "write one with: fetchsafe lock REPO")
+        document = json.loads(decode_text(data), object_pairs_hook=_without_repeats)
+        version = _field(document, "version", int)
+        if version > _VERSION:
+            raise UsageError(f"{path} has version {version}, from a newer fetchsafe", "upgrade fetchsafe")
+        if version != _VERSION:
+            raise ValueError(f"there is no version {version}")
+        repos = [_parse_repo(item) for item in _field(document, "repos", list)]
+        if len({str(pin.manifest.repo).lower() for pin in repos}) < len(repos):
+            raise ValueError("it locks a repo twice")
+        return Lock(path, repos)
+    except (ValueError, RecursionError, OSError) as error:
+        hint = "restore it from version control, or delete it and run fetchsafe lock again"
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise UsageError(f"{path} is not a valid lock file: {why}", hint) from None
+
+
+def write_lock(lock: Lock) -> None:
+    def compact(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    blocks = []
+    for pin in sorted(lock.repos, key=lambda pin: (pin.manifest.repo.type, pin.manifest.repo.id.lower())):
+        manifest = pin.manifest
+        selection = {key: value for key in _PATTERN_KEYS + _CHOICE_KEYS if (value := getattr(pin.selection, key))}
+        head = {"repo": manifest.repo.id, "type": manifest.repo.type, "revision": pin.revision}
+        fields = head | {"commit": manifest.commit, "selection": selection}
+        files = ",\n".join(
+            f"        {compact(path)}: {compact({'size': entry.size, 'digest': str(entry.digest)})}"
+            for path, entry in sorted(manifest.entries.items())
+        )
+        lines = "".join(f"      {compact(key)}: {compact(value)},\n" for key, value in fields.items())
+        blocks.append(f'    {{\n{lines}      "files": {{\n{files}\n      }}\n    }}')
+    text = f'{{\n  "version": {_VERSION},\n  "repos": [\n' + ",\n".join(blocks) + "\n  ]\n}\n"
+    path = os.path.realpath(lock.path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    disk.write_whole(path, text.encode("utf-8", "backslashreplace"), os.path.dirname(path), durable=True)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"{key[:200]!r} appears twice")
+        found[key] = value
+    return found
+
+
+def _field(holder: Any, key: str, kind: type) -> Any:
+    if not isinstance(holder, dict) or type(holder.get(key)) is not kind:
+        raise ValueError(f"{key!r} is missing or of the wrong type")
+    return holder[key]
+
+
+def _parse_repo(item: Any) -> LockedRepo:
+    repo, commit = RepoId(_field(item, "repo", str), _field(item, "type", str)), _field(item, "commit", str)
+    if repo.type not in REPO_TYPES or not is_repo_id(repo.id) or not is_hash(commit):
+        raise ValueError(f"the name, type or commit of {repo.id[:200]!r} is invalid")
+    try:
+        revision = check_revision(_field(item, "revision", str))
+    except UsageError as error:
+        raise ValueError(error.message) from None
+    entries = {}
+    for path, facts in _field(item, "files", dict).items():
+        if not is_safe(path):
+            raise ValueError(f"the path {path[:200]!r} is unsafe: it leads outside its folder or into our records")
+        if not 0 <= _field(facts, "size", int) <= _LARGEST_FILE:
+            raise ValueError(f"the size of {path!r} is impossible")
+        entries[path] = Entry(path, facts["size"], Digest.parse(_field(facts, "digest", str)))
+    if not entries:
+        raise ValueError(f"{repo} has no files")
+    chosen = _field(item, "selection", dict) if "selection" in item else {}
+    patterns: dict[str, Any] = {k: tuple(map(str, _field(chosen, k, list))) for k in _PATTERN_KEYS if k in chosen}
+    choices = {key: _field(chosen, key, str) for key in _CHOICE_KEYS if key in chosen}
+    return LockedRepo(Manifest(repo, commit, entries, whole=False), revision, Selection(**patterns, **choices))

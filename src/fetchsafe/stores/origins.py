@@ -1,0 +1,171 @@
+"""Where a folder came from, by the notes that downloaders leave in it. hfd's can hold a token: none is ever quoted."""
+
+import contextlib
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.model import Digest, Entry, RepoId, is_hash
+from fetchsafe.core.names import STATE_FOLDER, is_safe
+from fetchsafe.core.reference import check_revision, is_repo_id, repo_in_url
+from fetchsafe.core.selection import Selection, select
+from fetchsafe.core.text import decode_text
+from fetchsafe.core.units import MIB
+from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores.folder import HF_HOME
+from fetchsafe.stores.records import Record
+
+HFD_FOLDER = ".hfd"
+WEBUI_NOTES = "huggingface-metadata.txt"
+TOKEN_WARNING = "hfd saved an access token here in clear; delete the file, and revoke the token if others can read it"
+_LARGEST_NOTES = 128 * MIB
+_HUB_LIKE = re.compile(r"(?:^|[./@])(?:huggingface\.co|hf\.co|hf-mirror\.com)[:/]")
+
+
+@dataclass
+class Origin:
+    tool: str
+    repo: RepoId | None
+    commit: str | None = None
+    branch: str | None = "main"
+    commit_is_hint: bool = False
+    entries: dict[str, Entry] | None = None
+    """The commit's listing, where one was saved."""
+    whole: bool = True
+    digests: dict[str, Digest] = field(default_factory=dict)
+    selected: set[str] | None = None
+
+
+def has_notes(folder: str, endpoint: str) -> bool:
+    names = (f"{STATE_FOLDER}/records", f"{HF_HOME}/download", HFD_FOLDER, WEBUI_NOTES)
+    return any(os.path.exists(disk.under(folder, name)) for name in names) or from_git(folder, endpoint) is not None
+
+
+def _text(folder: str, name: str) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        return decode_text(disk.read_small(disk.under(folder, name), _LARGEST_NOTES) or b"")
+    return ""
+
+
+def _revision(text: str | None) -> str:
+    with contextlib.suppress(UsageError):
+        return check_revision(text or "main")
+    return "main"
+
+
+def from_record(record: Record) -> Origin:
+    manifest = record.manifest
+    branch = next((revision for revision in record.revisions if not is_hash(revision)), None)
+    return Origin(
+        "fetchsafe",
+        manifest.repo,
+        manifest.commit,
+        branch,
+        False,
+        manifest.entries,
+        manifest.whole,
+        {},
+        record.selected,
+    )
+
+
+def from_hf(folder: str) -> Origin | None:
+    """hf notes a commit and a digest for each file, and never the repo."""
+    home = disk.under(folder, HF_HOME)
+    notes = {}
+    with contextlib.suppress(OSError):
+        for name, item in disk.walk(disk.under(home, "download")):
+            if name.endswith(".metadata") and (note := hf_files.read_metadata(item.path)):
+                notes[name.removesuffix(".metadata")] = note
+    if not notes:
+        return None
+    commit = max(notes.values(), key=lambda note: note.written).commit
+    digests = {name: Digest.of(n.etag, lfs=len(n.etag) == 64) for name, n in notes.items() if is_hash(n.etag)}
+    return Origin("hf", None, commit, entries=hf_files.usable_tree(home, commit), digests=digests)
+
+
+def from_hfd(folder: str) -> Origin | None:
+    command = _hfd_command(folder)
+    try:
+        metadata = json.loads(_text(folder, f"{HFD_FOLDER}/repo_metadata.json"))
+        names = [sibling["rfilename"] for sibling in metadata.get("siblings") or []]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        metadata, names = {}, []
+    name = metadata.get("id") or metadata.get("modelId") or command.get("REPO_ID")
+    if not isinstance(name, str) or not is_repo_id(name):
+        return None
+    is_dataset = command.get("DATASET") == "1" or "/datasets/" in _hfd_urls(folder)[:500].partition("/resolve/")[0]
+    commit = metadata.get("sha") if is_hash(metadata.get("sha")) else None
+    origin = Origin("hfd", RepoId(name, "dataset" if is_dataset else "model"), commit, commit_is_hint=True)
+    origin.branch = _revision(command.get("REVISION"))
+
+    listed = [line.partition("\t")[2] for line in _text(folder, f"{HFD_FOLDER}/manifest").splitlines()]
+    if not listed and "INCLUDE" in command and "EXCLUDE" in command:
+        include, exclude = (tuple(command[key].split()) for key in ("INCLUDE", "EXCLUDE"))
+        with contextlib.suppress(UsageError):
+            sizes = {name: 0 for name in names if isinstance(name, str)}
+            listed = select(Selection(include=include, exclude=exclude, dialect="hfd"), sizes).paths
+    origin.selected = set(filter(is_safe, listed)) or None
+    return origin
+
+
+def _hfd_command(folder: str) -> dict[str, str]:
+    line = _text(folder, f"{HFD_FOLDER}/last_download_command").strip()
+    keys = "REPO_ID|TOOL|INCLUDE|EXCLUDE|DATASET|HF_USERNAME|HF_TOKEN|HF_ENDPOINT|REVISION"
+    parts = re.split(rf"(?:^|\s)({keys})(?:_PATTERNS)?=", line)
+    return {key: value.strip() for key, value in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+def _hfd_urls(folder: str) -> str:
+    return _text(folder, f"{HFD_FOLDER}/aria2c_urls.txt") or _text(folder, f"{HFD_FOLDER}/wget_urls.txt")
+
+
+def hfd_files_with_token(folder: str) -> list[str]:
+    names = ("last_download_command", "aria2c_urls.txt", "wget_urls.txt", "list_state", "download.log")
+    token = re.compile(r"HF_TOKEN=[^\s'\"]|Bearer [^\s]")
+    return [f"{HFD_FOLDER}/{name}" for name in names if token.search(_text(folder, f"{HFD_FOLDER}/{name}"))]
+
+
+def from_webui(folder: str) -> Origin | None:
+    fields, digests = {}, {}
+    for line in map(str.strip, _text(folder, WEBUI_NOTES).splitlines()):
+        if match := re.fullmatch(r"([0-9a-fA-F]{64})\s+(\S.*)", line):
+            digests[match[2]] = Digest("sha256", match[1].lower())
+        else:
+            key, _, value = line.partition(":")
+            fields[key.strip().lower()] = value.strip()
+    repo = repo_in_url(fields.get("url", ""))
+    return Origin("webui", repo, branch=_revision(fields.get("branch")), digests=digests) if repo else None
+
+
+def from_git(folder: str, endpoint: str) -> Origin | None:
+    """Only a clone of the Hub or of the endpoint counts: any project folder may be a git repo."""
+    git = disk.under(folder, ".git")
+    if (pointer := _text(folder, ".git")).startswith("gitdir:"):  # a submodule
+        git = os.path.normpath(os.path.join(folder, pointer.removeprefix("gitdir:").strip()))
+    host = urlsplit(endpoint).netloc.rpartition("@")[2]
+    urls = re.findall(r"^[ \t]*url[ \t]*=[ \t]*(\S+)", _text(git, "config"), re.MULTILINE)
+    urls = [url for url in urls if _HUB_LIKE.search(url) or f"{host}/" in url]
+    repo = next(filter(None, map(repo_in_url, urls)), None)
+    if repo is None:
+        return None
+    head, branch = _text(git, "HEAD").strip(), None
+    if head.startswith("ref:") and is_safe(ref := head.removeprefix("ref:").strip()):
+        packed = re.search(rf"^([0-9a-f]+) {re.escape(ref)}$", _text(git, "packed-refs"), re.MULTILINE)
+        head, branch = _text(git, ref).strip() or (packed[1] if packed else ""), ref.removeprefix("refs/heads/")
+    return Origin("git", repo, head if is_hash(head) else None, _revision(branch))
+
+
+def repo_with_commit(cache_dir: str, commit: str) -> RepoId | None:
+    """`hf download --local-dir` leaves a ref in the cache, which is the only trace of the repo's name."""
+    for name in disk.readable_names_in(cache_dir):
+        if repo := RepoId.from_cache_folder(name):
+            root = disk.under(cache_dir, name)
+            with contextlib.suppress(OSError):
+                refs = (_text(root, f"refs/{ref}").strip() for ref, _ in disk.walk(disk.under(root, "refs")))
+                if os.path.isdir(disk.under(root, f"snapshots/{commit}")) or commit in refs:
+                    return repo
+    return None

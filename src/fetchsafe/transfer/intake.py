@@ -1,0 +1,114 @@
+"""Beginning a task: agree with other processes on who does it, and gather the bytes that are already here."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.stores import disk, hf_lock
+from fetchsafe.stores.claims import Claims
+from fetchsafe.stores.hashing import hash_file
+from fetchsafe.stores.journal import Adoption
+from fetchsafe.stores.partial import Partial, PartName, partials_in
+from fetchsafe.stores.store import Store
+from fetchsafe.transfer.flight import Flight
+from fetchsafe.transfer.task import Need, Seed, Task
+
+HF_IDLE_LIMIT = 30.0
+_LISTING_AGE = 1.0
+
+
+class Busy(Exception):
+    """Another process is fetching this file. The argument says who."""
+
+
+class Intake:
+    def __init__(self, store: Store, sources: int, monitor: Monitor, check: Callable[[], None]) -> None:
+        self.claims = Claims(store.partials)
+        self._store, self._sources, self._monitor, self._check = store, sources, monitor, check
+        self._partials = partials_in(store.partials)
+        self._listed_at = time.monotonic()
+        self._contested: set[str] = set()
+        self._hf_progress: dict[str, tuple[int, float]] = {}
+
+    def begin(self, task: Task) -> Flight | None:
+        """None if another process has finished the task meanwhile."""
+        key = task.entry.digest.hex
+        with contextlib.ExitStack() as holding:
+            if holder := self.claims.take(key):
+                self._contested.add(key)
+                raise Busy(holder.label)
+            holding.callback(self.claims.release, key)
+            if unlock := hf_lock.try_lock(self._store.hf_lock_path(task.entry)):
+                holding.callback(unlock)
+            elif key not in self.claims.taken_over and self._is_hf_working(task):
+                raise Busy("hf, or another program that holds the file's lock")
+
+            for need in task.needs:
+                if not need.met and self._has_appeared(need):
+                    task.seeds.insert(0, Seed(need.home, RangeSet([(0, task.entry.size)])))
+            if all(need.met for need in task.needs):
+                return None
+
+            partial = Partial(self._store.partials, key, task.entry.size, self.claims.owner)
+            try:
+                self._gather(task, partial)
+            except BaseException:
+                partial.shelve()
+                raise
+            return Flight(task, partial, self._sources, holding.pop_all().close)
+
+    def _gather(self, task: Task, partial: Partial) -> None:
+        earlier = self._earlier_partials(task.entry.digest.hex)
+        partial.resume(earlier, self._check)
+        if task.from_scratch and earlier:
+            partial.forget(partial.held())
+        for seed in task.seeds:
+            length = (disk.stat_of(seed.path) or (0,))[0]
+            adoption = Adoption(task.entry.path, length) if seed.users_own else None
+            if not (seed.adopt and partial.adopt(seed.path, seed.spans, adoption)):
+                partial.seed(seed.path, seed.spans, self._check)
+        partial.create()
+
+    def _earlier_partials(self, key: str) -> list[PartName]:
+        contested = key in self._contested or key in self.claims.taken_over
+        if contested or key in self._partials or time.monotonic() - self._listed_at > _LISTING_AGE:
+            listing = partials_in(self._store.partials)
+            self._partials, self._listed_at = listing, time.monotonic()
+            return listing.get(key, [])
+        return []
+
+    def _has_appeared(self, need: Need) -> bool:
+        store, entry = self._store, need.entries[0]
+        stat = disk.stat_of(need.home)
+        if stat == need.seen:
+            return False
+        need.seen, need.expendable = stat, False
+        if stat is None or stat.size != entry.size:
+            return False
+        key = store.stamp_key(entry, need.home)
+        store.stamps.refresh()
+        if store.stamps.digest_of(key, stat) != str(entry.digest):
+            found = hash_file(need.home, entry.digest, entry.size, lambda _: self._check())
+            if found.result() != entry.digest.hex or disk.stat_of(need.home) != stat:
+                return False
+            store.stamps.add(key, entry.digest, stat)
+            store.stamps.add_block_sums(entry.digest, found.block_sums)
+        for named in need.entries:
+            store.link(named, in_place=False)
+        need.met = True
+        return True
+
+    def _is_hf_working(self, task: Task) -> bool:
+        """Its lock says little, since a hung hf holds it for good. Its partial file has to grow."""
+        key, now = task.entry.digest.hex, time.monotonic()
+        stats = [disk.stat_of(path) for path in self._store.incomplete_files(task.entry, fresh=True)]
+        progress = sum(stat.size + stat.mtime_ns for stat in stats if stat)
+        seen, since = self._hf_progress.get(key, (None, now))
+        if seen != progress:
+            self._hf_progress[key] = progress, now
+        elif now - since > HF_IDLE_LIMIT:
+            self._monitor.say("warning", f"the holder of the lock on {task.entry.path} makes no progress; going ahead")
+            return False
+        return True

@@ -1,0 +1,88 @@
+"""After a digest mismatch: which bytes to fetch again, and from whom.
+
+The cheap explanations come first: bytes that changed on disk, holes, then bytes that this run did not fetch. Only
+then is a source blamed, by fetching the whole file from one source at a time.
+"""
+
+from collections.abc import Callable
+
+from fetchsafe.core.blocks import zero_runs
+from fetchsafe.core.errors import DiskError, IntegrityError
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.core.units import KIB
+from fetchsafe.formats.standins import identify
+from fetchsafe.stores.journal import SEEDED, spans_of
+from fetchsafe.transfer.flight import Flight
+
+TRIES = 3
+_TRIES_WITH_MIRRORS = 2
+_MOST_LOCAL_REMEDIES = 8
+
+
+def locally_wrong(flight: Flight, check: Callable[[], None]) -> RangeSet | None:
+    """Bytes to fetch again before any source is doubted."""
+    partial, pieces = flight.partial, flight.partial.journal.pieces
+    if changed := partial.differing(pieces, check):
+        if flight.mismatches > _MOST_LOCAL_REMEDIES:
+            detail = "the disk keeps returning other bytes than were written"
+            raise Fault("disk", detail, hint="test the disk and the memory", error=DiskError)
+        return spans_of(changed)
+
+    def first_time(remedy: str) -> bool:
+        is_new = remedy not in flight.remedies_tried
+        flight.remedies_tried.add(remedy)
+        return is_new
+
+    def read_at(offset: int, length: int) -> bytes:
+        check()
+        return partial.file.read_at(offset, length)
+
+    seeded = spans_of([piece for piece in pieces if piece.origin == SEEDED])
+    inherited = spans_of([piece for piece in pieces if piece.origin < 0])
+    fetched = [piece for piece in pieces if piece.origin >= 0]
+    if seeded and first_time("holes") and (holes := zero_runs(read_at, seeded)):
+        return holes
+    if fetched and 0 < spans_of(fetched).total * 4 <= inherited.total and first_time("the small new part"):
+        flight.suspects += fetched
+        return spans_of(fetched)
+    return seeded or inherited or None
+
+
+def next_source(flight: Flight, viable: list[int], distrusted: set[int]) -> RangeSet:
+    """Choose the one source to try next, and return the bytes to drop. Raises when all have had their tries."""
+    pieces = flight.partial.journal.pieces
+    origins = {piece.origin for piece in pieces}
+    if len(origins) == 1:
+        flight.wrong_digests[min(origins)].append(flight.hash.result())
+    tries = flight.wrong_digests
+    best = min(viable, key=lambda s: (len(tries[s]), s in distrusted, s not in origins, s), default=None)
+    allowed = TRIES if len(viable) == 1 else _TRIES_WITH_MIRRORS
+    most_mismatches = _MOST_LOCAL_REMEDIES + TRIES * len(flight.routes)
+    if best is None or not origins or len(tries[best]) >= allowed or flight.mismatches > most_mismatches:
+        raise _verdict(flight)
+
+    if origins & distrusted and origins - distrusted:
+        dropped = [piece for piece in pieces if piece.origin in distrusted]
+    else:
+        dropped = [piece for piece in pieces if piece.origin != best or len(origins) == 1]
+    flight.suspects += dropped
+    flight.only = best
+    # The last try sends no Range at all, which defeats a proxy that lies about ranges in any way.
+    flight.in_one_piece = len(tries[best]) == allowed - 1
+    return spans_of(dropped)
+
+
+def _verdict(flight: Flight) -> Fault:
+    digests = max(flight.wrong_digests.values(), key=len, default=[])
+    stand_in = identify(flight.partial.file.read_at(0, 4 * KIB), flight.size)
+    what = f"wrong bytes ({stand_in.detail})" if stand_in else "wrong bytes"
+    if len(set(digests)) < len(digests) or not digests:
+        detail = f"{what}: the same wrong digest repeats, so the source's copy is bad"
+        hint = "fetch it from another source, with --mirror or --endpoint"
+    elif len(digests) == 1:
+        detail, hint = f"{what}, and no source is left to ask again", "run the same command again"
+    else:
+        detail = f"{what}: the wrong digest varies from try to try, so the network path or the hardware corrupts data"
+        hint = "try another network or proxy, and test this machine's memory"
+    return Fault("wrong-bytes", detail, hint=hint, error=IntegrityError)
