@@ -1,0 +1,63 @@
+"""Resumable, verified downloads of Hugging Face repos. Everything public is named here."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from fetchsafe.core.version import __version__
+
+if TYPE_CHECKING:
+    from fetchsafe.core.errors import (
+        AccessError,
+        BrokenUpstreamError,
+        DiskError,
+        FetchsafeError,
+        IntegrityError,
+        ListingError,
+        NetworkError,
+        NotFoundError,
+        UsageError,
+    )
+    from fetchsafe.core.events import Notice, Progress
+    from fetchsafe.core.report import Check, Download, Explanation, Finding, Locking, Repair, Report
+    from fetchsafe.ops.api import aget, audit, explain, get, lock, repair, verify
+
+__all__ = [
+    "AccessError",
+    "BrokenUpstreamError",
+    "Check",
+    "DiskError",
+    "Download",
+    "Explanation",
+    "FetchsafeError",
+    "Finding",
+    "IntegrityError",
+    "ListingError",
+    "Locking",
+    "NetworkError",
+    "NotFoundError",
+    "Notice",
+    "Progress",
+    "Repair",
+    "Report",
+    "UsageError",
+    "__version__",
+    "aget",
+    "audit",
+    "explain",
+    "get",
+    "lock",
+    "repair",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Imported on first use, so that `fetchsafe --help` does not pay for the download engine."""
+        for module in ("core.errors", "core.events", "core.report", "ops.api") if name in __all__ else ():
+            if hasattr(found := importlib.import_module(f"fetchsafe.{module}"), name):
+                return getattr(found, name)
+        raise AttributeError(f"module 'fetchsafe' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

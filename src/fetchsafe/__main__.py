@@ -1,0 +1,3 @@
+from fetchsafe.cli.main import run
+
+run()

@@ -1,0 +1,1 @@
+"""The one check path: size, digest and format in, findings out. It writes nothing."""

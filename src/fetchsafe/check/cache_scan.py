@@ -1,0 +1,170 @@
+"""Reading one repo's folder in the cache: its snapshots as subjects, and the faults of its layout."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from fetchsafe.check.place import Place
+from fetchsafe.check.structure import unreadable
+from fetchsafe.check.subject import Subject
+from fetchsafe.core.model import Digest, Manifest, RepoId, is_hash
+from fetchsafe.core.names import STATE_FOLDER, is_litter
+from fetchsafe.core.report import Finding, Severity
+from fetchsafe.core.text import decode_text
+from fetchsafe.core.units import human_size
+from fetchsafe.formats.base import Problem
+from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores.cache import read_ref, repo_folder, write_ref
+from fetchsafe.stores.leftovers import PARTIAL, is_downloading, leftovers_in
+from fetchsafe.stores.records import NewerRecordError, Record, read_record, record_path
+from fetchsafe.stores.stamps import Stamps
+
+DANGLING = "dangling-link"
+CORRUPT_LISTING = "corrupt-listing"
+
+
+class CachedRepo:
+    def __init__(self, cache_dir: str, repo: RepoId) -> None:
+        self.root = repo_folder(cache_dir, repo)
+        self.place = Place(disk.plain_path(self.root), repo, cache_dir)
+        self.from_hf_listing: set[str] = set()
+        self._repo, self._state = repo, disk.under(self.root, STATE_FOLDER)
+        self._records: dict[str, Record] = {}
+        self.commits = [name for name in disk.names_in(disk.under(self.root, "snapshots")) if is_hash(name)]
+
+    def read_snapshot(self, commit: str) -> Subject:
+        subject = Subject(disk.under(self.root, f"snapshots/{commit}"), {}, self._repo, commit)
+        subject.stamps, subject.is_downloading = Stamps(self._state), is_downloading(self.root)
+        subject.why_unproven = "the cache has no digest for it"
+        links = subject.links
+        for name, item in disk.walk(subject.folder):
+            try:
+                if item.is_symlink():
+                    links[name] = os.readlink(item.path).replace("\\", "/").rpartition("/")[2]
+                if stat := disk.stat_of(item.path):
+                    subject.files[name] = stat
+            except OSError as error:
+                subject.flawed[name] = unreadable(error)
+        self.place.subjects.append(subject)
+        self.use_listing(subject, self._saved_listing(subject, commit))
+        return subject
+
+    def use_listing(self, subject: Subject, manifest: Manifest | None) -> None:
+        subject.manifest, subject.digests = manifest, {}
+        links = subject.links
+        for name in [name for name in subject.files if is_litter(name) and name not in links]:
+            if not subject.entry(name):
+                del subject.files[name]
+        for name, blob in links.items():
+            if name not in subject.files and name not in subject.flawed:
+                subject.flawed[name] = Problem(DANGLING, "the link leads to nothing")
+            if not subject.entry(name) and is_hash(blob) and not (manifest and manifest.whole):
+                subject.digests[name] = Digest.of(blob, lfs=len(blob) == 64)
+
+    def disagrees(self, subject: Subject) -> bool:
+        """Whether a link names another blob than the listing does."""
+        links = subject.links.items()
+        return any(is_hash(blob) and (not (e := subject.entry(name)) or e.digest.hex != blob) for name, blob in links)
+
+    def mark_listing_corrupt(self, commit: str, why: str, truth: Manifest | None) -> None:
+        path = hf_files.tree_path(self.root, commit)
+        fix = partial(hf_files.write_tree, self.root, truth, self.root) if truth else partial(disk.remove, path)
+        self._add(f"trees/{commit}.json", CORRUPT_LISTING, "damage", why, fix)
+
+    def unused_blobs(self) -> dict[str, int]:
+        used = {blob for subject in self.place.subjects for blob in subject.links.values()}
+        for subject in self.place.subjects:
+            copies = (subject.entry(name) for name in subject.files.keys() - subject.links.keys())
+            used.update(entry.digest.hex for entry in copies if entry)
+        blobs = disk.under(self.root, "blobs")
+        names = [name for name in disk.names_in(blobs) if name not in used and not name.endswith(".incomplete")]
+        return {name: stat.size for name in names if (stat := disk.stat_of(disk.under(blobs, name)))}
+
+    def check_markers(self, subject: Subject) -> None:
+        folder = f".no_exist/{subject.commit}"
+        for name, item in disk.walk(disk.under(self.root, folder)):
+            if name in subject.files or subject.entry(name):
+                detail = f"it tells loaders that {name} does not exist, and it does"
+                self._add(f"{folder}/{name}", "false-marker", "damage", detail, partial(disk.remove, item.path))
+
+    def check_refs(self, head_of: Callable[[str], str | None]) -> None:
+        names = [name for name, _ in disk.walk(disk.under(self.root, "refs")) if not is_litter(name)]
+        contents = {name: read_ref(self.root, name) for name in names if not name.endswith(".tmp")}
+        named = {name: decode_text(data).strip() for name, data in contents.items() if data is not None}
+        for name, commit in named.items():
+            if is_hash(commit) and contents[name] == commit.encode("ascii"):
+                continue
+            fix: Callable[[], object] = partial(write_ref, self.root, name, commit, self.root)
+            detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"
+            if not is_hash(commit):
+                fix = partial(self._restore_ref, name, set(named.values()), head_of)
+                detail = "it is empty" if not commit.strip("\0") else "it does not hold a commit"
+            self._add(f"refs/{name}", "bad-ref", "damage", detail, fix)
+
+    def note_leftovers(self) -> None:
+        unused = self.unused_blobs()
+        if unused and not any(subject.is_downloading for subject in self.place.subjects):
+            for name, size in unused.items():
+                self._add(
+                    f"blobs/{name}", "orphan-blob", "note", f"{human_size(size)} that no snapshot uses", size=size
+                )
+        entries = (e for s in self.place.subjects if s.manifest for e in s.manifest.entries.values())
+        leftovers = leftovers_in(self.root, self.place.cache_dir)
+        names = {entry.digest.hex: entry.path for entry in entries} if leftovers else {}
+        for leftover in leftovers:
+            whose = f" of {names[leftover.key]}" if leftover.key in names and leftover.kind == PARTIAL else ""
+            self._add(leftover.name, leftover.kind, "note", human_size(leftover.size) + whose, size=leftover.size)
+
+    def _restore_ref(self, name: str, taken: set[str], head_of: Callable[[str], str | None]) -> None:
+        """Only ever to a commit that is cached: a repair does not update a model."""
+        records = sorted(self._records.values(), key=lambda record: -record.updated)
+        recorded = [record.manifest.commit for record in records if name in record.revisions]
+        unclaimed = [commit for commit in self.commits if commit not in taken] or self.commits
+        commit = recorded[0] if recorded else unclaimed[0] if len(unclaimed) == 1 else None
+        if not self.commits:
+            disk.remove(disk.under(self.root, f"refs/{name}"))
+        elif (commit := commit or head_of(name)) and commit in self.commits:
+            write_ref(self.root, name, commit, self.root)
+
+    def _saved_listing(self, subject: Subject, commit: str) -> Manifest | None:
+        record = None
+        try:
+            if record := read_record(self._state, commit):
+                self._records[commit], subject.selected = record, record.selected
+        except NewerRecordError as error:
+            self._add(f"{STATE_FOLDER}/records/{commit}.json", "newer-record", "unchecked", str(error))
+        except ValueError as error:
+            fix = partial(disk.remove, record_path(self._state, commit))
+            self._add(f"{STATE_FOLDER}/records/{commit}.json", CORRUPT_LISTING, "damage", str(error), fix)
+        ours = record.manifest if record and record.manifest.whole else None
+        entries = None
+        try:
+            entries = hf_files.read_tree(self.root, commit)
+        except ValueError as error:
+            self.mark_listing_corrupt(commit, str(error), ours)
+        except OSError:
+            pass  # hf writes it for its owner alone
+        if ours and entries is not None and not hf_files.same_files(entries, ours.entries):
+            self.mark_listing_corrupt(commit, "it differs from the listing that the Hub gave", ours)
+        if ours or entries is None:
+            return ours or (record.manifest if record else None)
+        self.from_hf_listing.add(commit)
+        return Manifest(self._repo, commit, entries)
+
+    def _add(
+        self,
+        path: str,
+        kind: str,
+        severity: Severity,
+        detail: str,
+        fix: Callable[[], object] | None = None,
+        size: int | None = None,
+    ) -> None:
+        finding = Finding(path, kind, severity, detail, self._repo.id, self._repo.type, folder=self.place.path)
+        self.place.add(replace(finding, size=size), fix)
+
+
+def cached_repos(cache_dir: str) -> list[RepoId]:
+    repos = (RepoId.from_cache_folder(name) for name in disk.names_in(disk.long_path(cache_dir)))
+    return [repo for repo in repos if repo and os.path.isdir(repo_folder(cache_dir, repo))]

@@ -1,0 +1,107 @@
+"""A file does not match its entry: what is wrong with it, and which of its bytes are still worth having."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from fetchsafe.check.hashes import Hashes, Wanted
+from fetchsafe.check.structure import first_damage, inspect_file
+from fetchsafe.core.blocks import BLOCK, matching_blocks, zero_runs
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.core.units import KIB, MIB, counted, human_size, part_of
+from fetchsafe.formats.aria2 import held_ranges
+from fetchsafe.formats.base import Problem
+from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.stores import disk
+from fetchsafe.stores.folder import ARIA2_SUFFIX
+from fetchsafe.stores.stamps import Stamps
+
+STAND_INS = ("lfs-pointer", "web-page", "error-body", "empty")
+_LARGEST_CONTROL = 16 * MIB
+# Healthy weights have short runs of zeros, so only a page of them is called a hole.
+_PAGE = 4 * KIB
+
+
+@dataclass
+class Diagnosis:
+    problem: Problem
+    keep: RangeSet = field(default_factory=RangeSet)
+    is_unfinished: bool = False
+    """Evidently a download that stopped, rather than a whole file with other contents."""
+
+
+def aria2_progress(path: str) -> tuple[int, RangeSet] | None:
+    """The total and the held bytes by the control file beside `path`."""
+    with contextlib.suppress(OSError, ValueError):
+        if control := disk.read_small(path + ARIA2_SUFFIX, _LARGEST_CONTROL):
+            return held_ranges(control)
+    return None
+
+
+def unfinished_by_aria2(held: int, total: int) -> Problem:
+    return Problem("unfinished", f"aria2c stopped at {part_of(held, total)}", expected_size=total)
+
+
+def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monitor: Monitor) -> Diagnosis:
+    """Without `hashes`, only headers are read."""
+    path, (size, *_), entry = wanted
+    total, held = aria2_progress(path) or (None, RangeSet())
+    held = RangeSet(held.within(0, size))
+    if total == entry.size and held.total < entry.size:
+        return Diagnosis(unfinished_by_aria2(held.total, entry.size), held, is_unfinished=True)
+    if not size:
+        return Diagnosis(Problem("empty", f"0 of {human_size(entry.size)}"))
+
+    inspection = inspect_file(entry.path, path, monitor)
+    flaw = first_damage(inspection)
+    if flaw and flaw.kind in STAND_INS:
+        return Diagnosis(flaw)
+    recorded = stamps.block_sums(entry.digest, entry.size) if stamps and hashes else None
+    same = matching_blocks(recorded, hashes.of(wanted).block_sums, entry.size) if recorded and hashes else None
+
+    if size < entry.size:
+        is_whole = inspection.format is not None and flaw is None
+        return _diagnose_short(wanted, flaw, same, is_whole)
+    if size > entry.size and (hashes is None or hashes.of(wanted).hex == entry.digest.hex):
+        detail = f"{human_size(size - entry.size)} longer than the Hub's file of {human_size(entry.size)}"
+        return Diagnosis(Problem("surplus", detail, offset=entry.size), RangeSet([(0, entry.size)]))
+    if same is not None and 0 < same.total < entry.size:
+        return Diagnosis(_differing("mismatch", same.gaps(entry.size), "differ"), same)
+    if size > entry.size:
+        return Diagnosis(_another_file(size, entry.size))
+
+    def read_at(offset: int, length: int) -> bytes:
+        monitor.check()
+        return file.read_at(offset, length)
+
+    with disk.File(path) as file:
+        zeros = zero_runs(read_at, [(0, size)])
+    keep = zeros.gaps(size) if zeros else RangeSet()
+    if zeros.total >= min(_PAGE, size):
+        return Diagnosis(_differing("zeroed", zeros, "of zeros"), keep)
+    detail = "the size is right, but the contents differ from the Hub's" + (f"; {flaw.detail}" if flaw else "")
+    return Diagnosis(Problem("mismatch", detail), keep)
+
+
+def _diagnose_short(wanted: Wanted, flaw: Problem | None, same: RangeSet | None, is_whole: bool) -> Diagnosis:
+    size, expected = wanted.stat.size, wanted.entry.size
+    keep = RangeSet([(0, size)])
+    whole_blocks = size - size % BLOCK
+    if same is not None and same.total < whole_blocks:
+        keep = same
+    # Some formats cannot show a cut, so a sound structure proves another file only where nothing else speaks.
+    if is_whole and not (same and same.total == whole_blocks):
+        return Diagnosis(_another_file(size, expected), keep if size > BLOCK else RangeSet())
+    cut = flaw if flaw and flaw.kind == "truncated" else None
+    detail = cut.detail if cut and cut.expected_size == expected else part_of(size, expected)
+    is_unfinished = bool(keep) and (bool(same) or (cut is not None and cut.expected_size in (None, expected)))
+    return Diagnosis(Problem("truncated", detail, offset=size), keep, is_unfinished)
+
+
+def _another_file(size: int, expected: int) -> Problem:
+    return Problem("mismatch", f"edited, or another version: {size:,} bytes where the Hub's has {expected:,}")
+
+
+def _differing(kind: str, spans: RangeSet, verb: str) -> Problem:
+    places = list(spans)
+    where = f"at offset {places[0][0]:,}" + (f" and in {counted(len(places) - 1, 'more place')}" if places[1:] else "")
+    return Problem(kind, f"{human_size(spans.total)} {verb} {where}", offset=places[0][0])

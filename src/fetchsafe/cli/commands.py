@@ -1,0 +1,226 @@
+"""Each command: call the API with the parsed flags, and hand the report to the screen."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fetchsafe.core.errors import FetchsafeError, UsageError
+from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report
+from fetchsafe.core.selection import Selection
+from fetchsafe.core.text import printable
+from fetchsafe.core.units import counted, human_size
+from fetchsafe.ops import api, hints
+from fetchsafe.ops.session import open_session
+from fetchsafe.runtime.config import checked_connections
+from fetchsafe.runtime.settings import Settings, absolute
+from fetchsafe.stores.lockfile import read_lock
+from fetchsafe.ui import reports
+from fetchsafe.ui.findings import finding_lines
+from fetchsafe.ui.progress import Display
+from fetchsafe.ui.screen import Line, show
+
+Options = dict[str, Any]
+
+_ASK_ABOVE = 3 * 10**9
+_HFD_THREADS, _HFD_JOBS = 4, 5
+
+
+@dataclass
+class Run:
+    display: Display
+    json: bool
+    quiet: bool
+
+    def report(self, report: Report, lines: Iterable[Line]) -> Report:
+        self.display.close()
+        if self.quiet:
+            lines = [*finding_lines([f for f in report.findings if f.severity != "note"]), *reports.moved_lines(report)]
+        if not self.json:
+            show(sys.stdout, lines)
+        return report
+
+    def download(self, work: Callable[[], Download]) -> Download:
+        began = time.monotonic()
+        try:
+            download = work()
+        except FetchsafeError as error:
+            if isinstance(error.report, Download):
+                self._summarise(error.report, began)
+            raise
+        if download.status == "planned":
+            self.display.close()
+            show(sys.stdout, [] if self.json else reports.plan_lines(download))
+            return download
+        self._summarise(download, began)
+        if not self.json:
+            _print_path(str(download.path))
+        return download
+
+    def ask(self, question: str) -> bool:
+        self.display.close()
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    def _summarise(self, download: Download, began: float) -> None:
+        self.display.close()
+        elapsed = time.monotonic() - began
+        show(sys.stderr, reports.moved_lines(download) if self.quiet else reports.download_lines(download, elapsed))
+
+
+def _can_ask() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def _print_path(path: str) -> None:
+    """A script gets the path's own bytes, whatever the locale."""
+    if sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
+        print(printable(path))
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(os.fsencode(path + os.linesep))
+
+
+def get(run: Run, options: Options) -> Report:
+    _recover_repo(options)
+    if options["repo"] is not None:
+        return run.download(partial(api.get, **options, progress=run.display))
+    if options["lock"] is None:
+        raise UsageError("name a repo to download", "fetchsafe get org/model")
+    lock = read_lock(absolute(options["lock"]))
+    pins = [lock.only(None)] if options["local_dir"] else lock.matching(None)
+    every, errors = Downloads(_success="planned" if options["dry_run"] else "verified"), []
+    for pin in pins:
+        options |= {"repo": pin.manifest.repo.id, "repo_type": pin.manifest.repo.type}
+        try:
+            download = run.download(partial(api.get, **options, progress=run.display))
+        except FetchsafeError as error:
+            if len(pins) == 1:
+                raise
+            errors.append(error)
+            failure = Finding(".", error.kind, "unchecked", error.message, options["repo"], options["repo_type"])
+            every.findings += error.report.findings if error.report else [failure]
+            continue
+        if len(pins) == 1:
+            return download
+        every.downloads.append(download)
+        every.findings += download.findings
+    if errors:
+        *others, worst = sorted(errors, key=lambda error: error.exit_code)
+        show(sys.stderr, [Line(error.message, "error: ", "bold red") for error in others])
+        worst.report = every
+        raise worst
+    return every
+
+
+def _recover_repo(options: Options) -> None:
+    """In `get --include '*.json' org/model`, the patterns have swallowed the repo."""
+    for patterns in (options["exclude"], options["include"]):
+        is_open = options["repo"] is None and options["lock"] is None
+        if is_open and patterns and patterns[1:] and not any(sign in patterns[-1] for sign in "*?["):
+            options["repo"] = patterns.pop()
+
+
+def hfd(run: Run, options: Options) -> Report:
+    from fetchsafe.ops.hfd import get_as_hfd
+
+    try:
+        threads, jobs = (None if options[flag] is None else checked_connections(options[flag]) for flag in "xj")
+    except ValueError as error:
+        raise UsageError(f"-x and -j: {error}", "fetchsafe hfd --help") from None
+    most = min((threads or _HFD_THREADS) * (jobs or _HFD_JOBS), 32) if threads or jobs else None
+    token = options["hf_token"] or None
+    settings = Settings.load(
+        token=token, mirrors=options["mirrors"], connections=most, limit_rate=options["limit_rate"]
+    )
+    selection = Selection(include=tuple(options["include"] or ()), exclude=tuple(options["exclude"] or ()))
+    where = {key: options[key] for key in ("dataset", "revision", "local_dir")}
+
+    def work() -> Download:
+        with open_session(settings, run.display) as session:
+            return get_as_hfd(session, options["repo"], selection, **where)
+
+    return run.download(work)
+
+
+def verify(run: Run, options: Options) -> Report:
+    report = api.verify(**options, progress=run.display)
+    return run.report(report, reports.check_lines(report, table=len(report.targets) > 1, quick=options["quick"]))
+
+
+def audit(run: Run, options: Options) -> Report:
+    report = api.audit(**options, progress=run.display)
+    return run.report(report, reports.check_lines(report, table=True, quick=options["quick"]))
+
+
+def repair(run: Run, options: Options) -> Report:
+    needs_no_answer, was_real = options.pop("yes") or not _can_ask(), not options["dry_run"]
+
+    def confirm(cost: int) -> bool:
+        nonlocal was_real
+        was_real = needs_no_answer or cost <= _ASK_ABOVE or run.ask(f"This fetches {human_size(cost)}. Go ahead?")
+        return was_real
+
+    report = api.repair(**options, confirm=confirm, progress=run.display)
+    return run.report(report, reports.repair_lines(report, was_real=was_real))
+
+
+def explain(run: Run, options: Options) -> Report:
+    from fetchsafe.core.logs import MAX_LOG_BYTES
+
+    name = options.pop("log")
+    if name not in (None, "-"):
+        try:
+            with open(absolute(name), "rb") as file:
+                log = file.read(MAX_LOG_BYTES + 1)
+        except OSError as error:
+            hint = "name a text file; a model's folder goes after --path"
+            raise UsageError(f"cannot read the log {name}: {error.strerror}", hint) from None
+    elif name is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise UsageError("there is no log to read", "python load.py 2>&1 | fetchsafe explain")
+    else:
+        log = sys.stdin.buffer.read(MAX_LOG_BYTES + 1)
+    report = api.explain(log, **options, progress=run.display)
+    return run.report(report, reports.explanation_lines(report))
+
+
+def lock(run: Run, options: Options) -> Report:
+    report = api.lock(**{key: value for key, value in options.items() if value is not None}, progress=run.display)
+    return run.report(report, reports.locking_lines(report))
+
+
+def clean(run: Run, options: Options) -> Report:
+    from fetchsafe.ops.clean import clean
+
+    was_listed = False
+
+    def go_ahead(listed: Cleaning, doomed: list[Finding]) -> bool:
+        nonlocal was_listed
+        if options["yes"] or not _can_ask():
+            return bool(options["yes"])
+        was_listed = True
+        show(sys.stderr if run.json else sys.stdout, reports.leftover_lines(listed))
+        return run.ask(f"Remove {counted(len(doomed), 'file')}, {human_size(sum(f.size or 0 for f in doomed))}?")
+
+    named, settings = options["folder"] or options["cache_dir"], Settings.load()
+    with open_session(settings, None):
+        folder = absolute(named) if named else settings.cache_dir
+        report = Cleaning(_success="listed")
+        if named or os.path.isdir(folder):
+            report = clean(folder, set_aside=options["set_aside"], go_ahead=go_ahead)
+    if report.findings:
+        only_aside = all(finding.kind == "set-aside" for finding in report.findings)
+        words = [hints.as_argument(named)] if named else []
+        words += ["--set-aside"] if only_aside or options["set_aside"] else []
+        report.hint = f"to remove them: {hints.command('clean', [*words, '--yes'])}"
+    return run.report(
+        report, [*([] if was_listed else reports.leftover_lines(report)), *reports.cleaning_lines(report)]
+    )
+
+
+COMMANDS: dict[str, Callable[[Run, Options], Report]] = {
+    command.__name__: command for command in (get, hfd, verify, audit, repair, explain, lock, clean)
+}

@@ -1,0 +1,117 @@
+"""The entry point: parse, run, and turn every ending into an exit code, a line and a hint."""
+
+import contextlib
+import io
+import os
+import re
+import signal
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from fetchsafe.cli.parser import BadArguments, build
+
+if TYPE_CHECKING:
+    from fetchsafe.core.report import Report
+
+_INTERRUPTED = 130
+_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+
+
+def run() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a console's code page may lack a file name's letters
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 3
+    except KeyboardInterrupt:  # a second Ctrl-C
+        code = _INTERRUPTED
+    sys.exit(code)
+
+
+def main(arguments: list[str]) -> int:
+    wants_json = "--json" in arguments
+    try:
+        return _dispatch(arguments)
+    except BadArguments as error:
+        return _fail("usage", _without_values(str(error)), f"{error.program} --help", 2, wants_json)
+    except KeyboardInterrupt:
+        hint = "run the same command again to continue"
+        return _fail("interrupted", "interrupted; progress is kept", hint, _INTERRUPTED, wants_json)
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        from fetchsafe.core.errors import FetchsafeError
+
+        if isinstance(error, FetchsafeError):
+            return _fail(error.kind, error.message, error.hint, error.exit_code, wants_json, error.report)
+        if os.environ.get("HF_DEBUG"):
+            import traceback
+
+            traceback.print_exc()
+        message = f"a fault in fetchsafe itself: {type(error).__name__}: {error}"
+        return _fail("internal", message, "please report it, with the output of a run with HF_DEBUG=1", 3, wants_json)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    parser, parsers = build()
+    # `fetchsafe --json get …` means what it says.
+    name = next((word for word in arguments if word not in ("--json", "--quiet", "-q")), None)
+    if name not in parsers or name is None:
+        if name and not name.startswith("-"):
+            suggestion = f"; did you mean: fetchsafe get {name}" if "/" in name and "@" not in name else ""
+            raise BadArguments(f"the commands are {', '.join(parsers)}{suggestion}", "fetchsafe")
+        parser.parse_args(arguments or ["--help"])
+        raise BadArguments("name a command", "fetchsafe")
+    rest = list(arguments)
+    rest.remove(name)
+    parse = parsers[name].parse_args if "--" in rest else parsers[name].parse_intermixed_args
+    options = vars(parse(rest))
+    if name == "completion":
+        from fetchsafe.cli.completion import completion_script
+
+        print(completion_script(parser, list(parsers.values()), options["shell"]))
+        return 0
+
+    from fetchsafe.cli.commands import COMMANDS, Run
+    from fetchsafe.runtime.settings import env_flag
+    from fetchsafe.ui.progress import Display
+
+    as_json, quiet = options.pop("json"), options.pop("quiet")
+    with contextlib.closing(Display(quiet=quiet, bars=not env_flag("HF_HUB_DISABLE_PROGRESS_BARS"))) as display:
+        report = COMMANDS[name](Run(display, as_json, quiet), options)
+    if as_json:
+        _print_json(report.to_json())
+    return report.exit_code
+
+
+def _without_values(message: str) -> str:
+    """What follows a misspelt flag may be a token."""
+    start, found, rest = message.partition("unrecognized arguments: ")
+    flags = [word.partition("=")[0] for word in rest.split() if word.startswith("-")]
+    return f"{start}{found}{' '.join(flags)}" if flags else message
+
+
+def _fail(kind: str, message: str, hint: str, code: int, as_json: bool, report: "Report | None" = None) -> int:
+    from fetchsafe.core.report import SCHEMA
+    from fetchsafe.ui.screen import Line, hint_line, show
+
+    message, hint = (_TOKEN.sub("hf_***", text) for text in (message, hint or "fetchsafe --help"))
+    if code == _INTERRUPTED and sys.stderr.isatty():
+        sys.stderr.write("\r")  # over the ^C
+    show(sys.stderr, [Line(message, "error: ", "bold red"), hint_line(hint)])
+    if as_json:
+        status = "interrupted" if code == _INTERRUPTED else "error"
+        document = report.to_json() if report else {"schema": SCHEMA, "status": status, "findings": []}
+        _print_json(document | {"hint": hint, "error": {"kind": kind, "message": message}})
+    return code
+
+
+def _print_json(document: dict[str, Any]) -> None:
+    import json
+
+    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None))

@@ -1,0 +1,188 @@
+"""The command line's grammar and help. Each flag is defined once, so it means the same on every command."""
+
+import argparse
+from typing import Any, NoReturn
+
+from fetchsafe.core.version import __version__
+
+
+class BadArguments(Exception):
+    def __init__(self, message: str, program: str) -> None:
+        super().__init__(message)
+        self.program = program
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadArguments(message, self.prog)
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=26)
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        if not action.option_strings or action.nargs == 0:
+            return super()._format_action_invocation(action)
+        return f"{', '.join(action.option_strings)} {action.metavar}" + ("..." if action.nargs in ("+", "*") else "")
+
+
+def _switch(text: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": text}
+
+
+def _value(name: str, text: str, **more: Any) -> dict[str, Any]:
+    return {"metavar": name, "help": text, **more}
+
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "--revision": _value("REV", "branch, tag, commit or refs/pr/N (default: main)"),
+    "--repo-type --type": _value("TYPE", "model (the default), dataset or space"),
+    "--include": _value("GLOB", "only the files that match", nargs="+", action="extend"),
+    "--exclude": _value("GLOB", "leave out the files that match", nargs="+", action="extend"),
+    "--weights": _value("FORMAT", "one copy of the weights: auto, safetensors, pytorch, onnx or gguf"),
+    "--variant": _value("NAME", "one variant of the weights, such as fp16"),
+    "--lock": _value("FILE", "the lock file to use"),
+    "--repo": _value("REPO", "the repo that a folder came from"),
+    "--path": _value("MODEL", "the folder, file or cached repo, if the log lacks it"),
+    "--local-dir": _value("DIR", "a plain folder instead of the cache"),
+    "--cache-dir": _value("DIR", "the cache (default: as for hf)"),
+    "--quick": _switch("sizes and structure only; contents are not hashed"),
+    "--update": _switch("move the pins to where their branches are now"),
+    "--force-download": _switch("fetch everything again"),
+    "--dry-run": _switch("show the plan and its cost, and change nothing"),
+    "--set-aside": _switch("remove set-aside files too"),
+    "--yes -y": _switch("do not ask first"),
+    "--allow-broken-upstream": _switch("only warn of a file that is unloadable on the Hub"),
+    "--no-space-check": {
+        "action": "store_false",
+        "dest": "space_check",
+        "help": "start even if the disk looks too small",
+    },
+    "--token": _value("TOKEN", "default: HF_TOKEN, or that of `hf auth login`"),
+    "--endpoint": _value("URL", "where listings and digests come from (HF_ENDPOINT)"),
+    "--mirror": _value("URL", "a further, untrusted source of bytes; repeatable", action="append", dest="mirrors"),
+    "--offline": _switch("use no network (HF_HUB_OFFLINE)"),
+    "--connections --max-workers": _value("N", "the most at once (default: adapts, up to 32)"),
+    "--limit-rate": _value("RATE", "a cap on all connections together, such as 5M"),
+    "--json": _switch("print one JSON document on stdout"),
+    "--quiet -q": _switch("no progress and no summary"),
+}
+_BY_NAME = {names.split()[0]: names for names in _FLAGS}
+
+_SELECT = "--revision --repo-type --include --exclude --weights --variant"
+_ORIGIN = "--repo --revision --repo-type"
+_HUB = "--cache-dir --token --endpoint --offline"
+_TRANSFER = "--mirror --connections --limit-rate --no-space-check"
+
+_EXIT_CODES = """\
+exit codes:
+  0 established   1 damage on disk   2 wrong command line or empty selection
+  3 could not finish or check   4 broken on the Hub itself   130 interrupted"""
+
+# name: (usage, summary, flags, examples)
+_COMMANDS = {
+    "get": (
+        "REPO [FILE...]",
+        "download, resume and verify; prints the resulting path",
+        f"{_SELECT} --local-dir --lock --force-download --dry-run --allow-broken-upstream {_HUB} {_TRANSFER}",
+        "get org/model\nget org/model --weights auto --local-dir model\nget org/model-GGUF:Q4_K_M\n"
+        "get https://huggingface.co/org/model/blob/main/config.json\nget --lock fetchsafe.lock",
+    ),
+    "verify": (
+        "TARGET...",
+        "check a folder, a file or a cached repo",
+        f"--quick {_ORIGIN} --lock {_HUB}",
+        "verify ./model\nverify ./model --repo org/model\nverify --quick ./my-checkpoint\nverify org/model",
+    ),
+    "audit": ("", "check the whole Hugging Face cache", f"--quick {_HUB}", "audit\naudit --quick --offline"),
+    "repair": (
+        "[TARGET...]",
+        "mend what verify finds; with no target, what audit finds",
+        f"--dry-run --yes {_ORIGIN} --lock {_HUB} {_TRANSFER}",
+        "repair ./model\nrepair --dry-run",
+    ),
+    "explain": (
+        "[LOG]",
+        "read a loader's error, and say whether the files are its cause",
+        f"--path {_ORIGIN} {_HUB}",
+        "explain error.log\nexplain --path ./model < error.log",
+    ),
+    "lock": (
+        "[REPO...]",
+        "pin commits, sizes and digests in fetchsafe.lock",
+        f"--update --lock {_SELECT} {_HUB}",
+        "lock org/model --weights auto\nlock --update",
+    ),
+    "clean": (
+        "[DIR]",
+        "list, then remove, abandoned partial downloads",
+        "--yes --set-aside --cache-dir",
+        "clean\nclean ./model --set-aside --yes",
+    ),
+    "hfd": (
+        "REPO",
+        "hfd.sh's command line, on this engine",
+        "--revision --local-dir --mirror --limit-rate",
+        "hfd org/model --exclude '*.bin' '*.h5' -x 8\nhfd org/data --dataset",
+    ),
+    "completion": ("SHELL", "print a completion script for bash or zsh", "", "completion bash > fetchsafe.bash"),
+}
+
+_POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
+    "get": [
+        ("repo", _value("REPO", "org/name, org/name:QUANT, hf://... or a URL", nargs="?")),
+        ("files", _value("FILE", "only these files or folders", nargs="*")),
+    ],
+    "verify": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
+    "repair": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
+    "explain": [("log", _value("LOG", "the log (default: standard input)", nargs="?"))],
+    "lock": [("repos", _value("REPO", "as for get", nargs="*"))],
+    "clean": [("folder", _value("DIR", "a download folder (default: the cache)", nargs="?"))],
+    "hfd": [
+        ("repo", _value("REPO", "saved in ./NAME unless --local-dir is given")),
+        ("--include", _value("PATTERN", "hfd's patterns, which match anywhere in a path", nargs="*", action="extend")),
+        ("--exclude", _value("PATTERN", "likewise; it wins over --include", nargs="*", action="extend")),
+        ("--dataset", _switch("the repo is a dataset")),
+        ("--hf_token", _value("TOKEN", "default: HF_TOKEN, or that of `hf auth login`")),
+        ("--hf_username", _value("NAME", "accepted, and not needed")),
+        ("--tool", _value("TOOL", "aria2c or wget; accepted, and not needed", choices=["aria2c", "wget"])),
+        ("-x", _value("N", "with -j, caps the connections at x times j")),
+        ("-j", _value("N", "see -x")),
+    ],
+    "completion": [("shell", _value("SHELL", "bash or zsh", choices=["bash", "zsh"]))],
+}
+
+
+def build() -> tuple[Parser, dict[str, Parser]]:
+    parser = Parser(
+        prog="fetchsafe",
+        usage="fetchsafe COMMAND [options]",
+        description="Resumable, verified downloads of Hugging Face repos.",
+        epilog=_epilog("get org/model\nverify ./model\naudit\nget --help"),
+        formatter_class=_Help,
+        allow_abbrev=False,
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", prog="fetchsafe")
+    commands = {}
+    for name, (usage, summary, flags, examples) in _COMMANDS.items():
+        commands[name] = command = subparsers.add_parser(
+            name,
+            help=summary,
+            usage=" ".join(filter(None, ["fetchsafe", name, usage, "[options]"])),
+            description=f"{summary[0].upper()}{summary[1:]}.".replace("Hfd", "hfd"),
+            epilog=_epilog(examples),
+            formatter_class=_Help,
+            allow_abbrev=False,
+        )
+        for argument, options in _POSITIONALS.get(name, []):
+            command.add_argument(argument, **options)
+        for flag in [*flags.split(), "--json", "--quiet"] if flags else []:
+            command.add_argument(*_BY_NAME[flag].split(), **_FLAGS[_BY_NAME[flag]])
+    for each in (parser, commands["get"]):
+        each.add_argument("--version", action="version", version=f"fetchsafe {__version__}", help="print the version")
+    return parser, commands
+
+
+def _epilog(examples: str) -> str:
+    return "examples:\n" + "".join(f"  fetchsafe {line}\n" for line in examples.splitlines()) + "\n" + _EXIT_CODES

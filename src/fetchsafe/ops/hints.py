@@ -1,0 +1,49 @@
+"""The next command to suggest after a check."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from fetchsafe.core.reference import is_repo_id
+from fetchsafe.core.report import Check
+from fetchsafe.core.text import shell_word
+from fetchsafe.stores import disk
+
+
+def command(verb: str, words: Sequence[str]) -> str:
+    return " ".join(["fetchsafe", verb, *(shell_word(word, disk.WINDOWS) for word in words)])
+
+
+def as_argument(path: str) -> str:
+    return os.path.join(os.curdir, path) if path.startswith("-") else path
+
+
+def after_check(report: Check, words: Sequence[str]) -> str | None:
+    """`words` are the arguments that would name the same files again."""
+    serious = [finding for finding in report.findings if finding.severity != "note"]
+    anonymous = next((finding for finding in serious if not finding.repo and finding.kind != "nothing-there"), None)
+    repo_flag = f" --repo {_guess(anonymous.folder or '')}" if anonymous else ""
+    if report.status == "damaged":
+        lacks_repo = any(finding.severity == "damage" and not finding.repo for finding in serious)
+        return command("repair", words) + (repo_flag if lacks_repo else "")
+    if report.status == "broken-upstream":
+        return "downloading again will not help; try another revision or upload of this model"
+    kinds = {finding.kind for finding in serious}
+    if anonymous and "unproven" in kinds:
+        return f"name the repo that it came from: {command('verify', words)}{repo_flag}"
+    if "unproven" in kinds:
+        return "run it again online, with access to the repo; --repo and --revision name another source"
+    if "nothing-there" in kinds:
+        return "check the path, and --repo"
+    if "unreadable" in kinds:
+        return "check the files' permissions and the disk"
+    return "run it again when the download has ended" if serious else None
+
+
+def _guess(folder: str) -> str:
+    """A folder's name is only ever a hint."""
+    name = os.path.basename(folder)
+    for guess in (re.sub("--|_", "/", name, count=1), f"ORG/{name}"):
+        if "/" in guess and is_repo_id(guess):
+            return guess
+    return "ORG/NAME"

@@ -1,0 +1,136 @@
+"""Keeping a destination's record in step with a download: what was asked for, and what became of older commits."""
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+
+from fetchsafe.check.subject import Subject
+from fetchsafe.core.errors import DiskError
+from fetchsafe.core.model import Manifest
+from fetchsafe.core.names import series_of
+from fetchsafe.core.report import Finding
+from fetchsafe.formats.base import Problem
+from fetchsafe.stores import disk
+from fetchsafe.stores.folder import FolderStore
+from fetchsafe.stores.records import (
+    NewerRecordError,
+    Record,
+    read_record,
+    record_path,
+    recorded_commits,
+    usable_record,
+    write_record,
+)
+from fetchsafe.stores.store import Store
+
+_EARLIER_COMMITS_KEPT = 3
+
+
+class Ledger:
+    """A cache has a record for each snapshot. A folder holds one commit of a repo at a time: its newest record's."""
+
+    def __init__(self, store: Store, manifest: Manifest, known: Record | None = None) -> None:
+        self._store, self._manifest = store, manifest
+        self._path = record_path(store.state, store.commit)
+        self._stat = disk.stat_of(self._path)
+        try:
+            self._saved = known or read_record(store.state, store.commit)
+        except NewerRecordError as error:
+            raise DiskError(f"cannot use {disk.plain_path(self._path)}: {error}", "upgrade fetchsafe") from None
+        except ValueError:
+            self._saved = None
+        commits = recorded_commits(store.state) if isinstance(store, FolderStore) else []
+        others = [record for c in commits if c != store.commit and (record := usable_record(store.state, c))]
+        others.sort(key=lambda record: -record.updated)
+        self._earlier = [record for record in others if store.repo.is_same(record.manifest.repo)]
+        self._neighbours = [record for record in others if not store.repo.is_same(record.manifest.repo)]
+
+    @property
+    def earlier_manifests(self) -> list[Manifest]:
+        return [record.manifest for record in self._earlier]
+
+    def begin(self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str]) -> None:
+        """Written before the transfer, so that a download that never finishes is known to be unfinished."""
+        saved, manifest, asked = self._saved, self._manifest, set(paths)
+        latest = max([r for r in (saved, *self._earlier[:1]) if r], key=lambda record: record.updated, default=None)
+        if saved and not manifest.whole:
+            entries = manifest.entries | saved.manifest.entries
+            manifest = saved.manifest if saved.manifest.whole else replace(manifest, entries=entries)
+            asked, endpoint = asked & manifest.entries.keys(), saved.endpoint
+        carried = self._still_wanted(latest, manifest, asked, unwanted) if latest else set()
+        finished = latest.selected - latest.pending if latest else set()
+        revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
+        selected = asked | carried
+        record = Record(manifest, endpoint, revisions, selected, selected - finished)
+        if record != saved or latest is not saved:
+            self._write(record, latest)
+
+    def settle(self, paths: list[str], revision: str | None) -> None:
+        """Record files that the folder is known to have held."""
+        self.begin(paths, revision, self._saved.endpoint if self._saved else None, set())
+        if self._saved and self._saved.pending:
+            self._write(replace(self._saved, pending=set()), self._saved)
+
+    def finish(self, paths: list[str]) -> list[Finding]:
+        """Call once every one of `paths` is verified."""
+        store = self._store
+        if disk.stat_of(self._path) != self._stat:  # another process has written its own selection meanwhile
+            self._saved = usable_record(store.state, store.commit) or self._saved
+        record = self._saved
+        if record is None:
+            return []
+        findings = self._clear_older_commits(record, set(paths))
+        here = {path for path in paths if path in record.manifest.entries}
+        if record.pending & here or not here <= record.selected:
+            self._write(replace(record, selected=record.selected | here, pending=record.pending - here), record)
+        for neighbour in self._neighbours:
+            if taken := neighbour.selected & here:
+                write_record(store.state, _without(neighbour, taken))
+        return findings
+
+    def _write(self, record: Record, latest: Record | None) -> None:
+        record.updated = max(time.time(), latest.updated + 0.001 if latest else 0)
+        write_record(self._store.state, record)
+        self._saved, self._stat = record, disk.stat_of(self._path)
+
+    def _still_wanted(self, latest: Record, manifest: Manifest, asked: set[str], unwanted: set[str]) -> set[str]:
+        """Earlier selections add up, except for absent files that were never fetched or are now left out."""
+        candidates = {path for path in latest.selected - asked if path in manifest.entries}
+        here = {path for path in candidates if os.path.lexists(disk.under(self._store.folder, path))}
+        begun = {series_of(path) for path in here} - {None}
+        absent = candidates - here - unwanted
+        return here | {path for path in absent if path not in latest.pending or series_of(path) in begun}
+
+    def _clear_older_commits(self, record: Record, verified: set[str]) -> list[Finding]:
+        """Old weights must not shadow new ones."""
+        store, manifest = self._store, record.manifest
+        subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
+        findings = []
+        protected = {path for neighbour in self._neighbours for path in neighbour.selected}
+        for age, old in enumerate(self._earlier):
+            dropped = old.selected - manifest.entries.keys() - protected if self._manifest.whole else set()
+            for path in sorted(dropped):
+                full = disk.under(store.folder, path)
+                if os.path.isfile(full) and disk.is_inside(os.path.dirname(full), store.root):
+                    with contextlib.suppress(FileNotFoundError):  # another process was quicker
+                        finding = subject.finding(path, Problem("dropped", "the repo no longer has it"), "note")
+                        findings.append(replace(finding, moved_to=store.set_aside(full, path)))
+            for path in sorted((old.selected & record.selected) - verified) if age == 0 else []:
+                if self._is_still_old(path, old, manifest):
+                    problem = Problem("mixed-commits", f"not selected, so still from commit {old.manifest.commit[:8]}")
+                    findings.append(subject.finding(path, problem, "note"))
+            if age >= _EARLIER_COMMITS_KEPT and self._manifest.whole:
+                disk.remove(record_path(store.state, old.manifest.commit))
+            elif dropped:
+                write_record(store.state, _without(old, dropped))
+        return findings
+
+    def _is_still_old(self, path: str, old: Record, manifest: Manifest) -> bool:
+        stat, digest = disk.stat_of(disk.under(self._store.folder, path)), old.manifest.entries[path].digest
+        is_unchanged = stat is not None and self._store.stamps.digest_of(path, stat) == str(digest)
+        return is_unchanged and digest != manifest.entries[path].digest
+
+
+def _without(record: Record, paths: set[str]) -> Record:
+    return replace(record, selected=record.selected - paths, pending=record.pending - paths)

@@ -1,0 +1,54 @@
+"""Writing and updating a lock file, from listings alone."""
+
+import os
+from pathlib import Path
+
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.core.report import LockChange, Locking
+from fetchsafe.core.selection import Selection
+from fetchsafe.ops.fetch import choose
+from fetchsafe.ops.lookup import look_up
+from fetchsafe.ops.session import Session
+from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, write_lock
+
+Wish = tuple[RepoId, str | None, Selection]
+
+
+def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool) -> Locking:
+    """A repo that is locked already keeps its revision and selection unless given others, and its commit too."""
+    lock = read_lock(path) if os.path.lexists(path) or not wishes else Lock(path)
+    if not wishes and not update:
+        raise UsageError("name a repo to lock", "fetchsafe lock REPO, or fetchsafe lock --update to move every pin")
+    report = Locking(path=Path(path), _success="locked")
+    for repo, revision, selection in wishes or [(pin.manifest.repo, None, Selection()) for pin in lock.repos]:
+        old = next((pin for pin in lock.repos if repo.is_same(pin.manifest.repo)), None)
+        revision = revision or (old.revision if old else "main")
+        selection = old.selection if old and selection == Selection() else selection
+        is_pinned = old is not None and not update and revision == old.revision
+        if old and is_pinned and selection == old.selection:
+            new = old
+        else:
+            wanted = old.manifest.commit if old and is_pinned else revision
+            found = look_up(session, repo, wanted, None, afresh=not session.settings.offline)
+            entries = {name: found.manifest.entries[name] for name in choose(session, found, selection)}
+            new = LockedRepo(Manifest(repo, found.manifest.commit, entries, whole=False), revision, selection)
+        lock.repos = [*(pin for pin in lock.repos if pin is not old), new]
+        report.repos.append(_change(old.manifest if old else None, new.manifest))
+    write_lock(lock)
+    return report
+
+
+def _change(old: Manifest | None, new: Manifest) -> LockChange:
+    before, after = old.entries if old else {}, new.entries
+    return LockChange(
+        new.repo.id,
+        new.repo.type,
+        new.commit,
+        old.commit if old else None,
+        len(after),
+        sum(entry.size for entry in after.values()),
+        added=tuple(sorted(after.keys() - before.keys())),
+        removed=tuple(sorted(before.keys() - after.keys())),
+        changed=tuple(sorted(path for path in after.keys() & before.keys() if after[path][:3] != before[path][:3])),
+    )

@@ -1,0 +1,76 @@
+"""Findings as lines, grouped by where they are."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from fetchsafe.core.report import Finding
+from fetchsafe.core.units import counted, human_size
+from fetchsafe.ui.screen import Line
+
+_LABELS = {
+    "damage": ("damaged", "bold red"),
+    "upstream": ("upstream", "bold magenta"),
+    "unchecked": ("unchecked", "yellow"),
+    "note": ("note", "cyan"),
+}
+_WIDEST_NAME = 44
+_ALIKE_SHOWN = {"damage": 100, "upstream": 20, "unchecked": 5, "note": 5}
+_SUMMED = {"orphan-blob": "orphan blob", "abandoned-partial": "abandoned partial", "set-aside": "set-aside file"}
+
+
+def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = None, summed: bool = False) -> list[Line]:
+    """The worst first. A long run of one kind is cut short; `--json` has them all."""
+    order = list(_LABELS)
+    ranked = sorted(findings, key=lambda finding: order.index(finding.severity))
+    totals = Counter((finding.severity, finding.kind) for finding in ranked)
+    rows: list[tuple[tuple[str, str], str, str]] = []
+    seen: Counter[tuple[str, str]] = Counter()
+    for finding in ranked:
+        key, style = (finding.severity, finding.kind), label or _LABELS[finding.severity]
+        seen[key] += 1
+        most = totals[key] if finding.moved_to or label else _ALIKE_SHOWN[finding.severity]
+        if summed and finding.kind in _SUMMED and finding.size is not None:
+            if seen[key] == 1:
+                size = sum(other.size or 0 for other in ranked if other.kind == finding.kind)
+                rows.append((style, f"{counted(totals[key], _SUMMED[finding.kind])}, {human_size(size)}", ""))
+        elif finding.kind == "unproven" and totals[key] > 1:
+            if seen[key] == 1:
+                rows.append((style, counted(totals[key], "file"), f"unproven: {finding.detail}"))
+        elif seen[key] <= most:
+            detail = f"{finding.kind}: {finding.detail}"
+            rows.append((style, detail, "") if finding.path == "." else (style, finding.path, detail))
+        elif seen[key] == most + 1:
+            rows.append((style, f"and {totals[key] - most:,} more", finding.kind))
+    label_width = max((len(style[0]) for style, _, _ in rows), default=0) + 2
+    name_width = min(max((len(name) for _, name, detail in rows if detail), default=0), _WIDEST_NAME)
+    return [
+        Line(name.ljust(name_width) if detail else name, word.ljust(label_width), colour, detail)
+        for (word, colour), name, detail in rows
+    ]
+
+
+def grouped_lines(findings: list[Finding], *, headings: bool, label: tuple[str, str] | None = None) -> Iterator[Line]:
+    groups = defaultdict(list)
+    for finding in findings:
+        groups[finding.repo, finding.repo_type, finding.folder if not finding.repo else None].append(finding)
+    for (repo, repo_type, folder), group in groups.items():
+        commits = list(dict.fromkeys(finding.commit for finding in group if finding.commit))
+        several = len({finding.folder for finding in group if finding.commit}) > 1
+        for commit in commits if several else [None]:
+            if (headings or several) and (repo or folder):
+                yield Line("")
+                yield Line(f" at {commit[:8]}" if commit else "", repo_name(repo, repo_type) or folder or "", "bold")
+            mine = [f for f in group if not several or (f.commit or commits[0]) == commit]
+            yield from finding_lines(mine, label=label, summed=label is None)
+
+
+def set_aside_lines(findings: list[Finding], how_to_keep: str) -> Iterator[Line]:
+    moved = [finding for finding in findings if finding.moved_to]
+    for finding in moved:
+        yield Line(f"{finding.path} -> {finding.moved_to}", "set aside: ", "yellow", verbatim=True)
+    if any(finding.kind != "dropped" for finding in moved):
+        yield Line(f"A file that differs from the Hub's may be your own work. {how_to_keep}")
+
+
+def repo_name(repo: str | None, repo_type: str | None) -> str | None:
+    return repo if repo_type in ("model", None) else f"{repo_type}s/{repo}"

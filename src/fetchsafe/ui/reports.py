@@ -1,0 +1,181 @@
+"""Each command's report, as lines."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from fetchsafe.core.report import Check, Cleaning, Download, Explanation, Locking, Repair, Report
+from fetchsafe.core.units import counted, human_duration, human_size
+from fetchsafe.ui.findings import finding_lines, grouped_lines, repo_name, set_aside_lines
+from fetchsafe.ui.screen import Line, hint_line
+
+_STATUS_COLOURS = {"damaged": "bold red", "broken-upstream": "bold magenta", "unchecked": "yellow"}
+_STATE_WORDS = {
+    "fetched": "fetched",
+    "repaired": "repaired",
+    "copied": "copied from disk",
+    "hashed": "hashed now",
+    "unchanged": "unchanged since last hashed",
+    "failed": "failed",
+}
+_NAMED_UP_TO = 3
+_CHANGES_SHOWN = 20
+_KEEP = "To keep yours in place, move it back and use get with --exclude."
+
+
+def download_lines(download: Download, seconds: float) -> Iterator[Line]:
+    repaired = {file.path for file in download.files if file.state == "repaired"}
+    findings = [finding for finding in download.findings if finding.kind != "token-on-disk"]
+    mended = [finding for finding in findings if finding.path in repaired and finding.size is not None]
+    yield from finding_lines(mended, label=("repaired", "green"))
+    yield from finding_lines([finding for finding in findings if finding not in mended])
+    yield from moved_lines(download)
+    states = Counter(file.state for file in download.files)
+    parts = []
+    for state, word in _STATE_WORDS.items():
+        names = [file.path for file in download.files if file.state == state] if state == "hashed" else []
+        listed = f" ({', '.join(names)})" if names and len(names) <= _NAMED_UP_TO < len(download.files) else ""
+        parts += [f"{states[state]:,} {word}{listed}"] if states[state] else []  # type: ignore[index]
+    size = human_size(sum(file.size for file in download.files))
+    what = f"{repo_name(download.repo, download.repo_type)} at {download.commit[:8]}"
+    if download.ok:
+        yield Line(f"{what}: {counted(len(download.files), 'file')}, {size}", "verified ", "bold green")
+    kept = f", kept {human_size(download.bytes_kept)}" if download.bytes_kept else ""
+    moved = f"; downloaded {human_size(download.bytes_fetched)}{kept}" if download.bytes_fetched else ""
+    yield Line(f"{', '.join(parts)}{moved}; {human_duration(seconds)}")
+
+
+def moved_lines(report: Report) -> Iterator[Line]:
+    return set_aside_lines(report.repaired if isinstance(report, Repair) else report.findings, _KEEP)
+
+
+def plan_lines(download: Download) -> Iterator[Line]:
+    for file in download.files:
+        state = "here" if file.state != "to-fetch" else "copy" if file.size and not file.bytes_to_fetch else "fetch"
+        rest = f"{human_size(file.bytes_to_fetch)} left" if 0 < file.bytes_to_fetch < file.size else ""
+        yield Line(f"{human_size(file.size):>9}  {file.path}", f"{state:<6}", "green" if state == "here" else "", rest)
+    yield from finding_lines(download.findings)
+    size = human_size(sum(file.size for file in download.files))
+    here = f"{human_size(download.bytes_kept)} already here"
+    yield Line(
+        f"{counted(len(download.files), 'file')}, {size}: {here}, {human_size(download.bytes_to_fetch)} to fetch."
+    )
+
+
+def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[Line]:
+    table = table and bool(report.targets)
+    if table:
+        yield from _table(report)
+    yield from grouped_lines(report.findings, headings=table)
+    if table:
+        yield Line("")
+    if report.targets:
+        yield _summary(report, quick)
+    yield from _hint(report)
+
+
+def repair_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
+    headings = len(report.targets) > 1
+    yield from grouped_lines(report.repaired, headings=headings, label=("repaired", "green"))
+    yield from moved_lines(report)
+    remaining = [finding for finding in report.findings if finding.severity != "note" or not headings]
+    yield from grouped_lines(remaining, headings=headings)
+    if report.repaired:
+        cost = f"fetched {human_size(report.bytes_fetched)}, kept {human_size(report.bytes_kept)}"
+        yield Line(f"Repaired {counted(len(report.repaired), 'file')}: {cost}.")
+    if report.targets:
+        yield _summary(report, False)
+    if not was_real and report.status == "damaged":
+        yield Line(f"A repair would keep {human_size(report.bytes_kept)} of the damaged files. Nothing was changed.")
+    yield from _hint(report)
+
+
+def explanation_lines(report: Explanation) -> Iterator[Line]:
+    for target in report.targets:
+        yield Line(target.path, "checked ", "dim", verbatim=True)
+    yield from finding_lines([f for f in report.findings if f.severity != "note" or f.kind == "extra"])
+    yield Line("")
+    yield from map(Line, report.answer)
+    if report.bytes_to_fetch:
+        yield Line(f"A repair would fetch {human_size(report.bytes_to_fetch)}.")
+    yield from _hint(report)
+
+
+def locking_lines(report: Locking) -> Iterator[Line]:
+    for change in report.repos:
+        before, is_new = change.previous_commit, change.previous_commit is None
+        is_same = before == change.commit and not (change.added or change.removed or change.changed)
+        at = f"{before[:8]} -> {change.commit[:8]}" if before and before != change.commit else change.commit[:8]
+        name = repo_name(change.repo, change.repo_type)
+        text = f"{name} {at}: {counted(change.files, 'file')}, {human_size(change.size)}"
+        yield Line(text, f"{'locked' if is_new else 'unchanged' if is_same else 'updated':<10}", "green")
+        for word, paths in (("added", change.added), ("changed", change.changed), ("removed", change.removed)):
+            yield from (Line(path, f"  {word:<8}") for path in paths[: 0 if is_new else _CHANGES_SHOWN])
+            if paths[_CHANGES_SHOWN:] and not is_new:
+                yield Line(f"and {len(paths) - _CHANGES_SHOWN:,} more", f"  {word:<8}")
+    yield Line(f"Wrote {report.path}", verbatim=True)
+
+
+def leftover_lines(report: Cleaning) -> Iterator[Line]:
+    for finding in [*report.removed, *report.findings]:
+        kind = "set aside" if finding.kind == "set-aside" else "partial"
+        place = f"{name}: " if (name := repo_name(finding.repo, finding.repo_type)) else ""
+        yield Line(f"{finding.detail:>9}  {place}{finding.path}", f"{kind:<10}", "yellow", verbatim=True)
+
+
+def cleaning_lines(report: Cleaning) -> Iterator[Line]:
+    if report.removed:
+        yield Line(f"Removed {counted(len(report.removed), 'file')}, {human_size(report.bytes_freed)}.")
+    else:
+        size = human_size(sum(finding.size or 0 for finding in report.findings))
+        yield Line(
+            f"{counted(len(report.findings), 'file')}, {size}; nothing was removed."
+            if report.findings
+            else "Nothing to clean."
+        )
+    yield from _hint(report)
+
+
+def _table(report: Check) -> Iterator[Line]:
+    rows = [("VERDICT", "REVISIONS", "SIZE", "REPO")]
+    for target in report.targets:
+        name = repo_name(target.repo, target.repo_type) or target.path
+        rows.append((target.status, str(len(target.commits)), human_size(target.size), name))
+    width = max(len(row[0]) for row in rows) + 2
+    for index, (status, revisions, size, name) in enumerate(rows):
+        colour = _STATUS_COLOURS.get(status, "green") if index else ""
+        yield Line(f"{revisions:>9}  {size:>8}  {name}", status.ljust(width), colour, verbatim=True)
+
+
+def _summary(report: Check, quick: bool) -> Line:
+    files = sum(target.files for target in report.targets)
+    total = f"{counted(files, 'file')}, {human_size(sum(target.size for target in report.targets))}"
+    not_hashed = " Contents were not hashed." if quick else ""
+
+    def count(severity: str) -> int:
+        return len({(f.folder, f.path) for f in report.findings if f.severity == severity})
+
+    if report.status == "damaged":
+        is_known = report.bytes_to_fetch or all(f.repo for f in report.findings if f.severity == "damage")
+        has_unknowns = any(f.severity == "damage" and f.commit and f.bytes_to_fetch is None for f in report.findings)
+        amount = ("at least " if has_unknowns else "") + human_size(report.bytes_to_fetch)
+        cost = f"; {amount} to fetch" if is_known and (report.bytes_to_fetch or not has_unknowns) else ""
+        return Line(f"{count('damage'):,} of {counted(max(files, count('damage')), 'file')} damaged{cost}.{not_hashed}")
+    if report.status == "broken-upstream":
+        return Line(
+            f"No damage here, but {counted(count('upstream'), 'file')} cannot load on the Hub either.{not_hashed}"
+        )
+    if not report.ok:
+        return Line("No damage found, but the contents are unproven." if files else "Nothing was checked.")
+    if quick:
+        return Line(f"{total}: sizes and structure are sound.{not_hashed}", "structure-ok ", "green")
+    target = report.targets[0]
+    is_one = len(report.targets) == len(target.commits) == 1
+    source = (
+        f"{repo_name(target.repo, target.repo_type) or 'the Hub'} at {target.commits[0][:8]}" if is_one else "the Hub"
+    )
+    return Line(f"{total}, identical to {source}.", "verified ", "bold green")
+
+
+def _hint(report: Report) -> Iterator[Line]:
+    if report.hint:
+        yield hint_line(report.hint)

@@ -1,0 +1,52 @@
+"""Writing lines to a terminal or a log. All text passes through here, and none of it is ever markup or an escape."""
+
+import os
+import shutil
+import textwrap
+from collections.abc import Iterable
+from typing import NamedTuple, TextIO
+
+from fetchsafe.core.text import printable
+
+
+class Line(NamedTuple):
+    """`label` is coloured. In a terminal, `text` wraps under itself; a `verbatim` line is for pasting, and does not."""
+
+    text: str
+    label: str = ""
+    colour: str = ""
+    detail: str = ""
+    verbatim: bool = False
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def fitted(line: Line, width: int | None) -> tuple[str, str]:
+    """The label and the rest. A detail that does not fit moves to lines of its own."""
+    label, text, detail = printable(line.label), printable(line.text), printable(line.detail)
+    whole = f"{text}  {detail}" if detail else text
+    if width is None or line.verbatim or len(label) + len(whole) <= width:
+        return label, whole
+    indent = " " * (len(label) + 2 * bool(detail))
+    rows = textwrap.wrap(detail or text, max(width - len(indent), 20), break_long_words=False, break_on_hyphens=False)
+    return label, f"\n{indent}".join([text.rstrip(), *rows] if detail else rows)
+
+
+def show(stream: TextIO, lines: Iterable[Line]) -> None:
+    if not is_terminal(stream):
+        stream.write("".join("".join(fitted(line, None)) + "\n" for line in lines))
+        stream.flush()
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    console, width = Console(file=stream, soft_wrap=True), shutil.get_terminal_size().columns
+    for line in lines:
+        label, rest = fitted(line, width)
+        console.print(Text.assemble((label, line.colour), rest))
+
+
+def hint_line(hint: str) -> Line:
+    return Line(hint, "hint: ", "cyan", verbatim="fetchsafe " in hint)
