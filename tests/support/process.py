@@ -16,9 +16,12 @@ import pytest
 
 _TIMEOUT = 120
 
+# The interpreter whose `hf` is the witness: another one, when ours has an old huggingface_hub.
+WITNESS_PYTHON = os.environ.get("FETCHSAFE_TEST_HF_PYTHON", sys.executable)
+
 
 def find_script(name):
-    path = shutil.which(name, path=sysconfig.get_path("scripts"))
+    path = shutil.which(name, path=os.path.dirname(WITNESS_PYTHON) if name == "hf" else sysconfig.get_path("scripts"))
     if path is None:
         pytest.skip(f"{name} is not installed beside this Python")
     return path

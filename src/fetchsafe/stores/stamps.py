@@ -33,6 +33,8 @@ class Stamps:
             file.seek(self._read_up_to)
             while (line := file.readline(64 * 1024)).endswith(b"\n") or len(line) == 64 * 1024:
                 self._read_up_to += len(line)
+                if line == b"\n":
+                    continue
                 self._lines += 1
                 with contextlib.suppress(ValueError, TypeError, RecursionError):
                     version, key, digest, *stat = json.loads(line)
@@ -45,7 +47,7 @@ class Stamps:
         return digest if then == stat else None
 
     def add(self, key: str, digest: Digest, stat: Stat) -> None:
-        line = _line(key, str(digest), stat)
+        line = b"\n" + _line(key, str(digest), stat)  # a crash may have left the last line torn
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
         with contextlib.suppress(OSError):
             fd = os.open(self._path, flags, 0o666)

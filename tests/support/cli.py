@@ -1,0 +1,34 @@
+"""The command line in this process, which is far quicker than a child."""
+
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from fetchsafe.cli.main import main
+
+
+@dataclass
+class Ran:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+@pytest.fixture
+def cli(hub, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as leaving:
+            code = leaving.code
+        return Ran(code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,95 @@
+"""Run or test fetchsafe from a checkout. Needs only Python: it sets up `.venv` itself.
+
+python tools/dev.py run get org/model    the command itself
+python tools/dev.py test [PYTEST ARGS]   the tests
+python tools/dev.py lowest [PYTEST ARGS] the tests, on the oldest dependencies that we declare (use Python 3.10)
+python tools/dev.py lint                 ruff, mypy and import-linter
+python tools/dev.py wheel                build the wheel, and try it in a clean environment
+python tools/dev.py add PACKAGE...       install more into .venv, such as ".[judges]"
+"""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# Caches that were made by the 0.x client are still everywhere, so the tests make some with it.
+OLD_CLIENT = "huggingface_hub==0.36.*"
+
+
+def python_in(folder: Path) -> str:
+    return str(folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+
+
+def call(*command: str, **options: object) -> None:
+    if code := subprocess.call(command, **options):
+        sys.exit(code)
+
+
+def environment(name: str, *requirements: str) -> str:
+    """The interpreter of a virtual environment that has the requirements."""
+    folder = ROOT / name
+    python = python_in(folder)
+    wanted = (ROOT / "pyproject.toml").read_bytes() + repr((str(ROOT), requirements)).encode()
+    receipt = folder / f"installed-{hashlib.sha256(wanted).hexdigest()[:16]}"
+    if not (receipt.exists() and os.path.exists(python)):
+        print(f"Setting up {name}: {' '.join(requirements)}", file=sys.stderr)
+        if not os.path.exists(python):
+            venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+        call(python, "-m", "pip", "install", "-qq", *requirements, cwd=ROOT, stdout=sys.stderr)
+        receipt.touch()
+    return python
+
+
+def run(arguments: list[str]) -> None:
+    command = [environment(".venv", "-e", "."), "-m", "fetchsafe", *arguments]
+    if os.name == "nt":
+        call(*command)
+    else:
+        os.execv(command[0], command)  # so that signals reach fetchsafe itself
+
+
+def test(arguments: list[str]) -> None:
+    run_tests(environment(".venv", "-e", ".[test]"), arguments)
+
+
+def lowest(arguments: list[str]) -> None:
+    declared = (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("dependencies = [")[2].partition("]")[0]
+    pins = [f"{name}=={floor}" for name, floor in re.findall(r'"([\w-]+)>=([\d.]+)', declared)]
+    # The witness stays the current client, in an environment of its own.
+    os.environ["FETCHSAFE_TEST_HF_PYTHON"] = environment(".venv-hub", "huggingface_hub")
+    run_tests(environment(".venv-lowest", "-e", ".[test]", *pins), arguments)
+
+
+def run_tests(python: str, arguments: list[str]) -> None:
+    variables = os.environ | {"FETCHSAFE_TEST_OLD_PYTHON": environment(".venv-hub0", OLD_CLIENT)}
+    # The tests wait on sockets and children for much of their time, so there are more workers than cores.
+    workers = str(min((os.cpu_count() or 1) + 2, 12))
+    call(python, "-m", "pytest", "-q", "-n", workers, "--dist", "worksteal", *arguments, cwd=ROOT, env=variables)
+
+
+def lint(_: list[str]) -> None:
+    tools = Path(environment(".venv", "-e", ".[lint]")).parent
+    for tool, *arguments in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]):
+        call(str(tools / tool), *arguments, cwd=ROOT)
+
+
+def wheel(_: list[str]) -> None:
+    call(environment(".venv", "-e", ".[test]"), "-m", "tools.check_wheel", cwd=ROOT)
+
+
+def add(requirements: list[str]) -> None:
+    environment(".venv", *requirements)
+
+
+if __name__ == "__main__":
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("fetchsafe needs Python 3.10 or later")
+    tasks = {task.__name__: task for task in (run, test, lowest, lint, wheel, add)}
+    if len(sys.argv) < 2 or sys.argv[1] not in tasks:
+        sys.exit(__doc__)
+    tasks[sys.argv[1]](sys.argv[2:])
