@@ -66,6 +66,8 @@ def lowest(arguments: list[str]) -> None:
 
 
 def run_tests(python: str, arguments: list[str]) -> None:
+    # Where PYTHONDONTWRITEBYTECODE is set, each of the tests' children would compile the source afresh.
+    call(python, "-m", "compileall", "-q", "src", cwd=ROOT)
     variables = os.environ | {"FETCHSAFE_TEST_OLD_PYTHON": environment(".venv-hub0", OLD_CLIENT)}
     # The tests wait on sockets and children for much of their time, so there are more workers than cores.
     workers = str(min((os.cpu_count() or 1) + 2, 12))

@@ -10,10 +10,10 @@ from typing import Any
 
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report
-from fetchsafe.core.selection import Selection
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import counted, human_size
 from fetchsafe.ops import api, hints
+from fetchsafe.ops.arguments import selection_of
 from fetchsafe.ops.session import open_session
 from fetchsafe.runtime.config import checked_connections
 from fetchsafe.runtime.settings import Settings, absolute
@@ -136,8 +136,8 @@ def hfd(run: Run, options: Options) -> Report:
     settings = Settings.load(
         token=token, mirrors=options["mirrors"], connections=most, limit_rate=options["limit_rate"]
     )
-    selection = Selection(include=tuple(options["include"] or ()), exclude=tuple(options["exclude"] or ()))
-    where = {key: options[key] for key in ("dataset", "revision", "local_dir")}
+    selection = selection_of(None, options["include"], options["exclude"], options["weights"], options["variant"])
+    where = {key: options[key] for key in ("dataset", "revision", "local_dir", "allow_broken_upstream", "space_check")}
 
     def work() -> Download:
         with open_session(settings, run.display) as session:

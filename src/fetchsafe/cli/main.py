@@ -1,6 +1,7 @@
 """The entry point: parse, run, and turn every ending into an exit code, a line and a hint."""
 
 import contextlib
+import gc
 import io
 import os
 import re
@@ -21,6 +22,10 @@ def run() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a console's code page may lack a file name's letters
+    # httpx imports its own command line, with click and pygments, if it can: 50 ms that a rerun would notice.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    # Little garbage is cyclic, and the default threshold has the collector walk large listings over and over.
+    gc.set_threshold(20_000, 20, 20)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code = main(sys.argv[1:])
@@ -30,6 +35,7 @@ def run() -> NoReturn:
         code = 3
     except KeyboardInterrupt:  # a second Ctrl-C
         code = _INTERRUPTED
+    gc.freeze()  # spares the collections at exit
     sys.exit(code)
 
 

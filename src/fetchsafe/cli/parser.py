@@ -123,7 +123,7 @@ _COMMANDS = {
     "hfd": (
         "REPO",
         "hfd.sh's command line, on this engine",
-        "--revision --local-dir --mirror --limit-rate",
+        "--revision --local-dir --weights --variant --mirror --limit-rate --allow-broken-upstream --no-space-check",
         "hfd org/model --exclude '*.bin' '*.h5' -x 8\nhfd org/data --dataset",
     ),
     "completion": ("SHELL", "print a completion script for bash or zsh", "", "completion bash > fetchsafe.bash"),

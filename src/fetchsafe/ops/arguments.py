@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import RepoId
@@ -10,11 +11,11 @@ from fetchsafe.core.reference import check_revision, normal_repo_type, parse_ref
 from fetchsafe.core.selection import Selection
 from fetchsafe.core.weights import normal_weights
 from fetchsafe.ops import hints
-from fetchsafe.ops.folder_places import Claim
 from fetchsafe.ops.session import Session
-from fetchsafe.ops.targets import Targets
 from fetchsafe.runtime.settings import StrPath, absolute
-from fetchsafe.stores.lockfile import read_lock
+
+if TYPE_CHECKING:
+    from fetchsafe.ops.targets import Targets
 
 Texts = str | Iterable[str] | None
 Paths = StrPath | Iterable[StrPath] | None
@@ -46,7 +47,12 @@ def read_repo(
 
 def targets_of(
     session: Session, repo: str | None, revision: str | None, repo_type: str | None, lock: StrPath | None, quick: bool
-) -> Targets:
+) -> "Targets":
+    # `get` has no use for the checking side, and its start-up time counts.
+    from fetchsafe.ops.folder_places import Claim
+    from fetchsafe.ops.targets import Targets
+    from fetchsafe.stores.lockfile import read_lock
+
     repo_type = repo_type and normal_repo_type(repo_type)
     claim = Claim(revision=None if revision is None else check_revision(revision))
     if repo is not None:

@@ -5,17 +5,16 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fetchsafe.check.judge import Judge
-from fetchsafe.check.structure import is_needed_to_load
 from fetchsafe.check.subject import Subject
 from fetchsafe.core.errors import BrokenUpstreamError, DiskError, FetchsafeError, UsageError
 from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.core.names import refuse_unwritable
-from fetchsafe.core.report import Download, Finding
+from fetchsafe.core.report import Download
 from fetchsafe.core.selection import Selection, select
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.core.weights import auto_saving
 from fetchsafe.formats.base import Problem
+from fetchsafe.ops import upstream
 from fetchsafe.ops.donors import Donors
 from fetchsafe.ops.download import Access, Outcome, carry_out, describe, require_space
 from fetchsafe.ops.ledger import Ledger
@@ -120,11 +119,16 @@ def _attempt(session: Session, request: Request, found: Found) -> tuple[Download
         ledger.begin(paths, request.revision, found.endpoint, _left_out(request.selection, manifest))
         store.save_listing(manifest)
     outcome = carry_out(session, store, manifest, plan, found.access)
+    names = upstream.needed_to_load([file.path for file in outcome.files if file.state != "failed"])
+    fingerprint = upstream.fingerprint(manifest, names)
+    flaws = [] if fingerprint == ledger.sound else upstream.upstream_findings(session, store.folder, manifest, names)
+    for flaw in flaws:
+        is_allowed = request.allow_broken_upstream and flaw.severity == "upstream"
+        outcome.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
     if not outcome.faults:
         with bookkeeping():
-            outcome.findings += ledger.finish(paths)
+            outcome.findings += ledger.finish(paths, sound=None if flaws else fingerprint)
         store.finish([request.revision])
-    outcome.findings += _upstream_findings(session, request, store, manifest, outcome)
     if found.access.unavailable and not session.settings.offline and not outcome.faults:
         detail = f"could not look for updates ({found.access.unavailable.detail})"
         subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
@@ -157,19 +161,6 @@ def _mention_saving(session: Session, selection: Selection, manifest: Manifest, 
         if saving >= max(_SAVING_WORTH_A_WORD, total // 5):
             message = f"--weights auto would save {human_size(saving)} of {human_size(total)}: duplicate weights"
             session.monitor.say_once("info", message)
-
-
-def _upstream_findings(
-    session: Session, request: Request, store: Store, manifest: Manifest, outcome: Outcome
-) -> list[Finding]:
-    names = [file.path for file in outcome.files if file.state != "failed" and is_needed_to_load(file.path)]
-    files = {name: stat for name in names if (stat := disk.stat_of(disk.under(store.folder, name)))}
-    # Files that failed are findings already, and a deliberate subset is none.
-    subject = Subject(store.folder, files, manifest.repo, manifest.commit, manifest, selected=set(names))
-    findings = Judge(subject, session.hashes, session.monitor, proven=True).findings()
-    if request.allow_broken_upstream:
-        return [replace(f, severity="note") if f.severity == "upstream" else f for f in findings]
-    return findings
 
 
 def _download(request: Request, store: Store, outcome: Outcome, success: str) -> Download:

@@ -50,6 +50,10 @@ class Ledger:
     def earlier_manifests(self) -> list[Manifest]:
         return [record.manifest for record in self._earlier]
 
+    @property
+    def sound(self) -> str | None:
+        return self._saved.sound if self._saved else None
+
     def begin(self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str]) -> None:
         """Written before the transfer, so that a download that never finishes is known to be unfinished."""
         saved, manifest, asked = self._saved, self._manifest, set(paths)
@@ -62,7 +66,7 @@ class Ledger:
         finished = latest.selected - latest.pending if latest else set()
         revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
         selected = asked | carried
-        record = Record(manifest, endpoint, revisions, selected, selected - finished)
+        record = Record(manifest, endpoint, revisions, selected, selected - finished, self.sound)
         if record != saved or latest is not saved:
             self._write(record, latest)
 
@@ -72,7 +76,7 @@ class Ledger:
         if self._saved and self._saved.pending:
             self._write(replace(self._saved, pending=set()), self._saved)
 
-    def finish(self, paths: list[str]) -> list[Finding]:
+    def finish(self, paths: list[str], sound: str | None) -> list[Finding]:
         """Call once every one of `paths` is verified."""
         store = self._store
         if disk.stat_of(self._path) != self._stat:  # another process has written its own selection meanwhile
@@ -82,8 +86,9 @@ class Ledger:
             return []
         findings = self._clear_older_commits(record, set(paths))
         here = {path for path in paths if path in record.manifest.entries}
-        if record.pending & here or not here <= record.selected:
-            self._write(replace(record, selected=record.selected | here, pending=record.pending - here), record)
+        finished = replace(record, selected=record.selected | here, pending=record.pending - here, sound=sound)
+        if finished != record:
+            self._write(finished, record)
         for neighbour in self._neighbours:
             if taken := neighbour.selected & here:
                 write_record(store.state, _without(neighbour, taken))

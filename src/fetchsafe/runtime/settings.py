@@ -99,6 +99,15 @@ class Settings:
 
 
 def _saved_token() -> str | None:
+    # Importing `get_token` takes longer than a rerun with nothing to do, so the two plainest cases go without it.
+    if not os.environ.get("HF_OIDC_RESOURCE"):
+        if token := os.environ.get("HF_TOKEN", "").strip():
+            return token
+        from huggingface_hub import constants
+
+        elsewhere = os.environ.get("HUGGING_FACE_HUB_TOKEN") or os.path.lexists(constants.HF_TOKEN_PATH)
+        if not (elsewhere or any(name.startswith("COLAB_") for name in os.environ)):
+            return None
     from huggingface_hub import get_token
 
     try:

@@ -25,6 +25,8 @@ class Record:
     selected: set[str] = field(default_factory=set)
     pending: set[str] = field(default_factory=set)
     """The part of `selected` that no run has finished yet."""
+    sound: str | None = None
+    """The fingerprint of the last selection whose structure was checked and had no flaw."""
     updated: float = field(default=0.0, compare=False)
 
 
@@ -82,6 +84,7 @@ def write_record(state: str, record: Record) -> None:
         "revisions": record.revisions,
         "updated": record.updated,
         "whole": manifest.whole,
+        "sound": record.sound,
         "selected": sorted(record.selected),
         "pending": sorted(record.pending),
         "files": {
@@ -108,4 +111,5 @@ def _parse(document: dict[str, Any]) -> Record:
     manifest = Manifest(RepoId(document["repo"], document["type"]), document["commit"], entries, document["whole"])
     selected, pending = ({entries[path].path for path in document[key]} for key in ("selected", "pending"))
     revisions = [str(revision) for revision in document["revisions"]]
-    return Record(manifest, document["endpoint"], revisions, selected, pending, float(document["updated"]))
+    updated = float(document["updated"])
+    return Record(manifest, document["endpoint"], revisions, selected, pending, document["sound"], updated)
