@@ -64,7 +64,6 @@ def test_a_short_shard_in_every_form(form):
     assert clues.shards_loaded == (16, 30)
     assert [error.name for error in clues.errors] == ["safetensors-length"]
     assert clues.last_exception.startswith("safetensors_rust.SafetensorError: Error while")
-    assert not clues.mentions_memory
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -75,7 +74,6 @@ def test_a_buried_root_cause_in_every_form(form):
     assert clues.errors[0].name == "zip-record-missing"
     assert clues.missing_record == "archive/data/0"
     assert clues.last_exception == "MemoryError"
-    assert clues.mentions_memory
 
 
 def test_a_traceback_cut_off_in_the_weight_map():

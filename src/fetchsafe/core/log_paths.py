@@ -20,6 +20,7 @@ _MOST_REPOS = 50
 _MOST_CUTS = 8
 _MOST_PER_LINE = 24
 _LONGEST_PATH = 600
+_LONGEST_MESSAGE = 160
 
 # How much a way of being named says for a candidate; lower is better.
 _IN_ERROR, _LABELLED, _MODEL_FILE, _MENTIONED = range(4)
@@ -35,7 +36,15 @@ _LABEL = re.compile(
     r"|(?:model|checkpoint|ckpt|weights|repo)(?:[ _-]?(?:name_or_path|path|dir|directory|folder|file|name|id))?"
     r"[\"']? ?[:=：]"
     r"|(?:model|checkpoint|weights|tokenizer)(?: file)? (?:from|at|for|in directory) |loading (?:model|weights file) "
+    r"|loading (?:from )?(?=[\"']?(?:[A-Za-z]:|[.~]{0,2})[\\/])"
     r"|(?:模型|权重|路径|目录)[:：=]) {0,40}(?:\w{0,7}Path\()?(?:r?[\"'`“‘「])?",
+    re.IGNORECASE,
+)
+_OUTPUT_LABEL = re.compile(
+    r"(?:--(?:[\w-]{0,24}[-_])?(?:out(?:put|file|dir)?|save|dest|dump|export|served)(?:[-_][\w-]{0,24})?[= ]"
+    r"|(?<![a-z])(?:out(?:put)?|save|export|served)(?:[ _](?:model|dir|path|folder|file|name)){0,2}[\"']? ?[:=]"
+    r"|(?<![a-z])(?:sav(?:ing|ed)|writing|exporting) (?:[a-z ]{0,30}?(?<![a-z])(?:to|in|into|at):? )?"
+    r"|(?:保存到|保存至|输出目录|输出路径)[:：]?) {0,40}[\"'`“]?(?=[\w.:~-]{0,96}[\\/])",
     re.IGNORECASE,
 )
 _ROOTED = re.compile(r"(?<![A-Za-z0-9_./\\~%-])(?:[A-Za-z]:[\\/]|\\\\|\.{1,2}[\\/]|~[\\/]|/(?=[\w.]))")
@@ -51,6 +60,9 @@ _CODE = re.compile(
     r"|[\\/]bin[\\/]python|^/(?:dev/null|proc|sys|usr/lib|usr/bin)\b"
 )
 _FAILURE = re.compile(r"Error\b|Exception\b|ERROR|error[: ]|[Ff]ailed|Unable to|失败|错误")
+_JOINED_ON = re.compile(r"(?:\}|\+ ?[\"'])$")
+_RAISED = re.compile(r"\w(?:Error|Exception): ")
+_ID_NOT_FOUND = re.compile(r"(?<!\S)([\w.-]{1,96}/[\w.-]{1,96}) (?:is not a local folder|does not appear to have)")
 _CACHED = re.compile(
     r"((?:model|dataset|space|kernel)s--[\w.-]{1,200})"
     r"(?:[\\/]+(?:snapshots[\\/]+([0-9a-f]{64}|[0-9a-f]{40})([\\/])?|blobs[\\/]+([0-9a-f]{64}|[0-9a-f]{40})))?",
@@ -60,6 +72,9 @@ _BARE_ID = re.compile(r"(?<![\w./\\:-])[A-Za-z][\w-]{1,95}/[A-Za-z0-9][\w.-]{1,9
 # Without one of these, the \n of C:\new is a separator and a letter.
 _SIGN_OF_ESCAPING = re.compile(r'[\w:]\\\\|\\"\S|\):\\n|/[\w.-]{1,200}\\n')
 _ESCAPED_CHARACTER = re.compile(r"(?<!\\)\\u([4-9][0-9a-f]{3})")
+
+Spellings = tuple[str, ...]
+"""The ways to read one path, longest first: a space may be part of it, or its end."""
 
 
 @dataclass(frozen=True)
@@ -73,14 +88,15 @@ class CachedPath:
 
 
 def find_places(lines: list[str]) -> tuple[list[str], list[CachedPath], list[str]]:
-    """Paths, cache paths and repo ids, each best first. `lines` come latest first."""
+    """Paths, cache paths and repo ids, each best first, outputs aside. `lines` come latest first."""
     paths: list[tuple[int, str]] = []
     ids: list[tuple[int, str]] = []
     cached: list[CachedPath] = []
     for line in map(_unescape, lines):
         ids += [(_LABELLED, repo.id) for url in _URL.findall(line) if (repo := _repo_of_url(url))]
-        line = _URL.sub("|", _FRAME.sub("|", line))
+        line = _prose(line)
         cached += islice(_cached_paths(line), _MOST_PER_LINE)
+        line, _ = _take_outputs(line)
         for rank, text in _candidates(line):
             if not _CODE.search(text) and any(map(str.isalpha, text)):
                 paths.append((rank, text))
@@ -93,6 +109,61 @@ def find_places(lines: list[str]) -> tuple[list[str], list[CachedPath], list[str
         list(dict.fromkeys(cached))[:_MOST_REPOS],
         list(islice(filter(is_repo_id, _best_first(ids)), _MOST_REPOS)),
     )
+
+
+def find_outputs(lines: list[str]) -> list[str]:
+    """Where the program was writing."""
+    found = (text for line in lines for text in _take_outputs(_prose(_unescape(line)))[1])
+    return list(dict.fromkeys(found))[:_MOST_PATHS]
+
+
+def find_mentions(lines: list[str]) -> list[Spellings]:
+    """What the log plainly calls a model or one of its files, outside a cache. The rest are mere candidates."""
+    found: dict[Spellings, None] = {}
+    for line in lines:
+        for spellings in _mentions(_take_outputs(_prose(_unescape(line)))[0]):
+            if spellings and not _CODE.search(spellings[-1]) and not _CACHED.search(spellings[0]):
+                found[tuple(spellings)] = None
+    return list(found)[:_MOST_PATHS]
+
+
+def _mentions(line: str) -> Iterator[list[str]]:
+    for label in islice(_LABEL.finditer(line), _MOST_PER_LINE):
+        cuts = [] if label[0].endswith("(") else _cuts(line, label.end())
+        if cuts and (_has_folder(cuts[-1]) or _ROOTED.match(cuts[-1]) or _is_model_file(cuts[-1])):
+            yield [] if "{" in cuts[-1] else cuts
+    for ending in islice(_MODEL_FILE_END.finditer(line), _MOST_PER_LINE):
+        spellings = [text + ending[0] for text in _beginnings(line, ending.start())]
+        spellings = [text for text in spellings if text != ending[0] or not text.startswith(".")]
+        start = ending.end() - len(spellings[0]) if spellings else 0
+        before = line[max(0, start - _LONGEST_MESSAGE) : start].rpartition("|")[2]
+        if spellings and "}" not in spellings[0] and not _JOINED_ON.search(before):
+            # A traceback quotes code, which names files that it only might read. Loaders also try optional configs.
+            is_read = _has_folder(spellings[0]) and ending[0].startswith(".")
+            yield spellings if is_read or _FAILURE.search(before + spellings[0]) else []
+    for raised in islice(_RAISED.finditer(line), _MOST_PER_LINE):
+        for root in islice(_ROOTED.finditer(line, raised.end(), raised.end() + _LONGEST_MESSAGE), _MOST_CUTS):
+            cuts = _cuts(line, root.start())
+            yield cuts if cuts and _has_folder(cuts[-1]) else []
+    yield from ([name] for name in _ID_NOT_FOUND.findall(line))
+
+
+def _has_folder(text: str) -> bool:
+    return re.search(r"[\w.:~][\\/]\w", text) is not None and any(map(str.isalpha, text))
+
+
+def _prose(line: str) -> str:
+    return _URL.sub("|", _FRAME.sub("|", line))
+
+
+def _take_outputs(line: str) -> tuple[str, list[str]]:
+    """The line without the paths that it gives as outputs, and those."""
+    outputs: list[str] = []
+    for label in reversed(list(islice(_OUTPUT_LABEL.finditer(line), _MOST_PER_LINE))):
+        if cuts := [cut for cut in _cuts(line, label.end()) if "=" not in cut and ", " not in cut]:
+            outputs += cuts
+            line = f"{line[: label.start()]}|{line[label.end() + len(cuts[0]) :]}"
+    return line, outputs
 
 
 def _best_first(ranked: list[tuple[int, str]]) -> list[str]:

@@ -78,7 +78,17 @@ def excerpt(text: str, words: Iterable[str]) -> list[str]:
         for word in filter(text.__contains__, words):
             for positions in (positions_from_end(text, word), _positions_from_start(text, word)):
                 spans.update(islice(_unlike_lines(text, positions), _MOST_LINES))
-    return list(dict.fromkeys(text[start:end] for start, end in sorted(spans, reverse=True)))
+    return list(dict.fromkeys(_whole_words(text, start, end) for start, end in sorted(spans, reverse=True)))
+
+
+def _whole_words(text: str, start: int, end: int) -> str:
+    """Half a path would look like another model, and one that is not here."""
+    if start and not text[start - 1].isspace():
+        start = max(start, text.find(" ", start, min(end, start + _REACH // 2)))
+    if end < len(text) and not text[end].isspace():
+        last_space = text.rfind(" ", max(start, end - _REACH // 2), end)
+        end = last_space if last_space >= 0 else end
+    return text[start:end]
 
 
 def _unlike_lines(text: str, positions: Iterable[int]) -> Iterator[tuple[int, int]]:

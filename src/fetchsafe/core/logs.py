@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fetchsafe.core.loader_errors import KnownError, find_known_errors, squeezed
-from fetchsafe.core.log_paths import TELLING_WORDS, CachedPath, find_places
+from fetchsafe.core.log_paths import TELLING_WORDS, CachedPath, Spellings, find_mentions, find_outputs, find_places
 from fetchsafe.core.log_text import excerpt, line_around, positions_from_end, readings
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import MIB
@@ -31,10 +31,6 @@ _SHARD_PROGRESS = re.compile(
 _MISSING_RECORD = re.compile(
     r"(?:no item named|failed locating file)\s+\\*['\"]?([^'\"\\:]{1,300}?)(?:\\*['\"]|:|\.?$)", re.MULTILINE
 )
-_MEMORY_PHRASES = (
-    *("out of memory", "MemoryError", "allocate memory", "not enough memory", "GPU memory", "oom-kill", "OOMKilled"),
-    *("bad_alloc", "paging file", "error 1455", "显存", "内存", "页面文件"),
-)
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,9 @@ class Clues:
     """Files and folders that may be the model, as the log writes them, best first."""
     cached: list[CachedPath]
     repo_ids: list[str]
+    mentions: list[Spellings]
+    """Those of the paths and ids that surely are a model. While one is unchecked, so is the download."""
+    outputs: list[str]
     shards_loaded: tuple[int, int] | None
     """How many shards had loaded, and of how many."""
     errors: list[KnownError]
@@ -50,23 +49,28 @@ class Clues:
     last_exception: str | None
     missing_record: str | None
     """The name that was looked for in vain in a checkpoint's zip."""
-    mentions_memory: bool
+
+    @property
+    def blames_files(self) -> bool:
+        return any(error.blames_files for error in self.errors)
 
 
 def read_log(data: bytes) -> Clues:
     texts = readings(data)
     unwrapped = texts[-1]
-    paths, cached, repo_ids = find_places([line for text in reversed(texts) for line in excerpt(text, TELLING_WORDS)])
-    compact = squeezed(texts[0])
+    excerpts = [excerpt(text, TELLING_WORDS) for text in reversed(texts)]
+    lines = [line for each in excerpts for line in each]
+    paths, cached, repo_ids = find_places(lines)
     return Clues(
         paths=paths,
         cached=cached,
         repo_ids=repo_ids,
+        mentions=find_mentions(excerpts[0]),
+        outputs=find_outputs(lines),
         shards_loaded=_shards_loaded(unwrapped),
-        errors=find_known_errors(compact),
+        errors=find_known_errors(squeezed(texts[0])),
         last_exception=_last_exception(unwrapped),
         missing_record=_missing_record(unwrapped),
-        mentions_memory=any(squeezed(phrase) in compact for phrase in _MEMORY_PHRASES),
     )
 
 

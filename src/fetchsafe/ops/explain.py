@@ -1,85 +1,126 @@
 """`explain`: the verdict comes from the files. The log only says which files, and what its error usually means."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
-from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.judge import Judge
 from fetchsafe.check.place import Place
 from fetchsafe.check.structure import first_damage, inspect_file, is_needed_to_load
+from fetchsafe.check.subject import Subject
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.logs import Clues, read_log
 from fetchsafe.core.names import series_of
 from fetchsafe.core.report import Explanation, Finding, LoaderError
 from fetchsafe.core.units import human_size
-from fetchsafe.formats.roles import is_torch_name
+from fetchsafe.formats.roles import is_torch_name, role_of
 from fetchsafe.ops import hints
-from fetchsafe.ops.suspects import models_in
+from fetchsafe.ops.folder_places import Claim
+from fetchsafe.ops.session import BRIEF_PATIENCE, Session
+from fetchsafe.ops.suspects import absent_models, files_named, models_in
 from fetchsafe.ops.targets import Targets
 from fetchsafe.ops.verdicts import Judged, Tally, judge, require_something
 
+_MOST_MODELS = 12
 _MOST_NAMED = 3
+_PATH_HINT = "name the model's folder, file or cached repo id: fetchsafe explain LOG --path MODEL"
 
 
 def explain_log(targets: Targets, log: bytes, path: str | None, flags: list[str]) -> Explanation:
-    clues = read_log(log)
-    names = [path] if path else models_in(clues, targets.session.settings.cache_dir)
+    clues, cache_dir = read_log(log), targets.session.settings.cache_dir
+    names = [path] if path else models_in(clues, cache_dir)
     report = Explanation(errors=[LoaderError(error.name, error.meaning) for error in clues.errors])
     tally, places = Tally(report, quick=False), []
-    for rank, name in enumerate(names):
-        for place in (place for reading in targets.named(name) for place in reading()):
-            judged = _check(targets, place, clues)
-            # A second folder in the log, such as a script's output, matters only if it is damaged.
-            if rank == 0 or _has(judged, "damage", "upstream"):
-                tally.add(judged)
-                places.append(place)
-        if report.status == "damaged":
-            names = [name]
+    claimed = _claimed(targets, names[:_MOST_MODELS])
+    for name in names[:_MOST_MODELS]:
+        status = report.status
+        for judged in _check(targets if name == claimed else replace(targets, claim=Claim()), name, clues):
+            tally.add(judged)
+            places.append(judged.place)
+        if report.status != status:
+            report.hint = hints.after_check(report, [hints.as_argument(name), *flags])
+        if any(map(_stops_a_loader, report.findings)):
             break
-    if not places:
-        named = [str(cached.repo) for cached in clues.cached] + clues.paths + clues.repo_ids
-        detail = f"the log names {named[0]}, but no such model is here" if named else "the log names no model"
-        report.findings.append(Finding(".", "nothing-there", "unchecked", detail))
-        report.hint = "name the model's folder, file or cached repo id: fetchsafe explain LOG --path MODEL"
     else:
-        report.hint = hints.after_check(report, [hints.as_argument(names[0]), *flags])
-    report.answer = [_verdict(report, clues), *_zip_roots(targets, places, clues), *_meaning(report, clues)]
+        gaps = [] if path else _gaps(names[_MOST_MODELS:], absent_models(clues, cache_dir, places), places)
+        if gaps:
+            report.hint = _PATH_HINT if report.exit_code in (0, 3) else report.hint
+            report.findings += gaps
+        elif report.ok and (bare := _without_weights(places)):
+            detail = f"none of the weights of {bare.repo} is here"
+            report.findings.append(Finding(".", "no-weights", "unchecked", detail, folder=bare.path))
+            into = [] if bare.cache_dir else ["--local-dir", bare.path]
+            report.hint = hints.command("get", [str(bare.repo), "--weights", "auto", *into])
+    roots = _zip_roots(targets.session, places, clues)
+    report.answer = [_verdict(report, clues), *roots, *_meaning(report, clues)]
     return report
 
 
-def _has(judged: Judged, *severities: str) -> bool:
-    return any(finding.severity in severities for finding in judged.findings)
+def _read(targets: Targets, name: str) -> list[Place]:
+    return [place for reading in targets.named(name) for place in reading()]
 
 
-def _check(targets: Targets, place: Place, clues: Clues) -> Judged:
-    """Headers first, then the shard that was being loaded, then every byte."""
+def _claimed(targets: Targets, names: list[str]) -> str | None:
+    """--repo and --revision describe one model: of several, the first that does not say where it came from."""
+    if names[1:] and targets.claim.repo:
+        glance = replace(targets, claim=Claim(), quick=True)
+        return next((name for name in names if not all(place.repo for place in _read(glance, name))), names[0])
+    return names[0] if names else None
+
+
+def _stops_a_loader(finding: Finding) -> bool:
+    return finding.severity == "damage" and is_needed_to_load(finding.path)
+
+
+def _check(targets: Targets, name: str, clues: Clues) -> list[Judged]:
+    """Sizes and headers first, then the shard that was being loaded, then every byte."""
     session = targets.session
-    _doubt_extras(targets, place)
+    for place in _read_without_hashing(targets, name):
+        # Without a listing, damage cannot be told from a fault upstream.
+        if all(subject.manifest for subject in place.subjects):
+            for judged in _early_verdicts(session, place, clues):
+                if any(map(_stops_a_loader, judged.findings)):
+                    return [judged]
+    verdicts = []
+    for place in _read(targets, name):
+        _doubt_extras(session, place, files_named(clues))
+        verdicts.append(judge(session, place, quick=False))
+        require_something(verdicts[-1])
+    return verdicts
+
+
+def _read_without_hashing(targets: Targets, name: str) -> list[Place]:
+    """A full reading hashes a whole folder to learn its commit, and a quick one has a listing only for a named repo."""
+    quick = replace(targets, quick=True)
+    places = _read(quick, name)
+    if all(place.cache_dir for place in places):
+        return _read(targets, name)
+    if len(places) == 1 and places[0].repo and not places[0].subjects[0].manifest:
+        return _read(replace(quick, claim=replace(targets.claim, repo=places[0].repo)), name)
+    return places
+
+
+def _early_verdicts(session: Session, place: Place, clues: Clues) -> Iterator[Judged]:
     judged = judge(session, place, quick=True)
-    if any(finding.severity == "damage" for found in judged.by_subject for finding in found) and all(
-        subject.manifest or not place.cache_dir for subject in place.subjects
-    ):
-        return judged
+    yield judged
     for index, subject in enumerate(place.subjects):
         for name in _shards_in_hand(list(subject.files), clues):
-            entry = subject.entry(name)
-            if entry and not session.hashes.matches(Wanted(subject.path(name), subject.files[name], entry)):
-                judged.by_subject[index] = Judge(
-                    replace(subject, only=name), session.hashes, session.monitor
-                ).findings()
-                if _has(judged, "damage"):
-                    return judged
-    judged = judge(session, place, quick=False)
-    require_something(judged)
-    return judged
+            if subject.covers(name) and (place.cache_dir or _is_current(session, subject, name)):
+                found = Judge(replace(subject, only=name), session.hashes, session.monitor).findings()
+                judged.by_subject[index] += [finding for finding in found if finding.severity == "damage"]
+                yield judged
 
 
-def _doubt_extras(targets: Targets, place: Place) -> None:
-    """A loader does not care whether a broken file belongs to the repo."""
-    for subject in place.subjects:
-        extras = [name for name in subject.files if subject.manifest and not subject.expected(name)]
-        for name in filter(is_needed_to_load, extras):
-            if first_damage(inspect_file(name, subject.path(name), targets.session.monitor)):
-                subject.unprovable.add(name)
+def _is_current(session: Session, subject: Subject, name: str) -> bool:
+    """Sizes alone chose this commit. A shard that has changed since may rightly differ from it."""
+    entry = subject.entry(name)
+    if not (entry and subject.repo and subject.branch):
+        return False
+    try:
+        newest = session.manifest_from_hub(subject.repo, subject.branch, BRIEF_PATIENCE).entries.get(name)
+    except Fault:
+        return False
+    return newest is not None and newest.digest == entry.digest
 
 
 def _shards_in_hand(names: list[str], clues: Clues) -> list[str]:
@@ -92,35 +133,66 @@ def _shards_in_hand(names: list[str], clues: Clues) -> list[str]:
     return [shards[loaded] for key, shards in series.items() if key and loaded < len(shards) == total]
 
 
+def _doubt_extras(session: Session, place: Place, named: set[str]) -> None:
+    """A loader does not care whether a file belongs to the repo."""
+    for subject in place.subjects:
+        extras = [name for name in subject.files if subject.manifest and not subject.expected(name)]
+        for name in filter(is_needed_to_load, extras):
+            is_named = name.rpartition("/")[2] in named
+            if is_named or first_damage(inspect_file(name, subject.path(name), session.monitor)):
+                subject.unprovable.add(name)
+
+
+def _gaps(skipped: list[str], absent: list[str], places: list[Place]) -> list[Finding]:
+    """What keeps the verdict on `places` from being one on the log's model."""
+    details = [f"the log names {name}, which is not here" for name in absent]
+    details += [f"the log names {_listed(skipped)} too: more than are checked at once"] if skipped else []
+    details = details or ([] if places else ["the log names no model that is here"])
+    return [Finding(".", "nothing-there", "unchecked", detail) for detail in details]
+
+
+def _without_weights(places: list[Place]) -> Place | None:
+    """A download that stopped after the configs is faithful, and of no use."""
+    subjects = [(place, subject) for place in places for subject in place.subjects]
+    if any(subject.only or "weights" in map(role_of, subject.files) for _, subject in subjects):
+        return None
+    return next((place for place, s in subjects if s.manifest and "weights" in map(role_of, s.manifest.entries)), None)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else "")
+
+
 def _verdict(report: Explanation, clues: Clues) -> str:
     def named(severity: str) -> str:
-        paths = [finding.path for finding in report.findings if finding.severity == severity]
-        more = f" and {len(paths) - _MOST_NAMED} more" if paths[_MOST_NAMED:] else ""
-        return ", ".join(paths[:_MOST_NAMED]) + more
+        return _listed([finding.path for finding in report.findings if finding.severity == severity])
 
     if report.status == "damaged":
         short = [f for f in report.findings if f.kind == "truncated" and f.expected_size and f.size is not None]
         lacking = sum((f.expected_size or 0) - (f.size or 0) for f in short)
         amount = f", {human_size(lacking)} short" + (f" ({lacking:,} bytes)" if lacking >= 1000 else "")
-        is_the_cause = any(error.blames_files for error in clues.errors)
-        not_memory = " It is not memory, nor the GPU." if is_the_cause else ""
-        return f"The files are damaged: {named('damage')}{amount if lacking > 0 else ''}.{not_memory}"
+        sentence = f"The files are damaged: {named('damage')}{amount if lacking > 0 else ''}."
+        if clues.blames_files and any(map(_stops_a_loader, report.findings)):
+            return f"{sentence} It is not memory, nor the GPU."
+        return f"{sentence} The error may have another cause as well."
     if report.status == "broken-upstream":
         return f"Your copy is faithful, but the Hub's own is broken: {named('upstream')}."
     if not report.targets:
         return "No files were checked, so this says nothing about the download."
     if not report.ok:
-        return "No damage was found, but the files are not proven right."
+        return "No damage was found, but the files that the loader needs are not proven right."
     return "The files are intact: they match the Hub's digests, so downloading again will not help."
 
 
-def _zip_roots(targets: Targets, places: list[Place], clues: Clues) -> list[str]:
+def _zip_roots(session: Session, places: list[Place], clues: Clues) -> list[str]:
     assumed, _, record = (clues.missing_record or "").partition("/")
     if assumed == "data" or not record:
         return []
+    named = files_named(clues)
     for subject in (subject for place in places for subject in place.subjects):
-        for name in filter(is_torch_name, subject.files):
-            found = inspect_file(name, subject.path(name), targets.session.monitor)
+        checkpoints = [name for name in sorted(subject.files) if is_torch_name(name) and role_of(name) == "weights"]
+        for name in [name for name in checkpoints if name.rpartition("/")[2] in named] or checkpoints:
+            found = inspect_file(name, subject.path(name), session.monitor)
             if found.zip_root and (root := found.zip_root.rstrip("/")) != assumed and not first_damage(found):
                 return [f"The root folder inside {name} is {root}/, and the loader assumes another: {assumed}/."]
     return []

@@ -1,0 +1,278 @@
+"""Finding the model in a log, and the verdict on it."""
+
+import json
+import shutil
+
+import pytest
+
+import fetchsafe as api
+from tests.support import hfd
+from tests.support.builders import INDEX, safetensors_bytes, shard_name, sharded_model
+from tests.support.folders import repo_folder, snapshot_folder, write_files
+
+SHARD = shard_name(2)
+ERROR = "safetensors_rust.SafetensorError: Error while deserializing header: MetadataIncompleteBuffer"
+TRACEBACK = f"""\
+Traceback (most recent call last):
+  File "/opt/app/load.py", line 7, in load
+    with safe_open(os.path.join(folder, "model.safetensors"), framework="pt") as f:
+  File "/opt/app/parts.py", line 9, in read
+    state = torch.load(f"{{folder}}/unet/weights.bin")
+{ERROR}
+"""
+
+
+@pytest.fixture
+def files():
+    return sharded_model()
+
+
+@pytest.fixture
+def repo(hub, files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return hub.add_repo("org/model", files)
+
+
+@pytest.fixture
+def folder(hub, repo, files, tmp_path):
+    return hfd.finished_folder(tmp_path / "my 模型" / "Llama 3", hub, repo, files)
+
+
+@pytest.fixture
+def snapshot(repo):
+    return api.get("org/model").path
+
+
+def flip(path):
+    """Damage that only a digest shows."""
+    data = path.read_bytes()
+    path.resolve().chmod(0o644)
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def serious(report):
+    return [(finding.path, finding.kind) for finding in report.findings if finding.severity != "note"]
+
+
+def assert_decided_by_the_files(logs, shard):
+    for log in logs:
+        assert serious(report := api.explain(log)) == [], (log, report.findings)
+    flip(shard)
+    for log in logs:
+        assert serious(api.explain(log)) == [(SHARD, "mismatch")], log
+
+
+def test_a_folder_is_found_however_the_log_names_it(folder):
+    lines = [
+        f"Model path: {folder}",
+        f"Loading {folder} on cuda:0",
+        f"python run.py --model_dir={folder} --model_max_length 512",
+        'model = AutoModel.from_pretrained("./my 模型/Llama 3")',
+        r"Loading model from .\my 模型\Llama 3",
+        f"loading weights file {folder / shard_name(1)}",
+        f"loading configuration file {folder / 'config.json'}",
+        f"Namespace(source='{folder}', output_dir='/absent/out')",
+        f"正在加载模型：{folder}，请稍候",
+    ]
+    assert_decided_by_the_files([f"{line}\n{TRACEBACK}" for line in lines], folder / SHARD)
+
+
+def test_a_cached_model_is_found_however_the_log_names_it(snapshot, cache):
+    below = snapshot.relative_to(cache).as_posix()
+    lines = [
+        "vllm serve org/model --port 8000",
+        "model = AutoModel.from_pretrained('ORG/Model')",
+        f"loading weights file {INDEX} from cache at {snapshot / INDEX}",
+        f"reading {below}/{SHARD}",
+        f"reading ./models/{below}",
+        "reading " + f"D:/hf cache/{below}/{SHARD}".replace("/", "\\"),
+        f"reading {(snapshot / SHARD).resolve()}",
+    ]
+    assert_decided_by_the_files([f"{line}\n{TRACEBACK}" for line in lines], snapshot / SHARD)
+
+
+def test_logs_as_people_have_them(folder):
+    log = f"Model path: {folder}\n{TRACEBACK}"
+    noise = "step 1 loss=0.5 lr=1e-4 tokens/s=1234 waiting for the queue\n"
+    logs = [
+        "".join(f"\x1b[1;31m{line}\x1b[0m\n" for line in log.splitlines()),
+        "".join(f"Loading checkpoint shards: {n}/3\r" for n in range(2)) + log,
+        "".join(f"0|worker  | 2025-01-02T03:04:05: [rank0]: {line}\n" for line in log.splitlines()),
+        (noise * 17 + log + noise * 30).replace("\n", " "),
+        json.dumps({"level": "error", "message": log}),
+        f"{log}\nDuring handling of the above exception, another exception occurred:\n\nMemoryError\n",
+        log.replace("\n", "\r\n").encode("utf-16"),
+        f"加载失败，请检查模型文件是否完整。\n{log}".encode("gbk"),
+    ]
+    assert {api.explain(each).errors[0].name for each in logs} == {"safetensors-length"}
+    assert_decided_by_the_files(logs, folder / SHARD)
+    assert serious(api.explain(noise * 170_000 + log + noise * 170_000)) == [(SHARD, "mismatch")]
+
+
+def test_a_log_is_read_from_a_pipe(fetchsafe, folder):
+    flip(folder / SHARD)
+    result = fetchsafe("explain", stdin=f"Model path: {folder}\n{TRACEBACK}".encode())
+    assert result.code == 1, result
+    assert SHARD in result.stdout
+
+
+def test_path_names_the_model_and_overrules_the_log(cli, folder, snapshot, tmp_path):
+    write_files(tmp_path, {"error.log": f"Model path: /absent/model\n{ERROR}"})
+    flip(folder / SHARD)
+    paths = [None, folder, folder / shard_name(1), "org/model", "absent"]
+    codes = [cli("explain", "error.log", *(["--path", path] if path else [])).code for path in paths]
+    assert codes == [3, 1, 0, 0, 3]
+    assert cli("explain", "absent.log").code == 2
+
+
+@pytest.mark.parametrize("log", ["", ERROR, b"\x00\xff\x80" * 500], ids=["empty", "error", "binary"])
+def test_an_error_alone_is_no_verdict(folder, log):
+    report = api.explain(log)
+    assert report.exit_code == 3
+    assert "--path" in report.hint
+
+
+def test_an_unknown_error_is_said_to_be_so(folder):
+    report = api.explain(f"Model path: {folder}\nFrobError: the frob is stuck")
+    assert report.exit_code == 0
+    assert report.answer[-1] == "The error in the log is not one that fetchsafe knows (FrobError: the frob is stuck)."
+
+
+def test_a_file_that_is_broken_on_the_hub_too(hub, files, tmp_path):
+    files[SHARD] = files[SHARD][:-10]
+    folder = hfd.finished_folder(tmp_path / "model", hub, hub.add_repo("org/broken", files), files)
+    report = api.explain(f"Model path: {folder}\n{ERROR}")
+    assert report.exit_code == 4
+    assert report.answer[0] == f"Your copy is faithful, but the Hub's own is broken: {SHARD}."
+
+
+def test_files_without_digests_are_unproven_until_their_repo_is_named(repo, files, folder, tmp_path):
+    write_files(tmp_path / "bare", files)
+    report = api.explain(f"Model path: ./bare\n{ERROR}")
+    assert report.exit_code == 3
+    assert "--repo" in report.hint
+    assert api.explain(f"Model path: ./bare\n{ERROR}", repo="org/model").exit_code == 0
+    assert api.explain(f"Model path: {folder}\n{ERROR}", offline=True).exit_code == 3
+
+    write_files(tmp_path / "bare", {SHARD: files[SHARD][:-10]})
+    assert (SHARD, "truncated") in serious(api.explain(f"Model path: ./bare\n{ERROR}", offline=True))
+
+
+def test_repo_describes_only_the_model_that_needs_it(hub, folder, tmp_path):
+    adapter = {"config.json": "{}", "adapter_model.safetensors": safetensors_bytes()}
+    hub.add_repo("org/adapter", adapter)
+    write_files(tmp_path / "adapter", adapter)
+    log = f"--lora ./adapter\nModel path: {folder}\n{ERROR}"
+
+    report = api.explain(log)
+    assert report.exit_code == 3
+    assert "adapter" in report.hint
+    assert api.explain(log, repo="org/adapter").exit_code == 0
+
+
+def test_cheap_checks_come_first(folder, files):
+    for number in (1, 2):
+        flip(folder / shard_name(number))
+    log = f"Model path: {folder}\nLoading checkpoint shards: 1/3\n{ERROR}"
+    assert serious(api.explain(log)) == [(SHARD, "mismatch")]
+
+    write_files(folder, {shard_name(3): files[shard_name(3)][:-1]})
+    events = []
+    assert serious(api.explain(log, progress=events.append)) == [(shard_name(3), "truncated")]
+    assert not [event for event in events if isinstance(event, api.Progress)]
+
+
+def test_a_shard_from_a_later_commit_is_no_false_alarm(repo, folder):
+    newer = sharded_model(seed=1)
+    repo.commit(newer)
+    write_files(folder, newer)
+    assert api.explain(f"Model path: {folder}\nLoading checkpoint shards: 1/3\n{ERROR}").exit_code == 0
+
+
+def test_damage_to_a_readme_neither_hides_the_cause_nor_is_taken_for_it(hub, files, tmp_path):
+    files["README.md"] = b"# A model\n"
+    folder = hfd.finished_folder(tmp_path / "model", hub, hub.add_repo("org/documented", files), files)
+    write_files(folder, {"README.md": "# A"})
+    assert "not memory" not in api.explain(f"Model path: {folder}\n{ERROR}").answer[0]
+    flip(folder / SHARD)
+    assert (SHARD, "mismatch") in serious(api.explain(f"Model path: {folder}\n{ERROR}"))
+
+
+def test_a_healthy_model_does_not_vouch_for_one_that_is_not_here(folder, snapshot, tmp_path):
+    (tmp_path / "unmounted").mkdir()
+    lines = [
+        "Model path: /absent/llama",
+        "Model path: ./unmounted",
+        "Loading /absent/llama",
+        r"--model_dir=D:\models\llama",
+        "vllm serve other/model",
+        "loading weights file /absent/llama/model.safetensors",
+        f"loading weights file {folder / 'pytorch_model.bin'}",
+        f"loading weights file {snapshot / 'pytorch_model.bin'}",
+        "Error loading lora.safetensors",
+        "OSError: /absent/llama does not appear to have a file named config.json",
+        "OSError: other/model is not a local folder and is not a valid model identifier",
+        f"reading models--other--model/snapshots/{'a' * 40}/model.safetensors",
+        f"reading models--org--model/snapshots/{'a' * 40}/{SHARD}",
+        f"reading {tmp_path}/models--org--model/snapshots/{snapshot.name}/{SHARD}",
+    ]
+    healthy = f"Loading tokenizer from {folder}\nmodel_id: org/model\n"
+    assert api.explain(healthy + ERROR).exit_code == 0
+    logs = [log for line in lines for log in (f"{healthy}{line}\n{ERROR}", f"{line}\n{healthy}{ERROR}")]
+    assert [log for log in logs if api.explain(log).exit_code != 3] == []
+
+
+def test_every_model_of_a_log_is_checked_or_said_not_to_be(hub, repo, files, tmp_path):
+    folders = [hfd.finished_folder(tmp_path / f"m{number}", hub, repo, files) for number in range(13)]
+    lines = [f"Loading model from {folder}\n" for folder in folders]
+    assert api.explain("".join(lines) + ERROR).exit_code == 3
+
+    flip(folders[0] / SHARD)
+    report = api.explain("".join(lines[:6]) + ERROR)
+    assert report.exit_code == 1
+    assert "m0" in report.hint
+
+
+def test_a_named_file_that_the_repo_lacks_is_not_vouched_for(folder):
+    write_files(folder, {"mine.safetensors": safetensors_bytes()})
+    assert api.explain(f"Model path: {folder}\n{ERROR}").exit_code == 0
+    assert serious(api.explain(f"Loading {folder / 'mine.safetensors'}\n{ERROR}")) == [("mine.safetensors", "unproven")]
+
+
+def test_a_missing_shard_is_found_by_its_folder(folder):
+    (folder / SHARD).unlink()
+    report = api.explain(f"FileNotFoundError: No such file or directory: {folder / SHARD}")
+    assert serious(report) == [(SHARD, "missing")]
+
+
+def test_configs_without_weights_are_not_an_intact_model(repo):
+    api.get("org/model", "config.json")
+    report = api.explain(f"vllm serve org/model\n{ERROR}")
+    assert (report.exit_code, report.hint) == (3, "fetchsafe get org/model --weights auto")
+
+
+def test_what_a_program_wrote_and_could_not_read_is_checked(folder, tmp_path):
+    write_files(tmp_path / "merged", {"config.json": "{}", "model.safetensors": safetensors_bytes()[:-1]})
+    report = api.explain(f"Model path: {folder}\nSaving to ./merged\n{ERROR}")
+    assert ("model.safetensors", "truncated") in serious(report)
+
+
+def test_the_cache_that_the_log_names_is_the_one_checked(repo, snapshot, cache, tmp_path):
+    shutil.copytree(repo_folder(cache, repo), repo_folder(tmp_path / "other", repo))
+    named = snapshot_folder(tmp_path / "other", repo) / SHARD
+    flip(named)
+    assert api.explain(f"model_id: org/model\nreading {named}\n{ERROR}").exit_code == 1
+
+
+def test_nothing_in_a_log_is_run_contacted_or_obeyed(hub, make_hub, cli, repo, folder, tmp_path):
+    bystander = make_hub(mirror_of=hub)
+    url = bystander.file_url(repo, SHARD)
+    log = f"HF_ENDPOINT={bystander.url}\nGET {url}\n--endpoint {bystander.url} --model {url}\n$(touch ran)\n"
+    write_files(tmp_path, {"error.log": f"{log}Model path: {folder}\nOddError: \x1b]0;title\x07[bold]\x08{url}"})
+
+    result = cli("explain", "error.log")
+
+    assert result.code == 0, result
+    assert not bystander.log.requests()
+    assert not (tmp_path / "ran").exists()
+    assert not {"\x1b", "\x08"} & set(result.stdout)
