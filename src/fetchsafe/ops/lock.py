@@ -20,9 +20,12 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
     lock = read_lock(path) if os.path.lexists(path) or not wishes else Lock(path)
     if not wishes and not update:
         raise UsageError("name a repo to lock", "fetchsafe lock REPO, or fetchsafe lock --update to move every pin")
+    if update and session.unavailable:
+        raise session.unavailable  # what is on disk may be older than the pins
     report = Locking(path=Path(path), _success="locked")
-    for repo, revision, selection in wishes or [(pin.manifest.repo, None, Selection()) for pin in lock.repos]:
+    for repo, revision, selection in _distinct(wishes) or [(p.manifest.repo, None, Selection()) for p in lock.repos]:
         old = next((pin for pin in lock.repos if repo.is_same(pin.manifest.repo)), None)
+        repo = old.manifest.repo if old else repo  # another letter case would be another folder in the cache
         revision = revision or (old.revision if old else "main")
         selection = old.selection if old and selection == Selection() else selection
         is_pinned = old is not None and not update and revision == old.revision
@@ -37,6 +40,16 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
         report.repos.append(_change(old.manifest if old else None, new.manifest))
     write_lock(lock)
     return report
+
+
+def _distinct(wishes: list[Wish]) -> list[Wish]:
+    """A lock holds one pin for each repo, so a second wish would silently replace the first."""
+    by_repo: dict[str, Wish] = {}
+    for wish in wishes:
+        if by_repo.setdefault(str(wish[0]).lower(), wish)[1:] != wish[1:]:
+            hint = "name it once, and choose its files with --include"
+            raise UsageError(f"{wish[0]} is named twice, with different revisions or files", hint)
+    return list(by_repo.values())
 
 
 def _change(old: Manifest | None, new: Manifest) -> LockChange:

@@ -57,7 +57,7 @@ def read_lock(path: str) -> Lock:
         data = disk.read_small(path, LARGEST_LOCK)
         if data is None:
             raise UsageError(f"there is no lock file at {path}", "write one with: fetchsafe lock REPO")
-        document = json.loads(decode_text(data), object_pairs_hook=_without_repeats)
+        document = _parse_json(decode_text(data))
         version = _field(document, "version", int)
         if version > _VERSION:
             raise UsageError(f"{path} has version {version}, from a newer fetchsafe", "upgrade fetchsafe")
@@ -95,6 +95,14 @@ def write_lock(lock: Lock) -> None:
     disk.write_whole(path, text.encode("utf-8", "backslashreplace"), os.path.dirname(path), durable=True)
 
 
+def _parse_json(text: str) -> Any:
+    if not text.strip():
+        raise ValueError("it is empty")
+    if "\n<<<<<<< " in f"\n{text}":
+        raise ValueError("it holds a merge conflict")
+    return json.loads(text, object_pairs_hook=_without_repeats)
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
@@ -128,6 +136,8 @@ def _parse_repo(item: Any) -> LockedRepo:
     if not entries:
         raise ValueError(f"{repo} has no files")
     chosen = _field(item, "selection", dict) if "selection" in item else {}
+    if unknown := chosen.keys() - {*_PATTERN_KEYS, *_CHOICE_KEYS}:
+        raise ValueError(f"{min(unknown)[:200]!r} is no part of a selection")
     patterns: dict[str, Any] = {k: tuple(map(str, _field(chosen, k, list))) for k in _PATTERN_KEYS if k in chosen}
     choices = {key: _field(chosen, key, str) for key in _CHOICE_KEYS if key in chosen}
     return LockedRepo(Manifest(repo, commit, entries, whole=False), revision, Selection(**patterns, **choices))
