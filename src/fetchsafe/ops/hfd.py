@@ -12,13 +12,25 @@ from fetchsafe.stores import disk, origins
 
 
 def get_as_hfd(
-    session: Session, text: str, selection: Selection, *, dataset: bool, revision: str | None, local_dir: str | None
+    session: Session,
+    text: str,
+    selection: Selection,
+    *,
+    dataset: bool,
+    revision: str | None,
+    local_dir: str | None,
+    allow_broken_upstream: bool = False,
+    space_check: bool = True,
 ) -> Download:
-    repo, revision, selection = read_repo(session, text, "dataset" if dataset else None, revision, selection)
+    # Scripts pass unset variables, which hfd takes for no value at all.
+    include, exclude = (tuple(filter(None, patterns)) for patterns in (selection.include, selection.exclude))
+    selection = replace(selection, include=include, exclude=exclude, dialect="hfd")
+    repo, revision, selection = read_repo(session, text, "dataset" if dataset else None, revision or None, selection)
     folder = absolute(local_dir or repo.id.rpartition("/")[2])
     exposed = origins.hfd_files_with_token(disk.long_path(folder))
     for name in exposed:
         session.monitor.say("warning", f"{name}: {origins.TOKEN_WARNING}")
-    download = fetch(session, Request(repo, revision or "main", replace(selection, dialect="hfd"), folder))
+    request = Request(repo, revision or "main", selection, folder)
+    download = fetch(session, replace(request, allow_broken_upstream=allow_broken_upstream, check_space=space_check))
     download.findings += [Finding(name, "token-on-disk", "note", origins.TOKEN_WARNING) for name in exposed]
     return download

@@ -24,7 +24,7 @@ def checked_url(value: object) -> str:
     text = value.strip().rstrip("/") if isinstance(value, str) else ""
     try:
         parts = urlsplit(text)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = parts.scheme in ("http", "https") and parts.hostname and "," not in parts.hostname and parts.port != 0
     except ValueError:
         valid = False
     if not valid or not text.isprintable() or any(sign in text for sign in " ?#"):
@@ -87,7 +87,7 @@ def read_config() -> dict[str, Any]:
     else:
         import tomli as tomllib
     try:
-        table = tomllib.loads(decode_text(data).replace("\N{NO-BREAK SPACE}", " "))
+        table = tomllib.loads(decode_text(data).replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " "))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}", hint) from None
 
