@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -136,6 +136,7 @@ def hfd(run: Run, options: Options) -> Report:
     settings = Settings.load(
         token=token, mirrors=options["mirrors"], connections=most, limit_rate=options["limit_rate"]
     )
+    settings = replace(settings, connections_per_file=threads or 0)
     selection = selection_of(None, options["include"], options["exclude"], options["weights"], options["variant"])
     where = {key: options[key] for key in ("dataset", "revision", "local_dir", "allow_broken_upstream", "space_check")}
 

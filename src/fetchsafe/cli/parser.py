@@ -147,8 +147,8 @@ _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
         ("--hf_token", _value("TOKEN", "default: HF_TOKEN, or that of `hf auth login`")),
         ("--hf_username", _value("NAME", "accepted, and not needed")),
         ("--tool", _value("TOOL", "aria2c or wget; accepted, and not needed", choices=["aria2c", "wget"])),
-        ("-x", _value("N", "with -j, caps the connections at x times j")),
-        ("-j", _value("N", "see -x")),
+        ("-x", _value("N", "the most connections to one file")),
+        ("-j", _value("N", "caps all connections at j times x (x defaults to 4)")),
     ],
     "completion": [("shell", _value("SHELL", "bash or zsh", choices=["bash", "zsh"]))],
 }

@@ -7,7 +7,7 @@ from typing import Any, Literal
 SCHEMA = 1
 
 Severity = Literal["damage", "upstream", "unchecked", "note"]
-FileState = Literal["fetched", "repaired", "copied", "hashed", "unchanged", "failed", "to-fetch"]
+FileState = Literal["fetched", "repaired", "copied", "shared", "hashed", "unchanged", "failed", "to-fetch"]
 
 # Worst first: the first severity present decides.
 _VERDICTS: dict[Severity, tuple[str, int]] = {

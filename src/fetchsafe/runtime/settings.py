@@ -45,6 +45,8 @@ class Settings:
     read_timeout: float
     given_cache_dir: str | None
     given_token: str | bool | None = field(repr=False)
+    connections_per_file: int = 0
+    """0 is no cap."""
 
     @classmethod
     def load(
