@@ -323,3 +323,27 @@ def test_a_link_is_never_written_through(hub, tmp_path):
         fetchsafe.get("org/model", local_dir=tmp_path / "out")
     assert_holds(outside, {"a.txt": "mine"})
     assert (tmp_path / "out/a.txt").read_bytes() == b"right"
+
+
+def test_folders_that_several_threads_create_at_once_are_not_in_anyones_way(hub, tmp_path, monkeypatch):
+    files = {f"folder/{number}.txt": str(number) for number in range(20)}
+    hub.add_repo("org/model", files)
+    really_is_folder = os.path.isdir
+
+    def is_folder(path):
+        answer = really_is_folder(path)
+        (tmp_path / "folder").mkdir(exist_ok=True)
+        return answer
+
+    monkeypatch.setattr(os.path, "isdir", is_folder)
+    assert fetchsafe.get("org/model", local_dir=tmp_path).findings == []
+    assert_holds(tmp_path, files)
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_bytes(b"ROT")], ids=["removed", "rewritten"])
+def test_a_file_that_changes_while_others_download_is_no_success(hub, tmp_path, change):
+    hub.add_repo("org/model", {"early.txt": "old", "late.txt": "late"})
+    fetchsafe.get("org/model", "early.txt", local_dir=tmp_path)
+    hub.inject(faults.call(lambda *_: change(tmp_path / "early.txt")), file="late.txt", times=1)
+    with pytest.raises(fetchsafe.DiskError, match=r"early\.txt"):
+        fetchsafe.get("org/model", local_dir=tmp_path)

@@ -17,6 +17,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.ops import upstream
 from fetchsafe.ops.donors import Donors
 from fetchsafe.ops.download import Access, Outcome, carry_out, describe, require_space
+from fetchsafe.ops.last_look import no_longer_right
 from fetchsafe.ops.ledger import Ledger
 from fetchsafe.ops.lookup import Found, look_up
 from fetchsafe.ops.plan import Planner
@@ -119,19 +120,23 @@ def _attempt(session: Session, request: Request, found: Found) -> tuple[Download
         ledger.begin(paths, request.revision, found.endpoint, _left_out(request.selection, manifest))
         store.save_listing(manifest)
     outcome = carry_out(session, store, manifest, plan, found.access)
+    subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
+    if lost := no_longer_right(session, store, plan):
+        problem = Problem("changing", "another program removed or changed it during the download")
+        outcome.findings += [subject.finding(name, problem, "unchecked") for name in sorted(lost)]
+        outcome.files = [replace(file, state="failed") if file.path in lost else file for file in outcome.files]
     names = upstream.needed_to_load([file.path for file in outcome.files if file.state != "failed"])
     fingerprint = upstream.fingerprint(manifest, names)
     flaws = [] if fingerprint == ledger.sound else upstream.upstream_findings(session, store.folder, manifest, names)
     for flaw in flaws:
         is_allowed = request.allow_broken_upstream and flaw.severity == "upstream"
         outcome.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
-    if not outcome.faults:
+    if not (outcome.faults or lost):
         with bookkeeping():
             outcome.findings += ledger.finish(paths, sound=None if flaws else fingerprint)
         store.finish([request.revision])
     if found.access.unavailable and not session.settings.offline and not outcome.faults:
         detail = f"could not look for updates ({found.access.unavailable.detail})"
-        subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
         outcome.findings.append(subject.finding(".", Problem("no-update-check", detail), "note"))
     return _download(request, store, outcome, "verified"), outcome
 

@@ -52,6 +52,10 @@ class Store(ABC):
     @abstractmethod
     def incomplete_folder(self, entry: Entry) -> str: ...
 
+    def is_unchanged(self, entry: Entry, path: str, stat: disk.Stat) -> bool:
+        """Whether this very file was found to match the entry before."""
+        return self.stamps.digest_of(self.stamp_key(entry, path), stat) == str(entry.digest)
+
     def earlier_digests(self, entry: Entry) -> list[str]:
         """Digests that the Hub once had for this file, by other tools' notes."""
         return []
@@ -123,10 +127,9 @@ class Store(ABC):
         name = entry.path
         while name := name.rpartition("/")[0]:
             path = disk.under(self.folder, name)
-            if os.path.isdir(path):
-                break
+            # In this order, because another thread may be creating the folder at this moment.
             if os.path.lexists(path):
-                return self.set_aside(path, name)
+                return None if os.path.isdir(path) else self.set_aside(path, name)
         return None
 
     def free_space(self) -> int:
