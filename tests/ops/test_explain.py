@@ -109,6 +109,12 @@ def test_logs_as_people_have_them(folder):
     assert serious(api.explain(noise * 170_000 + log + noise * 170_000)) == [(SHARD, "mismatch")]
 
 
+def test_a_path_with_spaces_survives_any_place_in_an_endless_line(folder):
+    for length in range(890, 1010, 12):
+        log = f"{'x' * length} Model path: {folder} {TRACEBACK} {'y ' * 2000}".replace("\n", " ")
+        assert serious(api.explain(log)) == [], length
+
+
 def test_a_log_is_read_from_a_pipe(fetchsafe, folder):
     flip(folder / SHARD)
     result = fetchsafe("explain", stdin=f"Model path: {folder}\n{TRACEBACK}".encode())
@@ -200,10 +206,13 @@ def test_damage_to_a_readme_neither_hides_the_cause_nor_is_taken_for_it(hub, fil
 
 def test_a_healthy_model_does_not_vouch_for_one_that_is_not_here(folder, snapshot, tmp_path):
     (tmp_path / "unmounted").mkdir()
+    write_files(tmp_path / "begun", {"README.md": "# Llama"})
     lines = [
         "Model path: /absent/llama",
         "Model path: ./unmounted",
+        "Model path: ./begun",
         "Loading /absent/llama",
+        "model='/absent/llama', served_model_name=/absent/llama",
         r"--model_dir=D:\models\llama",
         "vllm serve other/model",
         "loading weights file /absent/llama/model.safetensors",
@@ -245,10 +254,25 @@ def test_a_missing_shard_is_found_by_its_folder(folder):
     assert serious(report) == [(SHARD, "missing")]
 
 
-def test_configs_without_weights_are_not_an_intact_model(repo):
+def test_configs_without_weights_are_not_an_intact_model(folder):
     api.get("org/model", "config.json")
     report = api.explain(f"vllm serve org/model\n{ERROR}")
     assert (report.exit_code, report.hint) == (3, "fetchsafe get org/model --weights auto")
+
+    both = f"Loading tokenizer from org/model\nModel path: {folder}\n"
+    assert api.explain(both + ERROR).exit_code == 0
+    assert api.explain(both + "LocalEntryNotFoundError").exit_code == 3
+
+
+def test_other_absent_things_do_not_cloud_the_verdict(folder):
+    log = f"""\
+Model path: {folder}
+checkpoint=N/A --output_dir /absent/out
+Loading /absent/settings.yaml
+    save_file(weights, '/absent/out/rank0.safetensors')
+FileNotFoundError: [Errno 2] No such file or directory: '/absent/prompts.jsonl'
+"""
+    assert serious(api.explain(log)) == []
 
 
 def test_what_a_program_wrote_and_could_not_read_is_checked(folder, tmp_path):

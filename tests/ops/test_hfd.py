@@ -2,8 +2,8 @@
 
 import pytest
 
-from mock_hub import TOKEN, faults
-from tests.support.builders import KIB, random_bytes, sharded_model
+from mock_hub import TOKEN, Virtual, faults
+from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes, sharded_model
 from tests.support.folders import assert_holds, read_files
 
 NAMES = ["a.json", "a.jsonl", "axjson", "vae/x.txt", "old_vae/x.txt", "m-Q4_K_M.txt", "m-q4_k_m-2.txt"]
@@ -83,6 +83,20 @@ def test_x_and_j_cap_the_connections(hub, cli, flags, most):
     hub.inject(faults.stall(after=KIB, seconds=0.03))
     assert cli("hfd", "org/model", *flags).code == 0
     assert hub.log.peak_transfers <= most
+
+
+def test_x_caps_the_connections_to_one_file(hub, cli):
+    hub.add_repo("org/model", {"big.dat": Virtual(96 * MIB)})
+    assert cli("hfd", "org/model", "-x", "1").code == 0
+    assert hub.log.peak_transfers == 1
+
+
+def test_the_flags_that_its_hints_name_are_accepted(hub, cli, tmp_path):
+    files = {"model.safetensors": safetensors_bytes()[:-1]}
+    hub.add_repo("org/model", files | {"pytorch_model.bin": random_bytes(4 * KIB)})
+    assert cli("hfd", "org/model", "--weights", "auto").code == 4
+    assert cli("hfd", "org/model", "--weights", "auto", "--allow-broken-upstream", "--no-space-check").code == 0
+    assert_holds(tmp_path / "model", files)
 
 
 def test_it_follows_hf_endpoint_and_needs_no_other_program(hub, make_hub, fetchsafe, tmp_path):

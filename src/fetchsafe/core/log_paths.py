@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from fetchsafe.core.model import RepoId
@@ -60,6 +61,7 @@ _CODE = re.compile(
     r"|[\\/]bin[\\/]python|^/(?:dev/null|proc|sys|usr/lib|usr/bin)\b"
 )
 _FAILURE = re.compile(r"Error\b|Exception\b|ERROR|error[: ]|[Ff]ailed|Unable to|失败|错误")
+_NO_MODEL = re.compile(r"^n/a$|\.(?:ya?ml|toml|jsonl?|txt|log|csv|parquet|png|jpe?g|wav|mp[34]|lock|sock)$", re.I)
 _JOINED_ON = re.compile(r"(?:\}|\+ ?[\"'])$")
 _RAISED = re.compile(r"\w(?:Error|Exception): ")
 _ID_NOT_FOUND = re.compile(r"(?<!\S)([\w.-]{1,96}/[\w.-]{1,96}) (?:is not a local folder|does not appear to have)")
@@ -117,14 +119,26 @@ def find_outputs(lines: list[str]) -> list[str]:
     return list(dict.fromkeys(found))[:_MOST_PATHS]
 
 
+def is_output_file(text: str, outputs: list[str]) -> bool:
+    folder = text.replace("\\", "/").rpartition("/")[0]
+    return _is_model_file(text) and any(out == text or out.replace("\\", "/").rstrip("/") == folder for out in outputs)
+
+
 def find_mentions(lines: list[str]) -> list[Spellings]:
     """What the log plainly calls a model or one of its files, outside a cache. The rest are mere candidates."""
     found: dict[Spellings, None] = {}
     for line in lines:
         for spellings in _mentions(_take_outputs(_prose(_unescape(line)))[0]):
-            if spellings and not _CODE.search(spellings[-1]) and not _CACHED.search(spellings[0]):
+            if spellings and not _CACHED.search(spellings[0]) and not _is_something_else(spellings[-1]):
                 found[tuple(spellings)] = None
-    return list(found)[:_MOST_PATHS]
+    kept = list(found)[:_MOST_PATHS]
+    # An endless line is read in pieces, and one of those may begin or end at a space in a path.
+    wholes = [f" {spellings[0]} " for spellings in kept]
+    return [one for one, own in zip(kept, wholes, strict=True) if not any(map(partial(_is_piece, own), wholes))]
+
+
+def _is_piece(text: str, whole: str) -> bool:
+    return text != whole and (whole.startswith(text) or whole.endswith(text))
 
 
 def _mentions(line: str) -> Iterator[list[str]]:
@@ -148,6 +162,10 @@ def _mentions(line: str) -> Iterator[list[str]]:
     yield from ([name] for name in _ID_NOT_FOUND.findall(line))
 
 
+def _is_something_else(text: str) -> bool:
+    return not _is_model_file(text) and bool(_CODE.search(text) or _NO_MODEL.search(text))
+
+
 def _has_folder(text: str) -> bool:
     return re.search(r"[\w.:~][\\/]\w", text) is not None and any(map(str.isalpha, text))
 
@@ -161,7 +179,7 @@ def _take_outputs(line: str) -> tuple[str, list[str]]:
     outputs: list[str] = []
     for label in reversed(list(islice(_OUTPUT_LABEL.finditer(line), _MOST_PER_LINE))):
         if cuts := [cut for cut in _cuts(line, label.end()) if "=" not in cut and ", " not in cut]:
-            outputs += cuts
+            outputs += [] if "served" in label[0].lower() else cuts  # a name for clients, and often the model's path
             line = f"{line[: label.start()]}|{line[label.end() + len(cuts[0]) :]}"
     return line, outputs
 

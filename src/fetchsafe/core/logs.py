@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fetchsafe.core.loader_errors import KnownError, find_known_errors, squeezed
-from fetchsafe.core.log_paths import TELLING_WORDS, CachedPath, Spellings, find_mentions, find_outputs, find_places
+from fetchsafe.core.log_paths import (
+    TELLING_WORDS,
+    CachedPath,
+    Spellings,
+    find_mentions,
+    find_outputs,
+    find_places,
+    is_output_file,
+)
 from fetchsafe.core.log_text import excerpt, line_around, positions_from_end, readings
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import MIB
@@ -41,7 +49,6 @@ class Clues:
     repo_ids: list[str]
     mentions: list[Spellings]
     """Those of the paths and ids that surely are a model. While one is unchecked, so is the download."""
-    outputs: list[str]
     shards_loaded: tuple[int, int] | None
     """How many shards had loaded, and of how many."""
     errors: list[KnownError]
@@ -61,17 +68,34 @@ def read_log(data: bytes) -> Clues:
     excerpts = [excerpt(text, TELLING_WORDS) for text in reversed(texts)]
     lines = [line for each in excerpts for line in each]
     paths, cached, repo_ids = find_places(lines)
+    mentions, outputs = _mentions(excerpts), find_outputs(lines)
+    errors = find_known_errors(squeezed(texts[0]))
+    # What a program failed to write is no download, but what it wrote and then failed to read may be the cause.
+    if any(error.blames_files for error in errors):
+        paths += outputs
+    else:
+        paths = [text for text in paths if not is_output_file(text, outputs)]
+        mentions = [spellings for spellings in mentions if not is_output_file(spellings[0], outputs)]
     return Clues(
         paths=paths,
         cached=cached,
         repo_ids=repo_ids,
-        mentions=find_mentions(excerpts[0]),
-        outputs=find_outputs(lines),
+        mentions=mentions,
         shards_loaded=_shards_loaded(unwrapped),
-        errors=find_known_errors(squeezed(texts[0])),
+        errors=errors,
         last_exception=_last_exception(unwrapped),
         missing_record=_missing_record(unwrapped),
     )
+
+
+def _mentions(excerpts: list[list[str]]) -> list[Spellings]:
+    """Where wrapped lines were joined, the path may have ended with its line after all."""
+    joined, *others = map(find_mentions, excerpts)
+    rivals = [spellings[0] for mentions in others for spellings in mentions]
+    return [
+        tuple(dict.fromkeys([*own, *(text for text in rivals if own[0].startswith(text) or own[0].endswith(text))]))
+        for own in joined
+    ]
 
 
 def _latest_first(text: str, *words: str) -> Iterator[tuple[int, int, int]]:

@@ -23,6 +23,7 @@ from fetchsafe.ops.verdicts import Judged, Tally, judge, require_something
 
 _MOST_MODELS = 12
 _MOST_NAMED = 3
+_NOT_FOUND_ERRORS = ("file-not-found", "not-in-cache")
 _PATH_HINT = "name the model's folder, file or cached repo id: fetchsafe explain LOG --path MODEL"
 
 
@@ -46,7 +47,7 @@ def explain_log(targets: Targets, log: bytes, path: str | None, flags: list[str]
         if gaps:
             report.hint = _PATH_HINT if report.exit_code in (0, 3) else report.hint
             report.findings += gaps
-        elif report.ok and (bare := _without_weights(places)):
+        elif report.ok and (bare := _without_weights(places, clues)):
             detail = f"none of the weights of {bare.repo} is here"
             report.findings.append(Finding(".", "no-weights", "unchecked", detail, folder=bare.path))
             into = [] if bare.cache_dir else ["--local-dir", bare.path]
@@ -151,12 +152,13 @@ def _gaps(skipped: list[str], absent: list[str], places: list[Place]) -> list[Fi
     return [Finding(".", "nothing-there", "unchecked", detail) for detail in details]
 
 
-def _without_weights(places: list[Place]) -> Place | None:
-    """A download that stopped after the configs is faithful, and of no use."""
-    subjects = [(place, subject) for place in places for subject in place.subjects]
-    if any(subject.only or "weights" in map(role_of, subject.files) for _, subject in subjects):
+def _without_weights(places: list[Place], clues: Clues) -> Place | None:
+    """A download that stopped after the configs is faithful, and of no use, unless it only lends its tokenizer."""
+    bare = [p for p in places if not any(s.only or "weights" in map(role_of, s.files) for s in p.subjects)]
+    if len(bare) < len(places) and not any(error.name in _NOT_FOUND_ERRORS for error in clues.errors):
         return None
-    return next((place for place, s in subjects if s.manifest and "weights" in map(role_of, s.manifest.entries)), None)
+    listings = ((place, s.manifest.entries) for place in bare for s in place.subjects if s.manifest)
+    return next((place for place, entries in listings if "weights" in map(role_of, entries)), None)
 
 
 def _listed(names: list[str]) -> str:

@@ -50,7 +50,7 @@ def absent_models(clues: Clues, cache_dir: str, checked: list[Place]) -> list[st
     for spellings in clues.mentions:
         endings = tuple("/" + text.replace("\\", "/") for text in spellings)
         paths = filter(None, map(_local, spellings))
-        is_here = any(text.lower() in repos for text in spellings) or not all(map(_is_empty_folder, paths))
+        is_here = any(text.lower() in repos for text in spellings) or not all(map(_is_bare_folder, paths))
         if not is_here and not any(name.endswith(endings) for name in names):
             absent.append(spellings[0] if role_of(spellings[0]) != "other" else spellings[-1])
     return list(dict.fromkeys(absent))
@@ -60,8 +60,7 @@ def _candidates(clues: Clues, cache_dir: str) -> Iterator[str]:
     in_cache = cached_repos(cache_dir) if clues.cached or clues.repo_ids else []
     yield from filter(None, (_snapshot(cached, cache_dir, in_cache) for cached in clues.cached))
     mentioned = [text for spellings in clues.mentions for text in spellings]
-    # What a program failed to write is no download, but what it wrote and then failed to read may be the cause.
-    for text in dict.fromkeys([*clues.paths, *mentioned, *(clues.outputs if clues.blames_files else [])]):
+    for text in dict.fromkeys([*clues.paths, *mentioned]):
         if not any(cached.repo.cache_folder in text for cached in clues.cached):
             yield from _model_at(text, is_surely_one=text in mentioned)
     # A log that gives the commit has said which of the repo's revisions it means.
@@ -115,9 +114,10 @@ def _model_at(text: str, *, is_surely_one: bool) -> Iterator[str]:
         yield path
 
 
-def _is_empty_folder(path: str) -> bool:
-    """Such as a volume that is not mounted."""
-    return os.path.isdir(path) and not disk.readable_names_in(path)
+def _is_bare_folder(path: str) -> bool:
+    """Such as a volume that is not mounted, or a download that got no further than the README."""
+    names = disk.readable_names_in(path)
+    return os.path.isdir(path) and all(name.startswith((".", "README", "LICENSE")) for name in names)
 
 
 def _holds_weights(name: str) -> bool:
