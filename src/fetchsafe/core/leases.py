@@ -28,10 +28,13 @@ class Source:
     """The pause that all connections share after a rate limit."""
     dead: Fault | None = None
     benched_until: float = 0.0
-    benched_for: str = ""
+    complaint: str = ""
+    """Why it was first benched; until then, its latest failure."""
     benchings: int = 0
     strikes: int = 0
     files_lost: int = 0
+    silent_for: float = 0.0
+    """Seconds spent waiting for it in vain since its last byte."""
     latency: float = 0.0
     rate: float = 0.0
     """Bytes a second on one connection, lately."""
@@ -69,6 +72,8 @@ class Lease:
     position: int
     end: int
     issued_at: float
+    is_stream: bool = False
+    """Its body starts at the start of the file, and runs to the end."""
     answered_at: float | None = None
     received: int = 0
     stored: int = 0

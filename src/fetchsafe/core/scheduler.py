@@ -6,7 +6,8 @@ on disk with `stored`, and ends with `release`, which frees whatever it did not 
 than the bytes that had not arrived.
 
 A route (a job and a source) gets a single lease until it has answered, and again while it is failing. That first
-request resolves the URL for the others and shows whether the source honours Range.
+request resolves the URL for the others and shows whether the source honours Range. One that keeps mishandling Range is
+read as a stream, past what is held; since that is dear, Range gets another chance whenever the stream breaks.
 
 A lease that stored a byte forgives its route's failures; one that stored none spends the route's budget. Bytes are
 finite and so are budgets, so every job ends: complete, or failed once all its routes are dead.
@@ -32,13 +33,16 @@ _LAGGARD_FACTOR = 6
 _STRIKES = 3
 _LACKS_THE_REPO = ("no-repo", "no-revision", "gated", "certificate")
 _BENCH_SECONDS = 30.0
-_RANGE_FAULTS = 2
+_RANGE_FAULTS = 3
 # A source that loses this many files in a row is down: the rest of a large repo need not each find that out.
 _FILES_LOST = 100
+# Silence is slow to detect, so it has a limit of its own, as a multiple of the patience for one file.
+_SILENT_PATIENCES = 4
 
 
 class Scheduler:
-    def __init__(self, sources: int, jitter: Random, largest_lease: int = LARGEST_LEASE) -> None:
+    def __init__(self, sources: int, jitter: Random, largest_lease: int = LARGEST_LEASE, per_file: int = 0) -> None:
+        """`per_file` caps the leases of one job; 0 is no cap."""
         self.sources = [Source() for _ in range(sources)]
         self.jobs: dict[Job, None] = {}
         self.leases: dict[Lease, None] = {}
@@ -48,6 +52,7 @@ class Scheduler:
         """Bytes of the files that are not jobs yet."""
         self._jitter = jitter
         self._largest_lease = largest_lease
+        self._per_file = per_file
         self._recent_rates: deque[float] = deque(maxlen=9)
         self._productive_seconds = 0.0
 
@@ -93,21 +98,27 @@ class Scheduler:
     def awaited_bytes(self, now: float) -> int:
         """Free bytes that will be lent as soon as a first answer, expected any moment, arrives."""
         probes = (lease for lease in self.leases if lease.answered_at is None and now - lease.issued_at < 1)
-        return sum(lease.job.free.total for lease in probes if lease.route.mode == "untried")
+        return sum(self.lendable(lease.job.free.total) for lease in probes if lease.route.mode == "untried")
+
+    def lendable(self, free: int) -> int:
+        """How many of one file's free bytes can go to connections other than its first."""
+        return min(free, (self._per_file - 1) * FIRST_LEASE // 2) if self._per_file else free
 
     def answered(self, lease: Lease, now: float, *, ignores_range: bool) -> None:
         lease.answered_at = now
         source = self.sources[lease.source]
         took = min(now - lease.issued_at, 5.0)
         source.latency = took if not source.latency else min(took, 0.9 * source.latency + 0.1 * took)
+        route = lease.route
         if ignores_range:
-            lease.route.mode = "stream"
-        elif lease.route.mode == "untried":
-            lease.route.mode = "ranges"
+            lease.is_stream, route.mode = True, "stream"
+            route.range_faults = max(route.range_faults, _RANGE_FAULTS - 1)
+        elif route.mode == "untried":
+            route.mode = "ranges"
 
     def widen(self, lease: Lease) -> None:
         """The body runs past the lease anyway: take the free bytes that follow it."""
-        limit = lease.job.size if lease.route.mode == "stream" else lease.position + self._largest_lease
+        limit = lease.job.size if lease.is_stream else lease.position + self._largest_lease
         for start, end in lease.job.free.within(lease.end, limit):
             if start == lease.end:
                 lease.job.free.remove(start, end)
@@ -116,7 +127,7 @@ class Scheduler:
 
     def leap(self, lease: Lease) -> bool:
         """Move a stream that has read its lease on to the next free bytes that it will pass."""
-        if lease.route.mode == "stream":
+        if lease.is_stream:
             for start, end in lease.job.free.within(lease.end, lease.job.size):
                 lease.job.free.remove(start, end)
                 lease.position, lease.end = start, end
@@ -135,7 +146,7 @@ class Scheduler:
         lease.job.held.add(*span)
         lease.stored += span[1] - span[0]
         source = self.sources[lease.source]
-        source.files_lost = 0
+        source.files_lost, source.silent_for = 0, 0.0
         source.backoff.forgive()
         lease.route.backoff.forgive()
 
@@ -148,6 +159,8 @@ class Scheduler:
         if lease.stored:
             self._productive_seconds += min(took, 60) / (len(self.leases) + 1)
             lease.route.silences = 0
+            if not lease.is_stream and lease.position > lease.stored:
+                lease.route.range_faults = 0
         if lease.received and (fault is None or lease.revoked):
             # A small body's time is all latency, and says little about the link.
             rate = lease.received / max(took, 0.001 if lease.received >= SMALLEST_LEASE else 0.25)
@@ -161,12 +174,15 @@ class Scheduler:
         for affected in list(self.jobs) if source.dead else [job]:
             self._settle(affected)
 
-    def review(self, now: float) -> None:
-        """Measure the leases, and revoke those that trickle while others are fast."""
+    def review(self, now: float, *, held_back: bool = False) -> None:
+        """Measure the leases, and revoke those that trickle while others are fast.
+
+        `held_back`: the user's rate limit is what they wait for, so no other connection would do better.
+        """
         for lease in self.leases:
             lease.measure(now, youngest=min(max(0.5, 10 * self.sources[lease.source].latency), 5.0))
         rates = sorted(lease.rate for lease in self.leases if lease.rate is not None)
-        if not rates:
+        if held_back or not rates:
             return
         # If the link is the limit, each connection can expect only its share of what one had before.
         share_of_past = median_high(self._recent_rates or [0.0]) / len(self.leases)
@@ -175,7 +191,7 @@ class Scheduler:
             if lease.rate is None or lease.rate * _LAGGARD_FACTOR >= expected:
                 continue
             # A new stream would have to read its way back to here.
-            repeated = lease.position if lease.route.mode == "stream" and len(self.sources) == 1 else 0
+            repeated = lease.position if lease.is_stream and len(self.sources) == 1 else 0
             if self._seconds_left(lease) > 1 + 2 * repeated / expected:
                 lease.revoked = True
 
@@ -187,17 +203,22 @@ class Scheduler:
             return [job.only]
         return [index for index in range(len(self.sources)) if self.is_alive(job, index)]
 
+    def has_rival(self, lease: Lease, now: float) -> bool:
+        """Whether another source in good standing could serve these bytes."""
+        others = (index for index in self.viable(lease.job) if index != lease.source)
+        return any(self.sources[index].benched_until <= now for index in others)
+
     def distrust(self, source: int) -> None:
         self.sources[source].benched_until = float("inf")
 
     def _issue(self, job: Job, source: int, start: int, end: int, now: float) -> Lease:
-        lease = Lease(job, source, start, end, now)
+        lease = Lease(job, source, start, end, now, is_stream=job.routes[source].mode == "stream")
         job.leases.append(lease)
         self.leases[lease] = None
         return lease
 
     def _choose_source(self, job: Job, now: float) -> int | None:
-        if job.in_one_piece and job.leases:
+        if (job.in_one_piece and job.leases) or 0 < self._per_file <= len(job.leases):
             return None
         viable = self.viable(job)
         preferred = [index for index in viable if self.sources[index].benched_until <= now] or viable
@@ -241,16 +262,24 @@ class Scheduler:
         took = min(now - lease.issued_at, PATIENCE)
         if fault.kind in ("stalled", "slow") or not lease.stored:
             self._strike(source, now, fault)
+        # Requests that were already on their way belong to the failure that was counted.
+        is_news = lease.issued_at >= route.backoff.counted_at
         if fault.kind == "stalled" and not lease.stored:
-            route.silences += 1
-        if fault.kind == "bad-range" and route.mode != "stream":
+            route.silences += is_news
+            source.silent_for += took / (1 + sum(other.source == lease.source for other in self.leases))
+            if source.silent_for > _SILENT_PATIENCES * patience:
+                source.dead = fault
+        if lease.is_stream:
+            route.mode = "untried"
+        elif fault.kind == "bad-range" and is_news:
             route.range_faults += 1
             if route.range_faults >= _RANGE_FAULTS:
                 route.mode = "stream"
-            return
         if fault.slows_everyone:
+            if not lease.job.held:
+                # To the back of the line, in case this file alone is being turned away.
+                self.jobs[lease.job] = self.jobs.pop(lease.job)
             if not fault.final:
-                # Requests that were already on their way belong to the failure that was counted.
                 if lease.issued_at >= source.backoff.counted_at:
                     source.backoff.fail(now, took, fault.wait, self._jitter)
                 source.backoff.not_before = max(source.backoff.not_before, now + (fault.wait or 0))
@@ -259,9 +288,10 @@ class Scheduler:
             return
         if lease.stored and not fault.final:
             return
-        if lease.issued_at >= route.backoff.counted_at:
+        if is_news:
             route.backoff.fail(now, took, None, self._jitter)
-        if (fault.final or route.backoff.exhausted(patience)) and not route.dead:
+        stream_is_next = route.mode == "stream" and not lease.is_stream
+        if (fault.final or (route.backoff.exhausted(patience) and not stream_is_next)) and not route.dead:
             route.dead = fault
             source.files_lost += 1
             if source.files_lost >= _FILES_LOST:
@@ -269,11 +299,12 @@ class Scheduler:
 
     def _strike(self, source: Source, now: float, fault: Fault) -> None:
         source.strikes += _STRIKES if fault.kind in _LACKS_THE_REPO else 1
+        if not source.benchings:
+            source.complaint = fault.detail
         rivals = [other for other in self.sources if other is not source and not other.dead]
         if source.strikes >= _STRIKES and source.benched_until <= now and any(r.benched_until <= now for r in rivals):
             source.benched_until = now + _BENCH_SECONDS * 2 ** min(source.benchings, 6)
             source.benchings += 1
-            source.benched_for = source.benched_for or fault.detail
 
     def _settle(self, job: Job) -> None:
         """A job that no connection holds leaves the schedule when it is complete or has nowhere left to turn."""

@@ -88,7 +88,9 @@ def describe(store: Store, manifest: Manifest, plan: Plan, *, done: bool) -> Out
             for entry in need.entries:
                 problem = plan.problems.get(entry.path)
                 state: FileState = "fetched" if task.fetched or not entry.size else "copied"
-                if not need.met:
+                if need.shared:
+                    state = "shared"
+                elif not need.met:
                     state = "failed" if done else "to-fetch"
                 outcome.files.append(_result(entry, "repaired" if problem and need.met else state, fetched, to_fetch))
                 fetched = to_fetch = 0  # identical files are fetched once

@@ -62,14 +62,14 @@ def _from_hub(session: Session, repo: RepoId, revision: str, state: str | None, 
     if record and record.endpoint == hub.site.base and record.manifest.whole:
         return Found(Manifest(repo, pin.commit, record.manifest.entries), access, hub.site.base, record=record)
     try:
-        listing = hub.listing(repo, pin)
+        listing = hub.listing(repo, pin, patience=PATIENCE)
     except Fault as fault:
         if fault.error is not NotFoundError or is_hash(revision):
             raise
         # The commit has just been rewritten, or this endpoint knows branches only.
-        pin = hub.pin(repo, revision)
-        listing = hub.listing(repo, pin, ref=revision)
-        if hub.pin(repo, revision).commit != pin.commit:
+        pin = hub.pin(repo, revision, PATIENCE)
+        listing = hub.listing(repo, pin, revision, PATIENCE)
+        if hub.pin(repo, revision, PATIENCE).commit != pin.commit:
             raise
         access = Access(pin.commit, pin.restricted)
     return Found(listing.manifest, access, hub.site.base, listing.masked, record)

@@ -19,6 +19,7 @@ from fetchsafe.sources.site import Site, skim
 _PLAIN = {"Accept-Encoding": "identity"}
 _URL_REFUSED = (400, 401, 403, 404, 410)
 _LARGEST_WITHOUT_XET = 50 * 10**9
+_FAILURES_OF_ONE_URL = 2
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Address:
     """Where one source last sent us for one file."""
 
     url: httpx.URL | None = None
+    failures: int = 0
     renewal: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -42,16 +44,24 @@ class FileSource:
             span = None
         ranged = _PLAIN | {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else _PLAIN
         while True:
-            if known := address.url:
-                response = self.site.get(known, watch, ranged)
-                if response.status_code not in _URL_REFUSED:
-                    return self._reply(response, entry, span)
+            known = address.url
+            # A URL that keeps failing may name a server that is gone.
+            if known and address.failures < _FAILURES_OF_ONE_URL:
+                try:
+                    response = self.site.get(known, watch, ranged)
+                    if response.status_code not in _URL_REFUSED:
+                        reply = self._reply(response, entry, span)
+                        address.failures = 0
+                        return reply
+                except Fault as fault:
+                    address.failures += not (fault.slows_everyone or fault.kind == "bad-range")
+                    raise
                 skim(response)
             # When a URL expires, every connection finds out at once; one of them resolves for all.
             with address.renewal:
                 if address.url is not known:
                     continue
-                address.url = None
+                address.url, address.failures = None, 0
                 if self._style != "signs-ranges":
                     return self._resolve(entry, address, span, ranged, watch)
             return self._resolve(entry, address, span, ranged, watch)
@@ -77,12 +87,13 @@ class FileSource:
         if elsewhere and response.status_code in _URL_REFUSED and "x-error-code" not in response.headers:
             skim(response)
             raise _refused_by_cdn(response, entry)
-        if response.is_success:
-            if entry.digest.is_lfs and self._style != "signs-ranges":
-                self._style = "redirects" if elsewhere else "direct"
-            if not (elsewhere and with_range and span):
-                address.url = response.url
-        return self._reply(response, entry, span if with_range or elsewhere else None)
+        # Only an answer that holds the file teaches anything: a redirect may have led to a login page.
+        reply = self._reply(response, entry, span if with_range or elsewhere else None)
+        if entry.digest.is_lfs and self._style != "signs-ranges":
+            self._style = "redirects" if elsewhere else "direct"
+        if not (elsewhere and with_range and span):
+            address.url = response.url
+        return reply
 
     def _reply(self, response: httpx.Response, entry: Entry, asked: Span | None) -> Reply:
         if response.status_code == 416:

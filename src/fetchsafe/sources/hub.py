@@ -23,6 +23,7 @@ from fetchsafe.sources.site import Site
 LARGEST_PAGE = 64 * MIB
 LARGEST_FILE = 2**50
 _FIRST_SILENCE = 10.0
+_CHECK_ENDPOINT = "check --endpoint and any proxy"
 _UNREACHABLE_HINT = "check the network, or list from a mirror with --endpoint URL (its digests are then taken on trust)"
 
 
@@ -128,11 +129,13 @@ class Hub:
         body = bytearray()
         try:
             if url.scheme == "https" and response.url.scheme != "https":
-                raise Fault("server", "the listing was redirected to plain HTTP, where it could be forged", final=True)
+                detail = "the listing was redirected to plain HTTP, where it could be forged"
+                raise Fault("server", detail, hint=_CHECK_ENDPOINT, final=True)
             for chunk in response.iter_bytes():
                 body += chunk
                 if len(body) > LARGEST_PAGE:
-                    raise Fault("listing", "a page of the listing is over 64 MiB", final=True, error=ListingError)
+                    detail = "a page of the listing is over 64 MiB"
+                    raise Fault("listing", detail, hint=_CHECK_ENDPOINT, final=True, error=ListingError)
             value = json.loads(body)
         except (httpx.DecodingError, ValueError, RecursionError):
             value = None

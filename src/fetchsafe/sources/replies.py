@@ -44,7 +44,8 @@ def read_reply(response: httpx.Response, entry: Entry, asked: Span | None, redac
     length = body.length
     # An object store may label a .gz file itself as gzip-encoded.
     stored_gzip = entry.path.endswith(("gz", ".svgz")) and (length == entry.size or response.status_code == 206)
-    if "gzip" in response.headers.get("content-encoding", "").lower() and not stored_gzip:
+    is_packed = "gzip" in response.headers.get("content-encoding", "").lower() and not stored_gzip
+    if is_packed:
         read_into, length = _gunzipped(read_into, host), None
     first, last = asked or (0, entry.size)
     stated = _CONTENT_RANGE.match(response.headers.get("content-range", ""))
@@ -57,8 +58,8 @@ def read_reply(response: httpx.Response, entry: Entry, asked: Span | None, redac
     else:
         start, end, size = 0, entry.size, entry.size if length is None else length
 
-    if size != entry.size and stated and length is None:
-        raise Fault("bad-range", f"{host} sent a range of a compressed or different file")
+    if size != entry.size and stated and is_packed:
+        raise Fault("bad-range", f"{host} sent a range of the compressed file")
     if size != entry.size or (length is None and not stated and start == 0):
         head, read_into = _peek(read_into)
         stand_in = identify(head, length)

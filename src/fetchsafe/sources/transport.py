@@ -161,6 +161,9 @@ class Transport(httpx.BaseTransport):
             fault = _as_fault(error, f"{host} (through the proxy at {proxy.host})" if proxy else host, watch)
             fault.hint = fault.hint or (PROXY_HINT if proxy else "")
             raise fault from None
+        if proxy and proxy.userinfo and _is_the_proxys_own_401(head):
+            pipe.close()
+            raise Fault("proxy", f"the proxy at {proxy.host} rejected its password", hint=PROXY_HINT, final=True)
         body = Body(pipe, parser, head, host, watch, lambda: self._idle[origin].append(pipe))
         return httpx.Response(head.status_code, headers=head.headers, stream=body, extensions={"body": body})
 
@@ -201,6 +204,12 @@ class Transport(httpx.BaseTransport):
 
 def _proxy_headers(proxy: httpx.URL) -> list[tuple[bytes, bytes]]:
     return [(b"Proxy-Authorization", basic_credentials(proxy))] if proxy.userinfo else []
+
+
+def _is_the_proxys_own_401(head: h11.Response) -> bool:
+    """Some proxies say 401 where 407 is meant. What they pass on from the Hub has Via, and is no web page."""
+    headers = dict(head.headers)
+    return head.status_code == 401 and b"via" not in headers and b"html" in headers.get(b"content-type", b"")
 
 
 def _tunnel(pipe: Pipe, proxy: httpx.URL, origin: Origin, watch: Watch) -> None:

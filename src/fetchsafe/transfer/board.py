@@ -24,7 +24,7 @@ class Board:
         rate = settings.limit_rate
         # A server sends a whole lease as fast as it can, so under a rate limit leases are small and few.
         largest = min(max(rate // 4, 64 * KIB), LARGEST_LEASE) if rate else LARGEST_LEASE
-        self.scheduler = Scheduler(sources, Random(), largest)
+        self.scheduler = Scheduler(sources, Random(), largest, settings.connections_per_file)
         self.concurrency = Concurrency(settings.connections, 2) if rate else Concurrency(settings.connections)
         self.queued = deque(tasks)
         self.scheduler.backlog = sum(task.to_fetch for task in tasks)

@@ -4,6 +4,7 @@ import time
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.leases import Lease
+from fetchsafe.core.scheduler import SMALLEST_LEASE
 from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.files import FileSource
@@ -59,16 +60,14 @@ class Connection:
             if lease.revoked:
                 raise Fault("slow", "one connection was far slower than the rest, and is replaced")
 
-        silence = min(SILENCE, self._read_timeout) * 2 ** min(lease.route.silences, 5)
-        if not source.site.has_answered:
-            silence = min(silence, 1.5 * SILENCE)
-        # A cold proxy may fetch the whole file before it answers, so the last try waits as long as the user allows.
-        last_try = lease.route.silences >= 3 and source.site.has_answered
-        watch = Watch(check, max(silence, self._read_timeout) if last_try else silence)
-        span = None if lease.route.mode == "stream" else (lease.position, lease.end)
+        first_byte, silence = self._silences(lease)
+        watch = Watch(check, first_byte)
+        span = None if lease.is_stream else (lease.position, lease.end)
         reply = source.open(flight.task.entry, flight.addresses[lease.source], span, watch)
-        watch.silence = min(silence, 4 * SILENCE)
+        watch.silence = silence
         try:
+            if span and span[0] - reply.start > SMALLEST_LEASE:
+                raise Fault("bad-range", f"asked for bytes from offset {span[0]:,}, and got them from {reply.start:,}")
             with board.lock:
                 board.scheduler.answered(lease, time.monotonic(), ignores_range=reply.ignores_range)
                 if reply.runs_on:
@@ -78,6 +77,19 @@ class Connection:
             self._read(lease, flight, reply, watch)
         finally:
             reply.close()
+
+    def _silences(self, lease: Lease) -> tuple[float, float]:
+        """How many seconds of silence to bear before the answer, and within its body."""
+        scheduler, route = self._board.scheduler, lease.route
+        brief = min(SILENCE, self._read_timeout)
+        with self._board.lock:
+            has_rival = scheduler.has_rival(lease, time.monotonic())
+        if has_rival or not self._sources[lease.source].site.has_answered:
+            return brief, brief
+        silence = brief * 2 ** min(route.silences, 2)
+        # A cold proxy may fetch the whole file before it answers, so one try waits as long as the user allows.
+        may_be_cold = route.silences == 3 and route.mode == "untried" and not scheduler.sources[lease.source].files_lost
+        return max(silence, self._read_timeout) if may_be_cold else silence, silence
 
     def _read(self, lease: Lease, flight: Flight, reply: Reply, watch: Watch) -> None:
         board, scheduler = self._board, self._board.scheduler

@@ -63,7 +63,7 @@ class Engine:
         for source in board.scheduler.sources:
             source.dead = unavailable
         self._intake = Intake(store, len(sources), monitor, board.check)
-        self._sealer = Sealer(board, store)
+        self._sealer = Sealer(board, store, [source.site.base for source in sources])
         self._pacer = Pacer(settings.limit_rate) if settings.limit_rate else None
         self._threads: list[Background[None]] = []
         self._connections = 0
@@ -92,7 +92,7 @@ class Engine:
             Background(self._wind_down).wait(_WIND_DOWN)
         if board.error:
             raise board.error
-        self._report_sources()
+        self._report_sources(at_end=True)
         self._monitor.emit(self._progress())
 
     def _start(self, work: Callable[[], None]) -> None:
@@ -122,7 +122,7 @@ class Engine:
     def _conduct(self) -> None:
         board, scheduler, now = self._board, self._board.scheduler, time.monotonic()
         with board.lock:
-            scheduler.review(now)
+            scheduler.review(now, held_back=self._is_held_back())
             latency = max(source.latency for source in scheduler.sources)
             work = board.received + board.requests * _REQUEST_WORTH
             board.concurrency.observe(now, work, len(scheduler.leases) + self._beginning, latency)
@@ -137,6 +137,9 @@ class Engine:
             self._monitor.say_once("wait", f"waiting for {awaited[3]}, which is fetching {awaited[2].entry.path}")
         self._report_sources()
         self._monitor.emit(progress)
+
+    def _is_held_back(self) -> bool:
+        return self._pacer is not None and self._pacer.is_holding_back
 
     def _work(self) -> None:
         connection = Connection(self._board, self._sources, self._settings, self._pacer)
@@ -155,7 +158,7 @@ class Engine:
                 now, limit = time.monotonic(), board.concurrency.limit
                 if len(scheduler.leases) + self._beginning < limit:
                     work = scheduler.lease(now, limit) or self._next_task(now)
-                    if work := work or (None if board.queued else scheduler.share(now)):
+                    if work := work or (None if board.queued or self._is_held_back() else scheduler.share(now)):
                         return work
                 board.lock.wait()
 
@@ -177,10 +180,9 @@ class Engine:
         self._beginning_bytes += self._quick_share(task)
         return task
 
-    @staticmethod
-    def _quick_share(task: Task) -> int:
+    def _quick_share(self, task: Task) -> int:
         """What a task will offer the connections at once. One that copies seeds first offers nothing yet."""
-        return 0 if task.seeds else max(task.to_fetch - FIRST_LEASE, 0)
+        return 0 if task.seeds else self._board.scheduler.lendable(max(task.to_fetch - FIRST_LEASE, 0))
 
     def _begin(self, task: Task) -> None:
         board, scheduler = self._board, self._board.scheduler
@@ -210,10 +212,12 @@ class Engine:
         done = self._total - missing
         return Progress("downloading", done, self._total, files_done, self._task_count, board.received, active)
 
-    def _report_sources(self) -> None:
+    def _report_sources(self, *, at_end: bool = False) -> None:
         for index, state in enumerate(self._board.scheduler.sources if len(self._sources) > 1 else []):
             name = self._sources[index].site.base
             if index in self.liars:
                 self._monitor.say_once("warning", f"{name} sent wrong bytes for {self.liars[index]}, and is dropped")
-            elif state.benched_for:
-                self._monitor.say_once("warning", f"{name} is set aside: {state.benched_for}")
+            elif state.benchings:
+                self._monitor.say_once("warning", f"{name} is set aside: {state.complaint}")
+            elif at_end and state.strikes:
+                self._monitor.say_once("warning", f"{name} did not deliver: {state.complaint}")

@@ -42,14 +42,14 @@ class Intake:
             holding.callback(self.claims.release, key)
             if unlock := hf_lock.try_lock(self._store.hf_lock_path(task.entry)):
                 holding.callback(unlock)
-            elif key not in self.claims.taken_over and self._is_hf_working(task):
-                raise Busy("hf, or another program that holds the file's lock")
 
             for need in task.needs:
                 if not need.met and self._has_appeared(need):
                     task.seeds.insert(0, Seed(need.home, RangeSet([(0, task.entry.size)])))
             if all(need.met for need in task.needs):
                 return None
+            if not unlock and key not in self.claims.taken_over and self._is_hf_working(task):
+                raise Busy("hf, or another program that holds the file's lock")
 
             partial = Partial(self._store.partials, key, task.entry.size, self.claims.owner)
             try:
@@ -97,7 +97,7 @@ class Intake:
             store.stamps.add_block_sums(entry.digest, found.block_sums)
         for named in need.entries:
             store.link(named, in_place=False)
-        need.met = True
+        need.met = need.shared = True
         return True
 
     def _is_hf_working(self, task: Task) -> bool:

@@ -16,6 +16,10 @@ class Pacer:
         self._paid_until: float | None = None
         self._lock = threading.Lock()
 
+    @property
+    def is_holding_back(self) -> bool:
+        return self._paid_until is not None and self._paid_until > time.monotonic() - _CREDIT
+
     def pay(self, count: int, check: Callable[[], None]) -> None:
         with self._lock:
             now = time.monotonic()

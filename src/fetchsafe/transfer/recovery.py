@@ -1,7 +1,7 @@
 """After a digest mismatch: which bytes to fetch again, and from whom.
 
-The cheap explanations come first: bytes that changed on disk, holes, then bytes that this run did not fetch. Only
-then is a source blamed, by fetching the whole file from one source at a time.
+The cheap explanations come first: bytes that changed on disk, then holes. A file that was continued is then doubted in
+two parts, the new and the old. Last, a source is blamed, by fetching the whole file from one source at a time.
 """
 
 from collections.abc import Callable
@@ -18,10 +18,11 @@ from fetchsafe.transfer.flight import Flight
 TRIES = 3
 _TRIES_WITH_MIRRORS = 2
 _MOST_LOCAL_REMEDIES = 8
+_DEAR = 4
 
 
-def locally_wrong(flight: Flight, check: Callable[[], None]) -> RangeSet | None:
-    """Bytes to fetch again before any source is doubted."""
+def partly_wrong(flight: Flight, trusted: list[int], check: Callable[[], None]) -> RangeSet | None:
+    """Bytes to fetch again before the whole file is doubted. `trusted` are the live sources not known to lie."""
     partial, pieces = flight.partial, flight.partial.journal.pieces
     if changed := partial.differing(pieces, check):
         if flight.mismatches > _MOST_LOCAL_REMEDIES:
@@ -43,13 +44,19 @@ def locally_wrong(flight: Flight, check: Callable[[], None]) -> RangeSet | None:
     fetched = [piece for piece in pieces if piece.origin >= 0]
     if seeded and first_time("holes") and (holes := zero_runs(read_at, seeded)):
         return holes
-    if fetched and 0 < spans_of(fetched).total * 4 <= inherited.total and first_time("the small new part"):
-        flight.suspects += fetched
-        return spans_of(fetched)
+    # Seeds are unproven, so they are doubted first unless that is dear. An earlier run's bytes are as good as new ones.
+    new_bytes = spans_of(fetched).total
+    if new_bytes * _DEAR <= inherited.total if seeded else new_bytes < inherited.total * _DEAR:
+        for source in sorted(trusted, key=lambda index: all(piece.origin == index for piece in fetched)):
+            if fetched and first_time(f"the new part, from source {source}"):
+                dropped = [piece for piece in fetched if piece.origin != source] or fetched
+                flight.suspects += dropped
+                flight.only = source
+                return spans_of(dropped)
     return seeded or inherited or None
 
 
-def next_source(flight: Flight, viable: list[int], distrusted: set[int]) -> RangeSet:
+def next_source(flight: Flight, viable: list[int], distrusted: set[int], names: list[str]) -> RangeSet:
     """Choose the one source to try next, and return the bytes to drop. Raises when all have had their tries."""
     pieces = flight.partial.journal.pieces
     origins = {piece.origin for piece in pieces}
@@ -58,9 +65,9 @@ def next_source(flight: Flight, viable: list[int], distrusted: set[int]) -> Rang
     tries = flight.wrong_digests
     best = min(viable, key=lambda s: (len(tries[s]), s in distrusted, s not in origins, s), default=None)
     allowed = TRIES if len(viable) == 1 else _TRIES_WITH_MIRRORS
-    most_mismatches = _MOST_LOCAL_REMEDIES + TRIES * len(flight.routes)
+    most_mismatches = _MOST_LOCAL_REMEDIES + (TRIES + 1) * len(flight.routes)
     if best is None or not origins or len(tries[best]) >= allowed or flight.mismatches > most_mismatches:
-        raise _verdict(flight)
+        raise _verdict(flight, names)
 
     if origins & distrusted and origins - distrusted:
         dropped = [piece for piece in pieces if piece.origin in distrusted]
@@ -73,10 +80,12 @@ def next_source(flight: Flight, viable: list[int], distrusted: set[int]) -> Rang
     return spans_of(dropped)
 
 
-def _verdict(flight: Flight) -> Fault:
+def _verdict(flight: Flight, names: list[str]) -> Fault:
     digests = max(flight.wrong_digests.values(), key=len, default=[])
     stand_in = identify(flight.partial.file.read_at(0, 4 * KIB), flight.size)
     what = f"wrong bytes ({stand_in.detail})" if stand_in else "wrong bytes"
+    if senders := [names[source] for source, seen in sorted(flight.wrong_digests.items()) if seen]:
+        what += f" from {' and '.join(senders)}"
     if len(set(digests)) < len(digests) or not digests:
         detail = f"{what}: the same wrong digest repeats, so the source's copy is bad"
         hint = "fetch it from another source, with --mirror or --endpoint"

@@ -24,8 +24,8 @@ _STOPS_EVERYTHING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno
 
 
 class Sealer:
-    def __init__(self, board: Board, store: Store) -> None:
-        self._board, self._store = board, store
+    def __init__(self, board: Board, store: Store, source_names: list[str]) -> None:
+        self._board, self._store, self._source_names = board, store, source_names
         self._publisher = Publisher(store, board.check)
         self.liars: dict[int, str] = {}
         """Sources that were shown to send wrong bytes, each with a file that it happened in."""
@@ -113,12 +113,13 @@ class Sealer:
     def _try_again(self, flight: Flight) -> None:
         board, partial = self._board, flight.partial
         flight.mismatches += 1
-        wrong = recovery.locally_wrong(flight, board.check)
+        with board.lock:
+            viable = [index for index in range(len(flight.routes)) if board.scheduler.is_alive(flight, index)]
+            liars = set(self.liars)
+        wrong = recovery.partly_wrong(flight, [index for index in viable if index not in liars], board.check)
         if wrong is None:
-            with board.lock:
-                viable = [index for index in range(len(flight.routes)) if board.scheduler.is_alive(flight, index)]
             try:
-                wrong = recovery.next_source(flight, viable, set(self.liars))
+                wrong = recovery.next_source(flight, viable, liars, self._source_names)
             except Fault:
                 partial.forget(RangeSet([(0, flight.size)]))
                 raise

@@ -19,6 +19,8 @@ class Need:
     expendable: bool = False
     """What was seen is known to be an earlier version from the Hub."""
     met: bool = False
+    shared: bool = False
+    """Another process met it."""
     published: Stat | None = None
     moved_to: str | None = None
 
