@@ -1,0 +1,147 @@
+"""Several processes on one destination."""
+
+import os
+import signal
+import sys
+import threading
+
+import pytest
+
+from fetchsafe import Notice
+from fetchsafe.stores import hf_lock
+from mock_hub import faults
+from tests.chaos.children import Get
+from tests.support.builders import KIB, MIB, random_bytes
+from tests.support.folders import assert_holds, repo_folder, snapshot_folder
+from tests.support.process import wait_until
+from tests.transfer.rig import BIG, REPO, size_of
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP or flock")
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    children = []
+
+    def start(*arguments, **options):
+        children.append(Get(tmp_path, REPO, *arguments, **options))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
+
+
+@pytest.fixture
+def holder(rig, spawn):
+    """Another fetchsafe, which holds the first two MiB of the only file and waits for `resume`."""
+    rig.publish({BIG: rig.files[BIG]})
+    resume = threading.Event()
+    rig.hub.inject(faults.stall(at=2 * MIB + 1000, until=resume), times=1)
+    constants = {"SILENCE": 100.0, "_LAGGARD_FACTOR": 1e30, "LARGEST_LEASE": 256 * KIB}
+    child = spawn("--local-dir", rig.folder, "--connections", 1, constants=constants)
+    wait_until(lambda: any(path.stat().st_size > 2 * MIB for path in rig.partials.glob("*.part")))
+    child.resume = resume.set
+    return child
+
+
+def on_waiting(action):
+    return lambda event: isinstance(event, Notice) and event.kind == "wait" and action()
+
+
+@pytest.mark.parametrize("into_cache", [False, True])
+@pytest.mark.parametrize("flock", [None, "no-op", "unsupported"])
+def test_ranks_divide_the_files_and_fetch_each_byte_once(rig, spawn, tmp_path, into_cache, flock):
+    rig.publish({f"{number}.dat": random_bytes(100 * KIB, number) for number in range(12)}, lfs=["*.dat"])
+    all_started = threading.Event()
+    rig.hub.inject(faults.stall(after=0, until=all_started))
+    place = ["--cache-dir", tmp_path / "cache"] if into_cache else ["--local-dir", rig.folder]
+    ranks = [spawn(*place, "--connections", 1, flock=flock, constants={"SILENCE": 100.0}) for _ in range(3)]
+    rig.hub.log.wait_until(lambda: len(rig.hub.log.requests("content")) == 3)
+    all_started.set()
+    assert [rank.wait() for rank in ranks] == [0, 0, 0], [rank.stderr for rank in ranks]
+    assert_holds(ranks[0].json["path"], rig.files)
+    assert all(rank.json["bytes_fetched"] for rank in ranks)
+    assert rig.hub.log.bytes_served() == size_of(rig.files)
+
+
+def test_a_waiter_says_whom_it_waits_for_and_fetches_nothing(rig, holder):
+    [file] = rig.succeeds(watch=on_waiting(holder.resume)).files
+    assert (file.state, file.bytes_fetched) == ("shared", 0)
+    assert f"pid {holder.process.pid} on" in rig.said("wait")
+    assert holder.wait() == 0
+
+
+def test_a_holder_that_is_killed_is_taken_over_with_its_bytes(rig, holder):
+    rig.tune({"STALE_AFTER": 1000.0})
+    assert rig.succeeds(watch=on_waiting(holder.kill)).bytes_fetched < 1.3 * MIB
+    assert list(rig.partials.iterdir()) == []
+
+
+@posix_only
+def test_a_frozen_holder_is_taken_over_by_copy_and_does_no_harm_when_it_wakes(rig, holder):
+    rig.tune({"STALE_AFTER": 0.3})
+    os.kill(holder.process.pid, signal.SIGSTOP)
+    [theirs] = rig.partials.glob("*.part")
+    with theirs.open("r+b") as still_open:
+        assert rig.succeeds().bytes_fetched < 1.3 * MIB
+        still_open.write(b"what a woken writer might do")
+    assert_holds(rig.folder, rig.files)
+    os.kill(holder.process.pid, signal.SIGCONT)
+    holder.resume()
+    assert holder.wait() == 0, holder.stderr
+    assert_holds(rig.folder, rig.files)
+    assert list(rig.partials.iterdir()) == []
+
+
+def test_processes_that_all_take_each_other_for_dead_still_end_right(rig, spawn):
+    rig.hub.inject(faults.throttle(20 * MIB, shared=True))
+    ranks = [spawn("--local-dir", rig.folder, flock="no-op", constants={"STALE_AFTER": 0.0}) for _ in range(3)]
+    assert [rank.wait() for rank in ranks] == [0, 0, 0], [rank.stderr for rank in ranks]
+    assert_holds(rig.folder, rig.files)
+
+
+@pytest.mark.parametrize("into_cache", [False, True])
+def test_a_running_hf_is_waited_for(rig, hf, cache, into_cache):
+    rig.publish({BIG: rig.files[BIG]})
+    resume = threading.Event()
+    rig.hub.inject(faults.stall(until=resume))
+    official = hf.spawn("download", REPO, *[] if into_cache else ["--local-dir", rig.folder])
+    rig.hub.log.wait_for_bytes(MIB)
+    rig.succeeds(watch=on_waiting(resume.set), **{"local_dir": None} if into_cache else {})
+    assert "waiting for hf" in rig.said("wait")
+    assert official.wait().code == 0
+    assert rig.hub.log.bytes_served() == size_of(rig.files)
+
+
+def test_hf_waits_for_us(rig, hf, spawn, cache):
+    rig.publish({"a.dat": random_bytes(100 * KIB)}, lfs=["*.dat"])
+    resume = threading.Event()
+    rig.hub.inject(faults.stall(until=resume))
+    ours = spawn("--cache-dir", cache, constants={"SILENCE": 100.0})
+    rig.hub.log.wait_for_bytes(1)
+    official = hf.spawn("download", REPO)
+    wait_until(lambda: rig.hub.log.requests("revision")[1:] or not official.running)
+    threading.Timer(0.5, resume.set).start()
+    assert (ours.wait(), official.wait().code) == (0, 0)
+    assert_holds(snapshot_folder(cache, rig.repo), rig.files)
+    assert rig.hub.log.bytes_served() == size_of(rig.files)
+
+
+def test_a_lock_whose_holder_makes_no_progress_is_passed(rig, cache):
+    rig.tune({"HF_IDLE_LIMIT": 0.2})
+    lock = cache / ".locks" / repo_folder(cache, rig.repo).name / f"{rig.repo.blob(BIG).sha256}.lock"
+    unlock = hf_lock.try_lock(str(lock))
+    rig.succeeds(local_dir=None)
+    unlock()
+    assert f"the lock on {BIG} makes no progress" in rig.said("warning")
+
+
+@posix_only
+def test_a_soft_lock_that_outlived_its_holder_is_passed(rig, spawn, cache):
+    locks = cache / ".locks" / repo_folder(cache, rig.repo).name
+    locks.mkdir(parents=True)
+    (locks / f"{rig.repo.blob(BIG).sha256}.lock.soft").touch()
+    child = spawn("--cache-dir", cache, flock="unsupported", constants={"HF_IDLE_LIMIT": 0.2})
+    assert child.wait() == 0
+    assert "makes no progress" in child.stderr

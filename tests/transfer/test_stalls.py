@@ -1,0 +1,105 @@
+"""Silent and trickling connections, slow links, and the rate limit. The read timeout is five minutes throughout."""
+
+import time
+
+import pytest
+
+from fetchsafe import NetworkError
+from fetchsafe.transfer import pacer
+from mock_hub import faults
+from tests.support.builders import KIB, MIB, random_bytes
+from tests.transfer.rig import BIG, SMALL, size_of
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("name", [BIG, SMALL])
+@pytest.mark.parametrize("fault", [faults.silence(), faults.stall()], ids=["no-answer", "mid-body"])
+def test_a_silent_connection_is_replaced(rig, direct, name, fault):
+    rig.hub.direct = direct
+    rig.tune({"SILENCE": 0.3})
+    rule = rig.hub.inject(fault, file=name, times=1)
+    assert rig.succeeds().bytes_fetched < size_of(rig.files) + MIB
+    assert rule.hits == 1
+    assert name in rig.said("retry")
+
+
+@pytest.mark.parametrize("count", [3, 9])
+def test_connections_that_fall_silent_together_do_not_bring_on_the_read_timeout(rig, count):
+    rig.tune({"SILENCE": 0.1})
+    rig.hub.inject(faults.silence(), file=BIG, skip=1, times=count)
+    rig.succeeds()
+    assert "silent for 300" not in rig.said("retry")
+
+
+def test_a_cold_proxy_gets_one_long_wait(rig):
+    rig.tune({"SILENCE": 0.05})
+    rig.hub.inject(faults.silence(0.6), file=SMALL)
+    rig.succeeds()
+    assert len(rig.hub.log.requests("content", SMALL)) == 4
+
+
+def test_a_file_that_stays_silent_is_given_up(rig):
+    rig.tune({"SILENCE": 0.1})
+    rig.set_env({"HF_HUB_DOWNLOAD_TIMEOUT": "1"})
+    rig.hub.inject(faults.silence(), file=BIG)
+    rig.fails(NetworkError, "silent")
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_trickle_among_fast_connections_is_replaced(rig, direct):
+    rig.hub.direct = direct
+    rule = rig.hub.inject(faults.trickle(200), file=BIG, times=1)
+    assert rig.succeeds().bytes_fetched < size_of(rig.files) + MIB
+    assert rule.hits == 1
+
+
+def test_a_small_file_that_trickles_after_fast_ones_is_asked_for_again(rig):
+    rig.hub.inject(faults.trickle(20), file="extra/*", times=1)
+    rig.succeeds()
+    assert len(rig.hub.log.requests("content", "extra/*")) >= 2
+
+
+def test_a_link_that_is_slow_as_a_whole_is_left_alone(rig):
+    rig.hub.inject(faults.throttle(2 * MIB, shared=True))
+    rig.succeeds()
+    assert rig.hub.log.bytes_served() < 1.2 * size_of(rig.files)
+
+
+def test_the_rate_limit_covers_all_connections_and_is_no_stall(rig, monkeypatch):
+    """So low a limit that each connection waits longer for its turn than a stall takes to be noticed."""
+    rig.publish({f"{number}.dat": random_bytes(3 * KIB, number) for number in range(4)})
+    rig.tune({"_RATE_WINDOW": 0.1})
+    paid, pay = [], pacer.Pacer.pay
+    monkeypatch.setattr(
+        pacer.Pacer, "pay", lambda self, count, check: (paid.append((self, count)), pay(self, count, check))
+    )
+    rig.succeeds(limit_rate="5K")
+    assert len({bucket for bucket, _ in paid}) == 1
+    assert sum(count for _, count in paid) == rig.hub.log.bytes_served() == size_of(rig.files)
+    assert rig.said("retry") == ""
+
+
+class Clock:
+    """Oversleeps a little, as real ones do."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds + 0.003
+
+
+@pytest.mark.parametrize("piece", [KIB, 100 * KIB])
+def test_the_pacer_keeps_its_rate_and_saves_up_no_burst(monkeypatch, piece):
+    monkeypatch.setattr(pacer, "time", clock := Clock())
+    bucket = pacer.Pacer(MIB)
+    for _ in range(2):
+        began = clock.now
+        for _ in range(10 * MIB // piece):
+            bucket.pay(piece, time.monotonic)
+        assert clock.now - began == pytest.approx(10, rel=0.05)
+        assert bucket.is_holding_back
+        clock.sleep(3600)
+        assert not bucket.is_holding_back
