@@ -110,6 +110,8 @@ def test_errors_of_the_real_gguf(tmp_path, damage, name):
         ("OSError: 页面文件太小，无法完成操作。 (os error 1455)", ["memory"]),
         ("ValueError: You are trying to save a non contiguous tensor: `w`", ["non-contiguous"]),
         ("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`", ["cublas"]),
+        ("FileNotFoundError: No such file or directory: m/model-00002-of-00004.safetensors", ["shard-not-found"]),
+        ("FileNotFoundError: No such file or directory: 'prompts.txt'", []),
         ("TypeError: unsupported operand type(s) for +: 'int' and 'str'", []),
         ("ValueError: cannot reshape array of size 3 into shape (2,2)", []),
         ("OSError: [Errno 22] Invalid argument: 'a?b'", []),

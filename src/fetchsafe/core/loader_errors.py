@@ -294,7 +294,7 @@ KNOWN_ERRORS = (
         "The Hub could not be used, and the file was not found in the cache.",
         "Check the cache folder and the revision that the program uses, and any proxy or mirror in between.",
         False,
-        ("LocalEntryNotFoundError",),
+        ("LocalEntryNotFoundError", "couldn't find them in the cached files", "couldn't find it in the cached files"),
     ),
     KnownError(
         "file-not-found",
@@ -302,6 +302,15 @@ KNOWN_ERRORS = (
         "Check the format, variant and subfolder that the loader asks for, and for a download still running.",
         False,
         ("does not appear to have a file named", "no file named"),
+        is_vague=True,
+    ),
+    KnownError(
+        "shard-not-found",
+        "A shard that the index lists is not there. Usually the download did not finish.",
+        _OTHER_COPY,
+        True,
+        ("No such file or directory",),
+        near=("-of-0",),
         is_vague=True,
     ),
     KnownError(
