@@ -2,25 +2,23 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
-from fetchsafe.check.place import Place
-from fetchsafe.check.structure import unreadable
+from fetchsafe.check.place import Fix, Place
+from fetchsafe.check.structure import DANGLING_LINK, INTERRUPTED_REPAIR, unreadable
 from fetchsafe.check.subject import Subject
+from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.model import Digest, Manifest, RepoId, is_hash
-from fetchsafe.core.names import STATE_FOLDER, is_litter
-from fetchsafe.core.report import Finding, Severity
-from fetchsafe.core.text import decode_text
+from fetchsafe.core.names import STATE_FOLDER, is_litter, is_safe
+from fetchsafe.core.report import Severity
+from fetchsafe.core.text import decode_text, shell_word
 from fetchsafe.core.units import human_size
-from fetchsafe.formats.base import Problem
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.cache import read_ref, repo_folder, write_ref
-from fetchsafe.stores.leftovers import PARTIAL, is_downloading, leftovers_in
+from fetchsafe.stores.leftovers import adopted_files, is_downloading, leftovers_in
 from fetchsafe.stores.records import NewerRecordError, Record, read_record, record_path
 from fetchsafe.stores.stamps import Stamps
 
-DANGLING = "dangling-link"
 CORRUPT_LISTING = "corrupt-listing"
 
 
@@ -31,19 +29,23 @@ class CachedRepo:
         self.from_hf_listing: set[str] = set()
         self._repo, self._state = repo, disk.under(self.root, STATE_FOLDER)
         self._records: dict[str, Record] = {}
-        self.commits = [name for name in disk.names_in(disk.under(self.root, "snapshots")) if is_hash(name)]
+        self._is_downloading = is_downloading(self.root, cache_dir)
+        self._adopted = {} if self._is_downloading else adopted_files(self.root)
+        snapshots = disk.under(self.root, "snapshots")
+        self._snapshots = [name for name in disk.names_in(snapshots) if os.path.isdir(disk.under(snapshots, name))]
+        self.commits = [name for name in self._snapshots if is_hash(name)]
 
     def read_snapshot(self, commit: str) -> Subject:
         subject = Subject(disk.under(self.root, f"snapshots/{commit}"), {}, self._repo, commit)
-        subject.stamps, subject.is_downloading = Stamps(self._state), is_downloading(self.root)
+        subject.stamps, subject.is_downloading = Stamps(self._state), self._is_downloading
         subject.why_unproven = "the cache has no digest for it"
         links = subject.links
         for name, item in disk.walk(subject.folder):
             try:
-                if item.is_symlink():
-                    links[name] = os.readlink(item.path).replace("\\", "/").rpartition("/")[2]
                 if stat := disk.stat_of(item.path):
                     subject.files[name] = stat
+                if item.is_symlink() and (stat or not os.path.exists(item.path)):
+                    links[name] = os.readlink(item.path).replace("\\", "/").rpartition("/")[2]
             except OSError as error:
                 subject.flawed[name] = unreadable(error)
         self.place.subjects.append(subject)
@@ -58,9 +60,12 @@ class CachedRepo:
                 del subject.files[name]
         for name, blob in links.items():
             if name not in subject.files and name not in subject.flawed:
-                subject.flawed[name] = Problem(DANGLING, "the link leads to nothing")
+                subject.flawed[name] = DANGLING_LINK
             if not subject.entry(name) and is_hash(blob) and not (manifest and manifest.whole):
                 subject.digests[name] = Digest.of(blob, lfs=len(blob) == 64)
+        for name, digest in self._adopted.items():
+            if (entry := subject.entry(name)) and entry.digest.hex == digest and name not in subject.files:
+                subject.flawed.setdefault(name, INTERRUPTED_REPAIR)
 
     def disagrees(self, subject: Subject) -> bool:
         """Whether a link names another blob than the listing does."""
@@ -71,6 +76,7 @@ class CachedRepo:
         path = hf_files.tree_path(self.root, commit)
         fix = partial(hf_files.write_tree, self.root, truth, self.root) if truth else partial(disk.remove, path)
         self._add(f"trees/{commit}.json", CORRUPT_LISTING, "damage", why, fix)
+        self.from_hf_listing.discard(commit)
 
     def unused_blobs(self) -> dict[str, int]:
         used = {blob for subject in self.place.subjects for blob in subject.links.values()}
@@ -81,12 +87,20 @@ class CachedRepo:
         names = [name for name in disk.names_in(blobs) if name not in used and not name.endswith(".incomplete")]
         return {name: stat.size for name in names if (stat := disk.stat_of(disk.under(blobs, name)))}
 
+    def markers(self, subject: Subject) -> list[str]:
+        """The files that hf has noted as absent from the repo."""
+        walk = disk.walk(disk.under(self.root, f".no_exist/{subject.commit}"))
+        return [name for name, _ in walk if not is_litter(name)]
+
     def check_markers(self, subject: Subject) -> None:
-        folder = f".no_exist/{subject.commit}"
-        for name, item in disk.walk(disk.under(self.root, folder)):
-            if name in subject.files or subject.entry(name):
-                detail = f"it tells loaders that {name} does not exist, and it does"
-                self._add(f"{folder}/{name}", "false-marker", "damage", detail, partial(disk.remove, item.path))
+        for name in self.markers(subject):
+            # A file that someone has added to the snapshot does not make the marker untrue of the repo.
+            if subject.entry(name) or (name in subject.files and not subject.is_extra(name)):
+                path, detail = (
+                    f".no_exist/{subject.commit}/{name}",
+                    f"it tells loaders that {name} does not exist, and it does",
+                )
+                self._add(path, "false-marker", "damage", detail, partial(disk.remove, disk.under(self.root, path)))
 
     def check_refs(self, head_of: Callable[[str], str | None]) -> None:
         names = [name for name, _ in disk.walk(disk.under(self.root, "refs")) if not is_litter(name)]
@@ -95,26 +109,38 @@ class CachedRepo:
         for name, commit in named.items():
             if is_hash(commit) and contents[name] == commit.encode("ascii"):
                 continue
-            fix: Callable[[], object] = partial(write_ref, self.root, name, commit, self.root)
+            fix: Fix = partial(write_ref, self.root, name, commit, self.root)
             detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"
             if not is_hash(commit):
                 fix = partial(self._restore_ref, name, set(named.values()), head_of)
                 detail = "it is empty" if not commit.strip("\0") else "it does not hold a commit"
             self._add(f"refs/{name}", "bad-ref", "damage", detail, fix)
+        for name, commit in self._refs_owed().items():
+            if name not in named:
+                detail = "the download ended before it was written, so offline loading cannot find the snapshot"
+                self._add(
+                    f"refs/{name}", "bad-ref", "damage", detail, partial(write_ref, self.root, name, commit, self.root)
+                )
+
+    def _refs_owed(self) -> dict[str, str]:
+        """A ref is a download's last step, so it is due only once all of the selection is here."""
+        subjects = {subject.commit: subject for subject in self.place.subjects}
+        return {
+            name: commit
+            for commit, record in sorted(self._records.items(), key=lambda item: item[1].updated)
+            if record.selected and record.selected <= subjects[commit].files.keys() and not self._is_downloading
+            for name in record.revisions
+            if is_safe(name) and not is_hash(name)
+        }
 
     def note_leftovers(self) -> None:
-        unused = self.unused_blobs()
-        if unused and not any(subject.is_downloading for subject in self.place.subjects):
-            for name, size in unused.items():
-                self._add(
-                    f"blobs/{name}", "orphan-blob", "note", f"{human_size(size)} that no snapshot uses", size=size
-                )
-        entries = (e for s in self.place.subjects if s.manifest for e in s.manifest.entries.values())
-        leftovers = leftovers_in(self.root, self.place.cache_dir)
-        names = {entry.digest.hex: entry.path for entry in entries} if leftovers else {}
-        for leftover in leftovers:
-            whose = f" of {names[leftover.key]}" if leftover.key in names and leftover.kind == PARTIAL else ""
-            self._add(leftover.name, leftover.kind, "note", human_size(leftover.size) + whose, size=leftover.size)
+        for name in self._snapshots:
+            if not is_hash(name):
+                detail = "it is not named after a commit; copy it out of the cache to verify it"
+                self._add(f"snapshots/{name}", "odd-snapshot", "unchecked", detail)
+        for name, size in {}.items() if self._is_downloading else self.unused_blobs().items():
+            self._add(f"blobs/{name}", "orphan-blob", "note", f"{human_size(size)} that no snapshot uses", size=size)
+        self.place.note_leftovers(leftovers_in(self.root, self.place.cache_dir))
 
     def _restore_ref(self, name: str, taken: set[str], head_of: Callable[[str], str | None]) -> None:
         """Only ever to a commit that is cached: a repair does not update a model."""
@@ -126,6 +152,10 @@ class CachedRepo:
             disk.remove(disk.under(self.root, f"refs/{name}"))
         elif (commit := commit or head_of(name)) and commit in self.commits:
             write_ref(self.root, name, commit, self.root)
+        else:
+            repo, revision = (shell_word(word, disk.WINDOWS) for word in (str(self._repo), name))
+            hint = f"to fetch what {name} is now: fetchsafe get {repo} --revision {revision}"
+            raise NotFoundError(f"nothing tells which of the cached commits refs/{name} named", hint)
 
     def _saved_listing(self, subject: Subject, commit: str) -> Manifest | None:
         record = None
@@ -134,6 +164,8 @@ class CachedRepo:
                 self._records[commit], subject.selected = record, record.selected
         except NewerRecordError as error:
             self._add(f"{STATE_FOLDER}/records/{commit}.json", "newer-record", "unchecked", str(error))
+        except OSError as error:
+            self._add(f"{STATE_FOLDER}/records/{commit}.json", "unreadable", "unchecked", unreadable(error).detail)
         except ValueError as error:
             fix = partial(disk.remove, record_path(self._state, commit))
             self._add(f"{STATE_FOLDER}/records/{commit}.json", CORRUPT_LISTING, "damage", str(error), fix)
@@ -153,16 +185,9 @@ class CachedRepo:
         return Manifest(self._repo, commit, entries)
 
     def _add(
-        self,
-        path: str,
-        kind: str,
-        severity: Severity,
-        detail: str,
-        fix: Callable[[], object] | None = None,
-        size: int | None = None,
+        self, path: str, kind: str, severity: Severity, detail: str, fix: Fix | None = None, size: int | None = None
     ) -> None:
-        finding = Finding(path, kind, severity, detail, self._repo.id, self._repo.type, folder=self.place.path)
-        self.place.add(replace(finding, size=size), fix)
+        self.place.add(self.place.finding(path, kind, severity, detail, size), fix)
 
 
 def cached_repos(cache_dir: str) -> list[RepoId]:

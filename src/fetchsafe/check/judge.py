@@ -52,20 +52,27 @@ class Judge:
         found = []
         for name in sorted(subject.files.keys() | subject.flawed.keys()):
             self._monitor.check()
-            if subject.covers(name):
+            if subject.covers(name) or subject.covers(name.removesuffix(ARIA2_SUFFIX)):
                 found += self._file(name)
         found += self._absent_files()
         at_fault = {finding.path for finding in found if finding.severity != "note"}
         found += [finding for finding in self._sets() if finding.path not in at_fault]
+        at_fault.update(finding.path for finding in found if finding.severity == "damage")
         if not self._quick:
-            problem = Problem("unproven", f"structure checked, contents not: {subject.why_unproven}")
-            found += [subject.finding(name, problem, "unchecked") for name in self._unproven]
+            why = f"structure checked, contents not: {subject.why_unproven}"
+            for name, detail in (subject.doubts | dict.fromkeys(self._unproven, why)).items():
+                if name not in at_fault and subject.covers(name):
+                    found.append(subject.finding(name, Problem("unproven", detail), "unchecked"))
         return sorted(found, key=lambda finding: finding.path)
 
     def _file(self, name: str) -> list[Finding]:
         subject = self._subject
         entry = subject.expected(name)
         if problem := subject.flawed.get(name):
+            if subject.is_extra(name) and not self._is_repos_folder(name):
+                return [
+                    subject.finding(name, Problem("extra", f"not among the repo's files; {problem.detail}"), "note")
+                ]
             cost = self._cost_of_link(entry) if entry and problem.damage else None
             return [subject.finding(name, problem, "damage" if problem.damage else "unchecked", cost)]
         if entry is None:
@@ -76,13 +83,23 @@ class Judge:
         inspection = None
         if self._quick:
             inspection = self._inspect(name)
-            if not first_damage(inspection) and name + ARIA2_SUFFIX not in subject.files:
+            if not (first_damage(inspection) or self._looks_wrong(wanted)):
                 return self._remarks(name, inspection, "damage")
         if not (self._all_proven or self._matches(wanted)):
             return self._wrong(wanted)
         if not is_needed_to_load(name):
             return []
         return self._remarks(name, inspection or self._inspect(name), "upstream")
+
+    def _is_repos_folder(self, name: str) -> bool:
+        entries = self._subject.manifest.entries if self._subject.manifest else {}
+        return name == "." or any(path.startswith(name + "/") for path in entries)
+
+    def _looks_wrong(self, wanted: Wanted) -> bool:
+        """Signs that cost nothing to see, whatever the file's structure says."""
+        name, blob = wanted.entry.path, self._subject.links.get(wanted.entry.path)
+        is_mislinked = is_hash(blob) and blob != wanted.entry.digest.hex
+        return is_mislinked or not wanted.stat.size or name + ARIA2_SUFFIX in self._subject.files
 
     def _matches(self, wanted: Wanted) -> bool:
         if self._hashes.matches(wanted):
@@ -96,15 +113,13 @@ class Judge:
         subject = self._subject
         if name.endswith(ARIA2_SUFFIX):
             return self._lone_control_file(name)
-        is_extra = subject.manifest is not None and subject.only != name and name not in subject.unprovable
+        is_extra = subject.is_extra(name)
         if is_extra:
             self._extras.add(name)
             if not is_needed_to_load(name):
                 return []
         inspection = self._inspect(name, deep=not (self._quick or is_extra))
-        flaw = first_damage(inspection)
-        if (progress := aria2_progress(subject.path(name))) and progress[1].total < progress[0]:
-            flaw = unfinished_by_aria2(progress[1].total, progress[0])
+        flaw = self._own_flaw(name, inspection)
         if is_extra:
             detail = "not among the repo's files, so not proven" + (f"; {flaw.kind}: {flaw.detail}" if flaw else "")
             return [subject.finding(name, Problem("extra", detail), "note")]
@@ -113,9 +128,19 @@ class Judge:
         self._unproven.append(name)
         return self._remarks(name, inspection, "damage")
 
+    def _own_flaw(self, name: str, inspection: Inspection) -> Problem | None:
+        """What is wrong with a file whose true size is not known."""
+        has_control_file = name + ARIA2_SUFFIX in self._subject.files
+        if has_control_file and (progress := aria2_progress(self._subject.path(name))):
+            total, held = progress
+            if held.total < total:
+                return unfinished_by_aria2(held.total, total)
+        return first_damage(inspection)
+
     def _lone_control_file(self, name: str) -> list[Finding]:
         subject, data = self._subject, name.removesuffix(ARIA2_SUFFIX)
-        if data in subject.files or data in (subject.selected or ()) or not aria2_progress(subject.path(data)):
+        is_accounted_for = data in subject.files or data in subject.flawed or data in (subject.selected or ())
+        if is_accounted_for or not aria2_progress(subject.path(data)):
             return []
         entry = subject.entry(data)
         if subject.manifest and not entry:
@@ -131,7 +156,7 @@ class Judge:
             if disk.stat_of(wanted.path) != wanted.stat:
                 return [subject.finding(name, Problem("changing", "it changed while being checked"), "unchecked")]
             if name in subject.digests:
-                flaw = first_damage(self._inspect(name)) or Problem("mismatch", "the contents do not match the digest")
+                flaw = self._own_flaw(name, self._inspect(name)) or _unlike_digest(wanted.stat.size)
                 return [subject.finding(name, flaw, "damage", self._estimate(name, flaw))]
             if is_hash(blob := subject.links.get(name)) and blob != wanted.entry.digest.hex:
                 problem = Problem("wrong-link", "it links to another file's blob")
@@ -215,10 +240,31 @@ class Judge:
                 yield subject.finding(name, self._still_downloading(1), "unchecked")
             elif problem.kind == "missing":
                 yield self._missing(name, problem)
+            elif problem.kind == "stale-index" and self._may_be_mislinked(name):
+                subject.doubts[name] = f"{problem.detail}; only a listing can tell whether the links are right"
+                yield subject.finding(name, problem, "note")
             elif not problem.damage:
                 yield subject.finding(name, problem, "note")
             else:
-                yield subject.finding(name, problem, "upstream" if subject.expected(name) else "damage")
+                yield subject.finding(name, problem, "upstream" if self._is_faithful(name) else "damage")
+
+    def _is_faithful(self, name: str) -> bool:
+        """A bare digest says nothing about a size, so a quick check has yet to compare it."""
+        subject, entry = self._subject, self._subject.expected(name)
+        if entry is None or name not in subject.digests:
+            return entry is not None
+        return self._matches(Wanted(subject.path(name), subject.files[name], entry))
+
+    def _may_be_mislinked(self, index: str) -> bool:
+        """Shards whose links were swapped still match their blobs' names."""
+        subject, inspection = self._subject, self._inspections.kept.get(index)
+        shards = set((inspection.weight_map or {}).values()) if inspection else set()
+        folder = index[: index.rfind("/") + 1]
+        return not subject.manifest and any(folder + shard in subject.links for shard in shards)
+
+
+def _unlike_digest(size: int) -> Problem:
+    return Problem("mismatch", "the contents do not match the digest") if size else Problem("empty", "an empty file")
 
 
 def _differs_in_line_endings(wanted: Wanted) -> bool:

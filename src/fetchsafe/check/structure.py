@@ -9,6 +9,8 @@ from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores.disk import File
 
 UNREADABLE = "unreadable"
+DANGLING_LINK = Problem("dangling-link", "the link leads to nothing")
+INTERRUPTED_REPAIR = Problem("missing", "a repair took it over and was interrupted; its bytes are kept")
 
 
 def is_needed_to_load(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.core.report import Finding, Severity
 from fetchsafe.formats.base import Problem
@@ -30,6 +31,10 @@ class Subject:
     """In a cache, the name of the blob that each link points to."""
     unprovable: set[str] = field(default_factory=set)
     """Files of the repo, from a commit that is not known."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """Files that are unproven even if they match their bare digests, each with the reason."""
+    obstacle: Fault | None = None
+    """Why the Hub gave no listing."""
     only: str | None = None
     """The one file or subfolder that was asked about."""
     why_unproven: str = "no digests are known"
@@ -50,6 +55,11 @@ class Subject:
         if name in self.digests and name in self.files:
             return Entry(name, self.files[name].size, self.digests[name])
         return None if name in self.unprovable else self.entry(name)
+
+    def is_extra(self, name: str) -> bool:
+        """Whether the repo is known not to have this file, which then has no say in the verdict."""
+        is_in_question = name == self.only or name in self.unprovable or name in self.digests
+        return self.manifest is not None and name not in self.manifest.entries and not is_in_question
 
     def finding(self, name: str, problem: Problem, severity: Severity, bytes_to_fetch: int | None = None) -> Finding:
         stat, entry = self.files.get(name), self.entry(name)

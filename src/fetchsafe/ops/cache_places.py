@@ -4,15 +4,14 @@ import contextlib
 from dataclasses import dataclass
 from functools import partial
 
-from fetchsafe.check.cache_scan import DANGLING, CachedRepo
+from fetchsafe.check.cache_scan import CachedRepo
+from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.judge import Judge, hashes_wanted
 from fetchsafe.check.place import Place
-from fetchsafe.check.structure import unreadable
+from fetchsafe.check.structure import DANGLING_LINK, unreadable
 from fetchsafe.check.subject import Subject
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Manifest, RepoId
-from fetchsafe.core.report import Finding
-from fetchsafe.formats.base import Problem
+from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.ops.session import BRIEF_PATIENCE, Session
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.cache import repo_folder
@@ -40,6 +39,8 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
         for subject in cached.place.subjects:
             if not (quick or scope.locked) and _is_in_doubt(session, cached, subject, has_orphans or scope.always_list):
                 _consult_hub(session, cached, subject)
+            if subject.commit in cached.from_hf_listing and not scope.locked:
+                _test_listing(session, cached, subject, quick=quick)
             _flag_links(cached, subject, has_orphans)
             cached.check_markers(subject)
         if not scope.only:
@@ -48,9 +49,9 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
             cached.note_leftovers()
         return cached.place
     except OSError as error:
-        path, problem = disk.plain_path(repo_folder(cache_dir, repo)), unreadable(error)
-        finding = Finding(".", problem.kind, "unchecked", problem.detail, repo.id, repo.type, folder=path)
-        return Place(path, repo, cache_dir, findings=[finding])
+        place, problem = Place(disk.plain_path(repo_folder(cache_dir, repo)), repo, cache_dir), unreadable(error)
+        place.add(place.finding(".", problem.kind, "unchecked", problem.detail))
+        return place
 
 
 def _is_in_doubt(session: Session, cached: CachedRepo, subject: Subject, suspicious: bool) -> bool:
@@ -60,10 +61,9 @@ def _is_in_doubt(session: Session, cached: CachedRepo, subject: Subject, suspici
         subject.why_unproven += f", and the Hub was not asked ({session.unavailable.detail})"
         return False
     # A blob's name proves its bytes, but not that the link to it is the right one.
-    if suspicious or _shared_blobs(subject) or not all(map(subject.expected, subject.files)):
+    if suspicious or cached.markers(subject) or _shared_blobs(subject) or not all(map(subject.expected, subject.files)):
         return True
-    findings = Judge(subject, session.hashes, session.monitor, quick=True).findings()
-    return bool(findings or subject.flawed)
+    return bool(Judge(subject, session.hashes, session.monitor, quick=True).findings())
 
 
 def second_look(session: Session, place: Place, subject: Subject) -> bool:
@@ -71,7 +71,8 @@ def second_look(session: Session, place: Place, subject: Subject) -> bool:
     if not place.cache_dir or subject.manifest or not (place.repo and subject.commit):
         return False
     with contextlib.suppress(Fault):
-        subject.manifest, subject.digests = session.manifest_from_hub(place.repo, subject.commit, BRIEF_PATIENCE), {}
+        subject.manifest = session.manifest_from_hub(place.repo, subject.commit, BRIEF_PATIENCE)
+        subject.digests, subject.doubts = {}, {}
         session.hashes.compute(hashes_wanted(subject))
         return True
     return False
@@ -89,36 +90,47 @@ def _consult_hub(session: Session, cached: CachedRepo, subject: Subject) -> None
         cached.mark_listing_corrupt(subject.commit, "it differs from the Hub's listing", manifest)
     cached.from_hf_listing.discard(subject.commit)
     cached.use_listing(subject, manifest)
+    subject.doubts.clear()
+
+
+def _test_listing(session: Session, cached: CachedRepo, subject: Subject, *, quick: bool) -> None:
+    """hf never revalidates its saved listing, so the blobs that it linked are better witnesses."""
+    assert subject.commit and subject.manifest
+    listed = {entry.digest.hex for entry in subject.manifest.entries.values()}
+    for name, blob in subject.links.items():
+        stat, entry, why = subject.files.get(name), subject.entry(name), None
+        if stat and not entry and is_hash(blob) and blob not in listed:
+            why = f"it lacks {name}, which the snapshot has"
+        elif stat and entry and entry.size != stat.size and not quick:
+            as_it_is = Wanted(subject.path(name), stat, entry._replace(size=stat.size))
+            why = f"its size for {name} is wrong" if session.hashes.matches(as_it_is) else None
+        if why:
+            cached.mark_listing_corrupt(subject.commit, why, None)
+            cached.use_listing(subject, None)
+            return
 
 
 def _flag_links(cached: CachedRepo, subject: Subject, has_orphans: bool) -> None:
-    assert subject.commit
     if not (subject.manifest and subject.manifest.whole):
-        for name in _shared_blobs(subject) if has_orphans else []:
-            detail = "it shares its blob with another name while a blob lies unused; only a listing can tell"
-            subject.flawed[name] = Problem("unproven", detail, damage=False)
+        doubt = "it shares its blob with another name while a blob lies unused; only a listing can tell"
+        subject.doubts |= {name: doubt for name in _shared_blobs(subject) if has_orphans and not subject.entry(name)}
         return
-    unlisted = [name for name in subject.links if not subject.entry(name)]
-    if subject.commit in cached.from_hf_listing and (real := [name for name in unlisted if name in subject.files]):
-        cached.mark_listing_corrupt(subject.commit, f"it lacks {real[0]}, which the snapshot has", None)
-        cached.use_listing(subject, None)
-        return
-    for name in unlisted:
-        if problem := subject.flawed.pop(name, None):
-            fix = partial(disk.remove, subject.path(name)) if problem.kind == DANGLING else None
-            cached.place.add(subject.finding(name, problem, "damage" if fix else "unchecked"), fix)
+    # Even a link that the repo does not have makes hf drop the repo from its list of the cache.
+    for name in [name for name, flaw in subject.flawed.items() if flaw is DANGLING_LINK and not subject.entry(name)]:
+        del subject.flawed[name]
+        if subject.covers(name):
+            cached.place.add(subject.finding(name, DANGLING_LINK, "damage"), partial(disk.remove, subject.path(name)))
 
 
 def _shared_blobs(subject: Subject) -> list[str]:
     """Links to one blob under different file names. That happens in healthy repos too."""
     first_names: dict[str, str] = {}
-    return [
-        name
-        for name, blob in subject.links.items()
-        if first_names.setdefault(blob, name).rpartition("/")[2] != name.rpartition("/")[2]
-        and name in subject.files
-        and subject.files[name].size
-    ]
+    shared = set()
+    for name, blob in subject.links.items():
+        file_name = name.rpartition("/")[2]
+        if name in subject.files and subject.files[name].size and first_names.setdefault(blob, file_name) != file_name:
+            shared.add(blob)
+    return [name for name, blob in subject.links.items() if blob in shared]
 
 
 def _head(session: Session, repo: RepoId, revision: str) -> str | None:

@@ -1,59 +1,65 @@
 """`clean`: list what downloads left behind, and remove it."""
 
 import os
+import time
 from collections.abc import Callable
 
 from fetchsafe.check.cache_scan import cached_repos
+from fetchsafe.check.place import Place
+from fetchsafe.check.structure import unreadable
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Cleaning, Finding
 from fetchsafe.core.units import human_size
-from fetchsafe.ops.folder_places import is_cached_repo
 from fetchsafe.stores import disk
-from fetchsafe.stores.cache import repo_folder
+from fetchsafe.stores.cache import is_cached_repo, repo_folder
 from fetchsafe.stores.leftovers import PARTIAL, Leftover, leftovers_in
+
+# Locks may lie, so a partial is removed only once it has been still for this many seconds.
+_STILL_FOR = 2.0
 
 
 def clean(folder: str, *, set_aside: bool, go_ahead: Callable[[Cleaning, list[Finding]], bool]) -> Cleaning:
     if not os.path.isdir(folder):
         raise NotFoundError(f"there is no folder at {folder}", "name a download folder or a cache")
-    listed = _leftovers(folder)
-    report = Cleaning(findings=list(listed.values()), _success="listed")
+    listed, unread = _leftovers(folder)
+    report = Cleaning(findings=[*listed.values(), *unread], _success="listed")
     doomed = [leftover for leftover in listed if set_aside or leftover.kind == PARTIAL]
     if not doomed or not go_ahead(report, [listed[leftover] for leftover in doomed]):
         return report
-    # A download may have taken one up while the question was on the screen.
-    still_abandoned = _leftovers(folder)
+    last_write = max((leftover.stat.mtime_ns / 1e9 for leftover in doomed if leftover.stat), default=0)
+    time.sleep(min(max(last_write + _STILL_FOR - time.time(), 0), _STILL_FOR))
+    still_abandoned, _ = _leftovers(folder)
     for leftover in doomed:
+        finding = listed.pop(leftover)
         if leftover in still_abandoned:
             leftover.remove()
-            report.removed.append(listed.pop(leftover))
+            report.removed.append(finding)
             report.bytes_freed += leftover.size
-    report.findings, report._success = list(listed.values()), "cleaned"
+    report.findings, report._success = [*listed.values(), *unread], "cleaned"
     return report
 
 
-def _leftovers(folder: str) -> dict[Leftover, Finding]:
+def _leftovers(folder: str) -> tuple[dict[Leftover, Finding], list[Finding]]:
+    """What was left, and the places that could not be read."""
     if is_cached_repo(folder):
-        cache_dir, repos = os.path.dirname(folder), [RepoId.from_cache_folder(os.path.basename(folder))]
+        places = [Place(folder, RepoId.from_cache_folder(os.path.basename(folder)), os.path.dirname(folder))]
     else:
-        cache_dir, repos = folder, [None, *cached_repos(folder)]
-    found = {}
-    for repo in repos:
-        root = repo_folder(cache_dir, repo) if repo else disk.long_path(folder)
-        leftovers = leftovers_in(root, cache_dir if repo else None)
-        snapshots = disk.walk(disk.under(root, "snapshots")) if repo and leftovers else ()
-        in_use = {os.path.realpath(item.path) for _, item in snapshots}
-        for leftover in leftovers:
-            if os.path.realpath(disk.under(root, leftover.name)) not in in_use:
-                found[leftover] = Finding(
-                    leftover.name,
-                    leftover.kind,
-                    "note",
-                    human_size(leftover.size),
-                    repo=repo.id if repo else None,
-                    repo_type=repo.type if repo else None,
-                    folder=disk.plain_path(root),
-                    size=leftover.size,
-                )
-    return found
+        repos = cached_repos(folder)
+        places = [Place(folder), *(Place(disk.plain_path(repo_folder(folder, repo)), repo, folder) for repo in repos)]
+    found, unread = {}, []
+    for place in places:
+        try:
+            for each in _unused(disk.long_path(place.path), place.cache_dir):
+                found[each] = place.finding(each.name, each.kind, "note", human_size(each.size), each.size)
+        except OSError as error:
+            problem = unreadable(error)
+            unread.append(place.finding(".", problem.kind, "unchecked", problem.detail))
+    return found, unread
+
+
+def _unused(root: str, cache_dir: str | None) -> list[Leftover]:
+    leftovers = leftovers_in(root, cache_dir)
+    snapshots = disk.walk(disk.under(root, "snapshots")) if cache_dir and leftovers else ()
+    in_use = {os.path.realpath(item.path) for _, item in snapshots}
+    return [each for each in leftovers if os.path.realpath(disk.under(root, each.name)) not in in_use]

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from functools import cached_property
 
-from fetchsafe.core.model import Entry, RepoId
+from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.stores import disk
 from fetchsafe.stores.cache import repo_folder
 
@@ -13,6 +13,11 @@ class Donors:
     def __init__(self, cache_dir: str) -> None:
         self._cache = disk.long_path(cache_dir)
         self._snapshots: dict[RepoId, list[str]] = {}
+        self._arrived: dict[Digest, str] = {}
+
+    def add(self, digest: Digest, path: str) -> None:
+        """A file that has been written since the cache was listed."""
+        self._arrived[digest] = path
 
     def blobs_named(self, name: str) -> list[str]:
         return [disk.under(folder, name) for folder in self._blob_folders.get(name, [])]
@@ -23,6 +28,8 @@ class Donors:
             snapshots = disk.under(repo_folder(self._cache, repo), "snapshots")
             self._snapshots[repo] = [disk.under(snapshots, commit) for commit in disk.readable_names_in(snapshots)]
         places = self.blobs_named(entry.digest.hex)
+        if entry.digest in self._arrived:
+            places.insert(0, self._arrived[entry.digest])
         if entry.xet_hash:
             places.append(disk.under(self._cache, f"blobs/{entry.xet_hash[:2]}/{entry.xet_hash}"))
         # A cache without symlinks keeps its files in the snapshots.

@@ -8,6 +8,8 @@ from fetchsafe.core.reference import is_repo_id
 from fetchsafe.core.report import Check
 from fetchsafe.core.text import shell_word
 from fetchsafe.stores import disk
+from fetchsafe.stores.cache import is_cached_repo
+from fetchsafe.stores.leftovers import PARTIAL
 
 
 def command(verb: str, words: Sequence[str]) -> str:
@@ -37,7 +39,19 @@ def after_check(report: Check, words: Sequence[str]) -> str | None:
         return "check the path, and --repo"
     if "unreadable" in kinds:
         return "check the files' permissions and the disk"
-    return "run it again when the download has ended" if serious else None
+    if kinds & {"in-progress", "changing"}:
+        return "run it again when the download has ended"
+    if "newer-record" in kinds:
+        return "upgrade fetchsafe"
+    return "see the lines above" if serious else _cleaning(report)
+
+
+def _cleaning(report: Check) -> str | None:
+    """One command serves a folder, a cached repo, or all the repos of a cache."""
+    folders = {f.folder for f in report.findings if f.kind == PARTIAL and f.folder}
+    if len(folders) > 1 and all(map(is_cached_repo, folders)):
+        folders = {os.path.dirname(folder) for folder in folders}
+    return f"to free the partials' space: {command('clean', list(folders))}" if len(folders) == 1 else None
 
 
 def _guess(folder: str) -> str:

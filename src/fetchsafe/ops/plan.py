@@ -70,7 +70,7 @@ class Planner:
         needs: dict[tuple[Digest, int], dict[str, Need]] = {}
         for entry, home in homes:
             places = needs.setdefault((entry.digest, entry.size), {})
-            places.setdefault(home, Need(home, [], _stat(home))).entries.append(entry)
+            places.setdefault(home, Need(home, [], readable_stat(home))).entries.append(entry)
         self._plan.tasks = [Task(list(places.values()), from_scratch=force) for places in needs.values()]
         if self._plan.tasks:
             self._gather_seeds(force)
@@ -80,7 +80,7 @@ class Planner:
         """Note the entries whose place holds the right bytes, and return the others."""
         store, lacking, to_hash = self._store, [], []
         for entry, path in places:
-            stat = _stat(path)
+            stat = readable_stat(path)
             if stat is None or stat.size != entry.size:
                 lacking.append(entry)
             elif trust_stamps and store.stamps.digest_of(store.stamp_key(entry, path), stat) == str(entry.digest):
@@ -90,7 +90,7 @@ class Planner:
         self._session.hashes.compute(to_hash)
         for wanted in to_hash:
             path, stat, entry = wanted
-            if self._session.hashes.matches(wanted) and _stat(path) == stat:
+            if self._session.hashes.matches(wanted) and readable_stat(path) == stat:
                 self._plan.present.append(Present(entry, path, stat, "hashed", path == store.visible(entry)))
             else:
                 lacking.append(entry)
@@ -127,7 +127,9 @@ class Planner:
             if task.entry.digest not in copies and task.entry.size:
                 own = {need.home for need in task.needs}
                 places = [path for path in self._donors.candidates(self._store.repo, task.entry) if path not in own]
-                sized = [(path, stat) for path in places if (stat := _stat(path)) and stat.size == task.entry.size]
+                sized = [
+                    (path, stat) for path in places if (stat := readable_stat(path)) and stat.size == task.entry.size
+                ]
                 candidates.append([Wanted(path, stat, task.entry) for path, stat in sized])
         self._session.hashes.compute(group[0] for group in candidates if group)
         for group in candidates:
@@ -165,7 +167,7 @@ class Planner:
     def _left_by_hf(self, entry: Entry) -> list[Seed]:
         seeds = []
         for path in self._store.incomplete_files(entry):
-            if (stat := _stat(path)) and stat.size:
+            if (stat := readable_stat(path)) and stat.size:
                 seeds.append(Seed(path, RangeSet([(0, min(stat.size, entry.size))])))
                 if time.time() - stat.mtime_ns / 1e9 > _AT_REST:
                     self._offer_for_adoption(seeds[-1], stat)
@@ -180,7 +182,7 @@ class Planner:
                 self._adoptable.append(seed)
 
 
-def _stat(path: str) -> Stat | None:
+def readable_stat(path: str) -> Stat | None:
     with contextlib.suppress(OSError):
         return disk.stat_of(path)
     return None

@@ -1,5 +1,6 @@
 """What a target names: a folder, a file, a path inside a cache, a whole cache, or a cached repo's id."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,11 +13,13 @@ from fetchsafe.core.model import RepoId, is_hash
 from fetchsafe.core.reference import parse_reference
 from fetchsafe.core.text import decode_text, shell_word
 from fetchsafe.ops.cache_places import Scope, read_cached_repo
-from fetchsafe.ops.folder_places import Claim, FolderReader, is_cached_repo
+from fetchsafe.ops.folder_places import Claim, FolderReader
 from fetchsafe.ops.session import Session
 from fetchsafe.runtime.settings import absolute
 from fetchsafe.stores import disk, origins
-from fetchsafe.stores.cache import read_ref, repo_folder
+from fetchsafe.stores.cache import is_cached_repo, read_ref, repo_folder
+from fetchsafe.stores.folder import ARIA2_SUFFIX
+from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.lockfile import Lock
 
 Reading = Callable[[], list[Place]]
@@ -43,18 +46,27 @@ class Targets:
         path = absolute(target)
         if not os.path.lexists(path) and os.path.lexists(stripped := absolute(target.strip() or target)):
             path = stripped
-        if not os.path.lexists(path):
+        if not (os.path.lexists(path) or _is_on_its_way(path)):
             yield self._by_id(target)
         elif reading := self._inside_cache(path):
             yield reading
-        elif os.path.isdir(path) and any(is_cached_repo(repo_folder(path, repo)) for repo in cached_repos(path)):
+        elif self.cache_at(path):
             yield from self.whole_cache(path)
         else:
             yield partial(self._folder, path)
 
+    def cache_at(self, target: str) -> str | None:
+        path = absolute(target)
+        is_cache = os.path.isdir(path) and any(is_cached_repo(repo_folder(path, repo)) for repo in cached_repos(path))
+        return path if is_cache else None
+
     def _cached(self, cache_dir: str, repo: RepoId, scope: Scope) -> Reading:
+        if self.claim.repo and not (self.lock or repo.is_same(self.claim.repo)):
+            raise UsageError(f"this is the cache's copy of {repo}, not of {self.claim.repo}", "drop --repo")
         if self.lock:
             locked = self.lock.only(self.claim.repo or repo).manifest
+            if scope.commit not in (None, locked.commit):
+                raise UsageError(f"{repo} is locked at commit {locked.commit[:8]}, and this is another", "drop --lock")
             scope = replace(scope, commit=locked.commit, locked=locked)
         return lambda: [read_cached_repo(self.session, cache_dir, repo, scope, quick=self.quick)]
 
@@ -93,8 +105,11 @@ class Targets:
                     commit = below[1] if below[:1] == ["snapshots"] and below[1:] and is_hash(below[1]) else None
                     only = "/".join(below[2:]) if commit else None
                     cache_dir = os.path.dirname(root)
-                    commit = commit or self._cached_commit(cache_dir, repo, self.claim.revision)
-                    return self._cached(cache_dir, repo, Scope(commit, only or None, always_list=True))
+                    claimed = self._cached_commit(cache_dir, repo, self.claim.revision)
+                    if commit and claimed not in (None, commit):
+                        detail = f"this is the snapshot of commit {commit[:8]}, not of {self.claim.revision!r}"
+                        raise UsageError(detail, "drop --revision")
+                    return self._cached(cache_dir, repo, Scope(commit or claimed, only or None, always_list=True))
         return None
 
     def _folder(self, path: str) -> list[Place]:
@@ -129,6 +144,14 @@ class Targets:
         if len(namesakes) == 1:
             subject.digests[subject.only] = namesakes[0].digest
         return None
+
+
+def _is_on_its_way(path: str) -> bool:
+    """Whether an absent file is one that aria2c has begun, or that an interrupted repair has taken over."""
+    with contextlib.suppress(OSError):
+        is_adopted = any("/".join(below) in adopted_files(root) for root, below in _ancestors(path) if below)
+        return is_adopted or os.path.isfile(path + ARIA2_SUFFIX)
+    return False
 
 
 def _knows_any(place: Place) -> bool:

@@ -12,6 +12,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import is_hash
 from fetchsafe.core.report import Check, Finding, Target, verdict
 from fetchsafe.formats.base import Problem
+from fetchsafe.formats.roles import role_of
 from fetchsafe.ops.cache_places import second_look
 from fetchsafe.ops.session import Session
 from fetchsafe.runtime.monitor import Monitor
@@ -41,8 +42,19 @@ def judge(session: Session, place: Place, *, quick: bool) -> Judged:
         findings = Judge(subject, session.hashes, session.monitor, quick=quick).findings()
         if not quick and any(f.severity == "damage" for f in findings) and second_look(session, place, subject):
             findings = Judge(subject, session.hashes, session.monitor).findings()
+        if not quick and _are_digests_invented(subject, findings):
+            subject.digests, subject.why_unproven = {}, "no file matches its noted digest, so a mirror made those up"
+            findings = Judge(subject, session.hashes, session.monitor).findings()
         judged.by_subject.append(findings)
     return judged
+
+
+def _are_digests_invented(subject: Subject, findings: list[Finding]) -> bool:
+    """Damage does not strike every file, a config among them, and leave each one's structure sound."""
+    differing = {finding.path for finding in findings if finding.kind == "mismatch"}
+    noted = {name for name, stat in subject.files.items() if stat.size and name in subject.digests}
+    has_config = any(role_of(name) == "config" for name in noted)
+    return not subject.manifest and len(noted) > 1 and has_config and noted <= differing
 
 
 def require_something(judged: Judged) -> None:
@@ -51,7 +63,7 @@ def require_something(judged: Judged) -> None:
     if any(finding.severity != "note" for finding in judged.findings):
         return
     present = [(subject, name) for subject in place.subjects for name in subject.files if subject.covers(name)]
-    if any(not subject.manifest or subject.expected(name) or subject.only == name for subject, name in present):
+    if not all(subject.is_extra(name) for subject, name in present):
         return
     subject = place.subjects[0] if place.subjects else Subject(place.path, {}, place.repo)
     detail = f"none of the files here belongs to {place.repo}" if present else "there are no files to check"
@@ -90,7 +102,7 @@ class Tally:
     def add(self, judged: Judged, *, running_is_fine: bool = False) -> None:
         place, findings = judged.place, judged.findings
         if running_is_fine:
-            findings = [replace(f, severity="note") if f.kind in ("in-progress", "changing") else f for f in findings]
+            findings = [replace(f, severity="note") if f.kind == "in-progress" else f for f in findings]
         for subject, found in zip(place.subjects, judged.by_subject, strict=True):
             for finding in found:
                 entry = subject.expected(finding.path)
@@ -98,7 +110,12 @@ class Tally:
                 if finding.bytes_to_fetch and key not in self._costed:
                     self._costed.add(key)
                     self.report.bytes_to_fetch += finding.bytes_to_fetch
-        files = [(s, name, stat) for s in place.subjects for name, stat in s.files.items() if s.covers(name)]
+        files = [
+            (subject, name, stat)
+            for subject in place.subjects
+            for name, stat in subject.files.items()
+            if subject.covers(name) and not subject.is_extra(name)
+        ]
         sizes = {s.links.get(name) or (s.folder, name): stat.size for s, name, stat in files}
         absent = sum(finding.kind in ("missing", "dangling-link") for finding in findings)
         self.report.findings += findings

@@ -17,6 +17,11 @@ def repo_folder(cache_dir: str, repo: RepoId) -> str:
     return disk.under(disk.long_path(cache_dir), repo.cache_folder)
 
 
+def is_cached_repo(path: str) -> bool:
+    is_named_so = RepoId.from_cache_folder(os.path.basename(path)) is not None
+    return is_named_so and any(os.path.isdir(disk.under(path, name)) for name in ("snapshots", "refs", "blobs"))
+
+
 def read_ref(root: str, name: str) -> bytes | None:
     with contextlib.suppress(ValueError):
         return disk.read_small(disk.under(root, f"refs/{name}"), 4 * KIB)

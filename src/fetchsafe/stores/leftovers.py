@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fetchsafe.core.names import STATE_FOLDER
+from fetchsafe.core.names import STATE_FOLDER, is_safe
 from fetchsafe.stores import disk, hf_files, hf_lock
 from fetchsafe.stores.claims import LONG_SILENT, Claims
 from fetchsafe.stores.folder import HF_HOME
+from fetchsafe.stores.journal import Journal
 from fetchsafe.stores.partial import partials_in
 
 PARTIAL = "abandoned-partial"
@@ -25,6 +27,8 @@ class Leftover:
     key: str | None = None
     """The digest that a partial was to have."""
     companions: tuple[str, ...] = ()
+    stat: disk.Stat | None = None
+    """With it, a partial that has been written to since is no longer equal to this one."""
 
     def remove(self) -> None:
         path = disk.under(self.root, self.name)
@@ -35,13 +39,37 @@ class Leftover:
                 os.rmdir(path)
 
 
-def is_downloading(root: str) -> bool:
-    return bool(Claims(disk.under(root, f"{STATE_FOLDER}/partial")).live_keys())
+def is_downloading(root: str, cache_dir: str | None = None) -> bool:
+    """Whether we or hf are at work in this plain folder, or repo's folder in `cache_dir`."""
+    by_us = Claims(disk.under(root, f"{STATE_FOLDER}/partial")).live_keys()
+    return bool(by_us) or any(is_held for _, _, is_held in _partials_of_hf(root, cache_dir))
+
+
+def adopted_files(root: str) -> dict[str, str]:
+    """The files that have left their places to become partials, each with the digest that it is to have."""
+    found = {}
+    for key, names in partials_in(disk.under(root, f"{STATE_FOLDER}/partial")).items():
+        for name in names:
+            adoption = name.read_journal(sys.maxsize, Journal(name.journal)).adoption
+            if adoption and is_safe(adoption.path):
+                found[adoption.path] = key
+    return found
 
 
 def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
     """`root` is a plain folder, or a repo's folder in `cache_dir`. Whatever is still being written is left out."""
-    found = list(_left_by_hf(root, cache_dir))
+    found = [
+        Leftover(
+            root,
+            name,
+            PARTIAL,
+            _space(path),
+            hf_files.digest_in_incomplete_name(os.path.basename(path)),
+            stat=disk.stat_of(path),
+        )
+        for name, path, is_held in _partials_of_hf(root, cache_dir)
+        if not is_held
+    ]
     state = disk.under(root, STATE_FOLDER)
     folder, aside = disk.under(state, "partial"), disk.under(state, "aside")
     if os.path.isdir(folder) and disk.is_inside(folder, root):
@@ -68,10 +96,11 @@ def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
             if stat and key not in live and (name.is_free() or time.time() - stat.mtime_ns / 1e9 > LONG_SILENT):
                 relative = f"{STATE_FOLDER}/partial/{os.path.basename(name.data)}"
                 companions = name.journal, disk.under(folder, f"{key}.claim")
-                yield Leftover(root, relative, PARTIAL, _space(name.data), key, companions)
+                yield Leftover(root, relative, PARTIAL, _space(name.data), key, companions, stat)
 
 
-def _left_by_hf(root: str, cache_dir: str | None) -> Iterator[Leftover]:
+def _partials_of_hf(root: str, cache_dir: str | None) -> Iterator[tuple[str, str, bool]]:
+    """The name and the path of each, and whether its lock is held."""
     home = "blobs" if cache_dir else f"{HF_HOME}/download"
     for name, item in disk.walk(disk.under(root, home)):
         if not name.endswith(".incomplete") or not (cache_dir or disk.is_inside(item.path, root)):
@@ -81,6 +110,4 @@ def _left_by_hf(root: str, cache_dir: str | None) -> Iterator[Leftover]:
         else:  # the name does not tell which file it is for, so any held lock beside it counts
             beside = os.path.dirname(item.path)
             locks = [disk.under(beside, lock) for lock in disk.names_in(beside) if lock.endswith(".lock")]
-        if not any(map(hf_lock.is_held, locks)):
-            key = hf_files.digest_in_incomplete_name(item.name)
-            yield Leftover(root, f"{home}/{name}", PARTIAL, _space(item.path), key)
+        yield f"{home}/{name}", item.path, any(map(hf_lock.is_held, locks))

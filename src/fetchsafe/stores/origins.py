@@ -4,11 +4,12 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Digest, Entry, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.core.names import STATE_FOLDER, is_safe
 from fetchsafe.core.reference import check_revision, is_repo_id, repo_in_url
 from fetchsafe.core.selection import Selection, select
@@ -37,6 +38,15 @@ class Origin:
     whole: bool = True
     digests: dict[str, Digest] = field(default_factory=dict)
     selected: set[str] | None = None
+    commits: dict[str, str] = field(default_factory=dict)
+    """The commit that each file was fetched at, where that is noted file by file."""
+
+    def by_commit(self, repo: RepoId, sizes: dict[str, int]) -> list[Manifest]:
+        """The noted digests as parts of listings. The sizes on disk stand in for the true ones."""
+        parts: dict[str, dict[str, Entry]] = {}
+        for name in self.digests.keys() & self.commits.keys() & sizes.keys():
+            parts.setdefault(self.commits[name], {})[name] = Entry(name, sizes[name], self.digests[name])
+        return [Manifest(repo, commit, entries, whole=False) for commit, entries in parts.items()]
 
 
 def has_notes(folder: str, endpoint: str) -> bool:
@@ -59,17 +69,9 @@ def _revision(text: str | None) -> str:
 def from_record(record: Record) -> Origin:
     manifest = record.manifest
     branch = next((revision for revision in record.revisions if not is_hash(revision)), None)
-    return Origin(
-        "fetchsafe",
-        manifest.repo,
-        manifest.commit,
-        branch,
-        False,
-        manifest.entries,
-        manifest.whole,
-        {},
-        record.selected,
-    )
+    origin = Origin("fetchsafe", manifest.repo, manifest.commit, branch, selected=record.selected)
+    origin.entries, origin.whole = manifest.entries, manifest.whole
+    return origin
 
 
 def from_hf(folder: str) -> Origin | None:
@@ -84,7 +86,8 @@ def from_hf(folder: str) -> Origin | None:
         return None
     commit = max(notes.values(), key=lambda note: note.written).commit
     digests = {name: Digest.of(n.etag, lfs=len(n.etag) == 64) for name, n in notes.items() if is_hash(n.etag)}
-    return Origin("hf", None, commit, entries=hf_files.usable_tree(home, commit), digests=digests)
+    commits = {name: note.commit for name, note in notes.items()}
+    return Origin("hf", None, commit, entries=hf_files.usable_tree(home, commit), digests=digests, commits=commits)
 
 
 def from_hfd(folder: str) -> Origin | None:
@@ -100,7 +103,8 @@ def from_hfd(folder: str) -> Origin | None:
     is_dataset = command.get("DATASET") == "1" or "/datasets/" in _hfd_urls(folder)[:500].partition("/resolve/")[0]
     commit = metadata.get("sha") if is_hash(metadata.get("sha")) else None
     origin = Origin("hfd", RepoId(name, "dataset" if is_dataset else "model"), commit, commit_is_hint=True)
-    origin.branch = _revision(command.get("REVISION"))
+    # Only the first word: what follows it may be a field that we do not know, such as a token.
+    origin.branch = _revision(command.get("REVISION", "").partition(" ")[0])
 
     listed = [line.partition("\t")[2] for line in _text(folder, f"{HFD_FOLDER}/manifest").splitlines()]
     if not listed and "INCLUDE" in command and "EXCLUDE" in command:
@@ -125,7 +129,8 @@ def _hfd_urls(folder: str) -> str:
 
 def hfd_files_with_token(folder: str) -> list[str]:
     names = ("last_download_command", "aria2c_urls.txt", "wget_urls.txt", "list_state", "download.log")
-    token = re.compile(r"HF_TOKEN=[^\s'\"]|Bearer [^\s]")
+    # hfd writes its endpoint under the token's key too.
+    token = re.compile(r"HF_TOKEN=(?!https?://)[^\s'\"]|Bearer [^\s]")
     return [f"{HFD_FOLDER}/{name}" for name in names if token.search(_text(folder, f"{HFD_FOLDER}/{name}"))]
 
 
@@ -156,16 +161,16 @@ def from_git(folder: str, endpoint: str) -> Origin | None:
     if head.startswith("ref:") and is_safe(ref := head.removeprefix("ref:").strip()):
         packed = re.search(rf"^([0-9a-f]+) {re.escape(ref)}$", _text(git, "packed-refs"), re.MULTILINE)
         head, branch = _text(git, ref).strip() or (packed[1] if packed else ""), ref.removeprefix("refs/heads/")
-    return Origin("git", repo, head if is_hash(head) else None, _revision(branch))
+    return Origin("git", repo, head if is_hash(head) else None, branch and _revision(branch))
 
 
-def repo_with_commit(cache_dir: str, commit: str) -> RepoId | None:
-    """`hf download --local-dir` leaves a ref in the cache, which is the only trace of the repo's name."""
+def traces_of_commit(cache_dir: str, commit: str) -> Iterator[tuple[RepoId, str | None]]:
+    """Repos and their refs. `hf download --local-dir` leaves a ref in the cache, the only trace of the repo's name."""
     for name in disk.readable_names_in(cache_dir):
         if repo := RepoId.from_cache_folder(name):
-            root = disk.under(cache_dir, name)
+            root, refs = disk.under(cache_dir, name), []
             with contextlib.suppress(OSError):
-                refs = (_text(root, f"refs/{ref}").strip() for ref, _ in disk.walk(disk.under(root, "refs")))
-                if os.path.isdir(disk.under(root, f"snapshots/{commit}")) or commit in refs:
-                    return repo
-    return None
+                names = (ref for ref, _ in disk.walk(disk.under(root, "refs")))
+                refs = [_revision(ref) for ref in names if _text(root, f"refs/{ref}").strip() == commit]
+            if refs or os.path.isdir(disk.under(root, f"snapshots/{commit}")):
+                yield repo, "main" if "main" in refs else min(refs, default=None)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Finding
 from fetchsafe.core.units import counted, human_size
 from fetchsafe.ui.screen import Line
@@ -23,19 +24,22 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
     order = list(_LABELS)
     ranked = sorted(findings, key=lambda finding: order.index(finding.severity))
     totals = Counter((finding.severity, finding.kind) for finding in ranked)
+    reasons = Counter(finding.detail for finding in ranked if finding.kind == "unproven")
     rows: list[tuple[tuple[str, str], str, str]] = []
     seen: Counter[tuple[str, str]] = Counter()
     for finding in ranked:
         key, style = (finding.severity, finding.kind), label or _LABELS[finding.severity]
         seen[key] += 1
-        most = totals[key] if finding.moved_to or label else _ALIKE_SHOWN[finding.severity]
+        most = (
+            totals[key] if finding.moved_to or label or finding.kind == "unproven" else _ALIKE_SHOWN[finding.severity]
+        )
         if summed and finding.kind in _SUMMED and finding.size is not None:
             if seen[key] == 1:
                 size = sum(other.size or 0 for other in ranked if other.kind == finding.kind)
                 rows.append((style, f"{counted(totals[key], _SUMMED[finding.kind])}, {human_size(size)}", ""))
-        elif finding.kind == "unproven" and totals[key] > 1:
-            if seen[key] == 1:
-                rows.append((style, counted(totals[key], "file"), f"unproven: {finding.detail}"))
+        elif finding.kind == "unproven" and reasons[finding.detail] != 1:
+            if count := reasons.pop(finding.detail, 0):
+                rows.append((style, counted(count, "file"), f"unproven: {finding.detail}"))
         elif seen[key] <= most:
             detail = f"{finding.kind}: {finding.detail}"
             rows.append((style, detail, "") if finding.path == "." else (style, finding.path, detail))
@@ -52,14 +56,14 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
 def grouped_lines(findings: list[Finding], *, headings: bool, label: tuple[str, str] | None = None) -> Iterator[Line]:
     groups = defaultdict(list)
     for finding in findings:
-        groups[finding.repo, finding.repo_type, finding.folder if not finding.repo else None].append(finding)
-    for (repo, repo_type, folder), group in groups.items():
+        groups[place_name(finding.folder, finding.repo, finding.repo_type)].append(finding)
+    for place, group in groups.items():
         commits = list(dict.fromkeys(finding.commit for finding in group if finding.commit))
         several = len({finding.folder for finding in group if finding.commit}) > 1
         for commit in commits if several else [None]:
-            if (headings or several) and (repo or folder):
+            if (headings or several) and place:
                 yield Line("")
-                yield Line(f" at {commit[:8]}" if commit else "", repo_name(repo, repo_type) or folder or "", "bold")
+                yield Line(f" at {commit[:8]}" if commit else "", place, "bold")
             mine = [f for f in group if not several or (f.commit or commits[0]) == commit]
             yield from finding_lines(mine, label=label, summed=label is None)
 
@@ -70,6 +74,12 @@ def set_aside_lines(findings: list[Finding], how_to_keep: str) -> Iterator[Line]
         yield Line(f"{finding.path} -> {finding.moved_to}", "set aside: ", "yellow", verbatim=True)
     if any(finding.kind != "dropped" for finding in moved):
         yield Line(f"A file that differs from the Hub's may be your own work. {how_to_keep}")
+
+
+def place_name(path: str | None, repo: str | None, repo_type: str | None) -> str:
+    """A cached repo goes by its id, and a folder by its path: two folders may hold the same repo."""
+    is_cached = repo and (path is None or RepoId(repo, repo_type or "model").cache_folder in path)
+    return (repo_name(repo, repo_type) if is_cached else path) or ""
 
 
 def repo_name(repo: str | None, repo_type: str | None) -> str | None:

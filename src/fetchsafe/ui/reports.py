@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
-from fetchsafe.core.report import Check, Cleaning, Download, Explanation, Locking, Repair, Report
+from fetchsafe.core.report import Check, Cleaning, Download, Explanation, Finding, Locking, Repair, Report
 from fetchsafe.core.units import counted, human_duration, human_size
-from fetchsafe.ui.findings import finding_lines, grouped_lines, repo_name, set_aside_lines
+from fetchsafe.ui.findings import finding_lines, grouped_lines, place_name, repo_name, set_aside_lines
 from fetchsafe.ui.screen import Line, hint_line
 
 _STATUS_COLOURS = {"damaged": "bold red", "broken-upstream": "bold magenta", "unchecked": "yellow"}
@@ -45,7 +46,7 @@ def download_lines(download: Download, seconds: float) -> Iterator[Line]:
 
 
 def moved_lines(report: Report) -> Iterator[Line]:
-    return set_aside_lines(report.repaired if isinstance(report, Repair) else report.findings, _KEEP)
+    return set_aside_lines([*(report.repaired if isinstance(report, Repair) else []), *report.findings], _KEEP)
 
 
 def plan_lines(download: Download) -> Iterator[Line]:
@@ -70,6 +71,8 @@ def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[
         yield Line("")
     if report.targets:
         yield _summary(report, quick)
+    elif report.ok:
+        yield Line("The cache holds no snapshots, so there was nothing to check.")
     yield from _hint(report)
 
 
@@ -78,7 +81,11 @@ def repair_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
     yield from grouped_lines(report.repaired, headings=headings, label=("repaired", "green"))
     yield from moved_lines(report)
     remaining = [finding for finding in report.findings if finding.severity != "note" or not headings]
+    if not was_real:
+        remaining = [replace(finding, detail=finding.detail + _price(finding)) for finding in remaining]
     yield from grouped_lines(remaining, headings=headings)
+    if headings and (report.repaired or remaining):
+        yield Line("")
     if report.repaired:
         cost = f"fetched {human_size(report.bytes_fetched)}, kept {human_size(report.bytes_kept)}"
         yield Line(f"Repaired {counted(len(report.repaired), 'file')}: {cost}.")
@@ -87,6 +94,12 @@ def repair_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
     if not was_real and report.status == "damaged":
         yield Line(f"A repair would keep {human_size(report.bytes_kept)} of the damaged files. Nothing was changed.")
     yield from _hint(report)
+
+
+def _price(finding: Finding) -> str:
+    if finding.bytes_to_fetch is None:
+        return ""
+    return f"; would fetch {human_size(finding.bytes_to_fetch)}" if finding.bytes_to_fetch else "; nothing to fetch"
 
 
 def explanation_lines(report: Explanation) -> Iterator[Line]:
@@ -117,7 +130,7 @@ def locking_lines(report: Locking) -> Iterator[Line]:
 
 def leftover_lines(report: Cleaning) -> Iterator[Line]:
     for finding in [*report.removed, *report.findings]:
-        kind = "set aside" if finding.kind == "set-aside" else "partial"
+        kind = {"set-aside": "set aside", "abandoned-partial": "partial"}.get(finding.kind, "unchecked")
         place = f"{name}: " if (name := repo_name(finding.repo, finding.repo_type)) else ""
         yield Line(f"{finding.detail:>9}  {place}{finding.path}", f"{kind:<10}", "yellow", verbatim=True)
 
@@ -126,19 +139,16 @@ def cleaning_lines(report: Cleaning) -> Iterator[Line]:
     if report.removed:
         yield Line(f"Removed {counted(len(report.removed), 'file')}, {human_size(report.bytes_freed)}.")
     else:
-        size = human_size(sum(finding.size or 0 for finding in report.findings))
-        yield Line(
-            f"{counted(len(report.findings), 'file')}, {size}; nothing was removed."
-            if report.findings
-            else "Nothing to clean."
-        )
+        sizes = [finding.size for finding in report.findings if finding.size is not None]
+        listed = f"{counted(len(sizes), 'file')}, {human_size(sum(sizes))}; nothing was removed."
+        yield Line(listed if sizes else "Nothing to clean.")
     yield from _hint(report)
 
 
 def _table(report: Check) -> Iterator[Line]:
     rows = [("VERDICT", "REVISIONS", "SIZE", "REPO")]
     for target in report.targets:
-        name = repo_name(target.repo, target.repo_type) or target.path
+        name = place_name(target.path, target.repo, target.repo_type)
         rows.append((target.status, str(len(target.commits)), human_size(target.size), name))
     width = max(len(row[0]) for row in rows) + 2
     for index, (status, revisions, size, name) in enumerate(rows):
@@ -165,7 +175,8 @@ def _summary(report: Check, quick: bool) -> Line:
             f"No damage here, but {counted(count('upstream'), 'file')} cannot load on the Hub either.{not_hashed}"
         )
     if not report.ok:
-        return Line("No damage found, but the contents are unproven." if files else "Nothing was checked.")
+        what = "not everything could be checked" if quick else "the contents are unproven"
+        return Line(f"No damage found, but {what}.{not_hashed}" if files else "Nothing was checked.")
     if quick:
         return Line(f"{total}: sizes and structure are sound.{not_hashed}", "structure-ok ", "green")
     target = report.targets[0]

@@ -1,0 +1,102 @@
+"""The commits that a folder may have come from, the likeliest first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from fetchsafe.core.errors import NotFoundError
+from fetchsafe.core.faults import PATIENCE, Fault
+from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.ops.session import BRIEF_PATIENCE, Session
+from fetchsafe.stores import origins
+from fetchsafe.stores.origins import Origin
+from fetchsafe.stores.records import Record
+
+_UNNAMED = RepoId("unknown")
+
+
+@dataclass
+class Candidates:
+    """`repo` and `revision` are the user's word, which overrides the notes in the folder."""
+
+    session: Session
+    folder: str
+    repo: RepoId | None
+    revision: str | None
+    quick: bool
+
+    @cached_property
+    def by_git(self) -> Origin | None:
+        return origins.from_git(self.folder, self.session.settings.endpoint)
+
+    @cached_property
+    def by_hf(self) -> Origin | None:
+        return origins.from_hf(self.folder)
+
+    def in_order(self, latest: Record | None, recorded: set[str]) -> Iterator[Origin]:
+        """Lazy, so that later notes are read only if the files do not fit an earlier one."""
+        any_found = False
+        for origin in filter(None, self._noted(latest, recorded)):
+            if self.repo and origin.repo and not origin.repo.is_same(self.repo):
+                continue
+            if self.revision and self.revision != origin.commit:
+                if repo := origin.repo or self.repo:
+                    yield Origin("user", repo, branch=self.revision)
+                    return
+                continue
+            any_found = True
+            origin.commit_is_hint &= not self.revision
+            yield origin
+        if self.repo and not any_found:
+            yield Origin("user", self.repo, branch=self.revision or "main")
+
+    def listings(self, origin: Origin) -> Iterator[Manifest]:
+        """Raises Fault where the Hub has to be asked and does not answer."""
+        session, repo = self.session, origin.repo
+        if origin.entries is not None and origin.commit:
+            yield Manifest(repo or _UNNAMED, origin.commit, origin.entries, origin.whole)
+            return
+        if repo is None or (self.quick and not (self.repo or self.revision)):
+            return
+        patience = PATIENCE if origin.tool == "user" else BRIEF_PATIENCE
+        commit_is_gone = False
+        if origin.commit:
+            try:
+                yield session.manifest_from_hub(repo, origin.commit, patience)
+            except Fault as fault:
+                may_be_another = origin.commit_is_hint or (self.repo is not None and not self.revision)
+                commit_is_gone = fault.error is NotFoundError and may_be_another
+                if not commit_is_gone:
+                    raise
+        if not origin.commit or origin.commit_is_hint or commit_is_gone:
+            yield session.manifest_from_hub(repo, origin.branch or "main", patience)
+
+    def _noted(self, latest: Record | None, recorded: set[str]) -> Iterator[Origin | None]:
+        yield origins.from_record(latest) if latest else None
+        yield self.by_git
+        others = [origin for origin in (origins.from_hfd(self.folder), origins.from_webui(self.folder)) if origin]
+        # We leave hf's notes too, and they add nothing to our own record.
+        if self.by_hf and not (latest and self.by_hf.commit in recorded):
+            nearby = latest.manifest.repo if latest else next((origin.repo for origin in others), None)
+            yield self._named(self.by_hf, nearby)
+        yield from others
+
+    def _named(self, by_hf: Origin, nearby: RepoId | None) -> Origin:
+        """hf's notes do not say which repo their commit is of."""
+        assert by_hf.commit
+        traces = origins.traces_of_commit(self.session.settings.cache_dir, by_hf.commit)
+        if trace := next((trace for trace in traces if not self.repo or self.repo.is_same(trace[0])), None):
+            by_hf.repo, by_hf.branch = trace
+        elif not self.repo:
+            by_hf.repo = nearby
+        elif not self._is_out_of_reach(self.repo, by_hf.commit):
+            # The saved listing would vouch for the files under any name that the user gives.
+            return Origin("user", self.repo, by_hf.commit)
+        return by_hf
+
+    def _is_out_of_reach(self, repo: RepoId, commit: str) -> bool:
+        try:
+            self.session.manifest_from_hub(repo, commit, BRIEF_PATIENCE)
+        except Fault:
+            return self.session.unavailable is not None
+        return False
