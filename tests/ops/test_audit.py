@@ -277,6 +277,27 @@ def test_a_cache_without_symlinks(cached, tmp_path, keeps_blobs):
     assert_holds(copy.snapshot, MODEL)
 
 
+@current_only
+@pytest.mark.parametrize("edit", [lambda files: files.pop(TWO), lambda files: files[TWO].update(lfs_sha256="0" * 64)])
+def test_a_wrong_listing_in_a_cache_without_symlinks_is_replaced(cached, hub, tmp_path, edit):
+    copy = Cached(cached.release, shutil.copytree(cached.cache, tmp_path / "copy"), cached.repo)
+    listing = json.loads(copy.tree.read_bytes())
+    edit(listing["files"])
+    copy.tree.write_bytes(json.dumps(listing).encode())
+    assert faults_in(fetchsafe.audit(copy.cache)) == {f"trees/{copy.tree.name}": "corrupt-listing"}
+    assert fetchsafe.repair(cache_dir=copy.cache).ok
+    assert fetchsafe.audit(copy.cache, offline=True).findings == []
+    assert hub.log.bytes_served() == 0
+
+
+@old_only
+def test_damage_to_every_blob_is_not_taken_for_invented_names(cached):
+    for blob in cached.root.glob("blobs/*"):
+        blob.write_bytes(bytes(blob.stat().st_size))
+    report = fetchsafe.audit(offline=True)
+    assert {f.path for f in report.findings if f.severity == "damage"} == {n for n, data in MODEL.items() if data}
+
+
 @old_only
 @pytest.mark.parametrize("invent", [lambda name: name[:32] + "-10", lambda name: name[::-1]])
 def test_a_blob_name_that_a_mirror_invented_is_no_digest(cached, invent):

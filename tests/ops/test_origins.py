@@ -118,6 +118,32 @@ def test_hfd_selection_decides_what_is_missing(repo, folder):
     assert faults_in(fetchsafe.verify(folder)) == {"config.json": "missing"}
 
 
+def test_hfd_manifest_is_the_selection(repo, folder):
+    by_hfd(folder, repo, {ONE: FILES[ONE]}, hint=repo["main"].sha)
+    write_files(folder, {".hfd/manifest": f"1\t{ONE}\n2\tREADME.md\n3\t../outside\n"})
+    for offline in (False, True):
+        findings = fetchsafe.verify(folder, offline=offline).findings
+        assert [finding.path for finding in findings if finding.severity == "damage"] == ["README.md"]
+
+
+def test_files_that_hf_added_to_a_locked_selection_are_checked(hub, repo, folder, tmp_path):
+    fetchsafe.lock("org/model", lock=tmp_path / "fetchsafe.lock", include="config.json")
+    fetchsafe.get("org/model", lock=tmp_path / "fetchsafe.lock", local_dir=folder)
+    by_hf(folder, hub, repo, allow_patterns=["README.md"])
+    assert fetchsafe.verify(folder).targets[0].files == 2
+    flip(folder / "README.md", 3)
+    assert faults_in(fetchsafe.verify(folder)) == {"README.md": "mismatch"}
+
+
+def test_hf_folder_with_a_wrong_listing_is_put_right_without_a_fetch(hub, repo, folder):
+    by_hf(folder, hub, repo)
+    (tree,) = folder.glob(".cache/huggingface/trees/*.json")
+    tree.write_bytes(tree.read_bytes().replace(repo.blob(TWO).etag.encode(), b"0" * 64))
+    hub.log.clear()
+    assert fetchsafe.repair(folder).ok
+    assert hub.log.bytes_served() == 0 and repo.blob(TWO).etag.encode() in tree.read_bytes()
+
+
 def test_hfd_dataset(hub, folder):
     repo = hub.add_repo("org/data", {"a.csv": b"1,2\n"}, type="dataset")
     report = fetchsafe.verify(by_hfd(folder, repo, {"a.csv": b"1,2\n"}, hint=repo["main"].sha))
@@ -172,6 +198,16 @@ def test_hf_shards_from_two_commits(hub, repo, folder):
     assert faults_in(fetchsafe.verify(folder, offline=True)) == {TWO: "unproven"}
     assert fetchsafe.repair(folder).ok
     assert_holds(folder, NEWER)
+
+
+def test_hf_partial_in_a_folder_is_named_and_taken_over(hub, repo, folder, capsys):
+    by_hf(folder, hub, repo, ignore_patterns=[TWO])
+    partial = f".cache/huggingface/download/x.{repo.blob(TWO).etag}.0a1b2c3d.incomplete"
+    write_files(folder, {partial: FILES[TWO][:40_000]})
+    assert f"1 abandoned partial, 40.0 kB of {TWO}" in run(capsys, "verify", folder).stdout
+    hub.log.clear()
+    assert fetchsafe.repair(folder).findings == []
+    assert hub.log.bytes_served() == len(FILES[TWO]) - 40_000
 
 
 def test_hf_folder_of_a_tag_is_not_outdated_by_main(hub, repo, folder):

@@ -83,6 +83,22 @@ def test_only_the_damage_is_fetched(hub, folder, case):
     assert fetchsafe.verify(folder, offline=True).ok
 
 
+def test_a_files_own_zeros_are_not_called_a_hole_nor_priced_as_one(hub, tmp_path):
+    with_bias = DATA[:5000] + bytes(8 * KIB) + DATA[5000 + 8 * KIB :]
+    hub.add_repo("org/model", {NAME: with_bias})
+    folder = write_files(tmp_path / "model", {NAME: with_bias})
+    flip(folder / NAME)
+    for report in (fetchsafe.verify(folder, repo="org/model"), repair(folder, dry_run=True)):
+        assert (faults_in(report), report.bytes_to_fetch) == ({NAME: "mismatch"}, len(DATA))
+    assert repair(folder).ok
+
+
+def test_a_small_hole_that_is_not_recognised_is_still_tried_first(hub, folder):
+    overwrite(folder / NAME, 5000, bytes(KIB))
+    assert repair(folder).ok
+    assert hub.log.bytes_served() == KIB
+
+
 def test_get_heals_through_the_same_path(hub, folder):
     punch(folder / NAME)
     fetchsafe.get("org/model", local_dir=folder)

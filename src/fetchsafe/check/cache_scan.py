@@ -68,9 +68,9 @@ class CachedRepo:
                 subject.flawed.setdefault(name, INTERRUPTED_REPAIR)
 
     def disagrees(self, subject: Subject) -> bool:
-        """Whether a link names another blob than the listing does."""
-        links = subject.links.items()
-        return any(is_hash(blob) and (not (e := subject.entry(name)) or e.digest.hex != blob) for name, blob in links)
+        """Whether the listing lacks a file, or names another blob than its link does."""
+        links = ((subject.entry(name), blob) for name, blob in subject.links.items() if is_hash(blob))
+        return not all(map(subject.entry, subject.files)) or any(not e or e.digest.hex != blob for e, blob in links)
 
     def mark_listing_corrupt(self, commit: str, why: str, truth: Manifest | None) -> None:
         path = hf_files.tree_path(self.root, commit)

@@ -17,8 +17,12 @@ from fetchsafe.stores.stamps import Stamps
 
 STAND_INS = ("lfs-pointer", "web-page", "error-body", "empty")
 _LARGEST_CONTROL = 16 * MIB
-# Healthy weights have short runs of zeros, so only a page of them is called a hole.
+_SECTOR = 512
 _PAGE = 4 * KIB
+# Healthy weights have runs of zeros too, such as a bias or a padding token's row, but seldom one this long.
+_LONG_RUN = 32 * KIB
+# A hole looks longer than it is where the data beside it ends or begins with zero bytes.
+_SLACK = 8
 
 
 @dataclass
@@ -27,6 +31,8 @@ class Diagnosis:
     keep: RangeSet = field(default_factory=RangeSet)
     is_unfinished: bool = False
     """Evidently a download that stopped, rather than a whole file with other contents."""
+    is_long_shot: bool = False
+    """`keep` is worth a try, but the whole file will probably have to be fetched."""
 
 
 def aria2_progress(path: str) -> tuple[int, RangeSet] | None:
@@ -75,11 +81,20 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
 
     with disk.File(path) as file:
         zeros = zero_runs(read_at, [(0, size)])
+        has_hole = any(_is_hole(start, read_at(start, min(end - start, MIB)), size) for start, end in zeros)
     keep = zeros.gaps(size) if zeros else RangeSet()
-    if zeros.total >= min(_PAGE, size):
+    if has_hole or (zeros and flaw and flaw.kind == "zeroed"):
         return Diagnosis(_differing("zeroed", zeros, "of zeros"), keep)
     detail = "the size is right, but the contents differ from the Hub's" + (f"; {flaw.detail}" if flaw else "")
-    return Diagnosis(Problem("mismatch", detail), keep)
+    return Diagnosis(Problem("mismatch", detail), keep, is_long_shot=True)
+
+
+def _is_hole(start: int, data: bytes, size: int) -> bool:
+    """Whether zeros are too many, or too neatly aligned with the disk's sectors, to be the file's own."""
+    end = start + len(data)
+    is_aligned = -start % _SECTOR <= _SLACK and (end % _SECTOR <= _SLACK or end == size)
+    enough = _PAGE if is_aligned else max(_PAGE, min(_LONG_RUN, size // 16))
+    return bytes(min(enough, size)) in data
 
 
 def _diagnose_short(wanted: Wanted, flaw: Problem | None, same: RangeSet | None, is_whole: bool) -> Diagnosis:
@@ -90,7 +105,7 @@ def _diagnose_short(wanted: Wanted, flaw: Problem | None, same: RangeSet | None,
         keep = same
     # Some formats cannot show a cut, so a sound structure proves another file only where nothing else speaks.
     if is_whole and not (same and same.total == whole_blocks):
-        return Diagnosis(_another_file(size, expected), keep if size > BLOCK else RangeSet())
+        return Diagnosis(_another_file(size, expected), keep if size > BLOCK else RangeSet(), is_long_shot=True)
     cut = flaw if flaw and flaw.kind == "truncated" else None
     detail = cut.detail if cut and cut.expected_size == expected else part_of(size, expected)
     is_unfinished = bool(keep) and (bool(same) or (cut is not None and cut.expected_size in (None, expected)))

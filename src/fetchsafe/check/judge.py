@@ -169,7 +169,8 @@ class Judge:
             diagnosis = diagnose(wanted, subject.stamps, None if self._quick else self._hashes, self._monitor)
         except OSError as error:
             return [subject.finding(name, unreadable(error), "unchecked")]
-        return [subject.finding(name, diagnosis.problem, "damage", wanted.entry.size - diagnosis.keep.total)]
+        kept = 0 if diagnosis.is_long_shot else diagnosis.keep.total
+        return [subject.finding(name, diagnosis.problem, "damage", wanted.entry.size - kept)]
 
     def _cost_of_link(self, entry: Entry) -> int:
         """In a cache, the right blob may be there with only the link to it wrong."""

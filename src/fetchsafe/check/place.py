@@ -23,6 +23,8 @@ class Place:
     """About the place itself, rather than about its files' contents."""
     fixes: dict[Finding, Fix] = field(default_factory=dict)
     """What `repair` does about such a finding. Checking never calls these."""
+    second_look: Callable[[Subject], bool] | None = None
+    """For a subject that seems damaged: seeks a better listing, and says whether the subject now has one."""
 
     def add(self, finding: Finding, fix: Fix | None = None) -> None:
         self.findings.append(finding)

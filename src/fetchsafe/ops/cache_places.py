@@ -6,7 +6,7 @@ from functools import partial
 
 from fetchsafe.check.cache_scan import CachedRepo
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.judge import Judge, hashes_wanted
+from fetchsafe.check.judge import Judge
 from fetchsafe.check.place import Place
 from fetchsafe.check.structure import DANGLING_LINK, unreadable
 from fetchsafe.check.subject import Subject
@@ -43,6 +43,8 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
                 _test_listing(session, cached, subject, quick=quick)
             _flag_links(cached, subject, has_orphans)
             cached.check_markers(subject)
+        if not (quick or scope.locked):
+            cached.place.second_look = partial(_second_look, session, cached)
         if not scope.only:
             cached.check_refs(partial(_head, session, repo))
         if not scope.commit:
@@ -66,16 +68,13 @@ def _is_in_doubt(session: Session, cached: CachedRepo, subject: Subject, suspici
     return bool(Judge(subject, session.hashes, session.monitor, quick=True).findings())
 
 
-def second_look(session: Session, place: Place, subject: Subject) -> bool:
-    """After damage was found by blob names alone: a mirror may have invented them. True if a listing was had."""
-    if not place.cache_dir or subject.manifest or not (place.repo and subject.commit):
-        return False
-    with contextlib.suppress(Fault):
-        subject.manifest = session.manifest_from_hub(place.repo, subject.commit, BRIEF_PATIENCE)
-        subject.digests, subject.doubts = {}, {}
-        session.hashes.compute(hashes_wanted(subject))
-        return True
-    return False
+def _second_look(session: Session, cached: CachedRepo, subject: Subject) -> bool:
+    """Damage was found by a lone witness: blob names, which a mirror may invent, or hf's listing with no links."""
+    was_alone = not subject.manifest or (subject.commit in cached.from_hf_listing and not subject.links)
+    before = subject.manifest
+    if was_alone and not subject.obstacle:
+        _consult_hub(session, cached, subject)
+    return subject.manifest is not before
 
 
 def _consult_hub(session: Session, cached: CachedRepo, subject: Subject) -> None:
@@ -83,6 +82,7 @@ def _consult_hub(session: Session, cached: CachedRepo, subject: Subject) -> None
     try:
         manifest = session.manifest_from_hub(subject.repo, subject.commit, BRIEF_PATIENCE)
     except Fault as fault:
+        subject.obstacle = fault
         subject.why_unproven += f", nor has the Hub ({fault.detail})"
         return
     saved = subject.manifest

@@ -174,10 +174,11 @@ class FolderReader:
     def _fits(self, subject: Subject, origin: Origin) -> bool:
         """A file that the commit lacks may be a sign of a later one, the more so where the commit is a guess."""
         self._hash(subject)
+        may_be_users_own = origin.whole and not origin.commit_is_hint
         return all(
             self._matches(subject, entry)
             if (entry := subject.expected(name))
-            else role_of(name) == "other" and not origin.commit_is_hint
+            else may_be_users_own and role_of(name) == "other"
             for name in subject.files
         )
 
@@ -193,7 +194,7 @@ class FolderReader:
             rivals += by_hf.by_commit(subject.manifest.repo, {name: s.size for name, s in subject.files.items()})
         subject.other_commits = [rival for rival in rivals if rival.commit != subject.commit]
         unlisted = [name for name in subject.files if not subject.entry(name)]
-        for rival in subject.other_commits:
+        for rival in rivals:
             subject.digests = {n: rival.entries[n].digest for n in unlisted if n in rival.entries} | subject.digests
         return subject
 

@@ -47,6 +47,11 @@ class Plan:
     """What is wrong with the files that are here and are to be replaced."""
     space: int = 0
     """Bytes of disk that the tasks will take."""
+    long_shots: set[Digest] = field(default_factory=set)
+    """Files whose damage could not be located. A cheap guess is tried first."""
+
+    def likely_cost(self, task: Task) -> int:
+        return task.entry.size if task.to_fetch and task.entry.digest in self.long_shots else task.to_fetch
 
 
 class Planner:
@@ -148,6 +153,8 @@ class Planner:
             diagnosis = Diagnosis(unreadable(error))
         for entry in need.entries:
             self._plan.problems[entry.path] = diagnosis.problem
+        if diagnosis.is_long_shot:
+            self._plan.long_shots.add(task.entry.digest)
         if diagnosis.keep:
             task.seeds.append(Seed(need.home, diagnosis.keep, users_own=diagnosis.problem.kind != "unfinished"))
             if diagnosis.is_unfinished:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from fetchsafe.core.model import Digest
 from fetchsafe.core.report import Finding, Repair
 from fetchsafe.ops import hints
 from fetchsafe.ops.jobs import Job, JobPlanner
@@ -54,12 +55,12 @@ class Repairer:
         """Refs and the like are fixed last, and by how things stand once the files are mended."""
         if not any(finding.severity == "damage" for judged in verdicts for finding in judged.findings):
             return verdicts
-        places = reading()
-        if any(place.fixes for place in places):
-            for place in places:
-                self._mender.fix(place)
-            places = reading()
-        return [judge(self._session, place, quick=False) for place in places]
+        verdicts = [judge(self._session, place, quick=False) for place in reading()]
+        if not any(judged.place.fixes for judged in verdicts):
+            return verdicts
+        for judged in verdicts:
+            self._mender.fix(judged.place)
+        return [judge(self._session, place, quick=False) for place in reading()]
 
     def _credit(self, report: Repair, found: list[Finding]) -> None:
         left = {_where(finding) for finding in report.findings if finding.severity != "note"}
@@ -76,20 +77,19 @@ class Repairer:
 def _price(report: Repair, jobs: list[Job]) -> None:
     """A plan knows of partials and of copies elsewhere, which a check's estimate does not."""
     costs: dict[tuple[str | None, str], int] = {}
-    tasks = {}
-    for job in jobs:
-        folder = disk.plain_path(job.subject.folder)
-        costs |= {(folder, present.entry.path): 0 for present in (job.plan.present if job.plan else [])}
-        for task in job.plan.tasks if job.plan else []:
-            tasks[task.entry.digest] = task
-            costs |= {(folder, entry.path): task.to_fetch for need in task.needs for entry in need.entries}
-    unplanned = sum(f.bytes_to_fetch or 0 for f in report.findings if _where(f) not in costs)
+    by_content: dict[tuple[Digest, int], int] = {}
+    for folder, plan in ((disk.plain_path(job.subject.folder), job.plan) for job in jobs if job.plan):
+        costs |= {(folder, present.entry.path): 0 for present in plan.present}
+        for task in plan.tasks:
+            cost = by_content[task.entry.digest, task.entry.size] = plan.likely_cost(task)
+            costs |= {(folder, entry.path): cost for need in task.needs for entry in need.entries}
+    unplanned = sum(finding.bytes_to_fetch or 0 for finding in report.findings if _where(finding) not in costs)
     report.findings = [
         replace(f, bytes_to_fetch=costs.get(_where(f), f.bytes_to_fetch)) if f.severity == "damage" else f
         for f in report.findings
     ]
-    report.bytes_to_fetch = unplanned + sum(task.to_fetch for task in tasks.values())
-    report.bytes_kept = sum(task.entry.size - task.to_fetch for task in tasks.values())
+    report.bytes_to_fetch = unplanned + sum(by_content.values())
+    report.bytes_kept = sum(size - cost for (_, size), cost in by_content.items())
 
 
 def _where(finding: Finding) -> tuple[str | None, str]:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
+from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.judge import Judge, hashes_wanted
 from fetchsafe.check.place import Place
 from fetchsafe.check.subject import Subject
@@ -13,7 +14,6 @@ from fetchsafe.core.model import is_hash
 from fetchsafe.core.report import Check, Finding, Target, verdict
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.roles import role_of
-from fetchsafe.ops.cache_places import second_look
 from fetchsafe.ops.session import Session
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.threads import Background
@@ -40,21 +40,26 @@ def judge(session: Session, place: Place, *, quick: bool) -> Judged:
     judged = Judged(place)
     for subject in place.subjects:
         findings = Judge(subject, session.hashes, session.monitor, quick=quick).findings()
-        if not quick and any(f.severity == "damage" for f in findings) and second_look(session, place, subject):
+        is_damaged = not quick and any(finding.severity == "damage" for finding in findings)
+        if is_damaged and place.second_look and place.second_look(subject):
             findings = Judge(subject, session.hashes, session.monitor).findings()
-        if not quick and _are_digests_invented(subject, findings):
+        if _are_digests_invented(session, subject, findings):
             subject.digests, subject.why_unproven = {}, "no file matches its noted digest, so a mirror made those up"
-            findings = Judge(subject, session.hashes, session.monitor).findings()
+            findings = Judge(subject, session.hashes, session.monitor, quick=quick).findings()
         judged.by_subject.append(findings)
     return judged
 
 
-def _are_digests_invented(subject: Subject, findings: list[Finding]) -> bool:
-    """Damage does not strike every file, a config among them, and leave each one's structure sound."""
-    differing = {finding.path for finding in findings if finding.kind == "mismatch"}
-    noted = {name for name, stat in subject.files.items() if stat.size and name in subject.digests}
-    has_config = any(role_of(name) == "config" for name in noted)
-    return not subject.manifest and len(noted) > 1 and has_config and noted <= differing
+def _are_digests_invented(session: Session, subject: Subject, findings: list[Finding]) -> bool:
+    """Damage does not strike every file and leave a JSON config among them sound."""
+    damage = {finding.path: finding.kind for finding in findings if finding.severity == "damage"}
+    if subject.manifest or not damage:
+        return False
+    noted = [Wanted(subject.path(n), stat, e) for n, stat in subject.files.items() if (e := subject.expected(n))]
+    noted = sorted((wanted for wanted in noted if wanted.stat.size), key=lambda wanted: wanted.stat.size)
+    configs = (w.entry.path for w in noted if w.entry.path.endswith(".json") and role_of(w.entry.path) == "config")
+    has_sound_config = any(damage.get(name, "mismatch") == "mismatch" for name in configs)
+    return has_sound_config and len(noted) > 1 and not any(map(session.hashes.matches, noted))
 
 
 def require_something(judged: Judged) -> None:

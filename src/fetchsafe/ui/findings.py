@@ -36,7 +36,8 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
         if summed and finding.kind in _SUMMED and finding.size is not None:
             if seen[key] == 1:
                 size = sum(other.size or 0 for other in ranked if other.kind == finding.kind)
-                rows.append((style, f"{counted(totals[key], _SUMMED[finding.kind])}, {human_size(size)}", ""))
+                amount = finding.detail if totals[key] == 1 else human_size(size)
+                rows.append((style, f"{counted(totals[key], _SUMMED[finding.kind])}, {amount}", ""))
         elif finding.kind == "unproven" and reasons[finding.detail] != 1:
             if count := reasons.pop(finding.detail, 0):
                 rows.append((style, counted(count, "file"), f"unproven: {finding.detail}"))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import dropwhile
 
 from fetchsafe.core.report import Check, Cleaning, Download, Explanation, Finding, Locking, Repair, Report
 from fetchsafe.core.units import counted, human_duration, human_size
@@ -14,6 +15,7 @@ _STATE_WORDS = {
     "fetched": "fetched",
     "repaired": "repaired",
     "copied": "copied from disk",
+    "shared": "fetched by another process",
     "hashed": "hashed now",
     "unchanged": "unchanged since last hashed",
     "failed": "failed",
@@ -41,8 +43,11 @@ def download_lines(download: Download, seconds: float) -> Iterator[Line]:
     if download.ok:
         yield Line(f"{what}: {counted(len(download.files), 'file')}, {size}", "verified ", "bold green")
     kept = f", kept {human_size(download.bytes_kept)}" if download.bytes_kept else ""
-    moved = f"; downloaded {human_size(download.bytes_fetched)}{kept}" if download.bytes_fetched else ""
-    yield Line(f"{', '.join(parts)}{moved}; {human_duration(seconds)}")
+    if download.bytes_fetched:
+        yield Line(", ".join(parts))
+        yield Line(f"downloaded {human_size(download.bytes_fetched)}{kept}, in {human_duration(seconds)}")
+    else:
+        yield Line(f"{', '.join(parts)}; {human_duration(seconds)}")
 
 
 def moved_lines(report: Report) -> Iterator[Line]:
@@ -77,6 +82,10 @@ def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[
 
 
 def repair_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
+    return dropwhile(lambda line: line == Line(""), _repair_lines(report, was_real))
+
+
+def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
     headings = len(report.targets) > 1
     yield from grouped_lines(report.repaired, headings=headings, label=("repaired", "green"))
     yield from moved_lines(report)
