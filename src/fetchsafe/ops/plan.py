@@ -59,6 +59,7 @@ class Planner:
         self._session, self._store, self._earlier, self._donors = session, store, earlier, donors
         self._plan = Plan()
         self._adoptable: list[Seed] = []
+        self._seen: dict[str, Stat | None] = {}
 
     def plan(self, entries: list[Entry], *, trust_stamps: bool, force: bool) -> Plan:
         store = self._store
@@ -75,7 +76,9 @@ class Planner:
         needs: dict[tuple[Digest, int], dict[str, Need]] = {}
         for entry, home in homes:
             places = needs.setdefault((entry.digest, entry.size), {})
-            places.setdefault(home, Need(home, [], readable_stat(home))).entries.append(entry)
+            # A second look could find a file that another process has published since, and take it for damage.
+            seen = self._seen[home] if home in self._seen else readable_stat(home)
+            places.setdefault(home, Need(home, [], seen)).entries.append(entry)
         self._plan.tasks = [Task(list(places.values()), from_scratch=force) for places in needs.values()]
         if self._plan.tasks:
             self._gather_seeds(force)
@@ -85,7 +88,7 @@ class Planner:
         """Note the entries whose place holds the right bytes, and return the others."""
         store, lacking, to_hash = self._store, [], []
         for entry, path in places:
-            stat = readable_stat(path)
+            stat = self._seen[path] = readable_stat(path)
             if stat is None or stat.size != entry.size:
                 lacking.append(entry)
             elif trust_stamps and store.stamps.digest_of(store.stamp_key(entry, path), stat) == str(entry.digest):
