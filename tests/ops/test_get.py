@@ -344,6 +344,10 @@ def test_folders_that_several_threads_create_at_once_are_not_in_anyones_way(hub,
 def test_a_file_that_changes_while_others_download_is_no_success(hub, tmp_path, change):
     hub.add_repo("org/model", {"early.txt": "old", "late.txt": "late"})
     fetchsafe.get("org/model", "early.txt", local_dir=tmp_path)
-    hub.inject(faults.call(lambda *_: change(tmp_path / "early.txt")), file="late.txt", times=1)
+
+    def meanwhile(request, response):
+        change(tmp_path / "early.txt")
+
+    hub.inject(faults.call(meanwhile), file="late.txt", times=1)
     with pytest.raises(fetchsafe.DiskError, match=r"early\.txt"):
         fetchsafe.get("org/model", local_dir=tmp_path)

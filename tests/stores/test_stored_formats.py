@@ -1,0 +1,78 @@
+"""What version 1 of each format stored must keep opening whole. Add samples for a new version; never edit these."""
+
+import json
+import os
+
+import pytest
+
+import fetchsafe
+from tests.support.folders import assert_holds, write_files
+
+BIG = bytes(range(1, 256)) * 8300
+FILES = {"a.txt": b"hello", "big.bin": BIG, "part.bin": BIG[:3000]}
+COMMIT = "d35a4fe72b523ea9c7d40dbb267c2eed7c8c7eb3"
+A_DIGEST = "git-sha1:b6fc4c620b67d95f953a5c1c1230aaab5db5a1b0"
+BIG_HEX = "687c26a11546eb41811671d956d10e7df26a079b27e9703e9c3f0531eced3aa3"
+PART_HEX = "ae679deb9c7b88d92fe492f51cba5007005d67b302bfef2a077b4eff19fae600"
+
+RECORD_1 = (
+    f'{{"version": 1, "repo": "org/model", "type": "model", "commit": "{COMMIT}", '
+    '"endpoint": "http://127.0.0.1:38109", "revisions": ["main"], "updated": 1798183892.3263557, "whole": true, '
+    '"sound": null, "selected": ["a.txt", "big.bin", "part.bin"], "pending": ["a.txt", "big.bin", "part.bin"], '
+    f'"files": {{"a.txt": [5, "{A_DIGEST}", null, null], '
+    f'"big.bin": [2116500, "sha256:{BIG_HEX}", "f415512c9d2566f9823880cd7031d63c6fd4b94c", '
+    '"a2f2e28bca2c182c671d64d1d696a03325014299a5254161d8c7f4b137a62493"], '
+    f'"part.bin": [3000, "sha256:{PART_HEX}", "f6ac6ed7ceb2af9e14e109a98f2b1c9be4891f8b", '
+    '"b2485ab8fb5c8c4b06b26edf10144f11b1c60a990a54d9f0728043c536d3c164"]}, "checksum": "de7d8877be2d6b94"}'
+)
+JOURNAL_1 = b'{"version": 1, "adopted": null}\n' + bytes.fromhex(
+    "0000000000000000 e803000000000000 00cad7c5148ae45a 00000000 933572dd"
+)
+BLOCKS_1 = b"fetchsafe blocks 1\n" + bytes.fromhex("54f09c7a221b7a0f 25dc9d7cca33c3c0 e2a4348d9e961ab6")
+LOCK_1 = f"""{{"version": 1, "repos": [
+  {{"repo": "org/model", "type": "model", "revision": "main", "commit": "{COMMIT}", "selection": {{"include": ["*.txt"]}},
+    "files": {{"a.txt": {{"size": 5, "digest": "{A_DIGEST}"}}}}}}]}}"""
+
+
+def test_a_record(tmp_path):
+    write_files(tmp_path, FILES | {f".fetchsafe/records/{COMMIT}.json": RECORD_1})
+    assert fetchsafe.verify(tmp_path, offline=True).status == "verified"
+    (tmp_path / "part.bin").unlink()
+    assert [(f.path, f.kind) for f in fetchsafe.verify(tmp_path, offline=True).findings] == [("part.bin", "missing")]
+
+
+def test_a_record_from_a_later_release_is_not_overwritten(hub, tmp_path):
+    repo = hub.add_repo("org/model", FILES)
+    record = {f".fetchsafe/records/{repo['main'].sha}.json": '{"version": 2}'}
+    write_files(tmp_path, record)
+    with pytest.raises(fetchsafe.DiskError, match="newer fetchsafe"):
+        fetchsafe.get("org/model", local_dir=tmp_path)
+    assert [(tmp_path / name).read_text(encoding="ascii") for name in record] == [*record.values()]
+
+
+def test_a_partial_and_its_journal(hub, tmp_path):
+    hub.add_repo("org/model", FILES)
+    stem = f".fetchsafe/partial/{PART_HEX}.8afff5c6"
+    # Only the journal can tell that what follows the first 1,000 bytes is not the file's.
+    write_files(tmp_path, {f"{stem}.idle.part": BIG[:1000] + b"junk" * 100, f"{stem}.journal": JOURNAL_1})
+    assert fetchsafe.get("org/model", "part.bin", local_dir=tmp_path).bytes_fetched == 2000
+
+
+def test_block_sums(hub, tmp_path):
+    hub.add_repo("org/model", {"big.bin": BIG})
+    write_files(tmp_path, {"big.bin": BIG[:-1] + b"!", f".fetchsafe/blocks/{BIG_HEX}": BLOCKS_1})
+    assert fetchsafe.get("org/model", local_dir=tmp_path).bytes_fetched == len(BIG) % 2**20
+    assert_holds(tmp_path, {"big.bin": BIG})
+
+
+def test_a_stamp(hub, tmp_path):
+    hub.add_repo("org/model", {"a.txt": b"hello"})
+    stat = os.stat(write_files(tmp_path, {"a.txt": b"hello"}) / "a.txt")
+    line = json.dumps([1, "a.txt", A_DIGEST, 5, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
+    write_files(tmp_path, {".fetchsafe/stamps.jsonl": f"\n{line}\n"})
+    assert [file.state for file in fetchsafe.get("org/model", local_dir=tmp_path).files] == ["unchanged"]
+
+
+def test_a_lock_file(tmp_path):
+    write_files(tmp_path, {"copy/a.txt": b"hello", "fetchsafe.lock": LOCK_1})
+    assert fetchsafe.verify(tmp_path / "copy", lock=tmp_path / "fetchsafe.lock", offline=True).status == "verified"
