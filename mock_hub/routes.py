@@ -71,10 +71,10 @@ class Routes:
         entries = listing.entries_under(commit, folder, recursive=recursive)
         if folder and not entries:
             return hub_error(404, "Entry not found", "EntryNotFound")
-        cursor = request.query.get("cursor", "0")
-        if not cursor.isdecimal():
-            return hub_error(400, "Invalid cursor")
-        stop = int(cursor) + self.page_size
+        cursor, limit = request.query.get("cursor", "0"), request.query.get("limit", str(self.page_size))
+        if not (cursor.isdecimal() and limit.isdecimal()):
+            return hub_error(400, "Invalid cursor or limit")
+        stop = int(cursor) + min(int(limit), self.page_size)
         page = entries[int(cursor) : stop]
         if access.refuse_files(request, repo):
             page = [listing.masked(entry) for entry in page]

@@ -98,6 +98,14 @@ def test_a_listing_that_may_be_incomplete_is_an_error(rig, fault):
     assert not rig.folder.exists()
 
 
+def test_a_full_first_page_without_a_link_is_looked_into(rig):
+    rig.publish({f"{number:04}.txt": b"x" for number in range(1000)})
+    assert len(rig.run(dry_run=True).files) == 1000
+    rig.repo.commit({"beyond.txt": b"the first page, and the siblings"})
+    rig.hub.inject(faults.strip_headers("Link"), route="tree")
+    rig.fails(ListingError, "link to the next one is lost")
+
+
 def test_a_page_that_cannot_be_had_is_an_error(rig):
     rig.tune({"lookup.PATIENCE": 0.5})
     rig.hub.page_size = 2

@@ -22,6 +22,7 @@ from fetchsafe.sources.site import Site
 
 LARGEST_PAGE = 64 * MIB
 LARGEST_FILE = 2**50
+_FULL_PAGE = 1000
 _FIRST_SILENCE = 10.0
 _CHECK_ENDPOINT = "check --endpoint and any proxy"
 _UNREACHABLE_HINT = "check the network, or list from a mirror with --endpoint URL (its digests are then taken on trust)"
@@ -87,10 +88,22 @@ class Hub:
         # A proxy that strips the Link header would otherwise pass off page one as the whole.
         if unlisted := next((name for name in pin.some_files if name not in seen), None):
             raise _incomplete(repo, f"the repo has {unlisted!r}, and the listing lacks it")
+        if url == first and len(page) == _FULL_PAGE and self._loses_links(first, repo, pin.commit, patience):
+            raise _incomplete(repo, "its first page is full, and the link to the next one is lost on the way")
         return Listing(Manifest(repo, pin.commit, entries, whole=not masked), masked)
 
     def gated(self, repo: RepoId) -> Fault:
         return gated(self.site, repo)
+
+    def _loses_links(self, first: httpx.URL, repo: RepoId, commit: str, patience: float) -> bool:
+        """The Hub cuts `siblings` too, so it cannot vouch for a full page. A shorter page has to link to the rest."""
+        try:
+            page, links = self._json(first.copy_add_param("limit", _FULL_PAGE // 2), repo, commit, list, patience)
+        except Fault as fault:
+            if fault.final:
+                return False  # an endpoint that knows no limit
+            raise
+        return len(page) < _FULL_PAGE and "next" not in links
 
     def _url(self, repo: RepoId, route: str, revision: str) -> httpx.URL:
         return httpx.URL(f"{self.site.base}/api/{repo.type}s/{quote(repo.id)}/{route}/{quote(revision, safe='')}")
