@@ -111,13 +111,14 @@ def test_one_good_source_is_enough(setup, fault):
 
 def test_a_silent_source_is_given_up_without_trying_every_file_to_its_end():
     world = World([(KIB, [])] * 60, 1, 2, 0, 0)
-    world.run(lambda lease: Fault("stalled", "silent") if world.now - lease.issued_at > 5 else _keep_waiting(lease))
+
+    def silence(lease):
+        lease.answered_at = None  # so that it never gets to its body
+        return Fault("stalled", "silent") if world.now - lease.issued_at > 5 else None
+
+    world.run(silence)
     assert all(job.failure for job in world.jobs)
     assert world.now < 6 * PATIENCE
-
-
-def _keep_waiting(lease):
-    lease.answered_at = None
 
 
 def started(size=64 * MIB, connections=4):

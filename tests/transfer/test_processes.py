@@ -8,11 +8,12 @@ import threading
 import pytest
 
 from fetchsafe import Notice
+from fetchsafe.check.hashes import Hashes
 from fetchsafe.stores import hf_lock
 from mock_hub import faults
 from tests.chaos.children import Get
 from tests.support.builders import KIB, MIB, random_bytes
-from tests.support.folders import assert_holds, repo_folder, snapshot_folder
+from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
 from tests.support.process import wait_until
 from tests.transfer.rig import BIG, REPO, size_of
 
@@ -70,6 +71,19 @@ def test_a_waiter_says_whom_it_waits_for_and_fetches_nothing(rig, holder):
     assert (file.state, file.bytes_fetched) == ("shared", 0)
     assert f"pid {holder.process.pid} on" in rig.said("wait")
     assert holder.wait() == 0
+
+
+def test_a_file_that_appears_while_the_plan_is_made_is_neither_damaged_nor_fetched(rig, monkeypatch):
+    compute = Hashes.compute
+
+    def meanwhile_another_process_finishes(hashes, wanted):
+        if not (rig.folder / BIG).exists():
+            write_files(rig.folder, rig.files)
+        compute(hashes, wanted)
+
+    monkeypatch.setattr(Hashes, "compute", meanwhile_another_process_finishes)
+    download = rig.succeeds()
+    assert (download.findings, download.bytes_fetched) == ([], 0)
 
 
 def test_a_holder_that_is_killed_is_taken_over_with_its_bytes(rig, holder):
