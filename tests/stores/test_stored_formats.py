@@ -30,7 +30,8 @@ JOURNAL_1 = b'{"version": 1, "adopted": null}\n' + bytes.fromhex(
 )
 BLOCKS_1 = b"fetchsafe blocks 1\n" + bytes.fromhex("54f09c7a221b7a0f 25dc9d7cca33c3c0 e2a4348d9e961ab6")
 LOCK_1 = f"""{{"version": 1, "repos": [
-  {{"repo": "org/model", "type": "model", "revision": "main", "commit": "{COMMIT}", "selection": {{"include": ["*.txt"]}},
+  {{"repo": "org/model", "type": "model", "revision": "main", "commit": "{COMMIT}",
+    "selection": {{"include": ["*.txt"]}},
     "files": {{"a.txt": {{"size": 5, "digest": "{A_DIGEST}"}}}}}}]}}"""
 
 

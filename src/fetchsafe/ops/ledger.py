@@ -59,7 +59,7 @@ class Ledger:
         saved, manifest, asked = self._saved, self._manifest, set(paths)
         latest = max([r for r in (saved, *self._earlier[:1]) if r], key=lambda record: record.updated, default=None)
         if saved and not manifest.whole:
-            entries = manifest.entries | saved.manifest.entries
+            entries = saved.manifest.entries | manifest.entries
             manifest = saved.manifest if saved.manifest.whole else replace(manifest, entries=entries)
             asked, endpoint = asked & manifest.entries.keys(), saved.endpoint
         carried = self._still_wanted(latest, manifest, asked, unwanted) if latest else set()
