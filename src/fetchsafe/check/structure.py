@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from fetchsafe.formats.base import Inspection, Problem
-from fetchsafe.formats.dispatch import inspect
 from fetchsafe.formats.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores.disk import File
@@ -22,6 +21,8 @@ def unreadable(error: OSError) -> Problem:
 
 
 def inspect_file(name: str, path: str, monitor: Monitor, *, deep: bool = False) -> Inspection:
+    from fetchsafe.formats.dispatch import inspect  # late, because a rerun with nothing to do parses nothing
+
     try:
         with File(path) as file:
             size = file.size()

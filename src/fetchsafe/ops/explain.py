@@ -24,7 +24,7 @@ from fetchsafe.ops.verdicts import Judged, Tally, judge, require_something
 _MOST_MODELS = 12
 _MOST_NAMED = 3
 _NOT_FOUND_ERRORS = ("file-not-found", "not-in-cache")
-_PATH_HINT = "name the model's folder, file or cached repo id: fetchsafe explain LOG --path MODEL"
+_PATH_HINT = "add --path with the model's folder, file or repo id; or: fetchsafe audit"
 
 
 def explain_log(targets: Targets, log: bytes, path: str | None, flags: list[str]) -> Explanation:
