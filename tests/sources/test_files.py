@@ -1,5 +1,6 @@
 """Resolving, signed URLs, rate limits, and very large files."""
 
+import contextlib
 import hashlib
 
 import httpx
@@ -10,7 +11,7 @@ from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.sources.files import Address, FileSource
 from fetchsafe.sources.pipes import Watch
 from fetchsafe.sources.refusals import _asked_wait
-from fetchsafe.sources.site import Site, new_client
+from fetchsafe.sources.site import Client, Site
 from mock_hub import Virtual, faults
 from tests.support.builders import KIB, random_bytes
 from tests.transfer.rig import BIG, HELD_BYTES, REPO, size_of
@@ -157,7 +158,7 @@ def test_offsets_past_50_gb(hub, direct):
     content = Virtual(HUGE, sha256=UNHASHED)
     repo = hub.add_repo(REPO, {"huge.bin": content})
     entry, address = Entry("huge.bin", HUGE, Digest("sha256", UNHASHED)), Address()
-    with new_client() as client:
+    with contextlib.closing(Client()) as client:
         source = FileSource(Site(client, hub.url), RepoId(REPO), repo.head)
         for start in (2**32 - 500, 50 * 10**9 + 1, HUGE - 1000):
             reply = source.open(entry, address, (start, start + 1000), Watch(lambda: None, 60))

@@ -15,9 +15,8 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 
 if TYPE_CHECKING:
-    import httpx
-
     from fetchsafe.sources.hub import Hub
+    from fetchsafe.sources.site import Client
 
 # For a look at the Hub that the command can do without.
 BRIEF_PATIENCE = 6.0
@@ -37,10 +36,10 @@ class Session:
             self.unavailable = Fault("offline", "working offline", hint=hint, final=True)
 
     @cached_property
-    def client(self) -> "httpx.Client":
-        from fetchsafe.sources.site import new_client
+    def client(self) -> "Client":
+        from fetchsafe.sources.site import Client
 
-        return new_client()
+        return Client()
 
     @cached_property
     def hub(self) -> "Hub":

@@ -84,7 +84,7 @@ def look_for_updates(session: Session, place: Place) -> Callable[[], None]:
 
     def head() -> str:
         quiet = Session(session.settings, Monitor(None, session.monitor.stop))
-        with contextlib.suppress(Fault, FetchsafeError), quiet.client:
+        with contextlib.suppress(Fault, FetchsafeError), contextlib.closing(quiet.client):
             return quiet.hub.pin(repo, branch, _UPDATE_PATIENCE).commit
         return commit
 

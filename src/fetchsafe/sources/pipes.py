@@ -7,6 +7,7 @@ import contextlib
 import select
 import socket
 import ssl
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ from fetchsafe.core.units import KIB
 from fetchsafe.runtime.monitor import TICK
 
 _CIPHERTEXT_READ = 256 * KIB
+_BULK = 64 * KIB
+# Each 16 KiB record releases the GIL, and threads that decrypt side by side spend more on handing it over than they
+# gain. Nothing waits while it holds this lock.
+_decrypting = threading.Lock()
 
 
 @dataclass
@@ -110,6 +115,12 @@ class TlsPipe:
     def take(self, into: memoryview) -> int | None:
         if self._error:
             raise self._error
+        if len(into) < _BULK:
+            return self._decrypt(into)
+        with _decrypting:
+            return self._decrypt(into)
+
+    def _decrypt(self, into: memoryview) -> int | None:
         filled, wanted, read = 0, len(into), self._tls.read
         try:
             while filled < wanted:

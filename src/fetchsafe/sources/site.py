@@ -19,12 +19,32 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _SMALL_BODY = 64 * KIB
 
 
-def new_client() -> httpx.Client:
-    agent = f"fetchsafe/{__version__}"
-    origin = os.environ.get("HF_HUB_USER_AGENT_ORIGIN", "").strip()
-    if origin and origin.isascii() and origin.isprintable():
-        agent += f"; origin/{origin}"
-    return httpx.Client(transport=Transport(), headers={"User-Agent": agent}, trust_env=False)
+class Client:
+    """What `httpx.Client` adds to a transport, less its cost: it takes longer over a request than a small file does."""
+
+    def __init__(self) -> None:
+        agent = f"fetchsafe/{__version__}"
+        origin = os.environ.get("HF_HUB_USER_AGENT_ORIGIN", "").strip()
+        if origin and origin.isascii() and origin.isprintable():
+            agent += f"; origin/{origin}"
+        self._headers = {"User-Agent": agent, "Accept": "*/*"}
+        self._transport = Transport()
+        self._cookies: httpx.Cookies | None = None
+
+    def get(self, url: httpx.URL, headers: dict[str, str], watch: Watch) -> httpx.Response:
+        request = httpx.Request("GET", url, headers=self._headers | headers, extensions={"watch": watch})
+        if self._cookies is not None:
+            self._cookies.set_cookie_header(request)
+        response = self._transport.handle_request(request)
+        response.request = request
+        # Some company gateways sign a client in with a redirect and a cookie.
+        if response.status_code in _REDIRECTS and "set-cookie" in response.headers:
+            self._cookies = httpx.Cookies() if self._cookies is None else self._cookies
+            self._cookies.extract_cookies(response)
+        return response
+
+    def close(self) -> None:
+        self._transport.close()
 
 
 def body_of(response: httpx.Response) -> Body:
@@ -49,7 +69,7 @@ def skim(response: httpx.Response) -> bytes:
 
 @dataclass
 class Site:
-    client: httpx.Client
+    client: Client
     base: str = field(repr=False)
     token: str | None = field(default=None, repr=False)
     has_answered: bool = False
@@ -83,16 +103,19 @@ class Site:
             sent = dict(headers if own or redirected is None else redirected)
             if own and self._authorization:
                 sent["Authorization"] = self._authorization
-            try:
-                request = self.client.build_request("GET", url, headers=sent, extensions={"watch": watch})
-                response = self.client.send(request, stream=True)
-            except (httpx.RemoteProtocolError, httpx.InvalidURL, UnicodeError):
-                raise Fault("server", f"{url.host} redirected to an invalid address") from None
+            response = self.client.get(url, sent, watch)
             self.has_answered = True
-            if response.status_code not in _REDIRECTS or response.next_request is None:
+            if response.status_code not in _REDIRECTS or "location" not in response.headers:
                 return response
             skim(response)
-            url = response.next_request.url.copy_with(userinfo=b"")
-            if url.scheme not in ("http", "https"):
-                raise Fault("server", f"{response.url.host} redirected to an address that is not HTTP")
+            try:
+                # A signed URL is used as it is; joining would tidy its path.
+                target = httpx.URL(response.headers["location"])
+                url = target if target.is_absolute_url else url.join(target)
+                url = url.copy_with(userinfo=b"") if url.userinfo else url
+                is_valid = url.scheme in ("http", "https") and origin_of(url)[1] and origin_of(url)[2] < 2**16
+            except (httpx.InvalidURL, ValueError):
+                is_valid = False
+            if not is_valid:
+                raise Fault("server", f"{response.url.host} redirected to an address that is invalid or not HTTP")
         raise Fault("server", f"{url.host} redirects in a loop")

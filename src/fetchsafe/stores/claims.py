@@ -77,7 +77,7 @@ class Claims:
     def holder(self, key: str) -> Holder | None:
         try:
             # Opening, unlike stat, makes NFS fetch fresh attributes.
-            with open(self._path(key), "rb") as file:
+            with open(self._path(key), "rb", buffering=0) as file:
                 touched, data = os.fstat(file.fileno()).st_mtime, file.read(4 * KIB)
         except FileNotFoundError:
             return None

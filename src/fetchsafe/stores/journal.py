@@ -52,12 +52,14 @@ class Journal:
         self.path = path
         self.pieces: list[Piece] = []
         self.adoption: Adoption | None = None
+        self.is_on_disk = False
         self._file: disk.File | None = None
         self._next_slot = 0
         self._lock = threading.Lock()
 
     def load(self, path: str, size: int) -> bool:
         """Take the intact entries of a journal, up to `size`. False if it has none to give."""
+        self.is_on_disk = True
         try:
             first_line, _, slots = (disk.read_small(path, _LARGEST) or b"").partition(b"\n")
             header = json.loads(first_line)
@@ -97,6 +99,7 @@ class Journal:
 
     def _rewrite(self) -> None:
         self.close()
+        self.is_on_disk = True
         data = bytearray(json.dumps({"version": _VERSION, "adopted": self.adoption}).encode("ascii") + b"\n")
         for piece in self.pieces:
             piece.slot = len(data)

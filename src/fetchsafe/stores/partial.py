@@ -75,6 +75,8 @@ class Partial:
         self.unsynced = 0
         self._file: disk.File | None = None
         self._syncing = threading.Lock()
+        # The kernel takes one write to a file at a time, and has the others spin.
+        self._writing = threading.Lock()
         self._borrowed_from: str | None = None
 
     @property
@@ -124,7 +126,8 @@ class Partial:
         def write(offset: int, data: memoryview) -> None:
             nonlocal piece
             self._borrowed_from = None
-            self.file.write_at(offset, data)
+            with self._writing:
+                self.file.write_at(offset, data)
             self.unsynced += len(data)
             if piece is None or piece.end != offset or offset + len(data) - piece.start > _LARGEST_PIECE:
                 piece = Piece(offset, offset, 0, origin)

@@ -20,13 +20,15 @@ class Publisher:
     def publish(self, flight: Flight) -> None:
         """Call with the partial synced and its digest confirmed."""
         entry, partial = flight.task.entry, flight.partial
+        had_journal = partial.journal.is_on_disk
         partial.close()  # Windows cannot rename an open file
         self._store.stamps.add_block_sums(entry.digest, flight.hash.block_sums)
         *others, last = [need for need in flight.task.needs if not need.met]
         for need in others:
             self._place_copy(partial, need)
         self._place(partial.name.data, last)
-        partial.name.remove()
+        if had_journal:
+            disk.remove(partial.name.journal)
 
     def keep_adopted(self, flight: Flight) -> None:
         """The user's file that we continued is no cut copy after all, so it is saved before it is overwritten."""
