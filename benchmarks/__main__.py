@@ -1,6 +1,7 @@
 """python -m benchmarks [WORKLOAD…]"""
 
 import argparse
+import compileall
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -68,6 +69,8 @@ def draw_chart(sections: list[results.Section], path: Path) -> None:
 
 def main() -> int:
     arguments = parse_arguments()
+    # An installed package comes compiled, as the peers do; an editable one may not.
+    compileall.compile_dir(_HERE.parent / "src", quiet=1)
     names = arguments.workloads or list(WORKLOADS)
     # Scaled figures must never mix with real ones.
     is_real = arguments.scale == 1

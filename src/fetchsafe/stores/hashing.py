@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from fetchsafe.core.blocks import BLOCK, block_sum
 from fetchsafe.core.model import Digest
+from fetchsafe.runtime.buffers import page_aligned
 from fetchsafe.stores.disk import File
 
 _buffers = threading.local()
@@ -20,7 +21,7 @@ class RunningHash:
     def advance(self, file: File, limit: int, on_block: Callable[[int], None]) -> None:
         """Hash the whole blocks that end at or before `limit`. Stops early where the file does."""
         if not hasattr(_buffers, "block"):
-            _buffers.block = memoryview(bytearray(BLOCK))
+            _buffers.block = page_aligned(BLOCK)
         while (length := min(BLOCK, self._size - self.position)) and self.position + length <= limit:
             block = _buffers.block[:length]
             if file.read_into(self.position, block) < length:

@@ -6,6 +6,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.leases import Lease
 from fetchsafe.core.scheduler import SMALLEST_LEASE
 from fetchsafe.core.units import KIB, MIB, human_duration
+from fetchsafe.runtime.buffers import page_aligned
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.files import FileSource
 from fetchsafe.sources.pipes import Watch
@@ -25,8 +26,8 @@ class Connection:
         self._board, self._sources, self._pacer = board, sources, pacer
         self._read_timeout = settings.read_timeout
         size = min(MIB, _ALL_BUFFERS // settings.connections)
-        self._buffer_size = min(size, max(settings.limit_rate // 50, KIB)) if pacer else size
-        self._buffer = memoryview(b"")
+        # Pages that are never touched take no memory, so small files pay nothing for its size.
+        self._buffer = page_aligned(min(size, max(settings.limit_rate // 50, KIB)) if pacer else size)
 
     def carry(self, lease: Lease) -> None:
         board, flight = self._board, lease.job
@@ -99,9 +100,7 @@ class Connection:
                 with board.lock:
                     if not (reply.runs_on and scheduler.leap(lease)):
                         return
-            wanted = min(lease.end - offset, self._buffer_size)
-            if wanted > len(self._buffer):
-                self._buffer = memoryview(bytearray(min(wanted * 2, self._buffer_size)))
+            wanted = min(lease.end - offset, len(self._buffer))
             count = reply.read_into(self._buffer[:wanted]) if wanted > 0 else 0
             if not count:
                 # A body that ends before the wanted bytes begin was a slice in disguise.
