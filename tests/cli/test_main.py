@@ -10,7 +10,7 @@ from fetchsafe import __version__
 from fetchsafe.cli.parser import build
 from mock_hub import faults
 from tests.support.builders import MIB, random_bytes
-from tests.support.folders import assert_holds
+from tests.support.folders import assert_holds, write_files
 from tests.support.process import wait_until
 
 COMMANDS = list(build()[1])
@@ -104,6 +104,18 @@ def test_a_stopped_download_resumes_with_other_flags_and_another_endpoint(hub, m
     assert_holds(tmp_path / "out", files)
     # A kill may land between the last write and its entry in the journal.
     assert 2 * MIB <= other.log.bytes_served() <= (3 if how == "kill" else 2) * MIB
+
+
+def test_an_interrupted_run_still_says_what_it_set_aside(hub, fetchsafe, tmp_path):
+    hub.add_repo("org/model", {"config.json": b"{}", "big.bin": random_bytes(2 * MIB)})
+    hub.inject(faults.stall(at=MIB), file="big.bin")
+    config = write_files(tmp_path / "out", {"config.json": b'{"mine": true}'}) / "config.json"
+    child = fetchsafe.spawn("get", "org/model", "--local-dir", "out", "--quiet")
+    wait_until(lambda: config.read_bytes() == b"{}")
+    stopped = child.interrupt()
+    (kept,) = (tmp_path / "out/.fetchsafe").rglob("*config.json*")
+    assert kept.read_bytes() == b'{"mine": true}'
+    assert stopped.code == 130 and f"config.json was set aside, as {kept}" in stopped.stderr
 
 
 @pytest.mark.skipif(not shutil.which("bash") or os.name == "nt", reason="needs bash")

@@ -131,6 +131,9 @@ def _transfer(session: Session, store: Store, tasks: list[Task], access: Access)
         if session.monitor.callback_failed:
             raise
         raise disk.disk_error(error, store.root) from error
+    finally:
+        needs = (need for task in tasks for need in task.needs)
+        session.set_aside += [(need.entries[0].path, need.moved_to) for need in needs if need.moved_to]
     return {sites[index].base: name for index, name in engine.liars.items()}
 
 

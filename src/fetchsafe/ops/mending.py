@@ -71,6 +71,7 @@ class Mender:
                 self.note_obstacle(place, error)
                 continue
             if moved_to:
+                self.session.set_aside.append((finding.path, moved_to))
                 self.moved.append(replace(finding, severity="note", moved_to=moved_to))
 
     def note_obstacle(self, place: Place, error: OSError | Fault | FetchsafeError) -> None:

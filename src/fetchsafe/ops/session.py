@@ -29,6 +29,8 @@ class Session:
         self.monitor = monitor
         self.hashes = Hashes(monitor)
         self._manifests: dict[tuple[RepoId, str], Manifest] = {}
+        self.set_aside: list[tuple[str, str]] = []
+        """Names of files, and where they were moved to."""
         self.unavailable: Fault | None = None
         """Why the endpoint is not to be asked again in this call."""
         if settings.offline:
@@ -75,6 +77,7 @@ def open_session(settings: Settings, progress: OnEvent | None) -> Iterator[Sessi
     session = Session(settings, Monitor(progress))
     try:
         yield session
+        session.set_aside.clear()  # the report tells of them
     except Fault as fault:
         raise fault.as_error() from None
     except OSError as error:
@@ -84,3 +87,5 @@ def open_session(settings: Settings, progress: OnEvent | None) -> Iterator[Sessi
     finally:
         if "client" in vars(session):
             session.client.close()
+        for name, moved_to in [] if session.monitor.callback_failed else session.set_aside:
+            session.monitor.say("warning", f"{name} was set aside, as {moved_to}")
