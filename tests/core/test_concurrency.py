@@ -22,6 +22,10 @@ def test_it_settles_on_the_fewest_connections_that_fill_the_link(enough, expecte
     assert usual_limit(Concurrency(), lambda limit: min(limit, enough) * 10**6) == expected
 
 
+def test_each_source_keeps_two_connections():
+    assert usual_limit(Concurrency(sources=2), lambda _: 10**6) == 4
+
+
 def test_it_learns_nothing_while_connections_idle():
     assert usual_limit(Concurrency(), lambda limit: limit * 10**6, busy=lambda _: 1) == 8
 

@@ -121,8 +121,8 @@ def test_a_silent_source_is_given_up_without_trying_every_file_to_its_end():
     assert world.now < 6 * PATIENCE
 
 
-def started(size=64 * MIB, connections=4):
-    scheduler, job = Scheduler(1, Random(0)), Job(size, RangeSet(), 1)
+def started(size=64 * MIB, connections=4, sources=1):
+    scheduler, job = Scheduler(sources, Random(0)), Job(size, RangeSet(), sources)
     scheduler.add(job)
     leases = []
     for _ in range(connections):
@@ -167,6 +167,20 @@ def test_an_idle_connection_takes_the_far_part_of_a_slow_lease():
     scheduler.review(1)
     helper = scheduler.share(1)
     assert slow.position < slow.end == helper.position < helper.end == MIB
+
+
+def test_the_first_source_to_deliver_does_not_get_every_connection():
+    scheduler, (_, delivered) = started(connections=2, sources=2)
+    receive(scheduler, delivered, delivered.remaining)
+    scheduler.release(delivered, 0.1, None)
+    assert sorted(scheduler.lease(0.1, 8).source for _ in range(7)) == [0] * 3 + [1] * 4
+
+
+def test_past_the_limit_only_an_idle_source_gets_a_lease():
+    scheduler, (_, mirrors) = started(connections=2, sources=2)
+    assert scheduler.lease(0.1, 2, idle_only=True) is None
+    scheduler.release(mirrors, 0.1, None)
+    assert scheduler.lease(0.1, 1, idle_only=True).source == 1
 
 
 def test_a_rate_limit_pauses_every_file_for_as_long_as_asked():

@@ -5,16 +5,17 @@ is no slower, which is how a saturated link ends up with few connections.
 """
 
 CEILING = 32
-_START = 8
-_FLOOR = 2
+START = 8
+_FLOOR_PER_SOURCE = 2
 _WORTH_DOUBLING = 1.25
 _NO_SLOWER = 0.97
 _REST = 3.0
 
 
 class Concurrency:
-    def __init__(self, ceiling: int = CEILING, start: int = _START) -> None:
+    def __init__(self, ceiling: int = CEILING, start: int = START, sources: int = 1) -> None:
         self.ceiling = ceiling
+        self._floor = _FLOOR_PER_SOURCE * sources
         self.limit = min(start, ceiling)
         self._before_trial: tuple[int, float] | None = None
         self._window: tuple[float, int] | None = None
@@ -40,7 +41,7 @@ class Concurrency:
             if rate < old_rate * (_WORTH_DOUBLING if self._upward else _NO_SLOWER):
                 self._rest(now, old_limit, upward=not self._upward)
                 return
-        trial = min(self.limit * 2, self.ceiling) if self._upward else max(self.limit // 2, min(_FLOOR, self.limit))
+        trial = min(self.limit * 2, self.ceiling) if self._upward else max(self.limit // 2, min(self._floor, self.limit))
         if trial == self.limit:
             self._rest(now, trial, upward=not self._upward)
             return
@@ -53,7 +54,7 @@ class Concurrency:
         """A request failed outright. One failure is noise; a rate limit, or several at once, means too many."""
         self._errors = [*(moment for moment in self._errors if now - moment < 1), now]
         if len(self._errors) == (1 if rate_limited else max(self.limit // 4, 2)):
-            self._rest(now, max(self.limit // 2, 1 if rate_limited else min(_FLOOR, self.limit)), upward=True)
+            self._rest(now, max(self.limit // 2, 1 if rate_limited else min(self._floor, self.limit)), upward=True)
 
     def _rest(self, now: float, limit: int, *, upward: bool) -> None:
         self.limit, self._upward = limit, upward

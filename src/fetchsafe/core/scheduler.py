@@ -60,10 +60,10 @@ class Scheduler:
         self.jobs[job] = None
         self._settle(job)
 
-    def lease(self, now: float, connections: int) -> Lease | None:
-        """Lend the lowest free bytes that some source can serve now."""
+    def lease(self, now: float, connections: int, *, idle_only: bool = False) -> Lease | None:
+        """Lend the lowest free bytes that some source can serve now; with `idle_only`, one that has no lease."""
         for job in self.jobs:
-            if job.free and (source := self._choose_source(job, now)) is not None:
+            if job.free and (source := self._choose_source(job, now, idle_only)) is not None:
                 start, end = next(iter(job.free))
                 if not (job.in_one_piece or job.routes[source].mode == "stream"):
                     length = self._lease_length(source, connections)
@@ -73,14 +73,14 @@ class Scheduler:
                 return self._issue(job, source, start, end, now)
         return None
 
-    def share(self, now: float) -> Lease | None:
+    def share(self, now: float, *, idle_only: bool = False) -> Lease | None:
         """Give an idle connection the far part of the lease that would finish last."""
         slow = [lease for lease in self.leases if lease.rate is not None and lease.remaining >= SMALLEST_LEASE]
         for victim in sorted(slow, key=self._seconds_left, reverse=True):
             job = victim.job
             if victim.revoked or job.in_one_piece or victim.route.mode != "ranges":
                 continue
-            source = self._choose_source(job, now)
+            source = self._choose_source(job, now, idle_only)
             if source is None or job.routes[source].mode == "stream":
                 continue
             latency, slow_rate = self.sources[source].latency, victim.rate or 1.0
@@ -217,7 +217,7 @@ class Scheduler:
         self.leases[lease] = None
         return lease
 
-    def _choose_source(self, job: Job, now: float) -> int | None:
+    def _choose_source(self, job: Job, now: float, idle_only: bool) -> int | None:
         if (job.in_one_piece and job.leases) or 0 < self._per_file <= len(job.leases):
             return None
         viable = self.viable(job)
@@ -227,6 +227,8 @@ class Scheduler:
             # A source without ranges has to read its way past what is held, so it is the last resort.
             ranged = [index for index in preferred if job.routes[index].mode != "stream"]
             ready = [index for index in ready if index in ranged or not ranged]
+        if idle_only:
+            ready = [index for index in ready if all(lease.source != index for lease in self.leases)]
         return max(ready, key=self._appeal) if len(ready) > 1 else next(iter(ready), None)
 
     def _is_ready(self, job: Job, source: int, now: float) -> bool:
@@ -241,7 +243,8 @@ class Scheduler:
         """Every source keeps one connection, so that its speed stays known; the rest go where they run fastest."""
         busy = [lease for lease in self.leases if lease.source == source]
         flowing = [lease.rate for lease in busy if lease.rate is not None]
-        throughput = sum(flowing) or self.sources[source].rate * len(busy)
+        # One that is not measured yet is taken to be as good as the best, or the first to deliver would get them all.
+        throughput = sum(flowing) or self.sources[source].rate or max(other.rate for other in self.sources)
         return not busy, throughput / (len(busy) + 1), -len(busy)
 
     def _lease_length(self, source: int, connections: int) -> int:

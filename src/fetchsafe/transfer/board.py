@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from random import Random
 
 from fetchsafe.core.blocks import BLOCK
-from fetchsafe.core.concurrency import Concurrency
+from fetchsafe.core.concurrency import START, Concurrency
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.scheduler import LARGEST_LEASE, Scheduler
 from fetchsafe.core.units import KIB
@@ -25,7 +25,7 @@ class Board:
         # A server sends a whole lease as fast as it can, so under a rate limit leases are small and few.
         largest = min(max(rate // 4, 64 * KIB), LARGEST_LEASE) if rate else LARGEST_LEASE
         self.scheduler = Scheduler(sources, Random(), largest, settings.connections_per_file)
-        self.concurrency = Concurrency(settings.connections, 2) if rate else Concurrency(settings.connections)
+        self.concurrency = Concurrency(settings.connections, 2 if rate else START, sources)
         self.queued = deque(tasks)
         self.scheduler.backlog = sum(task.to_fetch for task in tasks)
         self.flights: dict[Flight, None] = {}

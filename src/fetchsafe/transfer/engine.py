@@ -156,9 +156,13 @@ class Engine:
             while True:
                 board.check()
                 now, limit = time.monotonic(), board.concurrency.limit
-                if len(scheduler.leases) + self._beginning < limit:
-                    work = scheduler.lease(now, limit) or self._next_task(now)
-                    if work := work or (None if board.queued or self._is_held_back() else scheduler.share(now)):
+                is_full = len(scheduler.leases) + self._beginning >= limit
+                # After the limit has shrunk, one source's long leases must not leave another with none.
+                if not is_full or len(self._sources) > 1:
+                    work = scheduler.lease(now, limit, idle_only=is_full) or (None if is_full else self._next_task(now))
+                    if not (work or board.queued or self._is_held_back()):
+                        work = scheduler.share(now, idle_only=is_full)
+                    if work:
                         return work
                 board.lock.wait()
 
