@@ -41,7 +41,7 @@ class Concurrency:
             if rate < old_rate * (_WORTH_DOUBLING if self._upward else _NO_SLOWER):
                 self._rest(now, old_limit, upward=not self._upward)
                 return
-        trial = min(self.limit * 2, self.ceiling) if self._upward else max(self.limit // 2, min(self._floor, self.limit))
+        trial = min(self.limit * 2, self.ceiling) if self._upward else self._half()
         if trial == self.limit:
             self._rest(now, trial, upward=not self._upward)
             return
@@ -54,7 +54,10 @@ class Concurrency:
         """A request failed outright. One failure is noise; a rate limit, or several at once, means too many."""
         self._errors = [*(moment for moment in self._errors if now - moment < 1), now]
         if len(self._errors) == (1 if rate_limited else max(self.limit // 4, 2)):
-            self._rest(now, max(self.limit // 2, 1 if rate_limited else min(self._floor, self.limit)), upward=True)
+            self._rest(now, max(self.limit // 2, 1) if rate_limited else self._half(), upward=True)
+
+    def _half(self) -> int:
+        return max(self.limit // 2, min(self._floor, self.limit))
 
     def _rest(self, now: float, limit: int, *, upward: bool) -> None:
         self.limit, self._upward = limit, upward
