@@ -22,6 +22,16 @@ def test_it_settles_on_the_fewest_connections_that_fill_the_link(enough, expecte
     assert usual_limit(Concurrency(), lambda limit: min(limit, enough) * 10**6) == expected
 
 
+def test_a_slow_start_of_new_connections_does_not_undo_a_doubling():
+    controller, done, limits = Concurrency(), 0, []
+    for tick in range(30):
+        limits.append(controller.limit)
+        is_shaking_hands = controller.limit == 32 and limits.count(32) <= 5
+        done += (8 if is_shaking_hands else controller.limit) * 10**5
+        controller.observe(tick / 10, done, controller.limit, 0.02)
+    assert limits == sorted(limits) and limits[-1] == 32
+
+
 def test_each_source_keeps_two_connections():
     assert usual_limit(Concurrency(sources=2), lambda _: 10**6) == 4
 

@@ -7,8 +7,10 @@ is no slower, which is how a saturated link ends up with few connections.
 CEILING = 32
 START = 8
 _FLOOR_PER_SOURCE = 2
-_WORTH_DOUBLING = 1.25
+_WORTH_DOUBLING = 1.15
 _NO_SLOWER = 0.97
+_BRIEF_WINDOW = 0.2
+_LONG_WINDOW = 1.0
 _REST = 3.0
 
 
@@ -33,13 +35,16 @@ class Concurrency:
             return
         since, work_then = self._window
         # Halving has to prove a small difference, so it is measured for longer.
-        if now - since < min(max(0.2 if self._upward else 1.0, 4 * latency), 5) or work_done == work_then:
+        shortest = _BRIEF_WINDOW if self._upward else _LONG_WINDOW
+        if now - since < min(max(shortest, 4 * latency), 5) or work_done == work_then:
             return
         rate = (work_done - work_then) / (now - since)
         if self._before_trial:
             old_limit, old_rate = self._before_trial
             if rate < old_rate * (_WORTH_DOUBLING if self._upward else _NO_SLOWER):
-                self._rest(now, old_limit, upward=not self._upward)
+                # A brief window may have held little but the new connections' handshakes.
+                if now - since >= _LONG_WINDOW:
+                    self._rest(now, old_limit, upward=not self._upward)
                 return
         trial = min(self.limit * 2, self.ceiling) if self._upward else self._half()
         if trial == self.limit:
