@@ -14,6 +14,7 @@ import httpx
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.runtime.threads import Background
+from fetchsafe.runtime.turns import TURNS
 from fetchsafe.sources.pipes import Pipe, SocketPipe, TlsPipe, Watch
 
 Origin = tuple[str, str, int]
@@ -118,10 +119,11 @@ class Dialer:
             return _connect(first_host, first_port, watch.silence)
 
         # A name lookup cannot be interrupted, so it gets a thread that can be left behind.
-        connecting = Background(connect)
-        context = self._tls_context() if "https" in (scheme, first_scheme) else None
-        watch.heard()
-        pipe: Pipe = SocketPipe(connecting.result(watch.check_silence))
+        with TURNS.lent():
+            connecting = Background(connect)
+            context = self._tls_context() if "https" in (scheme, first_scheme) else None
+            watch.heard()
+            pipe: Pipe = SocketPipe(connecting.result(watch.check_silence))
         try:
             if proxy and not socks:
                 if context and first_scheme == "https":

@@ -15,6 +15,7 @@ from typing import Protocol
 
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.monitor import TICK
+from fetchsafe.runtime.turns import TURNS
 
 _CIPHERTEXT_READ = 256 * KIB
 _BULK = 64 * KIB
@@ -81,12 +82,13 @@ class SocketPipe:
                 watch.wait(self, writing=True)
 
     def wait(self, seconds: float, writing: bool) -> bool:
-        if hasattr(select, "poll"):  # select() fails on descriptors from 1024 up
-            poller = select.poll()
-            poller.register(self._socket, select.POLLOUT if writing else select.POLLIN)
-            return bool(poller.poll(seconds * 1000))
-        mine = [self._socket]
-        return any(select.select([] if writing else mine, mine if writing else [], mine, seconds))
+        with TURNS.lent():
+            if hasattr(select, "poll"):  # select() fails on descriptors from 1024 up
+                poller = select.poll()
+                poller.register(self._socket, select.POLLOUT if writing else select.POLLIN)
+                return bool(poller.poll(seconds * 1000))
+            mine = [self._socket]
+            return any(select.select([] if writing else mine, mine if writing else [], mine, seconds))
 
     def close(self) -> None:
         self._socket.close()

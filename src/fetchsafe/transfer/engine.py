@@ -17,6 +17,7 @@ from fetchsafe.core.units import KIB
 from fetchsafe.runtime.monitor import TICK, Monitor, Stopped
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.threads import Background, usable_cores
+from fetchsafe.runtime.turns import TURNS
 from fetchsafe.sources.files import FileSource
 from fetchsafe.stores.store import Store
 from fetchsafe.transfer.board import Board
@@ -146,9 +147,11 @@ class Engine:
         while True:
             work = self._next_work()
             if isinstance(work, Lease):
-                connection.carry(work)
+                with TURNS.taken_for(work.job.size):
+                    connection.carry(work)
             else:
-                self._begin(work)
+                with TURNS.taken_for(work.entry.size):
+                    self._begin(work)
 
     def _next_work(self) -> Lease | Task:
         board, scheduler = self._board, self._board.scheduler

@@ -8,6 +8,7 @@ from fetchsafe.core.errors import DiskError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import MIB, human_size
+from fetchsafe.runtime.turns import TURNS
 from fetchsafe.stores import disk
 from fetchsafe.stores.hashing import RunningHash
 from fetchsafe.stores.journal import SEEDED, spans_of
@@ -62,7 +63,7 @@ class Sealer:
                     flight.partial.file.begin_sync()
             for flight in batch:
                 self._board.check()
-                with flight.hashing:
+                with flight.hashing, TURNS.taken_for(flight.size):
                     self._seal(flight)
 
     def _next_waiting(self) -> Flight | None:
@@ -83,7 +84,8 @@ class Sealer:
             if not failure:
                 if partial.file.size() > flight.size:
                     partial.file.truncate(flight.size)
-                partial.sync()
+                with TURNS.lent():
+                    partial.sync()
                 flight.hash.advance(partial.file, flight.size, self._on_block)
                 if flight.hash.result() != flight.task.entry.digest.hex:
                     self._try_again(flight)
