@@ -51,14 +51,21 @@ def zero_runs(read_at: Callable[[int, int], bytes], spans: Iterable[Span]) -> Ra
     return runs
 
 
-def is_holed_copy(old: bytes, new: bytes) -> bool:
-    """Whether `old` is `new` with nothing changed but runs of zeros. Both are one block of their files."""
+def is_holed_copy(old: bytes, new: bytes, *, in_sectors: bool = False) -> bool:
+    """Whether `old` is `new` with nothing changed but runs of zeros. Both are one block of their files.
+
+    A disk loses whole sectors. With `in_sectors`, other runs are edits, such as a tensor that was pruned.
+    """
     if old == new or old.count(0) == len(old):
         return True
     position = 0
     # A hole shorter than a sector is believed only where the block's edge may have cut it.
     for run in re.finditer(rb"\A\x00+|\x00{%d,}|\x00\x00+\Z" % _SECTOR, old):
-        if old[position : run.start()] != new[position : run.start()]:
-            return False
-        position = run.end()
+        start, end = run.span()
+        if in_sectors:
+            start, end = start + -start % _SECTOR, end if end == len(old) else end - end % _SECTOR
+        if start < end:
+            if old[position:start] != new[position:start]:
+                return False
+            position = end
     return old[position:] == new[position:]

@@ -1,5 +1,6 @@
 """Telling a spoilt download from what may be someone's work."""
 
+import os
 from collections.abc import Callable
 
 from fetchsafe.core.blocks import BLOCK, is_holed_copy
@@ -7,6 +8,7 @@ from fetchsafe.core.units import KIB
 from fetchsafe.formats.roles import role_of
 from fetchsafe.formats.standins import identify
 from fetchsafe.stores.disk import File
+from fetchsafe.stores.folder import ARIA2_SUFFIX
 
 
 def is_expendable(old: File, name: str, verified: File, check: Callable[[], None]) -> bool:
@@ -18,9 +20,11 @@ def is_expendable(old: File, name: str, verified: File, check: Callable[[], None
         return True
     if size > verified.size():
         return False
+    # A download that is still in pieces has holes anywhere.
+    in_sectors = not os.path.lexists(old.path + ARIA2_SUFFIX)
     for offset in range(0, size, BLOCK):
         check()
         block = old.read_at(offset, BLOCK)
-        if not is_holed_copy(block, verified.read_at(offset, len(block))):
+        if not is_holed_copy(block, verified.read_at(offset, len(block)), in_sectors=in_sectors):
             return False
     return True

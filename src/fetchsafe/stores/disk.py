@@ -114,6 +114,7 @@ class File:
     def __init__(self, path: str, *, writable: bool = False, new: bool = False) -> None:
         flags = os.O_RDWR | _NO_FOLLOW if writable or new else os.O_RDONLY
         self._fd = os.open(path, flags | _BINARY | (os.O_CREAT | os.O_EXCL if new else 0), 0o666)
+        self.path = path
         self._position = threading.Lock()
 
     def __enter__(self) -> "File":
