@@ -16,7 +16,7 @@ from fetchsafe.core.units import human_size
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.cache import read_ref, repo_folder, write_ref
 from fetchsafe.stores.leftovers import adopted_files, is_downloading, leftovers_in
-from fetchsafe.stores.records import NewerRecordError, Record, read_record, record_path
+from fetchsafe.stores.records import NewerRecordError, Record, read_record, record_path, recorded_commits, usable_record
 from fetchsafe.stores.stamps import Stamps
 
 CORRUPT_LISTING = "corrupt-listing"
@@ -34,6 +34,15 @@ class CachedRepo:
         snapshots = disk.under(self.root, "snapshots")
         self._snapshots = [name for name in disk.names_in(snapshots) if os.path.isdir(disk.under(snapshots, name))]
         self.commits = [name for name in self._snapshots if is_hash(name)]
+        self.commits += [c for c in recorded_commits(self._state) if c not in self.commits and self._is_mislaid(c)]
+
+    def _is_mislaid(self, commit: str) -> bool:
+        """Whether a snapshot is gone and its ref and blobs are not. `hf cache rm` takes them all."""
+        record = usable_record(self._state, commit)
+        if not record or not any(read_ref(self.root, name) == commit.encode("ascii") for name in record.revisions):
+            return False
+        digests = (record.manifest.entries[name].digest.hex for name in record.selected)
+        return any(os.path.exists(disk.under(self.root, f"blobs/{digest}")) for digest in digests)
 
     def read_snapshot(self, commit: str) -> Subject:
         subject = Subject(disk.under(self.root, f"snapshots/{commit}"), {}, self._repo, commit)
@@ -87,6 +96,17 @@ class CachedRepo:
         names = [name for name in disk.names_in(blobs) if name not in used and not name.endswith(".incomplete")]
         return {name: stat.size for name in names if (stat := disk.stat_of(disk.under(blobs, name)))}
 
+    def check_lost_links(self, subject: Subject) -> None:
+        """A copy that skips symlinks leaves an empty snapshot beside its blobs."""
+        if subject.files or subject.flawed or subject.selected or self._is_downloading:
+            return
+        if subject.manifest:
+            unused = self.unused_blobs()
+            subject.selected = {e.path for e in subject.manifest.entries.values() if e.digest.hex in unused} or None
+        else:
+            detail = "it is empty while blobs lie unused; only a listing can tell whether it has lost its links"
+            self._add(f"snapshots/{subject.commit}", "unproven", "unchecked", detail)
+
     def markers(self, subject: Subject) -> list[str]:
         """The files that hf has noted as absent from the repo."""
         walk = disk.walk(disk.under(self.root, f".no_exist/{subject.commit}"))
@@ -102,7 +122,8 @@ class CachedRepo:
                 )
                 self._add(path, "false-marker", "damage", detail, partial(disk.remove, disk.under(self.root, path)))
 
-    def check_refs(self, head_of: Callable[[str], str | None]) -> None:
+    def check_refs(self, head_of: Callable[[str], str | None], locked: dict[str, str]) -> None:
+        """`locked` has the commit that a lock file gives for a revision."""
         names = [name for name, _ in disk.walk(disk.under(self.root, "refs")) if not is_litter(name)]
         contents = {name: read_ref(self.root, name) for name in names if not name.endswith(".tmp")}
         named = {name: decode_text(data).strip() for name, data in contents.items() if data is not None}
@@ -115,22 +136,26 @@ class CachedRepo:
                 fix = partial(self._restore_ref, name, set(named.values()), head_of)
                 detail = "it is empty" if not commit.strip("\0") else "it does not hold a commit"
             self._add(f"refs/{name}", "bad-ref", "damage", detail, fix)
-        for name, commit in self._refs_owed().items():
+        for name, commit in locked.items():
+            if is_hash(other := named.get(name)) and other != commit:
+                detail = f"it names commit {str(other)[:8]}, which loading by name will use; get --lock sets it back"
+                self._add(f"refs/{name}", "outdated", "note", detail)
+        for name, commit in self._refs_owed(locked).items():
             if name not in named:
-                detail = "the download ended before it was written, so offline loading cannot find the snapshot"
+                detail = "it was never written, so offline loading cannot find the snapshot"
                 self._add(
                     f"refs/{name}", "bad-ref", "damage", detail, partial(write_ref, self.root, name, commit, self.root)
                 )
 
-    def _refs_owed(self) -> dict[str, str]:
+    def _refs_owed(self, locked: dict[str, str]) -> dict[str, str]:
         """A ref is a download's last step, so it is due only once all of the selection is here."""
-        subjects = {subject.commit: subject for subject in self.place.subjects}
+        whole = {each.commit for each in self.place.subjects if each.selected and each.selected <= each.files.keys()}
+        records = sorted(self._records.items(), key=lambda item: item[1].updated)
+        wanted = [*((name, commit) for commit, record in records for name in record.revisions), *locked.items()]
         return {
             name: commit
-            for commit, record in sorted(self._records.items(), key=lambda item: item[1].updated)
-            if record.selected and record.selected <= subjects[commit].files.keys() and not self._is_downloading
-            for name in record.revisions
-            if is_safe(name) and not is_hash(name)
+            for name, commit in wanted
+            if commit in whole and is_safe(name) and not is_hash(name) and not self._is_downloading
         }
 
     def note_leftovers(self) -> None:

@@ -14,7 +14,7 @@ from fetchsafe.core.weight_sets import find_weight_sets
 from fetchsafe.core.weights import normal_weights, redundant_weights
 
 _POSIX_CLASSES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "digit": "0-9", "lower": "a-z", "upper": "A-Z"}
-_LIST_HINT = "run with --dry-run and no filters to see the repo's files"
+_LIST_HINT = "fetchsafe get with --dry-run and no filters lists the repo's files"
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Scope:
     commit: str | None = None
     only: str | None = None
     locked: Manifest | None = None
+    locked_revision: str | None = None
     always_list: bool = False
     """Ask the Hub for a listing that the cache lacks, even where the blobs' names leave no doubt."""
 
@@ -43,10 +44,13 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
                 _test_listing(session, cached, subject, quick=quick)
             _flag_links(cached, subject, has_orphans)
             cached.check_markers(subject)
+            if has_orphans and not scope.only:
+                cached.check_lost_links(subject)
         if not (quick or scope.locked):
             cached.place.second_look = partial(_second_look, session, cached)
         if not scope.only:
-            cached.check_refs(partial(_head, session, repo))
+            locked = {scope.locked_revision: scope.commit} if scope.locked_revision and scope.commit else {}
+            cached.check_refs(partial(_head, session, repo), locked)
         if not scope.commit:
             cached.note_leftovers()
         return cached.place

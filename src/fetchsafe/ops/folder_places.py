@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fetchsafe.check.folder_scan import note_file, scan_folder
 from fetchsafe.check.hashes import Wanted
@@ -10,16 +11,17 @@ from fetchsafe.check.place import Place
 from fetchsafe.check.subject import Subject
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest, RepoId
-from fetchsafe.core.names import STATE_FOLDER, is_litter, series_of
+from fetchsafe.core.names import STATE_FOLDER, is_litter
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.roles import role_of
 from fetchsafe.ops.candidates import Candidates
+from fetchsafe.ops.mixtures import doubt_mixed_notes, flag_old_weights
 from fetchsafe.ops.session import Session
 from fetchsafe.stores import disk, origins
 from fetchsafe.stores.cache import is_cached_repo
 from fetchsafe.stores.leftovers import PARTIAL, leftovers_in
 from fetchsafe.stores.origins import Origin
-from fetchsafe.stores.records import Record, read_record, recorded_commits
+from fetchsafe.stores.records import Record, read_record, recorded_commits, usable_records
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,13 @@ class FolderReader:
         place, folder = self.place, self._blank.folder
         if locked := self._claim.locked:
             place.subjects = [self._subject(Origin("lock", locked.repo, selected=set(locked.entries)), locked)]
+            _add_earlier_commits(place.subjects[0], usable_records(self._blank.path(STATE_FOLDER)))
         else:
             place.subjects = self._subjects()
         main = place.subjects[0]
         place.repo = main.repo
+        if not self._quick:
+            flag_old_weights(place, main, partial(self._left_from, main))
         if main.manifest and any(main.entry(name) for name in main.digests):
             place.add(main.finding(".", Problem("outdated", "the repo has newer weights"), "note"))
         for name in origins.hfd_files_with_token(folder):
@@ -55,6 +60,10 @@ class FolderReader:
         if not main.only:
             place.note_leftovers(each for each in leftovers_in(folder, None) if each.kind == PARTIAL)
         return place
+
+    def closeness(self) -> tuple[int, int]:
+        """How well the files that were read fit their commit."""
+        return self._closeness(self.place.subjects[0])
 
     def _stands_alone(self, path: str) -> bool:
         if self._claim == Claim() and (
@@ -82,8 +91,7 @@ class FolderReader:
                 main.files.pop(name, None)
                 main.flawed.pop(name, None)
         for subject in subjects:
-            earlier = (record.manifest for record in records if record.manifest.commit != subject.commit)
-            subject.other_commits += [manifest for manifest in earlier if manifest.repo.is_same(subject.repo)]
+            _add_earlier_commits(subject, records)
         return subjects
 
     def _records(self) -> list[Record]:
@@ -120,6 +128,8 @@ class FolderReader:
         blank = self._blank
         entries = manifest.entries if manifest else {}
         noise = {name for name in blank.files if is_litter(name) or name in (origins.WEBUI_NOTES, ".git")}
+        # With a listing, hf's notes on other files are of other commits.
+        noted = {} if manifest and origin.commits else origin.digests
         subject = replace(
             blank,
             files={name: stat for name, stat in blank.files.items() if name in entries or name not in noise},
@@ -128,7 +138,7 @@ class FolderReader:
             commit=manifest.commit if manifest else None if origin.commit_is_hint else origin.commit,
             branch=origin.branch,
             manifest=manifest,
-            digests={name: digest for name, digest in origin.digests.items() if name not in entries},
+            digests={name: digest for name, digest in noted.items() if name not in entries},
             selected=origin.selected & entries.keys() if origin.selected and manifest else origin.selected,
             other_commits=[],
             unprovable=set(),
@@ -145,7 +155,7 @@ class FolderReader:
         if origin.tool == "webui" and manifest:
             self._allow_for_updates(subject, origin)
         if not manifest:
-            _doubt_mixed_shards(subject, origin)
+            doubt_mixed_notes(subject, origin)
         return subject
 
     def _allow_for_updates(self, subject: Subject, origin: Origin) -> None:
@@ -193,15 +203,18 @@ class FolderReader:
         if subject.manifest and (by_hf := self._candidates.by_hf):
             rivals += by_hf.by_commit(subject.manifest.repo, {name: s.size for name, s in subject.files.items()})
         subject.other_commits = [rival for rival in rivals if rival.commit != subject.commit]
-        unlisted = [name for name in subject.files if not subject.entry(name)]
-        for rival in rivals:
-            subject.digests = {n: rival.entries[n].digest for n in unlisted if n in rival.entries} | subject.digests
+        for name in [name for name in subject.files if not subject.expected(name) and subject.covers(name)]:
+            noted = [rival.entries[name].digest for rival in rivals if name in rival.entries]
+            if noted and not self._left_from(subject, name):
+                subject.digests[name] = noted[0]
         return subject
 
+    def _left_from(self, subject: Subject, name: str) -> str | None:
+        """The other commit that this file is a faithful part of."""
+        others = (other for other in subject.other_commits if name in other.entries)
+        return next((other.commit for other in others if self._matches(subject, other.entries[name])), None)
 
-def _doubt_mixed_shards(subject: Subject, origin: Origin) -> None:
-    """Each shard may match its own note, and the set still be one that never existed."""
-    current = {series_of(name) for name, commit in origin.commits.items() if commit == origin.commit} - {None}
-    for name, commit in origin.commits.items():
-        if commit != origin.commit and series_of(name) in current and name in subject.files:
-            subject.doubts[name] = "it was fetched at another commit than the rest of its set; only a listing can tell"
+
+def _add_earlier_commits(subject: Subject, records: list[Record]) -> None:
+    earlier = (record.manifest for record in records if record.manifest.commit != subject.commit)
+    subject.other_commits += [manifest for manifest in earlier if manifest.repo.is_same(subject.repo)]

@@ -5,6 +5,7 @@ import os
 import time
 from dataclasses import replace
 
+from fetchsafe.check.structure import is_needed_to_load
 from fetchsafe.check.subject import Subject
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import Manifest
@@ -112,14 +113,17 @@ class Ledger:
         store, manifest = self._store, record.manifest
         subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
         findings = []
+        why = "the repo no longer has it" if manifest.whole else "it is from another commit, and the lock lacks it"
         protected = {path for neighbour in self._neighbours for path in neighbour.selected}
         for age, old in enumerate(self._earlier):
-            dropped = old.selected - manifest.entries.keys() - protected if self._manifest.whole else set()
+            dropped = old.selected - manifest.entries.keys() - protected
+            # A lock file cannot say what the repo has dropped, but it must say what loads.
+            dropped = dropped if manifest.whole else set(filter(is_needed_to_load, dropped))
             for path in sorted(dropped):
                 full = disk.under(store.folder, path)
                 if os.path.isfile(full) and disk.is_inside(os.path.dirname(full), store.root):
                     with contextlib.suppress(FileNotFoundError):  # another process was quicker
-                        finding = subject.finding(path, Problem("dropped", "the repo no longer has it"), "note")
+                        finding = subject.finding(path, Problem("dropped", why), "note")
                         findings.append(replace(finding, moved_to=store.set_aside(full, path)))
             for path in sorted((old.selected & record.selected) - verified) if age == 0 else []:
                 if self._is_still_old(path, old, manifest):

@@ -7,6 +7,7 @@ from fetchsafe.core.report import Check, Finding
 from fetchsafe.ops.shared_store import SharedStore
 from fetchsafe.ops.targets import Reading, Targets
 from fetchsafe.ops.verdicts import Judged, Tally, require_something
+from fetchsafe.runtime.settings import absolute
 
 
 class Survey:
@@ -15,6 +16,7 @@ class Survey:
         self._targets = targets
         default = targets.session.settings.cache_dir
         self._place = names[0] if names else default
+        names = list({absolute(name): name for name in names}.values())
         self.readings: list[Reading] = [reading for name in names for reading in targets.named(name)]
         caches = [cache for name in names if (cache := targets.cache_at(name))]
         if not names:

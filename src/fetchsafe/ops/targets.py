@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fetchsafe.check.cache_scan import cached_repos
+from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.place import Place
+from fetchsafe.check.subject import Subject
 from fetchsafe.core.errors import NotFoundError, UsageError
-from fetchsafe.core.model import RepoId, is_hash
+from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.core.reference import parse_reference
 from fetchsafe.core.text import decode_text, shell_word
 from fetchsafe.ops.cache_places import Scope, read_cached_repo
@@ -64,10 +66,11 @@ class Targets:
         if self.claim.repo and not (self.lock or repo.is_same(self.claim.repo)):
             raise UsageError(f"this is the cache's copy of {repo}, not of {self.claim.repo}", "drop --repo")
         if self.lock:
-            locked = self.lock.only(self.claim.repo or repo).manifest
+            pin = self.lock.only(self.claim.repo or repo)
+            locked = pin.manifest
             if scope.commit not in (None, locked.commit):
                 raise UsageError(f"{repo} is locked at commit {locked.commit[:8]}, and this is another", "drop --lock")
-            scope = replace(scope, commit=locked.commit, locked=locked)
+            scope = replace(scope, commit=locked.commit, locked=locked, locked_revision=pin.revision)
         return lambda: [read_cached_repo(self.session, cache_dir, repo, scope, quick=self.quick)]
 
     def _by_id(self, target: str) -> Reading:
@@ -125,25 +128,38 @@ class Targets:
                 break
         if reader is None:
             reader = FolderReader(self.session, alone[0], alone[1], claim, quick=self.quick)
-            reader = self._by_name_in_repo(path, claim, reader.read()) or reader
+            reader = self._by_name_in_repo(path, claim, reader)
         nested = [place for folder in reader.nested for reading in self.named(folder) for place in reading()]
         is_bare = not any(subject.files or subject.flawed or subject.repo for subject in reader.place.subjects)
         return nested if nested and is_bare else [reader.place, *nested]
 
-    def _by_name_in_repo(self, path: str, claim: Claim, place: Place) -> FolderReader | None:
-        """A lone file may be from one of the repo's subfolders."""
-        subject = place.subjects[0]
-        if not (subject.manifest and subject.only) or subject.entry(subject.only):
-            return None
-        namesakes = [entry for name, entry in subject.manifest.entries.items() if name.endswith("/" + subject.only)]
-        for entry in namesakes:
-            if path.endswith(os.sep + entry.path.replace("/", os.sep)):
-                reader = FolderReader(self.session, path[: -len(entry.path)], entry.path, claim, quick=self.quick)
-                reader.read()
-                return reader
+    def _by_name_in_repo(self, path: str, claim: Claim, alone: FolderReader) -> FolderReader:
+        """A lone file or folder may be from one of the repo's subfolders. Its path suggests which; its bytes decide."""
+        subject = alone.read().subjects[0]
+        if not subject.manifest:
+            return alone
+        entries, readers = subject.manifest.entries, [alone]
+        for root, below in _ancestors(path):
+            inside = "/".join(below)
+            is_in_repo = inside in entries or any(name.startswith(inside + "/") for name in entries)
+            if is_in_repo and inside != subject.only:
+                readers.insert(0, FolderReader(self.session, root, inside, claim, quick=self.quick))
+                readers[0].read()
+        best = max(readers, key=FolderReader.closeness) if readers[1:] else alone
+        if best is not alone and any(best.closeness()):
+            return best
+        if subject.only and subject.only in subject.files and not subject.entry(subject.only):
+            self._compare_with_namesake(subject, subject.only, subject.manifest)
+        return alone
+
+    def _compare_with_namesake(self, subject: Subject, name: str, manifest: Manifest) -> None:
+        """For a file that was moved out of its subfolder."""
+        namesakes = [entry for path, entry in manifest.entries.items() if path.endswith("/" + name)]
         if len(namesakes) == 1:
-            subject.digests[subject.only] = namesakes[0].digest
-        return None
+            wanted = Wanted(subject.path(name), subject.files[name], namesakes[0])
+            # Part of a listing cannot show that the repo has no other file of this name.
+            if manifest.whole or (not self.quick and self.session.hashes.matches(wanted)):
+                subject.digests[name] = wanted.entry.digest
 
 
 def _is_on_its_way(path: str) -> bool:
