@@ -1,5 +1,4 @@
 import pytest
-from huggingface_hub.utils import validate_repo_id
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +12,7 @@ from fetchsafe.core.reference import (
     parse_reference,
     repo_in_url,
 )
+from tests.support import witness
 
 HUB = "https://huggingface.co"
 MODEL = RepoId("org/name")
@@ -144,12 +144,7 @@ def test_the_repo_type_fills_in_but_may_not_contradict():
 @settings(derandomize=True, max_examples=500)
 @given(st.text("ab_-./é1", max_size=7))
 def test_ids_are_judged_as_huggingface_hub_judges_them(text):
-    try:
-        validate_repo_id(text)
-    except ValueError:
-        assert not is_repo_id(text)
-    else:
-        assert is_repo_id(text)
+    assert is_repo_id(text) == witness.is_valid_id(text)
 
 
 PIECES = ["https://", "hf://", "hf.co", "/", "@", ":", "..", "a", "tree", "datasets", "%2F", "\x1b", "\udc80", "[", " "]

@@ -1,10 +1,10 @@
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.selection import Selection, select
+from tests.support import witness
 
 NAMES = [
     "config.json",
@@ -37,7 +37,7 @@ PATTERNS = st.lists(st.lists(st.sampled_from(PIECES), max_size=3).map("".join), 
 @settings(derandomize=True, max_examples=400)
 @given(PATTERNS, PATTERNS)
 def test_globs_agree_with_huggingface_hub(include, exclude):
-    expected = list(filter_repo_objects(NAMES, allow_patterns=list(include) or None, ignore_patterns=list(exclude)))
+    expected = witness.filtered(NAMES, allow_patterns=list(include) or None, ignore_patterns=list(exclude))
     if expected:
         assert paths(include=include, exclude=exclude) == expected
     else:

@@ -8,12 +8,11 @@ from functools import cache as memoized
 
 import pytest
 from filelock import FileLock
-from huggingface_hub import scan_cache_dir, snapshot_download
 
 import fetchsafe
 from fetchsafe.check import hashes
 from mock_hub import MockHub, faults
-from tests.support import caches, environment
+from tests.support import caches, environment, witness
 from tests.support.builders import INDEX, KIB, shard_name
 from tests.support.caches import MODEL, Cached
 from tests.support.folders import assert_holds, write_files
@@ -48,11 +47,11 @@ def cached(request, source, hub, cache):
 
 
 def warnings_of(cache):
-    return {str(warning) for warning in scan_cache_dir(cache).warnings}
+    return witness.cache_warnings(cache)
 
 
 def assert_healed(cached, warnings):
-    assert_holds(snapshot_download("org/model", cache_dir=cached.cache, local_files_only=True), MODEL)
+    assert_holds(witness.cached_snapshot(cached.cache, "org/model"), MODEL)
     assert warnings_of(cached.cache) <= warnings
     assert fetchsafe.audit(offline=True).status == "verified"
 

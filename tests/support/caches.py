@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +12,11 @@ import pytest
 from tests.support.builders import KIB, random_bytes, sharded_model
 from tests.support.folders import repo_folder, snapshot_folder
 from tests.support.origins import link
+from tests.support.process import WITNESS_PYTHON
+from tests.support.witness import renamed
 
 # Read now: each test's environment is cleared of our variables.
-_INTERPRETERS = {"current": sys.executable, "0.x": os.environ.get("FETCHSAFE_TEST_OLD_PYTHON")}
+_INTERPRETERS = {"current": WITNESS_PYTHON, "0.x": os.environ.get("FETCHSAFE_TEST_OLD_PYTHON")}
 RELEASES = list(_INTERPRETERS)
 
 MODEL = sharded_model(shard_size=96 * KIB) | {"README.md": b"# A model\n", "notes/empty.txt": b""}
@@ -48,7 +49,7 @@ def run_python(release, code, *words, cache, **variables):
 
 
 def run_hf(release, hub, cache, *commands):
-    run_python(release, _RUN_HF, json.dumps(commands), cache=cache, HF_ENDPOINT=hub.url)
+    run_python(release, _RUN_HF, json.dumps(commands), cache=cache, HF_ENDPOINT=renamed(hub.url))
 
 
 def publish(hub):

@@ -63,16 +63,24 @@ def isolate(patch, home, endpoint):
         "HF_HUB_DISABLE_XET": True,
         "HF_HUB_DISABLE_TELEMETRY": True,
     }
-    for name, value in settings.items():
-        patch.setattr(constants, name, value, raising=False)
+    _configure(patch, settings)
     point_at(patch, endpoint)
+
+
+def _configure(patch, settings):
+    """In old releases, each module has its own copy of the constants that it uses."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("huggingface_hub.")]
+    for name, value in settings.items():
+        for module in modules:
+            if module is constants or name in vars(module):
+                patch.setattr(module, name, value, raising=False)
 
 
 def point_at(patch, endpoint):
     """Make this the endpoint of this process and of its children."""
     patch.setenv("HF_ENDPOINT", endpoint)
-    patch.setattr(constants, "ENDPOINT", endpoint)
-    patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    _configure(patch, {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template})
     if hf_api := sys.modules.get("huggingface_hub.hf_api"):
         patch.setattr(hf_api.api, "endpoint", endpoint)
 

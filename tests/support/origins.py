@@ -8,9 +8,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from fetchsafe.cli.main import main
+from tests.support import witness
 from tests.support.folders import write_files
 from tests.support.process import Result
 
@@ -73,7 +73,7 @@ def refuse(monkeypatch, folder):
 
 
 def by_hf(folder, hub, repo, **options):
-    snapshot_download(repo.id, repo_type=repo.type, local_dir=folder, endpoint=hub.url, **options)
+    witness.download(hub, repo, folder, **options)
     return folder
 
 
