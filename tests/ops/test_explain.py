@@ -1,12 +1,14 @@
 """Finding the model in a log, and the verdict on it."""
 
 import json
+import os
+import shlex
 import shutil
 
 import pytest
 
 import fetchsafe as api
-from tests.support import hfd
+from tests.support import hfd, witness
 from tests.support.builders import INDEX, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import repo_folder, snapshot_folder, write_files
 
@@ -300,3 +302,133 @@ def test_nothing_in_a_log_is_run_contacted_or_obeyed(hub, make_hub, cli, repo, f
     assert not bystander.log.requests()
     assert not (tmp_path / "ran").exists()
     assert not {"\x1b", "\x08"} & set(result.stdout)
+
+
+SINGLE = {
+    "config.json": b"{}",
+    "tokenizer.json": b'{"a": 1}',
+    "modeling_own.py": b"pass\n",
+    "model.safetensors": safetensors_bytes(seed=1),
+    "pytorch_model.bin": b"raw",
+    "onnx/w.safetensors": safetensors_bytes(seed=2),
+}
+NO_SUCH_FILE = "FileNotFoundError: [Errno 2] No such file or directory: '{}'"
+NO_WEIGHTS = "OSError: Error no file named model.safetensors, or pytorch_model.bin, found in directory {}."
+NOT_NAMED = "OSError: {} does not appear to have a file named config.json. Checkout 'https://hf.co/x' for files."
+NO_CONFIG = "ValueError: Unrecognized model in {}. Should have a `model_type` key in its config.json."
+NO_TOKENIZER = "OSError: Can't load tokenizer for '{}'. If you were trying to load it from"
+
+
+@pytest.fixture(params=["folder", "cache"])
+def by_hf(request, hub, cache, tmp_path, monkeypatch):
+    """Downloads with the real library, which records no selection."""
+    monkeypatch.chdir(tmp_path)
+
+    def download(files, **options):
+        repo = hub.add_repo("org/other", files)
+        if request.param == "folder":
+            witness.download(hub, repo, tmp_path / "my model", **options)
+            return tmp_path / "my model"
+        witness.download(hub, repo, None, **options)
+        return snapshot_folder(cache, repo)
+
+    return download
+
+
+def assert_lacks_and_is_mended(cli, log, model, name, files):
+    for path in (None, model):
+        report = api.explain(log, path=path)
+        assert (report.exit_code, serious(report)) == (3, [(name, "nothing-there")]), report
+        assert name in report.answer[0]
+    assert cli(*(word.strip('"') for word in shlex.split(report.hint, posix=os.name != "nt")[1:])).code == 0
+    assert (model / name).read_bytes() == files[name]
+    assert [api.explain(log, path=path).exit_code for path in (None, model)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("line", "gone"),
+    [
+        (NO_SUCH_FILE.format("{}/config.json"), ["config.json"]),
+        (NO_SUCH_FILE.format("{}/modeling_own.py"), ["modeling_own.py"]),
+        (NO_SUCH_FILE.format("{}/onnx/w.safetensors"), ["onnx/w.safetensors"]),
+        (NOT_NAMED, ["config.json"]),
+        (NO_CONFIG, ["config.json"]),
+        (NO_TOKENIZER, ["tokenizer.json"]),
+        (NO_WEIGHTS, ["model.safetensors", "pytorch_model.bin"]),
+    ],
+)
+def test_an_absent_file_that_the_log_misses_is_named_and_fetched(cli, by_hf, line, gone):
+    model = by_hf(SINGLE)
+    for name in gone:
+        (model / name).unlink()
+    assert_lacks_and_is_mended(cli, line.format(model), model, gone[0], SINGLE)
+
+
+@pytest.mark.parametrize("gone", ["*.index.json", "model*"])
+def test_an_absent_index_is_fetched_with_its_shards(cli, by_hf, files, gone):
+    model = by_hf(files)
+    for path in list(model.glob(gone)):
+        path.unlink()
+    assert_lacks_and_is_mended(cli, NO_WEIGHTS.format(model), model, INDEX, files)
+    assert (model / SHARD).exists()
+
+
+def test_weights_that_are_gone_are_missed_whatever_the_log_says(cli, by_hf):
+    model = by_hf(SINGLE)
+    (model / "pytorch_model.bin").unlink()
+    assert api.explain("boom", path=model).exit_code == 0
+    (model / "model.safetensors").unlink()
+    assert_lacks_and_is_mended(cli, f"Model path: {model}\nboom", model, "model.safetensors", SINGLE)
+
+
+def test_a_subset_is_no_false_alarm(by_hf, folder):
+    model = by_hf(SINGLE, allow_patterns=["config.json", "onnx/*"])
+    lines = [
+        "boom",
+        NO_SUCH_FILE.format(model / "generation_config.json"),
+        NO_SUCH_FILE.format(model / "prompts.txt"),
+        "loading file tokenizer.json from cache at None",
+        '    f"Error no file named {name} found in directory {path}."',
+    ]
+    for line in lines:
+        assert [serious(api.explain(f"Model path: {model}\n{line}", path=path)) for path in (None, model)] == [[], []]
+    assert serious(api.explain(f"Model path: {model}\n{NO_WEIGHTS.format(folder)}")) == []
+
+
+def test_a_repo_id_stands_for_the_snapshot_of_main(hub, tmp_path):
+    repo = hub.add_repo("org/other", SINGLE)
+    api.get("org/other")
+    repo.commit({"config.json": b'{"new": 1}'})
+    api.get("org/other", "model.safetensors")
+    assert serious(api.explain(NOT_NAMED.format("org/other"))) == [("config.json", "nothing-there")]
+
+
+def test_path_finds_the_absent_file_of_a_log_from_another_machine(by_hf):
+    model = by_hf(SINGLE, ignore_patterns=["config.json"])
+    report = api.explain(NO_SUCH_FILE.format(r"D:\\models\\m\\config.json"), path=model)
+    assert serious(report) == [("config.json", "nothing-there")]
+
+
+def test_without_a_listing_an_absent_file_is_still_no_proof(by_hf, tmp_path, cache):
+    model = by_hf(SINGLE)
+    (model / "config.json").unlink()
+    for trees in [*tmp_path.rglob("trees"), *cache.rglob("trees")]:
+        shutil.rmtree(trees)
+    assert api.explain(NO_CONFIG.format(model), path=model, offline=True).exit_code == 3
+
+
+@pytest.mark.parametrize("line", [NO_WEIGHTS, NOT_NAMED, NO_CONFIG])
+def test_the_words_of_an_error_are_not_taken_for_a_path(line):
+    report = api.explain(line.format("/absent/llama"))
+    assert [finding.detail for finding in report.findings] == ["the log names /absent/llama, which is not here"]
+
+
+def test_a_damaged_file_that_the_repo_lacks_is_not_offered_a_repair(folder, files):
+    write_files(folder, {"model.safetensors": safetensors_bytes()[:1000]})
+    report = api.explain(f"Model path: {folder}\n{ERROR}")
+    assert (report.exit_code, report.bytes_to_fetch) == (1, 0)
+    assert report.answer[1] == "Not among the repo's files, so no repair can fetch it: model.safetensors."
+    assert "repair" not in report.hint
+
+    flip(folder / SHARD)
+    assert api.explain(f"Model path: {folder}\n{ERROR}").hint.startswith("fetchsafe repair")

@@ -13,6 +13,7 @@ TELLING_WORDS = (
     *(".safetensors", ".gguf", ".bin", ".pt", ".ckpt", ".onnx", "config.json", "s--", "from_pretrained", "/resolve/"),
     *("--model", "odel path", "odel_path", "odel_dir", "odel_name", "odel_id", "odel=", "odel:", "odel from"),
     *("odels/", "odels\\", "MODEL", "repo_id", "huggingface.co/", "模型", "路径"),
+    *("No such file", "file named"),
 )
 """What marks a line in the middle of a long log as worth reading."""
 
@@ -65,6 +66,18 @@ _NO_MODEL = re.compile(r"^n/a$|\.(?:ya?ml|toml|jsonl?|txt|log|csv|parquet|png|jp
 _JOINED_ON = re.compile(r"(?:\}|\+ ?[\"'])$")
 _RAISED = re.compile(r"\w(?:Error|Exception): ")
 _ID_NOT_FOUND = re.compile(r"(?<!\S)([\w.-]{1,96}/[\w.-]{1,96}) (?:is not a local folder|does not appear to have)")
+_FILE_NAME = re.compile(r"[\w-][\w./-]{0,200}\.[A-Za-z]\w{0,11}")
+_FILE_NAMES = rf"\(?'?{_FILE_NAME.pattern}(?:'?(?:,? or |, )'?{_FILE_NAME.pattern}){{0,7}}(?:'?,?\))?"
+_COMPLAINT = re.compile(
+    rf"no file named (?P<before>{_FILE_NAMES}),? found in directory "
+    rf"| does not appear to have (?:a file|files) named (?P<after>{_FILE_NAMES})"
+    r"|(?P<config>Unrecognized model in )|(?P<tokenizer>Can't load tokenizer for ')"
+)
+_CONFIG_ADVICE = re.compile(r"Should have a .?model_type.? key in its config\.json")
+_IMPLIED_NAMES = {"config": "config.json", "tokenizer": "tokenizer.json tokenizer.model vocab.json vocab.txt"}
+_NO_SUCH_FILE = re.compile(
+    r"(?:No such file or directory|\[(?:Errno 2|WinError [23])\][^:]{0,80})(?: \(os error 2\))?: [\"']?"
+)
 _CACHED = re.compile(
     r"((?:model|dataset|space|kernel)s--[\w.-]{1,200})"
     r"(?:[\\/]+(?:snapshots[\\/]+([0-9a-f]{64}|[0-9a-f]{40})([\\/])?|blobs[\\/]+([0-9a-f]{64}|[0-9a-f]{40})))?",
@@ -89,6 +102,39 @@ class CachedPath:
     """The cache folder as the log gives it, without the last separator; empty if the path begins at the repo."""
 
 
+@dataclass(frozen=True)
+class Sought:
+    """A file that the program did not find. Any of the names would have done."""
+
+    names: tuple[str, ...]
+    folders: Spellings = ("",)
+    """Where it looked: a path or a repo id."""
+
+    @property
+    def paths(self) -> list[str]:
+        paths = (f"{folder}/{name}" if folder else name for name in self.names for folder in self.folders)
+        return [re.sub(r"(?<=.)/+", "/", path.replace("\\", "/")) for path in paths]
+
+
+def find_sought(lines: list[str]) -> list[Sought]:
+    found: list[Sought] = []
+    for line in lines:
+        line = _take_outputs(_prose(_unescape(line)))[0]
+        for match in islice(_COMPLAINT.finditer(line), _MOST_PER_LINE):
+            folders = _beginnings(line, match.start()) if match["after"] else _cuts(line, match.end())
+            names = _FILE_NAME.findall(_IMPLIED_NAMES.get(match.lastgroup or "") or match["before"] or match["after"])
+            if not any("{" in folder or "}" in folder for folder in folders):  # the code that formats the message
+                found.append(Sought(tuple(names), tuple(folders) or ("",)))
+        for match in islice(_NO_SUCH_FILE.finditer(line), _MOST_PER_LINE):
+            found += [Sought(tuple(cuts))] if (cuts := _cuts(line, match.end())) else []
+    return list(dict.fromkeys(found))[:_MOST_PATHS]
+
+
+def _without_complaints(line: str) -> str:
+    """Their words would be read as part of a path. The folders stay, and `find_sought` has the files."""
+    return _COMPLAINT.sub(lambda match: "|" if match["after"] else "|model from ", _CONFIG_ADVICE.sub("|", line))
+
+
 def find_places(lines: list[str]) -> tuple[list[str], list[CachedPath], list[str]]:
     """Paths, cache paths and repo ids, each best first, outputs aside. `lines` come latest first."""
     paths: list[tuple[int, str]] = []
@@ -98,7 +144,7 @@ def find_places(lines: list[str]) -> tuple[list[str], list[CachedPath], list[str
         ids += [(_LABELLED, repo.id) for url in _URL.findall(line) if (repo := _repo_of_url(url))]
         line = _prose(line)
         cached += islice(_cached_paths(line), _MOST_PER_LINE)
-        line, _ = _take_outputs(line)
+        line, _ = _take_outputs(_without_complaints(line))
         for rank, text in _candidates(line):
             if not _CODE.search(text) and any(map(str.isalpha, text)):
                 paths.append((rank, text))
@@ -142,6 +188,8 @@ def _is_piece(text: str, whole: str) -> bool:
 
 
 def _mentions(line: str) -> Iterator[list[str]]:
+    yield from ([name] for name in _ID_NOT_FOUND.findall(line))
+    line = _without_complaints(line)
     for label in islice(_LABEL.finditer(line), _MOST_PER_LINE):
         cuts = [] if label[0].endswith("(") else _cuts(line, label.end())
         if cuts and (_has_folder(cuts[-1]) or _ROOTED.match(cuts[-1]) or _is_model_file(cuts[-1])):
@@ -158,8 +206,9 @@ def _mentions(line: str) -> Iterator[list[str]]:
     for raised in islice(_RAISED.finditer(line), _MOST_PER_LINE):
         for root in islice(_ROOTED.finditer(line, raised.end(), raised.end() + _LONGEST_MESSAGE), _MOST_CUTS):
             cuts = _cuts(line, root.start())
+            if cuts and line[root.start() - 1] == "'" and line.startswith("'", root.start() + len(cuts[0])):
+                cuts = cuts[:1]  # the quotes show that its spaces are part of it
             yield cuts if cuts and _has_folder(cuts[-1]) else []
-    yield from ([name] for name in _ID_NOT_FOUND.findall(line))
 
 
 def _is_something_else(text: str) -> bool:

@@ -11,17 +11,19 @@ from fetchsafe.core.loader_errors import KnownError, find_known_errors, squeezed
 from fetchsafe.core.log_paths import (
     TELLING_WORDS,
     CachedPath,
+    Sought,
     Spellings,
     find_mentions,
     find_outputs,
     find_places,
+    find_sought,
     is_output_file,
 )
 from fetchsafe.core.log_text import excerpt, line_around, positions_from_end, readings
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import MIB
 
-__all__ = ["MAX_LOG_BYTES", "CachedPath", "Clues", "KnownError", "read_log"]
+__all__ = ["MAX_LOG_BYTES", "CachedPath", "Clues", "KnownError", "Sought", "read_log"]
 
 MAX_LOG_BYTES = 256 * MIB
 
@@ -49,6 +51,7 @@ class Clues:
     repo_ids: list[str]
     mentions: list[Spellings]
     """Those of the paths and ids that surely are a model. While one is unchecked, so is the download."""
+    sought: list[Sought]
     shards_loaded: tuple[int, int] | None
     """How many shards had loaded, and of how many."""
     errors: list[KnownError]
@@ -81,6 +84,7 @@ def read_log(data: bytes) -> Clues:
         cached=cached,
         repo_ids=repo_ids,
         mentions=mentions,
+        sought=find_sought(lines),
         shards_loaded=_shards_loaded(unwrapped),
         errors=errors,
         last_exception=_last_exception(unwrapped),

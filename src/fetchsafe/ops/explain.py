@@ -1,5 +1,6 @@
 """`explain`: the verdict comes from the files. The log only says which files, and what its error usually means."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,17 +14,23 @@ from fetchsafe.core.logs import Clues, read_log
 from fetchsafe.core.names import series_of
 from fetchsafe.core.report import Explanation, Finding, LoaderError
 from fetchsafe.core.units import human_size
+from fetchsafe.core.weight_sets import find_weight_sets
+from fetchsafe.formats.base import Problem
 from fetchsafe.formats.roles import is_torch_name, role_of
 from fetchsafe.ops import hints
 from fetchsafe.ops.folder_places import Claim
 from fetchsafe.ops.session import BRIEF_PATIENCE, Session
-from fetchsafe.ops.suspects import absent_models, files_named, models_in
+from fetchsafe.ops.suspects import Needed, absent_files, absent_models, files_named, lost_weights, models_in
 from fetchsafe.ops.targets import Targets
 from fetchsafe.ops.verdicts import Judged, Tally, judge, require_something
+from fetchsafe.stores import disk
 
 _MOST_MODELS = 12
 _MOST_NAMED = 3
 _NOT_FOUND_ERRORS = ("file-not-found", "not-in-cache")
+_ABSENT = Problem("nothing-there", "the repo has this file, and it is not here")
+_FOREIGN_HINT = "move that file out of the folder, or copy it again from where it came from"
+_UNLISTED_HINT = "check that the repo has the file that the loader asks for; offline, only a saved listing can tell"
 _PATH_HINT = "add --path with the model's folder, file or repo id; or: fetchsafe audit"
 
 
@@ -32,10 +39,12 @@ def explain_log(targets: Targets, log: bytes, path: str | None, flags: list[str]
     names = [path] if path else models_in(clues, cache_dir)
     report = Explanation(errors=[LoaderError(error.name, error.meaning) for error in clues.errors])
     tally, places = Tally(report, quick=False), []
+    foreign: list[Finding] = []
     claimed = _claimed(targets, names[:_MOST_MODELS])
     for name in names[:_MOST_MODELS]:
         status = report.status
         for judged in _check(targets if name == claimed else replace(targets, claim=Claim()), name, clues):
+            foreign += _mark_foreign(judged)
             tally.add(judged)
             places.append(judged.place)
         if report.status != status:
@@ -43,18 +52,62 @@ def explain_log(targets: Targets, log: bytes, path: str | None, flags: list[str]
         if any(map(_stops_a_loader, report.findings)):
             break
     else:
-        gaps = [] if path else _gaps(names[_MOST_MODELS:], absent_models(clues, cache_dir, places), places)
-        if gaps:
-            report.hint = _PATH_HINT if report.exit_code in (0, 3) else report.hint
-            report.findings += gaps
-        elif report.ok and (bare := _without_weights(places, clues)):
+        absent, unlisted = absent_files(clues, places, is_told=bool(path))
+        elsewhere = [] if path else absent_models(clues, cache_dir, places, absent)
+        gaps = _gaps(names[_MOST_MODELS:], elsewhere or unlisted, places)
+        bare = _without_weights(places, clues)
+        absent = absent or ([] if bare else list(lost_weights(places)))
+        if absent or gaps:
+            if report.exit_code in (0, 3) and absent:
+                report.hint = _fetching(absent, targets.session, flags)
+            elif report.exit_code in (0, 3):
+                report.hint = _UNLISTED_HINT if unlisted and not elsewhere else _PATH_HINT
+            report.findings += [*(f.subject.finding(f.name, _ABSENT, "unchecked") for f in absent), *gaps]
+        elif report.ok and bare:
             detail = f"none of the weights of {bare.repo} is here"
             report.findings.append(Finding(".", "no-weights", "unchecked", detail, folder=bare.path))
             into = [] if bare.cache_dir else ["--local-dir", bare.path]
             report.hint = hints.command("get", [str(bare.repo), "--weights", "auto", *into])
-    roots = _zip_roots(targets.session, places, clues)
-    report.answer = [_verdict(report, clues), *roots, *_meaning(report, clues)]
+    notes = _zip_roots(targets.session, places, clues)
+    if foreign:
+        notes.insert(0, f"Not among the repo's files, so no repair can fetch it: {_listed([f.path for f in foreign])}.")
+        if all(finding in foreign for finding in report.findings if finding.severity == "damage"):
+            report.hint = _FOREIGN_HINT
+    report.answer = [_verdict(report, clues), *notes, *_meaning(report, clues)]
     return report
+
+
+def _mark_foreign(judged: Judged) -> list[Finding]:
+    """Damage to files that the repo does not have. It has no price, since there is nothing to fetch."""
+    foreign = []
+    for subject, findings in zip(judged.place.subjects, judged.by_subject, strict=True):
+        listing = subject.manifest
+        for index, finding in enumerate(findings):
+            is_known = not (listing and listing.whole) or subject.entry(finding.path) or finding.path in subject.digests
+            if finding.severity == "damage" and finding.path in subject.files and not is_known:
+                findings[index] = replace(finding, bytes_to_fetch=None)
+                foreign.append(findings[index])
+    return foreign
+
+
+def _fetching(absent: list[Needed], session: Session, flags: list[str]) -> str:
+    """The command that adds the first model's absent files to it, at its commit, each with the rest of its set."""
+    place, subject = absent[0].place, absent[0].subject
+    names = {file.name for file in absent if file.subject is subject}
+    entries = subject.manifest.entries if subject.manifest else {}
+    for found in find_weight_sets({name: entry.size for name, entry in entries.items()}):
+        if not names.isdisjoint(found.files):
+            names |= found.files.keys() - subject.files.keys()
+    # A name is also read as a glob.
+    patterns = {re.sub(r"\d+(?=-of-\d)", "*", re.sub(r"[\[*?]", r"[\g<0>]", name)) for name in names}
+    words = [str(subject.repo), *sorted(patterns), "--revision", str(subject.commit)]
+    if not place.cache_dir:
+        words += ["--local-dir", disk.plain_path(subject.folder)]
+    elif place.cache_dir != session.settings.cache_dir:
+        words += ["--cache-dir", place.cache_dir]
+    if "--endpoint" in flags:
+        words += flags[flags.index("--endpoint") :][:2]
+    return hints.command("get", words)
 
 
 def _read(targets: Targets, name: str) -> list[Place]:
@@ -181,6 +234,8 @@ def _verdict(report: Explanation, clues: Clues) -> str:
         return f"Your copy is faithful, but the Hub's own is broken: {named('upstream')}."
     if not report.targets:
         return "No files were checked, so this says nothing about the download."
+    if absent := [finding.path for finding in report.findings if finding.detail == _ABSENT.detail]:
+        return f"The download is incomplete: it lacks {_listed(absent)}, which the repo has."
     if not report.ok:
         return "No damage was found, but the files that the loader needs are not proven right."
     return "The files are intact: they match the Hub's digests, so downloading again will not help."
