@@ -207,3 +207,53 @@ def test_pauses_grow_and_are_jittered():
 
     assert pauses(1) != pauses(2)
     assert pauses(1)[-1] > 8 * pauses(1)[0]
+
+
+def pinned(stand_ins):
+    scheduler, job = Scheduler(3, Random(0)), Job(64 * MIB, RangeSet(), 3)
+    job.only, job.stand_ins = 0, stand_ins
+    scheduler.add(job)
+    return scheduler
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [Fault("rate-limited", "429", wait=600)],
+        [Fault("server", "503")] * 3,
+        [Fault("stalled", "")],
+        [Fault("slow", "")],
+    ],
+    ids=["away", "benched", "silent", "trickling"],
+)
+@pytest.mark.parametrize("stand_ins", [[], [2]])
+def test_a_pin_moves_from_a_source_that_holds_it_up_to_a_stand_in_and_stays(faults, stand_ins):
+    scheduler = pinned(stand_ins)
+    for step, fault in enumerate(faults):
+        lease = scheduler.lease(2 * step, 8)
+        assert lease.source == 0
+        scheduler.release(lease, 2 * step, fault)
+    if stand_ins:
+        moved = scheduler.lease(6, 8)
+        assert moved.source == 2
+        scheduler.answered(moved, 6, ignores_range=False)
+    assert scheduler.lease(700, 8).source == (2 if stand_ins else 0)
+
+
+@given(worlds, st.sampled_from(PASSING + FINAL))
+def test_one_good_source_is_enough_for_a_pinned_job(setup, fault):
+    files, sources, *rest = setup
+    world = World(files, sources + 1, *rest)
+    for job in world.jobs:
+        job.only, *job.stand_ins = world.rng.sample(range(sources + 1), world.rng.randint(1, sources + 1))
+    good = world.rng.randrange(sources + 1)
+    world.run(lambda lease: None if lease.source == good else fault)
+    assert all(job.complete for job in world.jobs)
+
+
+def test_a_stream_does_not_idle_while_the_source_with_ranges_is_away():
+    scheduler, job = Scheduler(2, Random(0)), Job(8 * MIB, RangeSet([(0, MIB)]), 2)
+    job.routes[1].mode = "stream"
+    scheduler.add(job)
+    scheduler.release(scheduler.lease(0, 8), 0, Fault("rate-limited", "429", wait=600))
+    assert scheduler.lease(1, 8).source == 1

@@ -5,6 +5,7 @@ import pytest
 from fetchsafe import IntegrityError, NetworkError
 from mock_hub import TOKEN, faults
 from tests.support.builders import KIB, MIB, random_bytes
+from tests.support.folders import write_files
 from tests.transfer.rig import BIG, HELD_BYTES, REPO, size_of
 
 
@@ -155,3 +156,38 @@ def test_an_endpoint_and_a_mirror_with_path_prefixes(rig, make_hub):
     endpoint.inject(faults.status(503), route="content", file=BIG)
     rig.succeeds(endpoint=endpoint.url + "/", mirrors=[mirror.url + "/"])
     assert BIG in mirror.log.files_served()
+
+
+@pytest.mark.parametrize("kind", ["rate-limited", "failing", "silent", "trickling"])
+def test_wrong_bytes_are_not_traced_through_a_useless_endpoint(rig, mirror, make_hub, kind):
+    rig.tune({"SILENCE": 0.5})
+    honest = make_hub(mirror_of=rig.hub)
+    rig.hub.inject(USELESS[kind], route="content")
+    mirror.inject(faults.garble())
+    download = rig.succeeds(mirrors=[mirror.url, honest.url])
+    assert [finding.detail for finding in download.findings] == [f"{mirror.url} sent wrong bytes"]
+
+
+@pytest.mark.parametrize("held", [0, 11 * MIB // 4])
+def test_a_source_that_erred_once_is_asked_again_while_the_other_is_away(rig, mirror, held):
+    rig.publish({BIG: rig.files[BIG]})
+    if held:
+        write_files(rig.folder, {BIG: rig.files[BIG][:held]})
+    rig.hub.inject(USELESS["rate-limited"], route="resolve")
+    mirror.inject(faults.garble(), times=1)
+    assert rig.hub.url not in str(rig.succeeds(mirrors=[mirror.url]).findings)
+
+
+def test_a_mirror_without_ranges_serves_while_the_endpoint_is_away(rig, mirror):
+    rig.leave_partial()
+    rig.hub.inject(USELESS["rate-limited"], route="resolve")
+    mirror.inject(faults.ignore_range())
+    mirror.inject(faults.cut(after=MIB + 100 * KIB), file=BIG, times=2)
+    rig.succeeds(mirrors=[mirror.url])
+
+
+def test_a_lying_mirror_does_not_cost_the_endpoint_a_try(rig, mirror):
+    rig.publish({"a.txt": random_bytes(5 * KIB)})
+    rig.hub.inject(faults.garble(), times=2)
+    mirror.inject(faults.garble())
+    rig.succeeds(mirrors=[mirror.url])

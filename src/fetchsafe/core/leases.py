@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fetchsafe.core.faults import Backoff, Fault
 from fetchsafe.core.ranges import RangeSet
@@ -19,6 +19,8 @@ class Route:
     backoff: Backoff = field(default_factory=Backoff)
     range_faults: int = 0
     silences: int = 0
+    passed_over: bool = False
+    """It held the file up while the file was pinned to it."""
     dead: Fault | None = None
 
 
@@ -40,6 +42,15 @@ class Source:
     """Bytes a second on one connection, lately."""
 
 
+class Standing(NamedTuple):
+    """What speaks against asking a source for a file, gravest first. The least is the best."""
+
+    is_away: bool
+    """It has asked for a long pause."""
+    is_benched: bool
+    passed_over: bool
+
+
 class Job:
     """`held`, `free` and the unread parts of the leases never overlap, and together they are the file."""
 
@@ -51,6 +62,8 @@ class Job:
         self.routes = [Route() for _ in range(sources)]
         self.only: int | None = None
         """The one source to use, while wrong bytes are being traced."""
+        self.stand_ins: list[int] = []
+        """The sources that may take over from `only`, best first."""
         self.in_one_piece = False
         self.failure: Fault | None = None
 

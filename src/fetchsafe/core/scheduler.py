@@ -14,6 +14,9 @@ finite and so are budgets, so every job ends: complete, or failed once all its r
 
 Slowness is relative. `review` revokes a lease that is far slower than its peers, and an idle connection takes the far
 part of the lease that would finish last. A link that is slow everywhere has no laggards.
+
+Only the sources in the best standing are asked. A job that is pinned to one source, to trace wrong bytes, moves to a
+stand-in as soon as that one's standing is better. The source that it left is marked, so the pin does not swing back.
 """
 
 from collections import deque
@@ -21,7 +24,7 @@ from random import Random
 from statistics import median_high
 
 from fetchsafe.core.faults import LONGEST_PATIENCE, PATIENCE, Fault
-from fetchsafe.core.leases import Job, Lease, Source
+from fetchsafe.core.leases import Job, Lease, Source, Standing
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB, MIB
 
@@ -34,6 +37,8 @@ _STRIKES = 3
 _LACKS_THE_REPO = ("no-repo", "no-revision", "gated", "certificate")
 _BENCH_SECONDS = 30.0
 _RANGE_FAULTS = 3
+# Longer than any pause that we choose ourselves.
+_LONG_PAUSE = 10.0
 # A source that loses this many files in a row is down: the rest of a large repo need not each find that out.
 _FILES_LOST = 100
 # Silence is slow to detect, so it has a limit of its own, as a multiple of the patience for one file.
@@ -199,14 +204,17 @@ class Scheduler:
         return not (self.sources[source].dead or job.routes[source].dead)
 
     def viable(self, job: Job) -> list[int]:
-        if job.only is not None and self.is_alive(job, job.only):
-            return [job.only]
         return [index for index in range(len(self.sources)) if self.is_alive(job, index)]
+
+    def standing(self, job: Job, source: int, now: float) -> Standing:
+        state = self.sources[source]
+        is_away = state.backoff.not_before > now + _LONG_PAUSE
+        return Standing(is_away, state.benched_until > now, job.routes[source].passed_over)
 
     def has_rival(self, lease: Lease, now: float) -> bool:
         """Whether another source in good standing could serve these bytes."""
-        others = (index for index in self.viable(lease.job) if index != lease.source)
-        return any(self.sources[index].benched_until <= now for index in others)
+        others = (index for index in self._eligible(lease.job) if index != lease.source)
+        return any(not any(self.standing(lease.job, index, now)) for index in others)
 
     def distrust(self, source: int) -> None:
         self.sources[source].benched_until = float("inf")
@@ -220,8 +228,7 @@ class Scheduler:
     def _choose_source(self, job: Job, now: float, idle_only: bool) -> int | None:
         if (job.in_one_piece and job.leases) or 0 < self._per_file <= len(job.leases):
             return None
-        viable = self.viable(job)
-        preferred = [index for index in viable if self.sources[index].benched_until <= now] or viable
+        preferred = self._preferred(job, now)
         ready = [index for index in preferred if self._is_ready(job, index, now)]
         if len(ready) > 1 or job.held:
             # A source without ranges has to read its way past what is held, so it is the last resort.
@@ -230,6 +237,24 @@ class Scheduler:
         if idle_only:
             ready = [index for index in ready if all(lease.source != index for lease in self.leases)]
         return max(ready, key=self._appeal) if len(ready) > 1 else next(iter(ready), None)
+
+    def _eligible(self, job: Job) -> list[int]:
+        pinned = [] if job.only is None else [job.only, *job.stand_ins]
+        return [index for index in pinned if self.is_alive(job, index)] or self.viable(job)
+
+    def _preferred(self, job: Job, now: float) -> list[int]:
+        """The sources in the best standing. A pinned job gets one, to which its pin moves."""
+        eligible = self._eligible(job)
+        if len(eligible) < 2:
+            return eligible
+        standings = {index: self.standing(job, index, now) for index in eligible}
+        best = min(eligible, key=standings.__getitem__)
+        if job.only is None:
+            return [index for index in eligible if standings[index] == standings[best]]
+        if best != job.only:
+            job.routes[job.only].passed_over = True
+            job.only, job.in_one_piece = best, False
+        return [best]
 
     def _is_ready(self, job: Job, source: int, now: float) -> bool:
         route = job.routes[source]
@@ -265,6 +290,8 @@ class Scheduler:
         took = min(now - lease.issued_at, PATIENCE)
         if fault.kind in ("stalled", "slow") or not lease.stored:
             self._strike(source, now, fault)
+        if fault.kind in ("stalled", "slow") and lease.source == lease.job.only:
+            route.passed_over |= all(other.revoked for other in lease.job.leases)
         # Requests that were already on their way belong to the failure that was counted.
         is_news = lease.issued_at >= route.backoff.counted_at
         if fault.kind == "stalled" and not lease.stored:

@@ -18,7 +18,7 @@ from fetchsafe.ops.donors import Donors
 from fetchsafe.ops.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.partial import partials_in
+from fetchsafe.stores.partial import partials_in, written_parts
 from fetchsafe.stores.store import Store
 from fetchsafe.transfer.task import Need, Seed, Task
 
@@ -125,8 +125,26 @@ class Planner:
         in_use = {id(seed) for task in plan.tasks for seed in task.seeds[:1]}
         is_tight = plan.space > store.free_space()
         for seed in self._adoptable:
-            seed.adopt = id(seed) in in_use and (seed.adopt or is_tight)
+            seed.adopt = id(seed) in in_use and (seed.adopt or is_tight) and self._spare_unlisted_data(seed)
             plan.space -= seed.spans.total if seed.adopt else 0
+
+    def _spare_unlisted_data(self, seed: Seed) -> bool:
+        """Widen a seed until only zeros are left to overwrite. False if the rest is not mostly holes.
+
+        aria2c writes a few blocks that it never lists, but its control file may also outlive the download.
+        """
+        written = RangeSet()
+        try:
+            with disk.File(seed.path) as file:
+                rest = seed.spans.gaps(file.size()) if seed.users_own else RangeSet()
+                for span in written_parts(file, rest, self._session.monitor.check):
+                    written.add(*span)
+                    if written.total > rest.total // 2:
+                        return False
+        except OSError:
+            return False
+        seed.spans = RangeSet([*seed.spans, *written])
+        return True
 
     def _whole_copies(self) -> dict[Digest, str]:
         copies = {present.entry.digest: present.path for present in self._plan.present}
@@ -159,8 +177,8 @@ class Planner:
         if diagnosis.is_long_shot:
             self._plan.long_shots.add(task.entry.digest)
         if diagnosis.keep:
-            task.seeds.append(Seed(need.home, diagnosis.keep, users_own=diagnosis.problem.kind != "unfinished"))
-            if diagnosis.is_unfinished:
+            task.seeds.append(Seed(need.home, diagnosis.keep, users_own=True))
+            if diagnosis.is_unfinished and stat.size <= task.entry.size:
                 self._offer_for_adoption(task.seeds[-1], stat)
 
     def _is_earlier_version(self, wanted: Wanted) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from fetchsafe.core.names import STATE_FOLDER, is_safe
 from fetchsafe.stores import disk, hf_files, hf_lock
 from fetchsafe.stores.claims import LONG_SILENT, Claims
 from fetchsafe.stores.folder import HF_HOME
-from fetchsafe.stores.journal import Journal
 from fetchsafe.stores.partial import partials_in
 
 PARTIAL = "abandoned-partial"
@@ -35,7 +33,8 @@ class Leftover:
         for each in (path, *self.companions):
             disk.remove(each)
         with contextlib.suppress(OSError):
-            while self.kind == SET_ASIDE and os.path.basename(path := os.path.dirname(path)) != STATE_FOLDER:
+            is_in_aside = self.name.startswith(f"{STATE_FOLDER}/aside/")
+            while is_in_aside and os.path.basename(path := os.path.dirname(path)) != STATE_FOLDER:
                 os.rmdir(path)
 
 
@@ -50,7 +49,7 @@ def adopted_files(root: str) -> dict[str, str]:
     found = {}
     for key, names in partials_in(disk.under(root, f"{STATE_FOLDER}/partial")).items():
         for name in names:
-            adoption = name.read_journal(sys.maxsize, Journal(name.journal)).adoption
+            adoption = name.adoption()
             if adoption and is_safe(adoption.path):
                 found[adoption.path] = key
     return found
@@ -96,7 +95,8 @@ def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
             if stat and key not in live and (name.is_free() or time.time() - stat.mtime_ns / 1e9 > LONG_SILENT):
                 relative = f"{STATE_FOLDER}/partial/{os.path.basename(name.data)}"
                 companions = name.journal, disk.under(folder, f"{key}.claim")
-                yield Leftover(root, relative, PARTIAL, _space(name.data), key, companions, stat)
+                kind = SET_ASIDE if name.adoption() else PARTIAL  # it may be the only copy of the user's file
+                yield Leftover(root, relative, kind, _space(name.data), key, companions, stat)
 
 
 def _partials_of_hf(root: str, cache_dir: str | None) -> Iterator[tuple[str, str, bool]]:

@@ -6,22 +6,25 @@ by renaming it; any other by copying it. So whatever is published has had one wr
 
 import contextlib
 import os
+import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import xxhash
 
+from fetchsafe.core.blocks import BLOCK
 from fetchsafe.core.model import is_hash
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import MIB
 from fetchsafe.stores import disk
 from fetchsafe.stores.claims import is_provably_dead
-from fetchsafe.stores.journal import SEEDED, Adoption, Journal, Piece, spans_of
+from fetchsafe.stores.journal import EARLIER_RUN, SEEDED, Adoption, Journal, Piece, spans_of
 
 IDLE = "idle"
 _LARGEST_PIECE = 4 * MIB
+_HOLE = bytes(512)
 
 
 class PartName(NamedTuple):
@@ -48,6 +51,9 @@ class PartName(NamedTuple):
     def held(self, size: int) -> RangeSet:
         return spans_of(self.read_journal(size, Journal(self.journal)).pieces)
 
+    def adoption(self) -> Adoption | None:
+        return self.read_journal(sys.maxsize, Journal(self.journal)).adoption
+
     def is_free(self) -> bool:
         stat = disk.stat_of(self.data)
         return self.owner == IDLE or (stat is not None and is_provably_dead(self.owner, stat.mtime_ns / 1e9))
@@ -65,6 +71,20 @@ def partials_in(folder: str) -> dict[str, list[PartName]]:
         if len(parts) == 4 and parts[3] == "part" and is_hash(parts[0]):
             found[parts[0]].append(PartName(folder, *parts[:3]))
     return found
+
+
+def written_parts(file: disk.File, spans: Iterable[Span], check: Callable[[], None]) -> Iterator[Span]:
+    """The data in `spans`. All that it leaves out is zeros."""
+    for start, end in spans:
+        for offset in range(start, end, BLOCK):
+            check()
+            block = file.read_at(offset, min(BLOCK, end - offset))
+            position = offset
+            for part in block.split(_HOLE) if block != bytes(len(block)) else ():
+                if data := part.strip(b"\0"):
+                    first = position + part.index(data[0])
+                    yield first, first + len(data)
+                position += len(part) + len(_HOLE)
 
 
 class Partial:
@@ -88,8 +108,8 @@ class Partial:
         return spans_of(self.journal.pieces)
 
     def resume(self, earlier: list[PartName], check: Callable[[], None]) -> None:
-        """Gather what earlier runs left."""
-        for old in sorted(earlier, key=lambda name: -name.held(self.size).total):
+        """Gather what earlier runs left. The first is taken whole, so one with the user's bytes goes first."""
+        for old in sorted(earlier, key=lambda name: (not name.adoption(), -name.held(self.size).total)):
             if self._file is None and old.is_free() and self._take_by_rename(old):
                 continue
             journal = old.read_journal(self.size, Journal(old.journal))
@@ -101,7 +121,10 @@ class Partial:
         self._copy(path, [Piece(start, end, 0, SEEDED) for start, end in spans], check)
 
     def adopt(self, path: str, spans: Iterable[Span], adoption: Adoption | None) -> bool:
-        """Make an unfinished file the partial, where a copy would cost too much."""
+        """Make an unfinished file the partial, where a copy would cost too much.
+
+        In the user's own file, all outside `spans` must be zeros: then `restore_adopted` can undo our writes.
+        """
         if self._file is not None or not os.access(path, os.W_OK):
             return False
         self.journal.adoption = adoption
@@ -114,6 +137,16 @@ class Partial:
             return False
         self._file, self._borrowed_from = disk.File(self.name.data, writable=True), path
         return True
+
+    def restore_adopted(self, path: str, length: int, check: Callable[[], None]) -> None:
+        """Write the user's file to `path` as it was. From then on this is a partial like any other."""
+        seeded = spans_of([piece for piece in self.journal.pieces if piece.origin == SEEDED])
+        with disk.File(path, new=True) as copy:
+            for start, end in seeded.within(0, length):
+                copy.copy_from(self.file, start, end, check)
+            copy.truncate(length)
+            copy.sync()
+        self.journal.adoption = None
 
     def create(self) -> None:
         self._file = self._file or disk.File(self.name.data, new=True)
@@ -200,11 +233,22 @@ class Partial:
         with source:
             self.create()
             for piece in (rest for whole in pieces for rest in _outside(whole, held)):
+                if held and self.journal.adoption and piece.origin == SEEDED:
+                    self._fill_hole(source, piece, check)
+                    continue
                 end = self.file.copy_from(source, piece.start, min(piece.end, self.size), check)
                 if end > piece.start:
                     self.unsynced += end - piece.start
                     origin = piece.origin if end == piece.end else SEEDED
                     self.journal.note(Piece(piece.start, end, piece.checksum, origin))
+
+    def _fill_hole(self, source: disk.File, piece: Piece, check: Callable[[], None]) -> None:
+        """In an adopted file, only the user's bytes may count as seeded."""
+        write, end = self.writer(EARLIER_RUN), min(piece.end, self.size)
+        for offset in range(piece.start, end, BLOCK):
+            check()
+            if data := source.read_at(offset, min(BLOCK, end - offset)):
+                write(offset, memoryview(data))
 
 
 def _outside(piece: Piece, spans: RangeSet) -> list[Piece]:

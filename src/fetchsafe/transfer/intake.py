@@ -13,6 +13,7 @@ from fetchsafe.stores.journal import Adoption
 from fetchsafe.stores.partial import Partial, PartName, partials_in
 from fetchsafe.stores.store import Store
 from fetchsafe.transfer.flight import Flight
+from fetchsafe.transfer.publisher import keep_adopted
 from fetchsafe.transfer.task import Need, Seed, Task
 
 HF_IDLE_LIMIT = 30.0
@@ -63,6 +64,7 @@ class Intake:
         earlier = self._earlier_partials(task.entry.digest.hex)
         partial.resume(earlier, self._check)
         if task.from_scratch and earlier:
+            keep_adopted(self._store, task, partial, self._check)
             partial.forget(partial.held())
         for seed in task.seeds:
             length = (disk.stat_of(seed.path) or (0,))[0]

@@ -10,7 +10,15 @@ from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.partial import Partial
 from fetchsafe.stores.store import Store
 from fetchsafe.transfer.flight import Flight
-from fetchsafe.transfer.task import Need
+from fetchsafe.transfer.task import Need, Task
+
+
+def keep_adopted(store: Store, task: Task, partial: Partial, check: Callable[[], None]) -> None:
+    """If the partial was the user's file, set that aside. Call before its bytes are given up."""
+    if adoption := partial.journal.adoption:
+        aside = store.aside_path(task.entry.path)
+        partial.restore_adopted(aside, min(adoption.length, partial.size), check)
+        task.needs[0].moved_to = disk.plain_path(aside)
 
 
 class Publisher:
@@ -29,17 +37,6 @@ class Publisher:
         self._place(partial.name.data, last)
         if had_journal:
             disk.remove(partial.name.journal)
-
-    def keep_adopted(self, flight: Flight) -> None:
-        """The user's file that we continued is no cut copy after all, so it is saved before it is overwritten."""
-        partial, adoption = flight.partial, flight.partial.journal.adoption
-        if adoption:
-            aside = self._store.aside_path(flight.task.entry.path)
-            with disk.File(aside, new=True) as copy:
-                copy.copy_from(partial.file, 0, min(adoption.length, partial.size), self._check)
-                copy.sync()
-            partial.journal.adoption = None
-            flight.task.needs[0].moved_to = disk.plain_path(aside)
 
     def _place_copy(self, verified: Partial, need: Need) -> None:
         entry = need.entries[0]

@@ -9,19 +9,20 @@ from collections.abc import Callable
 from fetchsafe.core.blocks import zero_runs
 from fetchsafe.core.errors import DiskError, IntegrityError
 from fetchsafe.core.faults import Fault
+from fetchsafe.core.leases import Standing
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import KIB
 from fetchsafe.formats.standins import identify
 from fetchsafe.stores.journal import SEEDED, spans_of
+from fetchsafe.stores.partial import written_parts
 from fetchsafe.transfer.flight import Flight
 
 TRIES = 3
-_TRIES_WITH_MIRRORS = 2
 _MOST_LOCAL_REMEDIES = 8
 _DEAR = 4
 
 
-def partly_wrong(flight: Flight, trusted: list[int], check: Callable[[], None]) -> RangeSet | None:
+def partly_wrong(flight: Flight, trusted: dict[int, Standing], check: Callable[[], None]) -> RangeSet | None:
     """Bytes to fetch again before the whole file is doubted. `trusted` are the live sources not known to lie."""
     partial, pieces = flight.partial, flight.partial.journal.pieces
     if changed := partial.differing(pieces, check):
@@ -43,30 +44,35 @@ def partly_wrong(flight: Flight, trusted: list[int], check: Callable[[], None]) 
     inherited = spans_of([piece for piece in pieces if piece.origin < 0])
     fetched = [piece for piece in pieces if piece.origin >= 0]
     if seeded and first_time("holes") and (holes := zero_runs(read_at, seeded)):
-        return holes
+        # The runs take in short stretches of data between them, which may be the user's work.
+        return holes.without(written_parts(partial.file, holes, check)) if partial.journal.adoption else holes
     # Seeds are unproven, so they are doubted first unless that is dear. An earlier run's bytes are as good as new ones.
     new_bytes = spans_of(fetched).total
     if new_bytes * _DEAR <= inherited.total if seeded else new_bytes < inherited.total * _DEAR:
-        for source in sorted(trusted, key=lambda index: all(piece.origin == index for piece in fetched)):
+        best = min(trusted.values(), default=None)
+        order = sorted(trusted, key=lambda index: all(piece.origin == index for piece in fetched))
+        for source in (index for index in order if trusted[index] == best):
             if fetched and first_time(f"the new part, from source {source}"):
                 dropped = [piece for piece in fetched if piece.origin != source] or fetched
                 flight.suspects += dropped
-                flight.only = source
+                flight.only, flight.stand_ins = source, order
                 return spans_of(dropped)
     return seeded or inherited or None
 
 
-def next_source(flight: Flight, viable: list[int], distrusted: set[int], names: list[str]) -> RangeSet:
+def next_source(flight: Flight, viable: dict[int, Standing], distrusted: set[int], names: list[str]) -> RangeSet:
     """Choose the one source to try next, and return the bytes to drop. Raises when all have had their tries."""
     pieces = flight.partial.journal.pieces
     origins = {piece.origin for piece in pieces}
     if len(origins) == 1:
         flight.wrong_digests[min(origins)].append(flight.hash.result())
     tries = flight.wrong_digests
-    best = min(viable, key=lambda s: (len(tries[s]), s in distrusted, s not in origins, s), default=None)
-    allowed = TRIES if len(viable) == 1 else _TRIES_WITH_MIRRORS
-    most_mismatches = _MOST_LOCAL_REMEDIES + (TRIES + 1) * len(flight.routes)
-    if best is None or not origins or len(tries[best]) >= allowed or flight.mismatches > most_mismatches:
+    order = [source for source in viable if len(tries[source]) < TRIES]
+    order.sort(key=lambda source: (len(tries[source]), source in distrusted, source not in origins))
+    best = min(order, key=viable.__getitem__, default=None)
+    # A try that mixes sources counts against none of them: one before each is pinned, and one if its pin moves.
+    most_mismatches = _MOST_LOCAL_REMEDIES + (TRIES + 2) * len(flight.routes)
+    if best is None or not origins or flight.mismatches > most_mismatches:
         raise _verdict(flight, names)
 
     if origins & distrusted and origins - distrusted:
@@ -74,9 +80,9 @@ def next_source(flight: Flight, viable: list[int], distrusted: set[int], names: 
     else:
         dropped = [piece for piece in pieces if piece.origin != best or len(origins) == 1]
     flight.suspects += dropped
-    flight.only = best
+    flight.only, flight.stand_ins = best, order
     # The last try sends no Range at all, which defeats a proxy that lies about ranges in any way.
-    flight.in_one_piece = len(tries[best]) == allowed - 1
+    flight.in_one_piece = len(tries[best]) == TRIES - 1
     return spans_of(dropped)
 
 

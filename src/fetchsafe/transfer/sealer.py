@@ -3,6 +3,7 @@
 import errno
 import os
 import queue
+import time
 
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.faults import Fault
@@ -16,7 +17,7 @@ from fetchsafe.stores.store import Store
 from fetchsafe.transfer import recovery
 from fetchsafe.transfer.board import Board
 from fetchsafe.transfer.flight import Flight
-from fetchsafe.transfer.publisher import Publisher
+from fetchsafe.transfer.publisher import Publisher, keep_adopted
 
 _SMALL = MIB
 _BATCH = 32
@@ -116,9 +117,13 @@ class Sealer:
         board, partial = self._board, flight.partial
         flight.mismatches += 1
         with board.lock:
-            viable = [index for index in range(len(flight.routes)) if board.scheduler.is_alive(flight, index)]
+            scheduler, now = board.scheduler, time.monotonic()
+            # Where nothing else decides, the source that has failed least is asked first.
+            alive = sorted(scheduler.viable(flight), key=lambda index: scheduler.sources[index].strikes)
+            viable = {index: scheduler.standing(flight, index, now) for index in alive}
             liars = set(self.liars)
-        wrong = recovery.partly_wrong(flight, [index for index in viable if index not in liars], board.check)
+        trusted = {index: standing for index, standing in viable.items() if index not in liars}
+        wrong = recovery.partly_wrong(flight, trusted, board.check)
         if wrong is None:
             try:
                 wrong = recovery.next_source(flight, viable, liars, self._source_names)
@@ -127,7 +132,7 @@ class Sealer:
                 raise
         seeded = spans_of([piece for piece in partial.journal.pieces if piece.origin == SEEDED])
         if seeded and not seeded.without(wrong):
-            self._publisher.keep_adopted(flight)
+            keep_adopted(self._store, flight.task, partial, board.check)
         partial.forget(wrong)
         flight.hash = RunningHash(flight.task.entry.digest, flight.size)
         message = f"{flight.task.entry.path}: the digest does not match; fetching {human_size(wrong.total)} again"
