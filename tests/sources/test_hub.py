@@ -138,7 +138,9 @@ def test_awkward_names_and_identical_files(rig, direct, into_cache):
     assert len(rig.hub.log.files_served()) == len(names)
 
 
-@pytest.mark.parametrize("name", ["../out.txt", "a/../../b", "/abs", "C:/x", "..\\x", ".fetchsafe/x", ".git/hooks/x"])
+@pytest.mark.parametrize(
+    "name", ["../out.txt", "a/../../b", "/abs", "C:/x", "..\\x", ".fetchsafe/../../x", ".git/hooks/x"]
+)
 def test_a_name_that_leaves_the_folder_is_refused_before_any_write(rig, name):
     rig.hub.inject(faults.extra_entry(name))
     rig.fails(ListingError, "unsafe name")

@@ -10,8 +10,9 @@ STATE_FOLDER = ".fetchsafe"
 LONGEST_PATH = 4096
 
 _LEAVES = re.compile(r"(?:^|[/\\])\.{1,2}(?:[/\\]|$)|^[/\\]|^[A-Za-z]:|//|/$|^$|[\x00\ud800-\udfff]")
-# Writing into these would forge records or plant a git hook. Windows ignores a name's trailing dots and spaces.
-_OURS = re.compile(r"(?:^|[/\\])(?:\.fetchsafe|\.git|\.cache[/\\]huggingface)[. ]*(?:[/\\]|$)", re.IGNORECASE)
+# Writing into these would plant a git hook or forge records. Windows ignores a name's trailing dots and spaces.
+_GIT = re.compile(r"(?:^|[/\\])\.git[. ]*(?:[/\\]|$)", re.IGNORECASE)
+_NOTES = re.compile(r"(?:^|[/\\])(?:\.fetchsafe|\.cache[/\\]huggingface)[. ]*(?:[/\\]|$)", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,9}([-_]of[-_][0-9]{1,9})")
 _NOT_ON_WINDOWS = re.compile(
     r'[<>:"|?*\\\x00-\x1f]|[. ](?:/|$)|(?:^|/)(?:con|prn|aux|nul|com[1-9]|lpt[1-9]) *(?:[./]|$)', re.IGNORECASE
@@ -19,7 +20,17 @@ _NOT_ON_WINDOWS = re.compile(
 
 
 def is_safe(path: str) -> bool:
-    return len(path) <= LONGEST_PATH and not _LEAVES.search(path) and not _OURS.search(path)
+    return is_listable(path) and not is_reserved(path)
+
+
+def is_listable(path: str) -> bool:
+    """Whether a repo on the Hub can have this name."""
+    return len(path) <= LONGEST_PATH and not _LEAVES.search(path) and not _GIT.search(path)
+
+
+def is_reserved(path: str) -> bool:
+    """Among our notes or hf's. A repo has such names when someone has uploaded a download folder."""
+    return _NOTES.search(path) is not None
 
 
 def is_litter(path: str) -> bool:
@@ -30,7 +41,7 @@ def is_litter(path: str) -> bool:
 
 def refuse_unsafe(paths: Iterable[str]) -> None:
     for path in paths:
-        if not is_safe(path):
+        if not is_listable(path):
             raise ListingError(
                 f"the listing holds an unsafe name, {path[:200]!r}; nothing was written",
                 "the Hub does not serve such names: check --endpoint and HF_ENDPOINT",

@@ -12,8 +12,8 @@ import httpx
 from fetchsafe.core.errors import ListingError
 from fetchsafe.core.faults import PATIENCE, Backoff, Fault
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
-from fetchsafe.core.names import refuse_unsafe
-from fetchsafe.core.units import MIB, human_duration
+from fetchsafe.core.names import is_reserved, refuse_unsafe
+from fetchsafe.core.units import MIB, counted, human_duration
 from fetchsafe.formats.standins import identify
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.sources.pipes import Watch
@@ -23,6 +23,7 @@ from fetchsafe.sources.site import Site
 LARGEST_PAGE = 64 * MIB
 LARGEST_FILE = 2**50
 _FULL_PAGE = 1000
+_MOST_NAMED = 3
 _FIRST_SILENCE = 10.0
 _CHECK_ENDPOINT = "check --endpoint and any proxy"
 _UNREACHABLE_HINT = "check the network, or list from a mirror with --endpoint URL (its digests are then taken on trust)"
@@ -90,7 +91,15 @@ class Hub:
             raise _incomplete(repo, f"the repo has {unlisted!r}, and the listing lacks it")
         if url == first and len(page) == _FULL_PAGE and self._loses_links(first, repo, pin.commit, patience):
             raise _incomplete(repo, "its first page is full, and the link to the next one is lost on the way")
-        return Listing(Manifest(repo, pin.commit, entries, whole=not masked), masked)
+        reserved = sorted(filter(is_reserved, [*entries, *masked]))
+        for path in reserved:
+            entries.pop(path, None)
+            masked.pop(path, None)
+        if reserved:
+            more = f" and {counted(len(reserved) - _MOST_NAMED, 'more file')}" if reserved[_MOST_NAMED:] else ""
+            why = "fetchsafe and hf keep their own notes under .fetchsafe/ and .cache/huggingface/"
+            self._monitor.say_once("warning", f"{repo}: leaving out {', '.join(reserved[:_MOST_NAMED])}{more}: {why}")
+        return Listing(Manifest(repo, pin.commit, entries, whole=not (masked or reserved)), masked)
 
     def gated(self, repo: RepoId) -> Fault:
         return gated(self.site, repo)

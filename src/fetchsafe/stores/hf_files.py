@@ -7,7 +7,7 @@ import time
 from typing import Any, NamedTuple
 
 from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
-from fetchsafe.core.names import is_safe
+from fetchsafe.core.names import is_listable, is_reserved
 from fetchsafe.core.units import KIB
 from fetchsafe.stores import disk
 from fetchsafe.stores.records import LARGEST_LISTING
@@ -37,15 +37,17 @@ def read_tree(home: str, commit: str) -> dict[str, Entry] | None:
 
 
 def usable_tree(home: str, commit: str) -> dict[str, Entry] | None:
+    """A whole listing to download from, which one with reserved names is not."""
     try:
-        return read_tree(home, commit)
+        entries = read_tree(home, commit)
     except (ValueError, OSError):
         return None
+    return None if entries and any(map(is_reserved, entries)) else entries
 
 
 def _tree_entry(path: str, facts: dict[str, Any]) -> Entry:
     size, lfs, xet_hash = facts["size"], facts.get("lfs_sha256"), facts.get("xet_hash")
-    if not is_safe(path) or type(size) is not int or size < 0:
+    if not is_listable(path) or type(size) is not int or size < 0:
         raise ValueError(f"its entry {path[:200]!r} is invalid")
     if lfs is None:
         return Entry(path, size, Digest.of(facts["blob_id"], lfs=False))
@@ -53,7 +55,9 @@ def _tree_entry(path: str, facts: dict[str, Any]) -> Entry:
 
 
 def same_files(one: dict[str, Entry], other: dict[str, Entry]) -> bool:
-    return len(one) == len(other) and all(path in other and other[path][:3] == e[:3] for path, e in one.items())
+    """Reserved names are in hf's listings and never in ours."""
+    unshared = one.keys() ^ other.keys()
+    return all(map(is_reserved, unshared)) and all(other.get(path, e)[:3] == e[:3] for path, e in one.items())
 
 
 def write_tree(home: str, manifest: Manifest, scratch: str) -> None:
