@@ -136,3 +136,12 @@ def test_zsh_completion_is_valid_and_knows_every_command(cli):
     script = cli("completion", "zsh").stdout
     assert subprocess.run(["zsh", "-n"], input=script.encode()).returncode == 0
     assert all(f"_shtab_fetchsafe_{name}_options" in script for name in COMMANDS)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a POSIX Ctrl-C")
+def test_an_interrupted_forced_download_says_to_drop_the_flag(hub, fetchsafe):
+    hub.add_repo("org/model", {"big.bin": random_bytes(2 * MIB)})
+    hub.inject(faults.stall(at=MIB))
+    child = fetchsafe.spawn("get", "org/model", "--force-download")
+    hub.log.wait_for_bytes(MIB)
+    assert "hint: run it again without --force-download to continue" in child.interrupt().stderr

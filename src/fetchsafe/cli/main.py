@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fetchsafe.core.report import Report
 
 _INTERRUPTED = 130
+_RERUN = "run the same command again"
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
@@ -46,7 +47,7 @@ def main(arguments: list[str]) -> int:
     except BadArguments as error:
         return _fail("usage", _without_values(str(error)), f"{error.program} --help", 2, wants_json)
     except KeyboardInterrupt:
-        hint = "run the same command again to continue"
+        hint = _keeping_progress(f"{_RERUN} to continue", arguments)
         return _fail("interrupted", "interrupted; progress is kept", hint, _INTERRUPTED, wants_json)
     except BrokenPipeError:
         raise
@@ -54,7 +55,8 @@ def main(arguments: list[str]) -> int:
         from fetchsafe.core.errors import FetchsafeError
 
         if isinstance(error, FetchsafeError):
-            return _fail(error.kind, error.message, error.hint, error.exit_code, wants_json, error.report)
+            hint = _keeping_progress(error.hint, arguments)
+            return _fail(error.kind, error.message, hint, error.exit_code, wants_json, error.report)
         if os.environ.get("HF_DEBUG"):
             import traceback
 
@@ -93,6 +95,11 @@ def _dispatch(arguments: list[str]) -> int:
     if as_json:
         _print_json(report.to_json())
     return report.exit_code
+
+
+def _keeping_progress(hint: str, arguments: list[str]) -> str:
+    """The same command with --force-download would discard what has arrived."""
+    return hint.replace(_RERUN, "run it again without --force-download") if "--force-download" in arguments else hint
 
 
 def _without_values(message: str) -> str:
