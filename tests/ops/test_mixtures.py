@@ -158,6 +158,13 @@ def test_pruned_weights_are_someones_work(repo, folder, length):
     assert Path(fetchsafe.repair(folder).repaired[0].moved_to).read_bytes() == pruned
 
 
+def test_a_damaged_file_that_the_repo_lacks_has_no_price(repo, folder):
+    fetchsafe.get("org/model", local_dir=folder)
+    report = fetchsafe.verify(write_files(folder, {"mine.safetensors": SINGLE[NAME][:9000]}) / "mine.safetensors")
+    assert (report.exit_code, report.bytes_to_fetch) == (1, 0)
+    assert report.findings[0].detail.endswith("the repo has no such file")
+
+
 def test_a_target_that_is_named_twice_counts_once(repo, folder):
     fetchsafe.get("org/model", local_dir=folder)
     assert len(fetchsafe.verify([folder, f"{folder}/"]).targets) == 1

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fetchsafe.check.diagnosis import aria2_progress, diagnose, unfinished_by_aria2
 from fetchsafe.check.hashes import Hashes, Wanted
@@ -123,6 +124,8 @@ class Judge:
         if is_extra:
             detail = "not among the repo's files, so not proven" + (f"; {flaw.kind}: {flaw.detail}" if flaw else "")
             return [subject.finding(name, Problem("extra", detail), "note")]
+        if flaw and subject.manifest and subject.manifest.whole and not subject.entry(name):
+            return [subject.finding(name, replace(flaw, detail=f"{flaw.detail}; the repo has no such file"), "damage")]
         if flaw:
             return [subject.finding(name, flaw, "damage", self._estimate(name, flaw))]
         self._unproven.append(name)
