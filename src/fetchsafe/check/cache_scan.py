@@ -83,7 +83,9 @@ class CachedRepo:
 
     def mark_listing_corrupt(self, commit: str, why: str, truth: Manifest | None) -> None:
         path = hf_files.tree_path(self.root, commit)
-        fix = partial(hf_files.write_tree, self.root, truth, self.root) if truth else partial(disk.remove, path)
+        fix: Fix = partial(disk.remove, path)
+        if truth and truth.whole:
+            fix = partial(hf_files.write_tree, self.root, truth, self.root)
         self._add(f"trees/{commit}.json", CORRUPT_LISTING, "damage", why, fix)
         self.from_hf_listing.discard(commit)
 

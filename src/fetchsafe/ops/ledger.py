@@ -113,7 +113,7 @@ class Ledger:
         store, manifest = self._store, record.manifest
         subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
         findings = []
-        why = "the repo no longer has it" if manifest.whole else "it is from another commit, and the lock lacks it"
+        why = "the repo no longer has it" if manifest.whole else "it is from another commit, and is not listed now"
         protected = {path for neighbour in self._neighbours for path in neighbour.selected}
         for age, old in enumerate(self._earlier):
             dropped = old.selected - manifest.entries.keys() - protected
