@@ -32,6 +32,15 @@ def test_a_slow_start_of_new_connections_does_not_undo_a_doubling():
     assert limits == sorted(limits) and limits[-1] == 32
 
 
+def test_a_few_lumps_of_bytes_are_too_little_to_judge_by():
+    controller = Concurrency()
+    for second in range(8):
+        controller.observe(second, second * 128 * 1024, 8, 0.04)
+    assert controller.limit == 8
+    controller.observe(8, 1024 * 1024, 8, 0.04)
+    assert controller.limit == 16
+
+
 def test_each_source_keeps_two_connections():
     assert usual_limit(Concurrency(sources=2), lambda _: 10**6) == 4
 

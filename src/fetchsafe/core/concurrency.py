@@ -4,13 +4,17 @@ The count doubles for as long as that pays. Then it rests, and now and then trie
 is no slower, which is how a saturated link ends up with few connections.
 """
 
+from fetchsafe.core.units import KIB
+
 CEILING = 32
 START = 8
 _FLOOR_PER_SOURCE = 2
-_WORTH_DOUBLING = 1.15
+_WORTH_DOUBLING = 1.25
 _NO_SLOWER = 0.97
 _BRIEF_WINDOW = 0.2
 _LONG_WINDOW = 1.0
+# For each connection in a window. Bytes arrive in lumps, and a few lumps make no rate.
+_LEAST_WORK = 128 * KIB
 _REST = 3.0
 
 
@@ -36,7 +40,7 @@ class Concurrency:
         since, work_then = self._window
         # Halving has to prove a small difference, so it is measured for longer.
         shortest = _BRIEF_WINDOW if self._upward else _LONG_WINDOW
-        if now - since < min(max(shortest, 4 * latency), 5) or work_done == work_then:
+        if now - since < min(max(shortest, 4 * latency), 5) or work_done - work_then < self.limit * _LEAST_WORK:
             return
         rate = (work_done - work_then) / (now - since)
         if self._before_trial:
