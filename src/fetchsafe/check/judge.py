@@ -124,7 +124,7 @@ class Judge:
         if is_extra:
             detail = "not among the repo's files, so not proven" + (f"; {flaw.kind}: {flaw.detail}" if flaw else "")
             return [subject.finding(name, Problem("extra", detail), "note")]
-        if flaw and subject.manifest and subject.manifest.whole and not subject.entry(name):
+        if flaw and subject.is_foreign(name):
             return [subject.finding(name, replace(flaw, detail=f"{flaw.detail}; the repo has no such file"), "damage")]
         if flaw:
             return [subject.finding(name, flaw, "damage", self._estimate(name, flaw))]

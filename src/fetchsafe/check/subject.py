@@ -61,6 +61,10 @@ class Subject:
         is_in_question = name == self.only or name in self.unprovable or name in self.digests
         return self.manifest is not None and name not in self.manifest.entries and not is_in_question
 
+    def is_foreign(self, name: str) -> bool:
+        """Whether a whole listing lacks this file and no note has its digest, so that no repair can fetch it."""
+        return bool(self.manifest and self.manifest.whole) and not self.entry(name) and name not in self.digests
+
     def finding(self, name: str, problem: Problem, severity: Severity, bytes_to_fetch: int | None = None) -> Finding:
         stat, entry = self.files.get(name), self.entry(name)
         return Finding(

@@ -44,7 +44,7 @@ def explain_log(targets: Targets, log: bytes, path: str | None, flags: list[str]
     for name in names[:_MOST_MODELS]:
         status = report.status
         for judged in _check(targets if name == claimed else replace(targets, claim=Claim()), name, clues):
-            foreign += _mark_foreign(judged)
+            foreign += _foreign_damage(judged)
             tally.add(judged)
             places.append(judged.place)
         if report.status != status:
@@ -77,17 +77,13 @@ def explain_log(targets: Targets, log: bytes, path: str | None, flags: list[str]
     return report
 
 
-def _mark_foreign(judged: Judged) -> list[Finding]:
-    """Damage to files that the repo does not have. It has no price, since there is nothing to fetch."""
-    foreign = []
-    for subject, findings in zip(judged.place.subjects, judged.by_subject, strict=True):
-        listing = subject.manifest
-        for index, finding in enumerate(findings):
-            is_known = not (listing and listing.whole) or subject.entry(finding.path) or finding.path in subject.digests
-            if finding.severity == "damage" and finding.path in subject.files and not is_known:
-                findings[index] = replace(finding, bytes_to_fetch=None)
-                foreign.append(findings[index])
-    return foreign
+def _foreign_damage(judged: Judged) -> list[Finding]:
+    return [
+        finding
+        for subject, findings in zip(judged.place.subjects, judged.by_subject, strict=True)
+        for finding in findings
+        if finding.severity == "damage" and finding.path in subject.files and subject.is_foreign(finding.path)
+    ]
 
 
 def _fetching(absent: list[Needed], session: Session, flags: list[str]) -> str:

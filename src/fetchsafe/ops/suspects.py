@@ -16,10 +16,10 @@ from fetchsafe.core.text import decode_text
 from fetchsafe.formats.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.cache import read_ref, repo_folder
+from fetchsafe.stores.folder import HF_HOME
 from fetchsafe.stores.origins import HFD_FOLDER, from_hf
 
 _PIPELINE = "model_index.json"
-_HF_NOTES = ".cache/huggingface/download"
 
 
 @dataclass(frozen=True)
@@ -240,7 +240,7 @@ def _model_that_lacks(path: str) -> Iterator[str]:
 
 
 def _has_hf_notes(folder: str, subfolder: str = "") -> bool:
-    return os.path.isdir(os.path.join(folder, _HF_NOTES, subfolder))
+    return os.path.isdir(os.path.join(folder, HF_HOME, "download", subfolder))
 
 
 def _is_bare_folder(path: str) -> bool:
