@@ -1,5 +1,6 @@
 """Several processes on one destination."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -7,8 +8,9 @@ import threading
 
 import pytest
 
-from fetchsafe import Notice
+from fetchsafe import DiskError, Notice
 from fetchsafe.check.hashes import Hashes
+from fetchsafe.ops import download, fetch
 from fetchsafe.stores import hf_lock
 from mock_hub import faults
 from tests.chaos.children import Get
@@ -128,6 +130,77 @@ def test_a_running_hf_is_waited_for(rig, hf, cache, into_cache):
     assert rig.hub.log.bytes_served() == size_of(rig.files)
 
 
+def hold_hf_lock(rig, cache, name):
+    lock = cache / ".locks" / repo_folder(cache, rig.repo).name / f"{rig.repo.blob(name).sha256}.lock"
+    return hf_lock.try_lock(str(lock))
+
+
+def after_the_transfer(monkeypatch, action):
+    def carry_out_and_act(*arguments):
+        outcome = download.carry_out(*arguments)
+        action()
+        return outcome
+
+    monkeypatch.setattr(fetch, "carry_out", carry_out_and_act)
+
+
+def test_a_blob_is_left_to_hf_until_it_has_made_the_link(rig, cache):
+    """hf links by deleting first, so a link of ours would vanish for a moment, perhaps after we had exited."""
+    rig.publish({BIG: rig.files[BIG]})
+    unlock, was_linked = hold_hf_lock(rig, cache, BIG), []
+
+    def let_go():
+        was_linked.append((snapshot_folder(cache, rig.repo) / BIG).exists())
+        unlock()
+
+    def move_blob_in():
+        write_files(repo_folder(cache, rig.repo), {f"blobs/{rig.repo.blob(BIG).sha256}": rig.files[BIG]})
+        threading.Timer(0.3, let_go).start()
+
+    rig.succeeds(local_dir=None, watch=on_waiting(move_blob_in))
+    assert was_linked == [False]
+    assert rig.hub.log.bytes_served() == 0
+
+
+@posix_only
+@pytest.mark.parametrize("was_here", [False, True])
+def test_a_link_that_hf_is_making_anew_is_waited_for(rig, cache, monkeypatch, was_here):
+    link, restore = snapshot_folder(cache, rig.repo) / BIG, contextlib.ExitStack()
+    if was_here:
+        rig.succeeds(local_dir=None)
+
+    def unlink():
+        restore.callback(hold_hf_lock(rig, cache, BIG))
+        restore.callback(link.symlink_to, link.readlink())
+        link.unlink()
+
+    after_the_transfer(monkeypatch, unlink)
+    rig.succeeds(local_dir=None, watch=on_waiting(restore.close))
+    assert "waiting for hf" in rig.said("wait")
+
+
+@pytest.mark.parametrize("outcome", ["right", "wrong", "hung"])
+def test_a_file_that_hf_fetches_again_is_judged_when_hf_is_done(rig, monkeypatch, outcome):
+    """An older hf that has waited for our lock deletes the file in a folder, and starts over."""
+    finish = contextlib.ExitStack()
+
+    def start_over():
+        finish.callback(hf_lock.try_lock(str(rig.folder / f".cache/huggingface/download/{BIG}.lock")))
+        finish.callback(write_files, rig.folder, {BIG: rig.files[BIG][:: 1 if outcome == "right" else -1]})
+        (rig.folder / BIG).unlink()
+
+    after_the_transfer(monkeypatch, start_over)
+    if outcome == "hung":
+        rig.tune({"HF_IDLE_LIMIT": 0.2})
+    with finish:
+        if outcome == "right":
+            rig.succeeds(watch=on_waiting(finish.close))
+        else:
+            with pytest.raises(DiskError, match=f"{BIG}: another program removed or changed it"):
+                rig.run(watch=on_waiting(finish.close) if outcome == "wrong" else None)
+    assert "waiting for hf" in rig.said("wait")
+
+
 def test_hf_waits_for_us(rig, hf, spawn, cache):
     rig.publish({"a.dat": random_bytes(100 * KIB)}, lfs=["*.dat"])
     resume = threading.Event()
@@ -144,8 +217,7 @@ def test_hf_waits_for_us(rig, hf, spawn, cache):
 
 def test_a_lock_whose_holder_makes_no_progress_is_passed(rig, cache):
     rig.tune({"HF_IDLE_LIMIT": 0.2})
-    lock = cache / ".locks" / repo_folder(cache, rig.repo).name / f"{rig.repo.blob(BIG).sha256}.lock"
-    unlock = hf_lock.try_lock(str(lock))
+    unlock = hold_hf_lock(rig, cache, BIG)
     rig.succeeds(local_dir=None)
     unlock()
     assert f"the lock on {BIG} makes no progress" in rig.said("warning")

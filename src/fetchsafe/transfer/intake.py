@@ -13,10 +13,10 @@ from fetchsafe.stores.journal import Adoption
 from fetchsafe.stores.partial import Partial, PartName, partials_in
 from fetchsafe.stores.store import Store
 from fetchsafe.transfer.flight import Flight
+from fetchsafe.transfer.hf_watch import LOCK_HOLDER, HfWatch
 from fetchsafe.transfer.publisher import keep_adopted
 from fetchsafe.transfer.task import Need, Seed, Task
 
-HF_IDLE_LIMIT = 30.0
 _LISTING_AGE = 1.0
 
 
@@ -27,11 +27,11 @@ class Busy(Exception):
 class Intake:
     def __init__(self, store: Store, sources: int, monitor: Monitor, check: Callable[[], None]) -> None:
         self.claims = Claims(store.partials)
-        self._store, self._sources, self._monitor, self._check = store, sources, monitor, check
+        self._store, self._sources, self._check = store, sources, check
         self._partials = partials_in(store.partials)
         self._listed_at = time.monotonic()
         self._contested: set[str] = set()
-        self._hf_progress: dict[str, tuple[int, float]] = {}
+        self._hf = HfWatch(store, monitor)
 
     def begin(self, task: Task) -> Flight | None:
         """None if another process has finished the task meanwhile."""
@@ -43,14 +43,14 @@ class Intake:
             holding.callback(self.claims.release, key)
             if unlock := hf_lock.try_lock(self._store.hf_lock_path(task.entry)):
                 holding.callback(unlock)
+            elif key not in self.claims.taken_over and self._hf.is_working_on(task.entry):
+                raise Busy(LOCK_HOLDER)  # even if the bytes are here: hf has yet to delete the link and make its own
 
             for need in task.needs:
                 if not need.met and self._has_appeared(need):
                     task.seeds.insert(0, Seed(need.home, RangeSet([(0, task.entry.size)])))
             if all(need.met for need in task.needs):
                 return None
-            if not unlock and key not in self.claims.taken_over and self._is_hf_working(task):
-                raise Busy("hf, or another program that holds the file's lock")
 
             partial = Partial(self._store.partials, key, task.entry.size, self.claims.owner)
             try:
@@ -100,17 +100,4 @@ class Intake:
         for named in need.entries:
             store.link(named, in_place=False)
         need.met = need.shared = True
-        return True
-
-    def _is_hf_working(self, task: Task) -> bool:
-        """Its lock says little, since a hung hf holds it for good. Its partial file has to grow."""
-        key, now = task.entry.digest.hex, time.monotonic()
-        stats = [disk.stat_of(path) for path in self._store.incomplete_files(task.entry, fresh=True)]
-        progress = sum(stat.size + stat.mtime_ns for stat in stats if stat)
-        seen, since = self._hf_progress.get(key, (None, now))
-        if seen != progress:
-            self._hf_progress[key] = progress, now
-        elif now - since > HF_IDLE_LIMIT:
-            self._monitor.say("warning", f"the holder of the lock on {task.entry.path} makes no progress; going ahead")
-            return False
         return True

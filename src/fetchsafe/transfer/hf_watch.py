@@ -1,0 +1,30 @@
+"""Whether to go on waiting for a program that holds hf's lock on a file."""
+
+import time
+
+from fetchsafe.core.model import Entry
+from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.stores import disk
+from fetchsafe.stores.store import Store
+
+HF_IDLE_LIMIT = 30.0
+LOCK_HOLDER = "hf, or another program that holds the file's lock"
+
+
+class HfWatch:
+    def __init__(self, store: Store, monitor: Monitor) -> None:
+        self._store, self._monitor = store, monitor
+        self._progress: dict[str, tuple[int, float]] = {}
+
+    def is_working_on(self, entry: Entry) -> bool:
+        """Its lock says little, since a hung hf holds it for good. Its partial file has to grow."""
+        key, now = entry.digest.hex, time.monotonic()
+        stats = [disk.stat_of(path) for path in self._store.incomplete_files(entry, fresh=True)]
+        progress = sum(stat.size + stat.mtime_ns for stat in stats if stat)
+        seen, since = self._progress.get(key, (None, now))
+        if seen != progress:
+            self._progress[key] = progress, now
+        elif now - since > HF_IDLE_LIMIT:
+            self._monitor.say_once("warning", f"the holder of the lock on {entry.path} makes no progress; going ahead")
+            return False
+        return True
