@@ -57,6 +57,15 @@ def test_set_aside_files_go_only_when_asked_for(root, capsys):
     assert run(capsys, "clean").stdout == "Nothing to clean.\n"
 
 
+def test_it_finds_the_caches_and_folders_below_the_one_named(root, cache, tmp_path, capsys):
+    assert run(capsys, "clean", cache.parent, "--yes").code == 0
+    assert left(root) == {ASIDE}
+    nested, outside = (abandon(tmp_path / name, {OURS: 1000}) for name in ("models/org/a", "outside"))
+    link(tmp_path / "models/linked", outside)
+    assert f"{nested}: {OURS}" in run(capsys, "clean", tmp_path / "models", "--yes").stdout
+    assert (left(nested), left(outside)) == (set(), {OURS})
+
+
 def test_live_downloads_are_spared(root, cache, capsys):
     Claims(str(root / ".fetchsafe/partial")).take("a" * 64)
     with FileLock(cache / ".locks" / root.name / f"{'b' * 64}.lock"):

@@ -60,6 +60,33 @@ def test_old_weights_that_shadow_the_shards_are_damage_and_are_set_aside(hub, re
     assert_holds(folder, SHARDED)
 
 
+@pytest.mark.parametrize("into_cache", [False, True])
+@pytest.mark.parametrize("length", [None, 500])
+def test_a_stray_file_that_is_loaded_in_place_of_the_shards_is_never_called_fine(hub, folder, into_cache, length):
+    hub.add_repo("org/model", SHARDED)
+    place = {} if into_cache else {"local_dir": folder}
+    path = fetchsafe.get("org/model", **place).path
+    write_files(path, {NAME: SINGLE[NAME][:length]})
+    for report in fetchsafe.verify(path), fetchsafe.repair(path):
+        assert (report.exit_code, faults_in(report)) == (3, {NAME: "shadowing"})
+        assert "move it out" in report.hint
+    assert fetchsafe.verify(path, quick=True).exit_code == (3 if length else 0)
+    assert fetchsafe.explain("RuntimeError: size mismatch", path=path).exit_code == (1 if length else 3)
+    assert notes_in(fetchsafe.get("org/model", **place)) == {"shadowing"}
+    assert (path / NAME).read_bytes() == SINGLE[NAME][:length]
+
+
+@pytest.mark.parametrize(
+    ("stray", "length", "faults"),
+    [(NAME, None, {}), (NAME, 500, {NAME: "shadowing"}), (f"sub/{NAME}", 500, {}), ("mine.safetensors", 500, {})],
+)
+def test_a_conversion_counts_only_if_it_is_broken_and_would_be_loaded(hub, folder, stray, length, faults):
+    hub.add_repo("org/model", {"config.json": b"{}", "pytorch_model.bin": b"w" * 100})
+    fetchsafe.get("org/model", local_dir=folder)
+    write_files(folder, {stray: SINGLE[NAME][:length]})
+    assert faults_in(fetchsafe.verify(folder)) == faults
+
+
 def test_old_weights_beside_the_new_are_an_extra_and_without_them_prove_nothing(hub, repo, folder):
     by_hf(folder, hub, repo)
     repo.commit({NAME: None, "new.safetensors": safetensors_bytes(seed=2)})

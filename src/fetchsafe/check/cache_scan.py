@@ -14,12 +14,13 @@ from fetchsafe.core.report import Severity
 from fetchsafe.core.text import decode_text, shell_word
 from fetchsafe.core.units import human_size
 from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.cache import read_ref, repo_folder, write_ref
+from fetchsafe.stores.cache import is_cached_repo, read_ref, repo_folder, write_ref
 from fetchsafe.stores.leftovers import adopted_files, is_downloading, leftovers_in
 from fetchsafe.stores.records import NewerRecordError, Record, read_record, record_path, recorded_commits, usable_record
 from fetchsafe.stores.stamps import Stamps
 
 CORRUPT_LISTING = "corrupt-listing"
+_IN_HF_HOME = ("accelerate", "assets", "datasets", "hub", "modules", "stored_tokens", "token", "xet")
 
 
 class CachedRepo:
@@ -215,6 +216,17 @@ class CachedRepo:
         self, path: str, kind: str, severity: Severity, detail: str, fix: Fix | None = None, size: int | None = None
     ) -> None:
         self.place.add(self.place.finding(path, kind, severity, detail, size), fix)
+
+
+def cache_at(path: str) -> str | None:
+    """The cache that this folder is, or that it holds as `HF_HOME` does."""
+    if not os.path.isdir(path):
+        return None
+    is_hf_home = all(name in _IN_HF_HOME or name.startswith(".") for name in disk.names_in(path))
+    for folder in (path, os.path.join(path, "hub")) if is_hf_home else (path,):
+        if any(is_cached_repo(repo_folder(folder, repo)) for repo in cached_repos(folder)):
+            return folder
+    return None
 
 
 def cached_repos(cache_dir: str) -> list[RepoId]:

@@ -12,6 +12,7 @@ from fetchsafe.check.subject import Subject
 from fetchsafe.core.model import Digest, Entry, is_hash
 from fetchsafe.core.names import series_of
 from fetchsafe.core.report import Finding, Severity
+from fetchsafe.core.shadowing import SHADOWING, SHADOWING_DETAIL, hidden_by
 from fetchsafe.core.units import MIB, counted
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.formats.roles import role_of
@@ -122,14 +123,22 @@ class Judge:
         inspection = self._inspect(name, deep=not (self._quick or is_extra))
         flaw = self._own_flaw(name, inspection)
         if is_extra:
-            detail = "not among the repo's files, so not proven" + (f"; {flaw.kind}: {flaw.detail}" if flaw else "")
-            return [subject.finding(name, Problem("extra", detail), "note")]
+            return [self._extra(name, flaw)]
         if flaw and subject.is_foreign(name):
             return [subject.finding(name, replace(flaw, detail=f"{flaw.detail}; the repo has no such file"), "damage")]
         if flaw:
             return [subject.finding(name, flaw, "damage", self._estimate(name, flaw))]
         self._unproven.append(name)
         return self._remarks(name, inspection, "damage")
+
+    def _extra(self, name: str, flaw: Problem | None) -> Finding:
+        """A sound conversion to another format is left in peace: some servers write one into every snapshot."""
+        subject, state = self._subject, f"; {flaw.kind}: {flaw.detail}" if flaw else ""
+        hidden = [other for other in hidden_by(name, subject.files.__contains__) if subject.entry(other)]
+        if hidden and (flaw or f"{name}.index.json" in hidden):
+            severity: Severity = "note" if self._quick and not flaw else "unchecked"
+            return subject.finding(name, Problem(SHADOWING, SHADOWING_DETAIL + state), severity)
+        return subject.finding(name, Problem("extra", f"not among the repo's files, so not proven{state}"), "note")
 
     def _own_flaw(self, name: str, inspection: Inspection) -> Problem | None:
         """What is wrong with a file whose true size is not known."""

@@ -203,7 +203,7 @@ def clean(run: Run, options: Options) -> Report:
         if options["yes"] or not _can_ask():
             return bool(options["yes"])
         was_listed = True
-        show(sys.stderr if run.json else sys.stdout, reports.leftover_lines(listed))
+        show(sys.stderr if run.json else sys.stdout, reports.leftover_lines(listed, folder))
         return run.ask(f"Remove {counted(len(doomed), 'file')}, {human_size(sum(f.size or 0 for f in doomed))}?")
 
     named, settings = options["folder"] or options["cache_dir"], Settings.load()
@@ -218,7 +218,7 @@ def clean(run: Run, options: Options) -> Report:
         words += ["--set-aside"] if only_aside or options["set_aside"] else []
         report.hint = f"to remove them: {hints.command('clean', [*words, '--yes'])}"
     return run.report(
-        report, [*([] if was_listed else reports.leftover_lines(report)), *reports.cleaning_lines(report)]
+        report, [*([] if was_listed else reports.leftover_lines(report, folder)), *reports.cleaning_lines(report)]
     )
 
 

@@ -2,17 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from fetchsafe.check.cache_scan import cached_repos
 from fetchsafe.check.place import Place
 from fetchsafe.check.structure import unreadable
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.model import RepoId
+from fetchsafe.core.names import STATE_FOLDER
 from fetchsafe.core.report import Cleaning, Finding
 from fetchsafe.core.units import human_size
 from fetchsafe.stores import disk
-from fetchsafe.stores.cache import is_cached_repo, repo_folder
+from fetchsafe.stores.cache import is_cached_repo
+from fetchsafe.stores.folder import HF_HOME
 from fetchsafe.stores.leftovers import PARTIAL, Leftover, leftovers_in
 
 # Locks may lie, so a partial is removed only once it has been still for this many seconds.
@@ -42,13 +43,8 @@ def clean(folder: str, *, set_aside: bool, go_ahead: Callable[[Cleaning, list[Fi
 
 def _leftovers(folder: str) -> tuple[dict[Leftover, Finding], list[Finding]]:
     """What was left, and the places that could not be read."""
-    if is_cached_repo(folder):
-        places = [Place(folder, RepoId.from_cache_folder(os.path.basename(folder)), os.path.dirname(folder))]
-    else:
-        repos = cached_repos(folder)
-        places = [Place(folder), *(Place(disk.plain_path(repo_folder(folder, repo)), repo, folder) for repo in repos)]
     found, unread = {}, []
-    for place in places:
+    for place in _destinations(folder):
         try:
             for each in _unused(disk.long_path(place.path), place.cache_dir):
                 found[each] = place.finding(each.name, each.kind, "note", human_size(each.size), each.size)
@@ -56,6 +52,21 @@ def _leftovers(folder: str) -> tuple[dict[Leftover, Finding], list[Finding]]:
             problem = unreadable(error)
             unread.append(place.finding(".", problem.kind, "unchecked", problem.detail))
     return found, unread
+
+
+def _destinations(top: str) -> Iterator[Place]:
+    """The folder, and every download folder and cached repo below it. Only a cached repo is reached by a link."""
+    if is_cached_repo(top):
+        yield Place(top, RepoId.from_cache_folder(os.path.basename(top)), os.path.dirname(top))
+        return
+    yield Place(top)
+    for folder, names, _ in os.walk(start := disk.long_path(top)):
+        path = disk.plain_path(folder)
+        if folder != start and (STATE_FOLDER in names or os.path.isdir(disk.under(folder, HF_HOME))):
+            yield Place(path)
+        repos = {name: repo for name in sorted(names) if (repo := RepoId.from_cache_folder(name))}
+        yield from (Place(os.path.join(path, name), repo, path) for name, repo in repos.items())
+        names[:] = sorted(name for name in names if name not in repos and name not in (STATE_FOLDER, ".git"))
 
 
 def _unused(root: str, cache_dir: str | None) -> list[Leftover]:

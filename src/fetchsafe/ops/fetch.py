@@ -11,6 +11,7 @@ from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.core.names import refuse_unwritable
 from fetchsafe.core.report import Download
 from fetchsafe.core.selection import Selection, select
+from fetchsafe.core.shadowing import SHADOWING, SHADOWING_DETAIL, hides_shards
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.core.weights import auto_saving
 from fetchsafe.formats.base import Problem
@@ -135,10 +136,17 @@ def _attempt(session: Session, request: Request, found: Found) -> tuple[Download
         with bookkeeping():
             outcome.findings += ledger.finish(paths, sound=None if flaws else fingerprint)
         store.finish([request.revision])
+        for name in _shadowing(subject, manifest, names):
+            outcome.findings.append(subject.finding(name, Problem(SHADOWING, SHADOWING_DETAIL), "note"))
     if found.access.unavailable and not session.settings.offline and not outcome.faults:
         detail = f"could not look for updates ({found.access.unavailable.detail})"
         outcome.findings.append(subject.finding(".", Problem("no-update-check", detail), "note"))
     return _download(request, store, outcome, "verified"), outcome
+
+
+def _shadowing(subject: Subject, manifest: Manifest, names: list[str]) -> list[str]:
+    singles = {name.removesuffix(".index.json") for name in names} - manifest.entries.keys()
+    return sorted(name for name in singles if hides_shards(name, lambda other: os.path.isfile(subject.path(other))))
 
 
 def _prepare(store: Store, access: Access) -> DiskError | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fetchsafe.core.reference import is_repo_id
 from fetchsafe.core.report import Check
+from fetchsafe.core.shadowing import SHADOWING
 from fetchsafe.core.text import shell_word
 from fetchsafe.stores import disk
 from fetchsafe.stores.cache import is_cached_repo
@@ -33,6 +34,8 @@ def after_check(report: Check, words: Sequence[str]) -> str | None:
     kinds = {finding.kind for finding in serious}
     if anonymous and "unproven" in kinds:
         return f"name the repo that it came from: {command('verify', words)}{repo_flag}"
+    if SHADOWING in kinds:
+        return "unless you mean to load that file, move it out of the folder"
     if "unproven" in kinds:
         return "run it again online, with access to the repo; --repo and --revision name another source"
     if "nothing-there" in kinds:

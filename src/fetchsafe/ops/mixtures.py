@@ -44,7 +44,7 @@ def flag_old_weights(place: Place, subject: Subject, left_from: Callable[[str], 
     supplied = {posixpath.dirname(name) for name in weights if name in subject.files}
     # By format, since a GGUF from one repo often lies beside the tokenizer of another.
     lacking = {_place_and_format(name) for name in weights if posixpath.dirname(name) not in supplied}
-    for name in filter(subject.is_extra, subject.files):
+    for name in list(filter(subject.is_extra, subject.files)):
         if role_of(name) != "weights" or not subject.covers(name) or not (commit := left_from(name)):
             continue
         since = f"left from commit {commit[:8]}"
@@ -55,6 +55,7 @@ def flag_old_weights(place: Place, subject: Subject, left_from: Callable[[str], 
             problem = Problem(MIXED, f"{since}; loaders take it in place of the shards of {manifest.commit[:8]}")
             store = FolderStore(subject.folder, manifest.repo, manifest.commit)
             place.add(subject.finding(name, problem, "damage", 0), partial(store.set_aside, subject.path(name), name))
+            del subject.files[name]  # no more is to be said of it
 
 
 def _place_and_format(name: str) -> tuple[str, str]:

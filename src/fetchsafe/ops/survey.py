@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from fetchsafe.check.cache_scan import cache_at
 from fetchsafe.check.place import Place
 from fetchsafe.core.report import Check, Finding
 from fetchsafe.ops.shared_store import SharedStore
@@ -18,7 +19,7 @@ class Survey:
         self._place = names[0] if names else default
         names = list({absolute(name): name for name in names}.values())
         self.readings: list[Reading] = [reading for name in names for reading in targets.named(name)]
-        caches = [cache for name in names if (cache := targets.cache_at(name))]
+        caches = [cache for name in names if (cache := cache_at(absolute(name)))]
         if not names:
             self.readings, caches = list(targets.whole_cache(default)), [default]
         self._whole_caches = [] if targets.lock else caches
@@ -42,4 +43,6 @@ class Survey:
             report.findings += store.unreached(session, quick=quick).findings
         if report.ok and not any(target.files for target in report.targets) and not (stores and self.readings):
             detail = f"there is nothing to check at {self._place}"
+            if (inner := cache_at(absolute(self._place))) and not self.readings:
+                detail += f"; there is a cache at {inner}"
             report.findings.append(Finding(".", "nothing-there", "unchecked", detail, folder=self._place))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fetchsafe.check.cache_scan import cached_repos
+from fetchsafe.check.cache_scan import cache_at, cached_repos
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.place import Place
 from fetchsafe.check.subject import Subject
@@ -52,15 +52,10 @@ class Targets:
             yield self._by_id(target)
         elif reading := self._inside_cache(path):
             yield reading
-        elif self.cache_at(path):
-            yield from self.whole_cache(path)
+        elif cache_dir := cache_at(path):
+            yield from self.whole_cache(cache_dir)
         else:
             yield partial(self._folder, path)
-
-    def cache_at(self, target: str) -> str | None:
-        path = absolute(target)
-        is_cache = os.path.isdir(path) and any(is_cached_repo(repo_folder(path, repo)) for repo in cached_repos(path))
-        return path if is_cache else None
 
     def _cached(self, cache_dir: str, repo: RepoId, scope: Scope) -> Reading:
         if self.claim.repo and not (self.lock or repo.is_same(self.claim.repo)):

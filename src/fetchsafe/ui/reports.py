@@ -137,10 +137,12 @@ def locking_lines(report: Locking) -> Iterator[Line]:
     yield Line(f"Wrote {report.path}", verbatim=True)
 
 
-def leftover_lines(report: Cleaning) -> Iterator[Line]:
+def leftover_lines(report: Cleaning, named: str) -> Iterator[Line]:
+    """`named` is the folder that the user gave, which goes without saying."""
     for finding in [*report.removed, *report.findings]:
         kind = {"set-aside": "set aside", "abandoned-partial": "partial"}.get(finding.kind, "unchecked")
-        place = f"{name}: " if (name := repo_name(finding.repo, finding.repo_type)) else ""
+        name = repo_name(finding.repo, finding.repo_type) or (finding.folder if finding.folder != named else None)
+        place = f"{name}: " if name else ""
         yield Line(f"{finding.detail:>9}  {place}{finding.path}", f"{kind:<10}", "yellow", verbatim=True)
 
 
