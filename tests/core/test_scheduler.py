@@ -257,3 +257,15 @@ def test_a_stream_does_not_idle_while_the_source_with_ranges_is_away():
     scheduler.add(job)
     scheduler.release(scheduler.lease(0, 8), 0, Fault("rate-limited", "429", wait=600))
     assert scheduler.lease(1, 8).source == 1
+
+
+@pytest.mark.parametrize(("stream_rate", "is_revoked"), [(50 * MIB, True), (4 * KIB, False)])
+def test_a_trickle_gives_way_to_an_idle_source_that_ignores_range(stream_rate, is_revoked):
+    scheduler, job = Scheduler(2, Random(0)), Job(MIB, RangeSet([(0, KIB)]), 2)
+    job.routes[0].mode, scheduler.sources[0].rate = "stream", stream_rate
+    scheduler.add(job)
+    lease = scheduler.lease(0.0, 1)
+    scheduler.answered(lease, 0.0, ignores_range=False)
+    scheduler.accept(lease, KIB, 2 * KIB)
+    scheduler.review(1.0)
+    assert (lease.source, lease.revoked) == (1, is_revoked)

@@ -193,6 +193,8 @@ class Scheduler:
         share_of_past = median_high(self._recent_rates or [0.0]) / len(self.leases)
         expected = max(rates[len(rates) * 3 // 4], share_of_past)
         for lease in self.leases:
+            if lease.rate is not None and len(self.sources) > 1 and self._is_outrun_by_a_stream(lease, now):
+                lease.revoked = True
             if lease.rate is None or lease.rate * _LAGGARD_FACTOR >= expected:
                 continue
             # A new stream would have to read its way back to here.
@@ -218,6 +220,17 @@ class Scheduler:
 
     def distrust(self, source: int) -> None:
         self.sources[source].benched_until = float("inf")
+
+    def _is_outrun_by_a_stream(self, lease: Lease, now: float) -> bool:
+        """A source without ranges cannot take a share, so it may lie idle although it would read the file sooner."""
+        job = lease.job
+        for index in self._eligible(job):
+            if job.routes[index].mode != "stream" or any(self.standing(job, index, now)):
+                continue
+            rate, is_idle = self.sources[index].rate, all(other.source != index for other in self.leases)
+            if rate and is_idle and self._seconds_left(lease) > 1 + _LAGGARD_FACTOR * job.size / rate:
+                return True
+        return False
 
     def _issue(self, job: Job, source: int, start: int, end: int, now: float) -> Lease:
         lease = Lease(job, source, start, end, now, is_stream=job.routes[source].mode == "stream")
