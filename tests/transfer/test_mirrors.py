@@ -2,10 +2,10 @@
 
 import pytest
 
-from fetchsafe import IntegrityError, NetworkError
+from fetchsafe import IntegrityError, NetworkError, repair
 from mock_hub import TOKEN, faults
 from tests.support.builders import KIB, MIB, random_bytes
-from tests.support.folders import write_files
+from tests.support.folders import assert_holds, write_files
 from tests.transfer.rig import BIG, HELD_BYTES, REPO, size_of
 
 
@@ -191,3 +191,13 @@ def test_a_lying_mirror_does_not_cost_the_endpoint_a_try(rig, mirror):
     rig.hub.inject(faults.garble(), times=2)
     mirror.inject(faults.garble())
     rig.succeeds(mirrors=[mirror.url])
+
+
+@pytest.mark.parametrize("fault", [faults.status(503), faults.commit_gone()], ids=["failing", "lacking-the-commit"])
+def test_repair_turns_to_a_mirror_when_the_endpoint_cannot_list(rig, mirror, fault):
+    rig.succeeds()
+    (rig.folder / BIG).unlink()
+    rig.hub.inject(fault)
+    rig.tune({"jobs.PATIENCE": 0.05})
+    assert repair(rig.folder, mirrors=[mirror.url]).ok
+    assert_holds(rig.folder, rig.files)

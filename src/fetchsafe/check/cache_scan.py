@@ -60,6 +60,9 @@ class CachedRepo:
                 subject.flawed[name] = unreadable(error)
         self.place.subjects.append(subject)
         self.use_listing(subject, self._saved_listing(subject, commit))
+        if not (self._is_downloading or (subject.selected or set()) <= subject.files.keys()):
+            # One may have begun since the files were listed.
+            subject.is_downloading = self._is_downloading = is_downloading(self.root, self.place.cache_dir)
         return subject
 
     def use_listing(self, subject: Subject, manifest: Manifest | None) -> None:

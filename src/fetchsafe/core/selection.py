@@ -61,6 +61,10 @@ def select(selection: Selection, sizes: Mapping[str, int]) -> Selected:
     return Selected([path for path in left if path in named or path not in dropped], warnings + notes)
 
 
+def excluded_by(selection: Selection, paths: Collection[str]) -> set[str]:
+    return _match_all(selection.exclude, paths, selection.dialect)[0]
+
+
 def _unwanted_weights(
     selection: Selection, left: Mapping[str, int], sizes: Mapping[str, int]
 ) -> tuple[set[str], list[str]]:

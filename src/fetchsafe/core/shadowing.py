@@ -13,13 +13,19 @@ _BY_PREFERENCE = (
 )
 
 
+def loaded_in_place_of(name: str, is_here: Callable[[str], bool]) -> str | None:
+    return next(filter(is_here, _rivals(name)[0]), None)
+
+
 def hidden_by(name: str, is_here: Callable[[str], bool]) -> list[str]:
     """If `name` is the file that gets loaded, those that are passed over for it."""
+    return [] if loaded_in_place_of(name, is_here) else list(filter(is_here, _rivals(name)[1]))
+
+
+def _rivals(name: str) -> tuple[list[str], list[str]]:
+    """The names that are tried before this one, and those that are tried after it."""
     folder, slash, base = name.rpartition("/")
-    rivals = (folder + slash + other for other in _BY_PREFERENCE) if base in _BY_PREFERENCE else ()
-    here = list(filter(is_here, rivals))
-    return here[1:] if here[:1] == [name] else []
-
-
-def hides_shards(name: str, is_here: Callable[[str], bool]) -> bool:
-    return f"{name}.index.json" in hidden_by(name, is_here)
+    if base not in _BY_PREFERENCE:
+        return [], []
+    names, rank = [folder + slash + other for other in _BY_PREFERENCE], _BY_PREFERENCE.index(base)
+    return names[:rank], names[rank + 1 :]

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from functools import partial
 
+from fetchsafe.check.begun import expect_begun_weights
 from fetchsafe.check.cache_scan import CachedRepo
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.judge import Judge
@@ -15,6 +16,7 @@ from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.ops.session import BRIEF_PATIENCE, Session
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.cache import repo_folder
+from fetchsafe.stores.leftovers import leftovers_in
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
                 _test_listing(session, cached, subject, quick=quick)
             _flag_links(cached, subject, has_orphans)
             cached.check_markers(subject)
+            if scope.always_list and not scope.only:
+                expect_begun_weights(subject, leftovers_in(cached.root, cache_dir))
             if has_orphans and not scope.only:
                 cached.check_lost_links(subject)
         if not (quick or scope.locked):

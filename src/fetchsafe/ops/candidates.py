@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from fetchsafe.check.subject import Subject
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.faults import PATIENCE, Fault
 from fetchsafe.core.model import Manifest, RepoId
@@ -33,7 +34,7 @@ class Candidates:
     def by_hf(self) -> Origin | None:
         return origins.from_hf(self.folder)
 
-    def in_order(self, latest: Record | None, recorded: set[str]) -> Iterator[Origin]:
+    def in_order(self, latest: Record | None, recorded: dict[str, RepoId]) -> Iterator[Origin]:
         """Lazy, so that later notes are read only if the files do not fit an earlier one."""
         any_found = False
         for origin in filter(None, self._noted(latest, recorded)):
@@ -41,7 +42,7 @@ class Candidates:
                 continue
             if self.revision and self.revision != origin.commit:
                 if repo := origin.repo or self.repo:
-                    yield Origin("user", repo, branch=self.revision)
+                    yield Origin("user", repo, branch=self.revision, selected=origin.selected)
                     return
                 continue
             any_found = True
@@ -50,11 +51,17 @@ class Candidates:
         if self.repo and not any_found:
             yield Origin("user", self.repo, branch=self.revision or "main")
 
+    @staticmethod
+    def saved_listing(origin: Origin) -> Manifest | None:
+        if origin.entries is None or not origin.commit:
+            return None
+        return Manifest(origin.repo or _UNNAMED, origin.commit, origin.entries, origin.whole)
+
     def listings(self, origin: Origin) -> Iterator[Manifest]:
         """Raises Fault where the Hub has to be asked and does not answer."""
         session, repo = self.session, origin.repo
-        if origin.entries is not None and origin.commit:
-            yield Manifest(repo or _UNNAMED, origin.commit, origin.entries, origin.whole)
+        if saved := self.saved_listing(origin):
+            yield saved
             return
         if repo is None or (self.quick and not (self.repo or self.revision)):
             return
@@ -71,12 +78,47 @@ class Candidates:
         if not origin.commit or origin.commit_is_hint or commit_is_gone:
             yield session.manifest_from_hub(repo, origin.branch or "main", patience)
 
-    def _noted(self, latest: Record | None, recorded: set[str]) -> Iterator[Origin | None]:
+    def traced(self, commit: str) -> tuple[RepoId, str | None] | None:
+        return next(origins.traces_of_commit(self.session.settings.cache_dir, commit), None)
+
+    def is_of_another_repo(self, commit: str, repo: RepoId) -> bool:
+        """False where that cannot be told."""
+        if traced := [other for other, _ in origins.traces_of_commit(self.session.settings.cache_dir, commit)]:
+            return not any(map(repo.is_same, traced))
+        try:
+            if not self.quick:
+                self.session.manifest_from_hub(repo, commit, BRIEF_PATIENCE)
+        except Fault as fault:
+            return fault.kind == "no-revision"
+        return False
+
+    def supersedes(self, subject: Subject, latest: Record) -> bool:
+        """Whether git or hf has moved the whole folder to this subject's commit, after our record was written."""
+        recorded, commit = latest.manifest, subject.commit
+        if not (commit and commit != recorded.commit and subject.repo and recorded.repo.is_same(subject.repo)):
+            return False
+        if self.by_git and self.by_git.commit == commit:
+            return latest.endpoint is None  # as a repair leaves it, which only copied an earlier HEAD
+        if not (self.by_hf and self.by_hf.commit == commit and self._hf_came_after(latest)):
+            return False
+        is_whole = all(self.by_hf.commits.get(name) == commit for name in filter(subject.entry, subject.files))
+        return is_whole and not self.is_of_another_repo(commit, recorded.repo)
+
+    def _is_ours(self, by_hf: Origin, latest: Record, recorded: dict[str, RepoId]) -> bool:
+        """hf may have taken the folder back to a commit that we have a record of."""
+        repo = recorded.get(by_hf.commit or "")
+        return repo is not None and not (repo.is_same(latest.manifest.repo) and self._hf_came_after(latest))
+
+    def _hf_came_after(self, latest: Record) -> bool:
+        by_hf = self.by_hf
+        return by_hf is not None and by_hf.commit != latest.manifest.commit and by_hf.noted_at > latest.updated
+
+    def _noted(self, latest: Record | None, recorded: dict[str, RepoId]) -> Iterator[Origin | None]:
         yield origins.from_record(latest) if latest else None
         yield self.by_git
         others = [origin for origin in (origins.from_hfd(self.folder), origins.from_webui(self.folder)) if origin]
         # We leave hf's notes too, and they add nothing to our own record.
-        if self.by_hf and not (latest and self.by_hf.commit in recorded):
+        if self.by_hf and not (latest and self._is_ours(self.by_hf, latest, recorded)):
             nearby = latest.manifest.repo if latest else next((origin.repo for origin in others), None)
             yield self._named(self.by_hf, nearby)
         yield from others

@@ -11,7 +11,6 @@ from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.core.names import refuse_unwritable
 from fetchsafe.core.report import Download
 from fetchsafe.core.selection import Selection, select
-from fetchsafe.core.shadowing import SHADOWING, SHADOWING_DETAIL, hides_shards
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.core.weights import auto_saving
 from fetchsafe.formats.base import Problem
@@ -25,6 +24,7 @@ from fetchsafe.ops.plan import Planner
 from fetchsafe.ops.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.cache import CacheStore
+from fetchsafe.stores.claims import Claims
 from fetchsafe.stores.folder import FolderStore
 from fetchsafe.stores.store import Store
 
@@ -118,9 +118,11 @@ def _attempt(session: Session, request: Request, found: Found) -> tuple[Download
 
     with bookkeeping():
         store.prepare()
-        ledger.begin(paths, request.revision, found.endpoint, _left_out(request.selection, manifest))
-        store.save_listing(manifest)
-    outcome = carry_out(session, store, manifest, plan, found.access)
+    with Claims(store.partials).at_work() if plan.tasks else contextlib.nullcontext():
+        with bookkeeping():
+            ledger.begin(paths, request.revision, found.endpoint, _left_out(request.selection, manifest))
+            store.save_listing(manifest)
+        outcome = carry_out(session, store, manifest, plan, found.access)
     subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
     if lost := no_longer_right(session, store, plan):
         problem = Problem("changing", "another program removed or changed it during the download")
@@ -134,19 +136,12 @@ def _attempt(session: Session, request: Request, found: Found) -> tuple[Download
         outcome.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
     if not (outcome.faults or lost):
         with bookkeeping():
-            outcome.findings += ledger.finish(paths, sound=None if flaws else fingerprint)
+            outcome.findings += ledger.finish(paths, request.selection, sound=None if flaws else fingerprint)
         store.finish([request.revision])
-        for name in _shadowing(subject, manifest, names):
-            outcome.findings.append(subject.finding(name, Problem(SHADOWING, SHADOWING_DETAIL), "note"))
     if found.access.unavailable and not session.settings.offline and not outcome.faults:
         detail = f"could not look for updates ({found.access.unavailable.detail})"
         outcome.findings.append(subject.finding(".", Problem("no-update-check", detail), "note"))
     return _download(request, store, outcome, "verified"), outcome
-
-
-def _shadowing(subject: Subject, manifest: Manifest, names: list[str]) -> list[str]:
-    singles = {name.removesuffix(".index.json") for name in names} - manifest.entries.keys()
-    return sorted(name for name in singles if hides_shards(name, lambda other: os.path.isfile(subject.path(other))))
 
 
 def _prepare(store: Store, access: Access) -> DiskError | None:

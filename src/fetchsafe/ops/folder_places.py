@@ -1,9 +1,10 @@
 """A plain folder, ready to be judged: its files, set against the commit that they fit best."""
 
-from collections.abc import Iterator
+import os
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
+from fetchsafe.check.begun import expect_begun_weights
 from fetchsafe.check.folder_scan import note_file, scan_folder
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.judge import hashes_wanted
@@ -15,11 +16,12 @@ from fetchsafe.core.names import STATE_FOLDER, is_litter
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.roles import role_of
 from fetchsafe.ops.candidates import Candidates
-from fetchsafe.ops.mixtures import doubt_mixed_notes, flag_old_weights
+from fetchsafe.ops.mixtures import doubt_mixed_notes, flag_old_weights, flag_shadowing_neighbours
+from fetchsafe.ops.neighbours import neighbours_by_hf
 from fetchsafe.ops.session import Session
 from fetchsafe.stores import disk, origins
 from fetchsafe.stores.cache import is_cached_repo
-from fetchsafe.stores.leftovers import PARTIAL, leftovers_in
+from fetchsafe.stores.leftovers import PARTIAL, is_downloading, leftovers_in
 from fetchsafe.stores.origins import Origin
 from fetchsafe.stores.records import Record, read_record, recorded_commits, usable_records
 
@@ -51,14 +53,19 @@ class FolderReader:
             place.subjects = self._subjects()
         main = place.subjects[0]
         place.repo = main.repo
+        if not (main.is_downloading or (main.selected or set()) <= main.files.keys()):
+            main.is_downloading = is_downloading(folder)  # one may have begun since the files were listed
         if not self._quick:
             flag_old_weights(place, main, partial(self._left_from, main))
+            flag_shadowing_neighbours(place)
         if main.manifest and any(main.entry(name) for name in main.digests):
             place.add(main.finding(".", Problem("outdated", "the repo has newer weights"), "note"))
         for name in origins.hfd_files_with_token(folder):
             place.add(main.finding(name, Problem("token-on-disk", origins.TOKEN_WARNING), "note"))
         if not main.only:
-            place.note_leftovers(each for each in leftovers_in(folder, None) if each.kind == PARTIAL)
+            partials = [each for each in leftovers_in(folder, None) if each.kind == PARTIAL]
+            expect_begun_weights(main, partials)
+            place.note_leftovers(partials)
         return place
 
     def closeness(self) -> tuple[int, int]:
@@ -73,23 +80,29 @@ class FolderReader:
             return True
         return False
 
+    @cached_property
+    def _in_nested_downloads(self) -> set[str]:
+        """Such as a pipeline's VAE, replaced by a download of another repo into its subfolder."""
+        top = disk.plain_path(self._blank.folder)
+        prefixes = {folder: os.path.relpath(folder, top).replace(os.sep, "/") for folder in self.nested}
+        return {f"{prefix}/{name}" for folder, prefix in prefixes.items() for name in origins.downloaded_names(folder)}
+
     def _subjects(self) -> list[Subject]:
         records = self._records()
         latest = list({record.manifest.repo.url_path.lower(): record for record in reversed(records)}.values())
         latest.sort(key=lambda record: -record.updated)
         if repo := self._claim.repo:
             latest = [record for record in latest if record.manifest.repo.is_same(repo)]
-        recorded = {record.manifest.commit for record in records}
-        main = self._best_fit(self._candidates.in_order(next(iter(latest), None), recorded))
+        recorded = {record.manifest.commit: record.manifest.repo for record in records}
+        main = self._best_fit(next(iter(latest), None), recorded)
         # Several repos can share a folder, each with a record of its own.
-        subjects = [main, *(self._subject(origins.from_record(r), r.manifest) for r in latest[1:])]
-        for subject in subjects[1:]:
-            own = subject.selected or set()
-            subject.files = {name: stat for name, stat in subject.files.items() if name in own}
-            subject.flawed = {name: problem for name, problem in subject.flawed.items() if name in own}
-            for name in own - (main.selected or set()):
-                main.files.pop(name, None)
-                main.flawed.pop(name, None)
+        subjects = [main]
+        for record in latest[1:]:
+            subjects.append(self._subject(origins.from_record(record), record.manifest))
+            _hand_over(main, subjects[-1], subjects[-1].selected or set())
+        for origin in [] if self._claim.repo else list(neighbours_by_hf(self._candidates, main, set(recorded))):
+            subjects.append(self._subject(origin, self._candidates.saved_listing(origin)))
+            _hand_over(main, subjects[-1], set(origin.commits))
         for subject in subjects:
             _add_earlier_commits(subject, records)
         return subjects
@@ -105,10 +118,10 @@ class FolderReader:
                 self.place.add(self._blank.finding(f"{STATE_FOLDER}/records/{commit}.json", problem, "note"))
         return sorted(filter(None, records), key=lambda record: -record.updated)
 
-    def _best_fit(self, candidates: Iterator[Origin]) -> Subject:
+    def _best_fit(self, latest: Record | None, recorded: dict[str, RepoId]) -> Subject:
         tried: list[Subject] = []
         unlisted: Subject | None = None
-        for origin in candidates:
+        for origin in self._candidates.in_order(latest, recorded):
             fault = None
             try:
                 for manifest in self._candidates.listings(origin):
@@ -121,7 +134,8 @@ class FolderReader:
                 fault = caught
             unlisted = unlisted or self._subject(origin, None, fault)
         if tried:
-            return self._with_rivals(max(tried, key=self._closeness), tried)
+            newer = [subject for subject in tried if latest and self._candidates.supersedes(subject, latest)]
+            return self._with_rivals(max(newer or tried, key=self._closeness), tried)
         return unlisted or self._subject(Origin("nobody", None), None)
 
     def _subject(self, origin: Origin, manifest: Manifest | None, obstacle: Fault | None = None) -> Subject:
@@ -147,6 +161,8 @@ class FolderReader:
             why_unproven="the repo does not have it" if origin.repo else "its repo is not known",
             git_may_convert_text=self._candidates.by_git is not None,
         )
+        if subject.selected:
+            subject.selected = subject.selected - self._in_nested_downloads
         # The disk may spell a name in another case or Unicode form.
         for name in filter(subject.covers, (subject.selected or set()) - subject.files.keys()):
             note_file(subject, name)
@@ -213,6 +229,15 @@ class FolderReader:
         """The other commit that this file is a faithful part of."""
         others = (other for other in subject.other_commits if name in other.entries)
         return next((other.commit for other in others if self._matches(subject, other.entries[name])), None)
+
+
+def _hand_over(main: Subject, neighbour: Subject, own: set[str]) -> None:
+    neighbour.files = {name: stat for name, stat in neighbour.files.items() if name in own}
+    neighbour.flawed = {name: problem for name, problem in neighbour.flawed.items() if name in own}
+    for name in own - (main.selected or set()):
+        main.files.pop(name, None)
+        main.flawed.pop(name, None)
+        main.digests.pop(name, None)
 
 
 def _add_earlier_commits(subject: Subject, records: list[Record]) -> None:

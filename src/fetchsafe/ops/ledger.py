@@ -1,18 +1,18 @@
 """Keeping a destination's record in step with a download: what was asked for, and what became of older commits."""
 
-import contextlib
 import os
 import time
 from dataclasses import replace
 
 from fetchsafe.check.structure import is_needed_to_load
-from fetchsafe.check.subject import Subject
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import Manifest
 from fetchsafe.core.names import series_of
 from fetchsafe.core.report import Finding
-from fetchsafe.formats.base import Problem
+from fetchsafe.core.selection import Selection
+from fetchsafe.ops.old_files import OldFiles
 from fetchsafe.stores import disk
+from fetchsafe.stores.claims import Claims
 from fetchsafe.stores.folder import FolderStore
 from fetchsafe.stores.records import (
     NewerRecordError,
@@ -41,6 +41,8 @@ class Ledger:
             raise DiskError(f"cannot use {disk.plain_path(self._path)}: {error}", "upgrade fetchsafe") from None
         except ValueError:
             self._saved = None
+        self._is_shared = bool(self._saved and self._saved.pending and Claims(store.partials).live_keys())
+        """Another download is running here, and still wants what it has recorded."""
         commits = recorded_commits(store.state) if isinstance(store, FolderStore) else []
         others = [record for c in commits if c != store.commit and (record := usable_record(store.state, c))]
         others.sort(key=lambda record: -record.updated)
@@ -68,6 +70,7 @@ class Ledger:
         revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
         selected = asked | carried
         record = Record(manifest, endpoint, revisions, selected, selected - finished, self.sound)
+        self._take_from_neighbours(asked)
         if record != saved or latest is not saved:
             self._write(record, latest)
 
@@ -77,7 +80,7 @@ class Ledger:
         if self._saved and self._saved.pending:
             self._write(replace(self._saved, pending=set()), self._saved)
 
-    def finish(self, paths: list[str], sound: str | None) -> list[Finding]:
+    def finish(self, paths: list[str], selection: Selection, sound: str | None) -> list[Finding]:
         """Call once every one of `paths` is verified."""
         store = self._store
         if disk.stat_of(self._path) != self._stat:  # another process has written its own selection meanwhile
@@ -85,15 +88,14 @@ class Ledger:
         record = self._saved
         if record is None:
             return []
-        findings = self._clear_older_commits(record, set(paths))
+        old_files = OldFiles(store, record.manifest, paths, selection)
+        self._clear_older_commits(record, set(paths), old_files)
+        self._take_from_neighbours(old_files.clear_shadows())
         here = {path for path in paths if path in record.manifest.entries}
         finished = replace(record, selected=record.selected | here, pending=record.pending - here, sound=sound)
         if finished != record:
             self._write(finished, record)
-        for neighbour in self._neighbours:
-            if taken := neighbour.selected & here:
-                write_record(store.state, _without(neighbour, taken))
-        return findings
+        return old_files.findings
 
     def _write(self, record: Record, latest: Record | None) -> None:
         record.updated = max(time.time(), latest.updated + 0.001 if latest else 0)
@@ -106,34 +108,35 @@ class Ledger:
         here = {path for path in candidates if os.path.lexists(disk.under(self._store.folder, path))}
         begun = {series_of(path) for path in here} - {None}
         absent = candidates - here - unwanted
+        if self._is_shared:
+            return here | absent
         return here | {path for path in absent if path not in latest.pending or series_of(path) in begun}
 
-    def _clear_older_commits(self, record: Record, verified: set[str]) -> list[Finding]:
-        """Old weights must not shadow new ones."""
+    def _take_from_neighbours(self, paths: set[str]) -> None:
+        """Of several repos in one folder, a name belongs to the one that asked for it last."""
+        for index, neighbour in enumerate(self._neighbours):
+            if taken := neighbour.selected & paths:
+                self._neighbours[index] = _without(neighbour, taken)
+                write_record(self._store.state, self._neighbours[index])
+
+    def _clear_older_commits(self, record: Record, verified: set[str], old_files: OldFiles) -> None:
         store, manifest = self._store, record.manifest
-        subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
-        findings = []
         why = "the repo no longer has it" if manifest.whole else "it is from another commit, and is not listed now"
         protected = {path for neighbour in self._neighbours for path in neighbour.selected}
         for age, old in enumerate(self._earlier):
             dropped = old.selected - manifest.entries.keys() - protected
             # A lock file cannot say what the repo has dropped, but it must say what loads.
             dropped = dropped if manifest.whole else set(filter(is_needed_to_load, dropped))
-            for path in sorted(dropped):
-                full = disk.under(store.folder, path)
-                if os.path.isfile(full) and disk.is_inside(os.path.dirname(full), store.root):
-                    with contextlib.suppress(FileNotFoundError):  # another process was quicker
-                        finding = subject.finding(path, Problem("dropped", why), "note")
-                        findings.append(replace(finding, moved_to=store.set_aside(full, path)))
+            gone = old_files.clear(dropped, why)
+            protected |= dropped - gone  # one note is enough
             for path in sorted((old.selected & record.selected) - verified) if age == 0 else []:
                 if self._is_still_old(path, old, manifest):
-                    problem = Problem("mixed-commits", f"not selected, so still from commit {old.manifest.commit[:8]}")
-                    findings.append(subject.finding(path, problem, "note"))
-            if age >= _EARLIER_COMMITS_KEPT and self._manifest.whole:
+                    detail = f"not selected, so still from commit {old.manifest.commit[:8]}"
+                    old_files.note(path, "mixed-commits", detail)
+            if age >= _EARLIER_COMMITS_KEPT and self._manifest.whole and gone == dropped:
                 disk.remove(record_path(store.state, old.manifest.commit))
-            elif dropped:
-                write_record(store.state, _without(old, dropped))
-        return findings
+            elif gone:
+                write_record(store.state, _without(old, gone))
 
     def _is_still_old(self, path: str, old: Record, manifest: Manifest) -> bool:
         stat, digest = disk.stat_of(disk.under(self._store.folder, path)), old.manifest.entries[path].digest

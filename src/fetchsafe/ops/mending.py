@@ -9,6 +9,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Manifest, is_hash
 from fetchsafe.core.names import refuse_unwritable
 from fetchsafe.core.report import Finding
+from fetchsafe.core.selection import Selection
 from fetchsafe.ops.download import Access, Outcome, carry_out, require_space
 from fetchsafe.ops.jobs import Job, JobPlanner
 from fetchsafe.ops.ledger import Ledger
@@ -38,8 +39,7 @@ class Mender:
         session, store, plan, manifest = self.session, job.store, job.plan, job.manifest
         if not (store and plan and manifest):
             return
-        mirrors_may_help = session.settings.mirrors and job.obstacle is session.unavailable
-        if job.obstacle and (session.settings.offline or not mirrors_may_help):
+        if job.obstacle and not self._mirrors_may_help(job.obstacle):
             plan.tasks = [task for task in plan.tasks if not task.to_fetch]
             plan.space = sum(task.entry.size for task in plan.tasks)
         if not (plan.tasks or plan.present or job.listing_was_wrong):
@@ -82,6 +82,12 @@ class Mender:
             self.obstacles.append(obstacle)
         self.hint = self.hint or cause.hint
 
+    def _mirrors_may_help(self, obstacle: Fault) -> bool:
+        """Not with a repo that the Hub denies to us, which is left as it is."""
+        settings = self.session.settings
+        is_outage = obstacle is self.session.unavailable or not obstacle.final or obstacle.kind == "no-revision"
+        return bool(settings.mirrors) and is_outage and not settings.offline
+
     def _carry_out(self, job: Job, store: Store, manifest: Manifest, plan: Plan) -> Outcome:
         refuse_unwritable(job.damaged, folds_case=store.folds_case(), windows=disk.WINDOWS)
         if self.check_space:
@@ -95,7 +101,7 @@ class Mender:
         outcome = carry_out(self.session, store, manifest, plan, access)
         subject = job.subject
         if job.place.cache_dir and subject.selected and not (outcome.faults or job.obstacle):
-            Ledger(store, manifest).finish(sorted(filter(subject.covers, subject.selected)), sound=None)
+            Ledger(store, manifest).finish(sorted(filter(subject.covers, subject.selected)), Selection(), sound=None)
         store.finish([])
         return outcome
 

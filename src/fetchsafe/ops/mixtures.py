@@ -9,6 +9,7 @@ from fetchsafe.check.place import Place
 from fetchsafe.check.structure import is_needed_to_load
 from fetchsafe.check.subject import Subject
 from fetchsafe.core.names import series_of
+from fetchsafe.core.shadowing import SHADOWING, SHADOWING_DETAIL, hidden_by
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.roles import role_of, suffix_of
 from fetchsafe.stores import hf_files
@@ -44,6 +45,7 @@ def flag_old_weights(place: Place, subject: Subject, left_from: Callable[[str], 
     supplied = {posixpath.dirname(name) for name in weights if name in subject.files}
     # By format, since a GGUF from one repo often lies beside the tokenizer of another.
     lacking = {_place_and_format(name) for name in weights if posixpath.dirname(name) not in supplied}
+    is_here = subject.files.__contains__
     for name in list(filter(subject.is_extra, subject.files)):
         if role_of(name) != "weights" or not subject.covers(name) or not (commit := left_from(name)):
             continue
@@ -51,11 +53,20 @@ def flag_old_weights(place: Place, subject: Subject, left_from: Callable[[str], 
         if _place_and_format(name) in lacking:
             detail = f"{since}, and the weights of {manifest.commit[:8]} are not here; fetchsafe get fetches them"
             place.add(subject.finding(name, Problem(MIXED, detail), "unchecked"))
-        elif f"{name}.index.json" in manifest.entries:
-            problem = Problem(MIXED, f"{since}; loaders take it in place of the shards of {manifest.commit[:8]}")
+        elif f"{name}.index.json" in manifest.entries or any(map(subject.entry, hidden_by(name, is_here))):
+            problem = Problem(MIXED, f"{since}; loaders take it in place of the weights of {manifest.commit[:8]}")
             store = FolderStore(subject.folder, manifest.repo, manifest.commit)
             place.add(subject.finding(name, problem, "damage", 0), partial(store.set_aside, subject.path(name), name))
             del subject.files[name]  # no more is to be said of it
+
+
+def flag_shadowing_neighbours(place: Place) -> None:
+    """Weights of an earlier repo in the same folder, however faithful to that repo."""
+    main, *neighbours = place.subjects
+    here = {name for subject in place.subjects for name in subject.files}
+    for name in (name for subject in neighbours for name in subject.files if subject.covers(name)):
+        if any(hidden in main.files and main.entry(hidden) for hidden in hidden_by(name, here.__contains__)):
+            place.add(main.finding(name, Problem(SHADOWING, SHADOWING_DETAIL), "unchecked"))
 
 
 def _place_and_format(name: str) -> tuple[str, str]:

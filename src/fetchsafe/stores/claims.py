@@ -11,6 +11,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fetchsafe.core.units import KIB
@@ -21,6 +22,7 @@ STALE_AFTER = 15.0
 # By the file's own date, which another machine's clock may have set.
 LONG_SILENT = 120.0
 _UNWRITTEN_AFTER = 2.0
+_RUN = "run"
 
 
 def _short_hash(text: str) -> str:
@@ -113,6 +115,17 @@ class Claims:
         with contextlib.suppress(OSError):
             if (holder := self.holder(key)) and holder.owner in (self.owner, ""):
                 disk.remove(self._path(key))
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Shows a download to be running before its first file is claimed and after its last."""
+        self.take(_RUN)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                self.take(_RUN)  # from a holder that has died meanwhile
+            self.release(_RUN)
 
     def heartbeat(self) -> None:
         if time.monotonic() - self._last_heartbeat >= HEARTBEAT:

@@ -40,6 +40,7 @@ class Origin:
     selected: set[str] | None = None
     commits: dict[str, str] = field(default_factory=dict)
     """The commit that each file was fetched at, where that is noted file by file."""
+    noted_at: float = 0.0
 
     def by_commit(self, repo: RepoId, sizes: dict[str, int]) -> list[Manifest]:
         """The noted digests as parts of listings. The sizes on disk stand in for the true ones."""
@@ -84,10 +85,18 @@ def from_hf(folder: str) -> Origin | None:
                 notes[name.removesuffix(".metadata")] = note
     if not notes:
         return None
-    commit = max(notes.values(), key=lambda note: note.written).commit
+    newest = max(notes.values(), key=lambda note: note.written)
     digests = {name: Digest.of(n.etag, lfs=len(n.etag) == 64) for name, n in notes.items() if is_hash(n.etag)}
     commits = {name: note.commit for name, note in notes.items()}
-    return Origin("hf", None, commit, entries=hf_files.usable_tree(home, commit), digests=digests, commits=commits)
+    entries = hf_files.usable_tree(home, newest.commit)
+    return Origin("hf", None, newest.commit, entries=entries, digests=digests, commits=commits, noted_at=newest.written)
+
+
+def downloaded_names(folder: str, but_not_at: str | None = None) -> set[str]:
+    """The files that we, hf or hfd have fetched into this folder, but for those noted at one commit."""
+    by_hf, by_hfd = from_hf(folder), from_hfd(folder)
+    commits = dict.fromkeys(by_hfd.selected or (), by_hfd.commit or "") if by_hfd else {}
+    return {name for name, commit in (commits | (by_hf.commits if by_hf else {})).items() if commit != but_not_at}
 
 
 def from_hfd(folder: str) -> Origin | None:

@@ -1,0 +1,213 @@
+"""One folder that several tools, repos or commits have written to in turn."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import fetchsafe
+from fetchsafe.ops import fetch
+from fetchsafe.stores.claims import Claims
+from mock_hub import faults
+from tests.support.builders import INDEX, KIB, safetensors_bytes, shard_name, sharded_model
+from tests.support.folders import assert_holds, read_files, repo_folder, write_files
+from tests.support.origins import by_git, by_hf, by_hfd, faults_in, flip, notes_in
+
+NAME = "model.safetensors"
+SHARDED = sharded_model()
+
+
+def model(seed):
+    return {NAME: safetensors_bytes(256 * KIB, seed=seed), "config.json": b'{"seed": %d}' % seed}
+
+
+@pytest.fixture
+def repo(hub):
+    return hub.add_repo("org/model", model(1))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "model"
+
+
+def get(folder, name="org/model", **options):
+    return fetchsafe.get(name, local_dir=folder, **options)
+
+
+def set_aside(report):
+    return {finding.path: Path(finding.moved_to).read_bytes() for finding in report.findings if finding.moved_to}
+
+
+@pytest.mark.parametrize("tool", ["hf", "hfd", "another repo"])
+@pytest.mark.parametrize(
+    "new", [SHARDED, {"config.json": b"{}", "pytorch_model.bin": b"w" * 99}], ids=["shards", "bin"]
+)
+def test_get_sets_aside_downloaded_weights_that_would_load_in_place_of_its_own(hub, repo, folder, tool, new):
+    if tool == "hf":
+        by_hf(folder, hub, repo)
+    elif tool == "hfd":
+        by_hfd(folder, repo, model(1), hint=repo.head)
+    else:
+        get(folder, hub.add_repo("org/other", model(1) | {"config.json": b"[]"}).id)
+    repo.commit(new | {NAME: None})
+    assert set_aside(get(folder, allow_broken_upstream=True))[NAME] == model(1)[NAME]
+    assert_holds(folder, new, ignore=["."])
+    assert "missing" not in faults_in(fetchsafe.verify(folder)).values()
+
+
+def test_excluded_weights_stay_and_verify_tells_what_loads(hub, repo, folder):
+    get(folder)
+    hub.add_repo("org/sharded", SHARDED)
+    assert notes_in(get(folder, "org/sharded", exclude=[NAME])) == {"shadowing"}
+    assert faults_in(fetchsafe.verify(folder)) == {NAME: "shadowing"}
+
+
+def test_a_dropped_file_stays_if_it_is_excluded(repo, folder):
+    get(folder)
+    repo.commit({NAME: None, "new.safetensors": model(2)[NAME]})
+    assert set_aside(get(folder, exclude=[NAME])) == {}
+    assert set_aside(get(folder)) == {NAME: model(1)[NAME]}
+
+
+def test_the_only_weights_stay_until_their_successors_are_fetched(repo, folder):
+    get(folder)
+    repo.commit(SHARDED | {NAME: None})
+    assert notes_in(get(folder, include=["*.json"])) == {"mixed-commits"}
+    assert {NAME, INDEX} <= read_files(folder).keys()
+    assert not fetchsafe.verify(folder).ok
+    assert set_aside(get(folder)) == {NAME: model(1)[NAME]}
+    assert_holds(folder, SHARDED)
+
+
+@pytest.mark.parametrize("second_tool", ["hf", "fetchsafe"])
+@pytest.mark.parametrize("has_traces", [True, False])
+def test_a_file_from_another_repo_does_not_claim_the_model_beside_it(hub, repo, folder, cache, second_tool, has_traces):
+    by_hf(folder, hub, repo)
+    other = hub.add_repo("org/other", model(2) | {"vocab.txt": b"word"})
+    if second_tool == "hf":
+        by_hf(folder, hub, other, allow_patterns=["vocab.txt"])
+    else:
+        get(folder, other.id, include=["vocab.txt"])
+    if not has_traces:
+        shutil.rmtree(repo_folder(cache, repo))
+    assert fetchsafe.repair(folder).ok
+    assert_holds(folder, model(1) | {"vocab.txt": b"word"})
+    flip(folder / NAME)
+    assert faults_in(fetchsafe.verify(folder)) == {NAME: "mismatch"}
+    assert fetchsafe.repair(folder, **{} if has_traces else {"repo": repo.id}).ok
+    assert_holds(folder, model(1) | {"vocab.txt": b"word"})
+
+
+def test_one_repos_config_with_anothers_weights_is_a_mixture(hub, repo, folder):
+    by_hf(folder, hub, repo)
+    get(folder, hub.add_repo("org/other", model(2)).id, include=["config.json"])
+    assert faults_in(fetchsafe.verify(folder)) == {NAME: "mixed-commits"}
+
+
+def test_a_missing_shard_stays_missing_when_another_repo_joins(hub, folder):
+    by_hf(folder, hub, hub.add_repo("org/model", SHARDED))
+    (folder / shard_name(2)).unlink()
+    get(folder, hub.add_repo("org/other", {"notes.txt": b"notes"}).id)
+    assert faults_in(fetchsafe.verify(folder)) == {shard_name(2): "missing"}
+    assert fetchsafe.repair(folder).ok
+    assert_holds(folder, SHARDED | {"notes.txt": b"notes"})
+
+
+def test_repairing_one_repo_does_not_hide_what_another_lacks(hub, repo, folder):
+    get(folder)
+    get(folder, hub.add_repo("org/vae", {"vae.safetensors": model(2)[NAME]}).id)
+    flip(folder / NAME)
+    assert fetchsafe.repair(folder / NAME).ok
+    (folder / "vae.safetensors").unlink()
+    assert faults_in(fetchsafe.verify(folder)) == {"vae.safetensors": "missing"}
+
+
+def test_repair_finishes_a_download_over_another_repo(hub, repo, folder):
+    get(folder)
+    hub.add_repo("org/other", model(2))
+    hub.inject(faults.status(404, error_code="EntryNotFound"), file=NAME)
+    with pytest.raises(fetchsafe.NotFoundError):
+        get(folder, "org/other")
+    hub.heal()
+    assert fetchsafe.repair(folder).ok
+    assert_holds(folder, model(2))
+
+
+def test_a_download_into_a_subfolder_owns_its_files_and_no_others(hub, folder):
+    hub.add_repo("org/model", {f"vae/{name}": data for name, data in model(1).items()} | {"vae/notes.txt": b"notes"})
+    get(folder)
+    get(folder / "vae", hub.add_repo("org/vae", model(2)).id)
+    assert fetchsafe.verify(folder).ok
+    flip(folder / "vae/notes.txt", 0)
+    assert faults_in(fetchsafe.verify(folder)) == {"vae/notes.txt": "mismatch"}
+
+
+def test_naming_the_branch_keeps_the_recorded_selection(repo, folder):
+    get(folder)
+    (folder / NAME).unlink()
+    assert faults_in(fetchsafe.verify(folder, repo="org/model", revision="main")) == {NAME: "missing"}
+
+
+def test_repair_keeps_an_update_made_with_hf(hub, folder):
+    repo, new = hub.add_repo("org/model", SHARDED), {shard_name(2): sharded_model(seed=7)[shard_name(2)]}
+    get(folder)
+    repo.commit(new)
+    flip(by_hf(folder, hub, repo) / shard_name(2))
+    assert fetchsafe.repair(folder).ok
+    assert_holds(folder, SHARDED | new)
+
+
+def test_hf_may_take_a_folder_back_to_a_recorded_commit(hub, repo, folder):
+    first = get(folder).commit
+    repo.commit(model(2))
+    get(folder)
+    report = fetchsafe.verify(by_hf(folder, hub, repo, revision=first))
+    assert (report.status, report.targets[0].commits) == ("verified", (first,))
+
+
+def test_repair_follows_git_to_its_new_head(hub, repo, folder):
+    by_git(folder, f"{hub.url}/org/model", model(1) | {NAME: repo.blob(NAME).pointer}, repo.head)
+    assert fetchsafe.repair(folder).ok
+    repo.commit({NAME: model(2)[NAME]})
+    write_files(folder, {NAME: repo.blob(NAME).pointer, ".git/refs/heads/main": repo.head})
+    assert fetchsafe.repair(folder).ok
+    assert (folder / NAME).read_bytes() == model(2)[NAME]
+
+
+@pytest.mark.parametrize("into_cache", [False, True])
+def test_weights_that_hf_only_began_are_missing(hub, folder, cache, into_cache):
+    repo = hub.add_repo("org/model", SHARDED)
+    by_hf(None if into_cache else folder, hub, repo, allow_patterns=["config.json"])
+    target = repo.id if into_cache else folder
+    partials = repo_folder(cache, repo) / "blobs" if into_cache else folder / ".cache/huggingface/download"
+    assert fetchsafe.verify(target).ok
+    write_files(partials, {f"{repo.blob(shard_name(1)).sha256}.incomplete": SHARDED[shard_name(1)][:9000]})
+    assert faults_in(fetchsafe.verify(target)) == dict.fromkeys(SHARDED.keys() - {"config.json"}, "missing")
+    report = fetchsafe.repair(target)
+    assert (report.status, report.bytes_kept) == ("verified", 9000)
+
+
+def test_a_partial_beside_weights_in_another_format_is_only_a_note(hub, repo, folder):
+    repo.commit({"pytorch_model.bin": b"w" * 99})
+    by_hf(folder, hub, repo, ignore_patterns=["*.bin"])
+    write_files(folder, {f".cache/huggingface/download/x.{repo.blob('pytorch_model.bin').sha256}.incomplete": b"w"})
+    report = fetchsafe.verify(folder)
+    assert (report.status, notes_in(report)) == ("verified", {"abandoned-partial"})
+
+
+def test_a_narrower_get_leaves_the_selection_of_a_running_one(hub, repo, folder):
+    hub.inject(faults.status(404, error_code="EntryNotFound"), file=NAME)
+    with pytest.raises(fetchsafe.NotFoundError):
+        get(folder)
+    with Claims(str(folder / ".fetchsafe/partial")).at_work():
+        get(folder, include=["config.json"])
+        assert faults_in(fetchsafe.verify(folder)) == {".": "in-progress"}
+    assert faults_in(fetchsafe.verify(folder)) == {NAME: "missing"}
+
+
+def test_a_download_counts_as_running_before_its_first_file(repo, monkeypatch):
+    seen, carry_out = [], fetch.carry_out
+    monkeypatch.setattr(fetch, "carry_out", lambda *a: seen.append(fetchsafe.audit()) or carry_out(*a))
+    fetchsafe.get("org/model")
+    assert (seen[0].exit_code, notes_in(seen[0])) == (0, {"in-progress"})
