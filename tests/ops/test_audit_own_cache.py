@@ -100,11 +100,11 @@ def test_many_repairs_list_the_cache_a_few_times_and_fetch_shared_bytes_once(hub
     assert hub.log.bytes_served() == len(FILES[TWO])
 
 
-def test_hf_home_stands_for_its_cache_unless_it_holds_a_model_too(hub, cache):
+def test_hf_home_stands_for_its_cache_unless_it_holds_a_download_too(hub, cache):
     hub.add_repo("org/other", {"config.json": b"{}"})
     fetchsafe.get("org/other")
     write_files(cache.parent, {"xet/logs/run.log": b"started"})
     assert fetchsafe.verify(cache.parent).status == "verified"
     assert f"there is a cache at {cache}" in fetchsafe.audit(cache_dir=cache.parent).findings[0].detail
-    write_files(cache.parent, {"model.safetensors": b"cut"})
+    write_files(fetchsafe.get("org/other", local_dir=cache.parent / "datasets/d").path, {"config.json": b"{"})
     assert fetchsafe.verify(cache.parent).status == "damaged"

@@ -91,18 +91,57 @@ def test_a_file_from_another_repo_does_not_claim_the_model_beside_it(hub, repo, 
         get(folder, other.id, include=["vocab.txt"])
     if not has_traces:
         shutil.rmtree(repo_folder(cache, repo))
-    assert fetchsafe.repair(folder).ok
+    # With no trace of the first repo, its files look like the second's from before a rewrite of its history.
+    assert fetchsafe.repair(folder).exit_code == (0 if has_traces else 3)
     assert_holds(folder, model(1) | {"vocab.txt": b"word"})
     flip(folder / NAME)
-    assert faults_in(fetchsafe.verify(folder)) == {NAME: "mismatch"}
+    assert faults_in(fetchsafe.verify(folder))[NAME] == "mismatch"
     assert fetchsafe.repair(folder, **{} if has_traces else {"repo": repo.id}).ok
     assert_holds(folder, model(1) | {"vocab.txt": b"word"})
 
 
-def test_one_repos_config_with_anothers_weights_is_a_mixture(hub, repo, folder):
+@pytest.mark.parametrize(("taken", "left"), [("config.json", NAME), (NAME, "config.json")])
+def test_one_repos_config_with_anothers_weights_is_a_mixture(hub, repo, folder, taken, left):
     by_hf(folder, hub, repo)
-    get(folder, hub.add_repo("org/other", model(2)).id, include=["config.json"])
-    assert faults_in(fetchsafe.verify(folder)) == {NAME: "mixed-commits"}
+    get(folder, hub.add_repo("org/other", model(2)).id, include=[taken])
+    assert faults_in(fetchsafe.verify(folder)) == {left: "mixed-commits"}
+
+
+def test_a_renamed_repo_is_not_taken_for_two(hub, folder):
+    repo = hub.add_repo("org/old", {"train.txt": b"1", "test.txt": b"1"})
+    by_hf(folder, hub, repo)
+    hub.rename_repo(repo, "org/model")
+    repo.commit({"train.txt": b"2", "test.txt": b"2"})
+    get(folder, include=["train.txt"])
+    assert faults_in(fetchsafe.verify(folder)) == {"test.txt": "mixed-commits"}
+
+
+def test_notes_of_many_commits_cost_few_listings(hub, folder):
+    hub.add_repo("org/model", {"new.txt": b"new"})
+    get(folder)
+    for number in range(30):
+        note = f"{number:040d}\n{'a' * 40}\n1.0\n"
+        write_files(folder, {f"{number}.txt": b"old", f".cache/huggingface/download/{number}.txt.metadata": note})
+    before = len(hub.log.requests("revision"))
+    fetchsafe.verify(folder)
+    assert len(hub.log.requests("revision")) - before < 12
+
+
+def test_a_new_config_with_old_weights_in_the_other_format_is_unproven(hub, folder):
+    repo = hub.add_repo("org/model", {"config.json": b"{}", "pytorch_model.bin": b"w" * 99})
+    get(folder)
+    repo.commit(model(1) | {"pytorch_model.bin": None})
+    by_hf(folder, hub, repo, ignore_patterns=[NAME])
+    assert faults_in(fetchsafe.verify(folder)) == {"pytorch_model.bin": "mixed-commits"}
+
+
+def test_a_lock_on_one_format_does_not_call_the_other_old(repo, folder, tmp_path, cli):
+    repo.commit({"pytorch_model.bin": b"w" * 99})
+    get(folder)
+    repo.commit({"README.md": b"words"})
+    get(folder)
+    assert cli("lock", "org/model", "--exclude", NAME).code == 0
+    assert fetchsafe.verify(folder, lock=tmp_path / "fetchsafe.lock").ok
 
 
 def test_a_missing_shard_stays_missing_when_another_repo_joins(hub, folder):
@@ -143,6 +182,16 @@ def test_a_download_into_a_subfolder_owns_its_files_and_no_others(hub, folder):
     assert faults_in(fetchsafe.verify(folder)) == {"vae/notes.txt": "mismatch"}
 
 
+@pytest.mark.parametrize("tool", ["hf", "fetchsafe"])
+def test_weights_deleted_from_such_a_subfolder_are_missed(hub, folder, tool):
+    hub.add_repo("org/model", {f"vae/{name}": data for name, data in model(1).items()} | {"model_index.json": b"{}"})
+    get(folder)
+    vae = hub.add_repo("org/vae", model(2))
+    by_hf(folder / "vae", hub, vae) if tool == "hf" else get(folder / "vae", vae.id)
+    (folder / "vae" / NAME).unlink()
+    assert list(faults_in(fetchsafe.verify(folder)).values()) == ["missing"]
+
+
 def test_naming_the_branch_keeps_the_recorded_selection(repo, folder):
     get(folder)
     (folder / NAME).unlink()
@@ -175,6 +224,17 @@ def test_repair_follows_git_to_its_new_head(hub, repo, folder):
     assert (folder / NAME).read_bytes() == model(2)[NAME]
 
 
+@pytest.mark.parametrize("was_copied", [False, True])
+def test_a_head_that_git_has_not_moved_does_not_undo_an_update(hub, repo, folder, was_copied):
+    by_git(folder, f"{hub.url}/org/model", model(1), repo.head)
+    repo.commit(model(2))
+    assert fetchsafe.repair(folder, revision="main").ok
+    if was_copied:
+        (folder / ".git/HEAD").touch()
+    write_files(folder, {"mine.safetensors": model(3)[NAME]})
+    assert fetchsafe.verify(folder).ok
+
+
 @pytest.mark.parametrize("into_cache", [False, True])
 def test_weights_that_hf_only_began_are_missing(hub, folder, cache, into_cache):
     repo = hub.add_repo("org/model", SHARDED)
@@ -188,12 +248,21 @@ def test_weights_that_hf_only_began_are_missing(hub, folder, cache, into_cache):
     assert (report.status, report.bytes_kept) == ("verified", 9000)
 
 
-def test_a_partial_beside_weights_in_another_format_is_only_a_note(hub, repo, folder):
-    repo.commit({"pytorch_model.bin": b"w" * 99})
-    by_hf(folder, hub, repo, ignore_patterns=["*.bin"])
-    write_files(folder, {f".cache/huggingface/download/x.{repo.blob('pytorch_model.bin').sha256}.incomplete": b"w"})
+@pytest.mark.parametrize("begun", ["pytorch_model.bin", "original/consolidated.pth"])
+def test_a_partial_beside_other_weights_is_only_a_note(hub, repo, folder, begun):
+    repo.commit({begun: b"w" * 99})
+    by_hf(folder, hub, repo, ignore_patterns=[begun])
+    write_files(folder, {f".cache/huggingface/download/x.{repo.blob(begun).sha256}.incomplete": b"w"})
     report = fetchsafe.verify(folder)
     assert (report.status, notes_in(report)) == ("verified", {"abandoned-partial"})
+
+
+def test_each_component_of_a_pipeline_needs_weights_of_its_own(hub, folder):
+    parts = {f"{part}/{name}": data for seed, part in enumerate(["unet", "vae"]) for name, data in model(seed).items()}
+    repo = hub.add_repo("org/model", parts | {"model_index.json": b"{}"})
+    by_hf(folder, hub, repo, ignore_patterns=[f"unet/{NAME}"])
+    write_files(folder, {f".cache/huggingface/download/unet/x.{repo.blob(f'unet/{NAME}').sha256}.incomplete": b"w"})
+    assert faults_in(fetchsafe.verify(folder)) == {f"unet/{NAME}": "missing"}
 
 
 def test_a_narrower_get_leaves_the_selection_of_a_running_one(hub, repo, folder):

@@ -194,10 +194,10 @@ def test_a_lying_mirror_does_not_cost_the_endpoint_a_try(rig, mirror):
 
 
 @pytest.mark.parametrize("fault", [faults.status(503), faults.commit_gone()], ids=["failing", "lacking-the-commit"])
-def test_repair_turns_to_a_mirror_when_the_endpoint_cannot_list(rig, mirror, fault):
+def test_repair_turns_to_a_mirror_when_the_endpoint_cannot_list(rig, mirror, monkeypatch, fault):
     rig.succeeds()
     (rig.folder / BIG).unlink()
     rig.hub.inject(fault)
-    rig.tune({"jobs.PATIENCE": 0.05})
+    monkeypatch.setattr("fetchsafe.ops.jobs.PATIENCE", 0.05)
     assert repair(rig.folder, mirrors=[mirror.url]).ok
     assert_holds(rig.folder, rig.files)

@@ -12,15 +12,20 @@ _UNFINISHED = Problem("missing", "the download of these weights was begun, and n
 
 
 def expect_begun_weights(subject: Subject, leftovers: list[Leftover]) -> None:
-    """Only where there are no weights at all: a partial beside another format's was given up on purpose."""
+    """Only where nothing else could load: a partial beside other weights was given up on purpose."""
     if not (leftovers and subject.manifest) or subject.selected is not None or subject.is_downloading:
         return
     digests = {leftover.key for leftover in leftovers}
     supplied = {posixpath.dirname(name) for name in subject.files if role_of(name) == "weights"}
+
+    def is_needed(folder: str) -> bool:
+        is_component = "model_index.json" in subject.files and f"{folder}/config.json" in subject.files
+        return folder not in supplied if is_component else not supplied
+
     begun = {
         name
         for name, entry in subject.manifest.entries.items()
-        if entry.digest.hex in digests and role_of(name) == "weights" and posixpath.dirname(name) not in supplied
+        if entry.digest.hex in digests and role_of(name) == "weights" and is_needed(posixpath.dirname(name))
     }
     for found in find_weight_sets(subject.manifest.sizes()) if begun else ():
         if not begun.isdisjoint(found.files):

@@ -1,6 +1,7 @@
 """Reading one repo's folder in the cache: its snapshots as subjects, and the faults of its layout."""
 
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -13,13 +14,15 @@ from fetchsafe.core.names import STATE_FOLDER, is_litter, is_safe
 from fetchsafe.core.report import Severity
 from fetchsafe.core.text import decode_text, shell_word
 from fetchsafe.core.units import human_size
+from fetchsafe.formats.roles import role_of
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.cache import is_cached_repo, read_ref, repo_folder, write_ref
-from fetchsafe.stores.leftovers import adopted_files, is_downloading, leftovers_in
+from fetchsafe.stores.leftovers import Leftover, adopted_files, is_downloading, leftovers_in
 from fetchsafe.stores.records import NewerRecordError, Record, read_record, record_path, recorded_commits, usable_record
 from fetchsafe.stores.stamps import Stamps
 
 CORRUPT_LISTING = "corrupt-listing"
+_DOWNLOAD_NOTES = re.compile(r"(?:^|/)(?:\.fetchsafe|\.cache/huggingface|\.hfd|\.git|snapshots)/")
 _IN_HF_HOME = ("accelerate", "assets", "datasets", "hub", "modules", "stored_tokens", "token", "xet")
 
 
@@ -101,6 +104,11 @@ class CachedRepo:
         blobs = disk.under(self.root, "blobs")
         names = [name for name in disk.names_in(blobs) if name not in used and not name.endswith(".incomplete")]
         return {name: stat.size for name in names if (stat := disk.stat_of(disk.under(blobs, name)))}
+
+    def unfinished_blobs(self) -> list[Leftover]:
+        """A partial may outlive the download that another run has finished."""
+        leftovers = leftovers_in(self.root, self.place.cache_dir)
+        return [each for each in leftovers if not os.path.exists(disk.under(self.root, f"blobs/{each.key}"))]
 
     def check_lost_links(self, subject: Subject) -> None:
         """A copy that skips symlinks leaves an empty snapshot beside its blobs."""
@@ -225,11 +233,22 @@ def cache_at(path: str) -> str | None:
     """The cache that this folder is, or that it holds as `HF_HOME` does."""
     if not os.path.isdir(path):
         return None
-    is_hf_home = all(name in _IN_HF_HOME or name.startswith(".") for name in disk.names_in(path))
-    for folder in (path, os.path.join(path, "hub")) if is_hf_home else (path,):
-        if any(is_cached_repo(repo_folder(folder, repo)) for repo in cached_repos(folder)):
-            return folder
-    return None
+    if _is_cache(path):
+        return path
+    hub = os.path.join(path, "hub")
+    return hub if os.path.isdir(hub) and _is_cache(hub) and _holds_no_download(path) else None
+
+
+def _is_cache(folder: str) -> bool:
+    return any(is_cached_repo(repo_folder(folder, repo)) for repo in cached_repos(folder))
+
+
+def _holds_no_download(hf_home: str) -> bool:
+    """Beside `hub/`, where it would go unchecked."""
+    if not all(name in _IN_HF_HOME or name.startswith(".") for name in disk.names_in(hf_home)):
+        return False
+    names = (name for name, _ in disk.walk(disk.long_path(hf_home), skip=lambda name: name == "hub"))
+    return not any(role_of(name) == "weights" or _DOWNLOAD_NOTES.search(name) for name in names)
 
 
 def cached_repos(cache_dir: str) -> list[RepoId]:

@@ -16,7 +16,6 @@ from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.ops.session import BRIEF_PATIENCE, Session
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.cache import repo_folder
-from fetchsafe.stores.leftovers import leftovers_in
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
             _flag_links(cached, subject, has_orphans)
             cached.check_markers(subject)
             if scope.always_list and not scope.only:
-                expect_begun_weights(subject, leftovers_in(cached.root, cache_dir))
+                expect_begun_weights(subject, cached.unfinished_blobs())
             if has_orphans and not scope.only:
                 cached.check_lost_links(subject)
         if not (quick or scope.locked):

@@ -1,13 +1,14 @@
 """The commits that a folder may have come from, the likeliest first."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from fetchsafe.check.subject import Subject
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.faults import PATIENCE, Fault
-from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.core.model import Entry, Manifest, RepoId
 from fetchsafe.ops.session import BRIEF_PATIENCE, Session
 from fetchsafe.stores import origins
 from fetchsafe.stores.origins import Origin
@@ -81,28 +82,35 @@ class Candidates:
     def traced(self, commit: str) -> tuple[RepoId, str | None] | None:
         return next(origins.traces_of_commit(self.session.settings.cache_dir, commit), None)
 
-    def is_of_another_repo(self, commit: str, repo: RepoId) -> bool:
-        """False where that cannot be told."""
-        if traced := [other for other, _ in origins.traces_of_commit(self.session.settings.cache_dir, commit)]:
-            return not any(map(repo.is_same, traced))
+    def kinship(self, commit: str, repo: RepoId) -> Literal["same", "other", "disowned", "unknown"]:
+        """Whose commit this is. `disowned`: the Hub does not find it in `repo`, and nothing shows another owner."""
+        traced = [other for other, _ in origins.traces_of_commit(self.session.settings.cache_dir, commit)]
+        if any(map(repo.is_same, traced)):
+            return "same"
         try:
+            # Even with a trace under another name, since the repo may have been renamed.
             if not self.quick:
                 self.session.manifest_from_hub(repo, commit, BRIEF_PATIENCE)
+                return "same"
         except Fault as fault:
-            return fault.kind == "no-revision"
-        return False
+            if fault.kind == "no-revision" and not traced:
+                return "disowned"
+        return "other" if traced else "unknown"
 
-    def supersedes(self, subject: Subject, latest: Record) -> bool:
+    def supersedes(self, subject: Subject, latest: Record, is_on_disk: Callable[[Entry], bool]) -> bool:
         """Whether git or hf has moved the whole folder to this subject's commit, after our record was written."""
         recorded, commit = latest.manifest, subject.commit
         if not (commit and commit != recorded.commit and subject.repo and recorded.repo.is_same(subject.repo)):
             return False
+        listed = [entry for name in subject.files if (entry := subject.entry(name))]
         if self.by_git and self.by_git.commit == commit:
-            return latest.endpoint is None  # as a repair leaves it, which only copied an earlier HEAD
+            # A checkout rewrites every file that differs. The date alone would not survive a copy.
+            changed = (old for new in listed if (old := recorded.entries.get(new.path)) and old.digest != new.digest)
+            return self.by_git.noted_at > latest.updated and not any(map(is_on_disk, changed))
         if not (self.by_hf and self.by_hf.commit == commit and self._hf_came_after(latest)):
             return False
-        is_whole = all(self.by_hf.commits.get(name) == commit for name in filter(subject.entry, subject.files))
-        return is_whole and not self.is_of_another_repo(commit, recorded.repo)
+        is_whole = all(self.by_hf.commits.get(entry.path) == commit for entry in listed)
+        return is_whole and self.kinship(commit, recorded.repo) in ("same", "unknown")
 
     def _is_ours(self, by_hf: Origin, latest: Record, recorded: dict[str, RepoId]) -> bool:
         """hf may have taken the folder back to a commit that we have a record of."""

@@ -83,9 +83,14 @@ class FolderReader:
     @cached_property
     def _in_nested_downloads(self) -> set[str]:
         """Such as a pipeline's VAE, replaced by a download of another repo into its subfolder."""
-        top = disk.plain_path(self._blank.folder)
-        prefixes = {folder: os.path.relpath(folder, top).replace(os.sep, "/") for folder in self.nested}
-        return {f"{prefix}/{name}" for folder, prefix in prefixes.items() for name in origins.downloaded_names(folder)}
+        top, names = disk.plain_path(self._blank.folder), set()
+        for folder in self.nested:
+            prefix = os.path.relpath(folder, top).replace(os.sep, "/")
+            fetched = {f"{prefix}/{name}" for name in origins.downloaded_names(folder)}
+            # Only with a record of ours would the subfolder miss an absent file itself.
+            has_record = bool(recorded_commits(self._blank.path(f"{prefix}/{STATE_FOLDER}")))
+            names |= {name for name in fetched if has_record or os.path.lexists(self._blank.path(name))}
+        return names
 
     def _subjects(self) -> list[Subject]:
         records = self._records()
@@ -100,9 +105,13 @@ class FolderReader:
         for record in latest[1:]:
             subjects.append(self._subject(origins.from_record(record), record.manifest))
             _hand_over(main, subjects[-1], subjects[-1].selected or set())
-        for origin in [] if self._claim.repo else list(neighbours_by_hf(self._candidates, main, set(recorded))):
+        for origin, doubtful in (
+            [] if self._claim.repo else list(neighbours_by_hf(self._candidates, main, set(recorded)))
+        ):
             subjects.append(self._subject(origin, self._candidates.saved_listing(origin)))
             _hand_over(main, subjects[-1], set(origin.commits))
+            why = f"it is from a commit that {main.repo} does not have; another repo's, or of a rewritten history"
+            subjects[-1].doubts |= dict.fromkeys(doubtful, why)
         for subject in subjects:
             _add_earlier_commits(subject, records)
         return subjects
@@ -134,7 +143,7 @@ class FolderReader:
                 fault = caught
             unlisted = unlisted or self._subject(origin, None, fault)
         if tried:
-            newer = [subject for subject in tried if latest and self._candidates.supersedes(subject, latest)]
+            newer = [s for s in tried if latest and self._candidates.supersedes(s, latest, partial(self._matches, s))]
             return self._with_rivals(max(newer or tried, key=self._closeness), tried)
         return unlisted or self._subject(Origin("nobody", None), None)
 

@@ -167,10 +167,15 @@ def from_git(folder: str, endpoint: str) -> Origin | None:
     if repo is None:
         return None
     head, branch = _text(git, "HEAD").strip(), None
+    pointers = ["HEAD"]
     if head.startswith("ref:") and is_safe(ref := head.removeprefix("ref:").strip()):
         packed = re.search(rf"^([0-9a-f]+) {re.escape(ref)}$", _text(git, "packed-refs"), re.MULTILINE)
         head, branch = _text(git, ref).strip() or (packed[1] if packed else ""), ref.removeprefix("refs/heads/")
-    return Origin("git", repo, head if is_hash(head) else None, branch and _revision(branch))
+        pointers.append(ref if _text(git, ref) else "packed-refs")
+    origin = Origin("git", repo, head if is_hash(head) else None, branch and _revision(branch))
+    with contextlib.suppress(OSError):
+        origin.noted_at = max(os.path.getmtime(disk.under(git, name)) for name in pointers)
+    return origin
 
 
 def traces_of_commit(cache_dir: str, commit: str) -> Iterator[tuple[RepoId, str | None]]:
