@@ -2,7 +2,7 @@
 
 import pytest
 
-from fetchsafe import IntegrityError, NetworkError, repair
+from fetchsafe import IntegrityError, NetworkError, NotFoundError, repair
 from mock_hub import TOKEN, faults
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds, write_files
@@ -125,10 +125,19 @@ def test_when_all_sources_lie_all_are_named(rig, mirror):
 )
 def test_the_endpoints_file_service_may_be_down(rig, mirror, fault):
     rig.tune({"SILENCE": 0.3})
+    rig.publish({BIG: rig.files[BIG]})  # a small file does not come from the CDN, and would clear the endpoint's name
     rig.hub.inject(fault, route="content")
     rig.succeeds(mirrors=[mirror.url])
     assert rig.hub.log.bytes_served(BIG) == 0
     assert rig.hub.url in rig.said("warning")
+
+
+def test_a_mirror_that_lacks_one_file_is_named_although_it_delivers_the_rest(rig, mirror):
+    rig.hub.inject(faults.status(404, error_code="EntryNotFound"), route="resolve")
+    mirror.inject(faults.status(404, error_code="EntryNotFound"), file=BIG)
+    mirror.inject(faults.latency(0.2), route="content")
+    rig.fails(NotFoundError, BIG, mirrors=[mirror.url])
+    assert mirror.url in rig.said("warning")
 
 
 def test_a_mirror_without_ranges_does_no_harm(rig, mirror, any_shape):

@@ -35,6 +35,8 @@ class Source:
     benchings: int = 0
     strikes: int = 0
     files_lost: int = 0
+    """In a row."""
+    has_lost_any: bool = False
     silent_for: float = 0.0
     """Seconds spent waiting for it in vain since its last byte."""
     latency: float = 0.0

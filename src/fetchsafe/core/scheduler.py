@@ -337,6 +337,7 @@ class Scheduler:
         if (fault.final or (route.backoff.exhausted(patience) and not stream_is_next)) and not route.dead:
             route.dead = fault
             source.files_lost += 1
+            source.has_lost_any = True
             if source.files_lost >= _FILES_LOST:
                 source.dead = fault
 

@@ -226,5 +226,5 @@ class Engine:
                 self._monitor.say_once("warning", f"{name} sent wrong bytes for {self.liars[index]}, and is dropped")
             elif state.benchings:
                 self._monitor.say_once("warning", f"{name} is set aside: {state.complaint}")
-            elif at_end and state.strikes:
+            elif at_end and (state.strikes or state.has_lost_any):
                 self._monitor.say_once("warning", f"{name} did not deliver: {state.complaint}")
