@@ -231,6 +231,7 @@ def test_a_cut_that_cannot_be_passed_keeps_the_progress(rig, either_hub, name):
 
 
 def test_progress_resets_the_budget(rig):
+    rig.publish({BIG: rig.files[BIG]})  # of two files that take turns, one would get every refusal
     rig.tune({"scheduler.PATIENCE": 0.0, "LONGEST_PATIENCE": 0.0})
     rig.hub.inject(faults.cut(after=100 * KIB))
     refusals = rig.hub.inject(faults.status(503), route="content", every=2)
