@@ -116,6 +116,7 @@ def test_a_passing_fault_costs_nothing_that_is_held(rig, either_hub, fault):
 
 
 def test_range_faults_that_are_far_apart_do_not_add_up_to_starting_over(rig):
+    rig.publish({BIG: rig.files[BIG]})
     rig.keep_connections()
     rig.tune({"LARGEST_LEASE": 256 * KIB})
     rule = rig.hub.inject(faults.refuse_range(), every=2)
