@@ -38,6 +38,7 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
                 cached.use_listing(subject, scope.locked)
                 subject.selected = set(scope.locked.entries)
         has_orphans = not scope.commit and bool(cached.unused_blobs())
+        unfinished = cached.unfinished_blobs() if scope.always_list and not scope.only else []
         for subject in cached.place.subjects:
             if not (quick or scope.locked) and _is_in_doubt(session, cached, subject, has_orphans or scope.always_list):
                 _consult_hub(session, cached, subject)
@@ -45,8 +46,7 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
                 _test_listing(session, cached, subject, quick=quick)
             _flag_links(cached, subject, has_orphans)
             cached.check_markers(subject)
-            if scope.always_list and not scope.only:
-                expect_begun_weights(subject, cached.unfinished_blobs())
+            expect_begun_weights(subject, unfinished)
             if has_orphans and not scope.only:
                 cached.check_lost_links(subject)
         if not (quick or scope.locked):

@@ -28,6 +28,8 @@ class Neighbour(NamedTuple):
 
 def neighbours_by_hf(candidates: Candidates, main: Subject, recorded: set[str]) -> Iterator[Neighbour]:
     """`recorded` are the commits of our own records."""
+    if main.files.keys() <= (main.selected or set()):
+        return  # spares reading a note for each file
     by_hf = candidates.by_hf
     if not (by_hf and main.repo and main.manifest):
         return
