@@ -56,6 +56,12 @@ def cache(home):
 
 
 @pytest.fixture
+def folder(tmp_path):
+    """Where a download goes. It does not exist yet."""
+    return tmp_path / "model"
+
+
+@pytest.fixture
 def make_hub():
     """Starts another hub; takes the options of MockHub."""
     with ExitStack() as running:

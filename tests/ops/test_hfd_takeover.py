@@ -12,11 +12,6 @@ from tests.support.folders import assert_holds, write_files
 WEIGHTS = "unet/model.safetensors"
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "model"
-
-
 def take_over(hub, cli, folder, files):
     hub.log.clear()
     result = cli("hfd", "org/model")

@@ -22,11 +22,6 @@ def repo(hub):
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "model"
-
-
-@pytest.fixture
 def lock(tmp_path):
     return tmp_path / "fetchsafe.lock"
 

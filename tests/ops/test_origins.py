@@ -28,11 +28,6 @@ def repo(hub):
     return hub.add_repo("org/model", FILES)
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "model"
-
-
 @pytest.mark.parametrize("tool", MAKERS)
 def test_each_origin_is_found_checked_and_repaired(hub, repo, folder, tool):
     MAKERS[tool](folder, hub, repo)

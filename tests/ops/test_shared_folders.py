@@ -26,11 +26,6 @@ def repo(hub):
     return hub.add_repo("org/model", model(1))
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "model"
-
-
 def get(folder, name="org/model", **options):
     return fetchsafe.get(name, local_dir=folder, **options)
 

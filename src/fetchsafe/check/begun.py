@@ -3,7 +3,7 @@
 import posixpath
 
 from fetchsafe.check.subject import Subject
-from fetchsafe.core.weight_sets import find_weight_sets
+from fetchsafe.core.weight_sets import sets_with
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.roles import role_of
 from fetchsafe.stores.leftovers import Leftover
@@ -27,8 +27,7 @@ def expect_begun_weights(subject: Subject, leftovers: list[Leftover]) -> None:
         for name, entry in subject.manifest.entries.items()
         if entry.digest.hex in digests and role_of(name) == "weights" and is_needed(posixpath.dirname(name))
     }
-    for found in find_weight_sets(subject.manifest.sizes()) if begun else ():
-        if not begun.isdisjoint(found.files):
-            begun |= found.files.keys() - subject.files.keys()
+    if begun:
+        begun |= sets_with(begun, subject.manifest.sizes()) - subject.files.keys()
     for name in begun:
         subject.flawed.setdefault(name, _UNFINISHED)

@@ -63,7 +63,7 @@ class CachedRepo:
                 subject.flawed[name] = unreadable(error)
         self.place.subjects.append(subject)
         self.use_listing(subject, self._saved_listing(subject, commit))
-        if not (self._is_downloading or (subject.selected or set()) <= subject.files.keys()):
+        if subject.lacks_selected() and not self._is_downloading:
             # One may have begun since the files were listed.
             subject.is_downloading = self._is_downloading = is_downloading(self.root, self.place.cache_dir)
         return subject
@@ -163,7 +163,7 @@ class CachedRepo:
 
     def _refs_owed(self, locked: dict[str, str]) -> dict[str, str]:
         """A ref is a download's last step, so it is due only once all of the selection is here."""
-        whole = {each.commit for each in self.place.subjects if each.selected and each.selected <= each.files.keys()}
+        whole = {each.commit for each in self.place.subjects if each.selected and not each.lacks_selected()}
         records = sorted(self._records.items(), key=lambda item: item[1].updated)
         wanted = [*((name, commit) for commit, record in records for name in record.revisions), *locked.items()]
         return {

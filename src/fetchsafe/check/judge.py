@@ -12,7 +12,7 @@ from fetchsafe.check.subject import Subject
 from fetchsafe.core.model import Digest, Entry, is_hash
 from fetchsafe.core.names import series_of
 from fetchsafe.core.report import Finding, Severity
-from fetchsafe.core.shadowing import SHADOWING, SHADOWING_DETAIL, hidden_by
+from fetchsafe.core.shadowing import SHADOWING, SHADOWING_DETAIL
 from fetchsafe.core.units import MIB, counted
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.formats.roles import role_of
@@ -134,7 +134,7 @@ class Judge:
     def _extra(self, name: str, flaw: Problem | None) -> Finding:
         """A sound conversion to another format is left in peace: some servers write one into every snapshot."""
         subject, state = self._subject, f"; {flaw.kind}: {flaw.detail}" if flaw else ""
-        hidden = [other for other in hidden_by(name, subject.files.__contains__) if subject.entry(other)]
+        hidden = subject.hidden_by(name)
         if hidden and (flaw or f"{name}.index.json" in hidden):
             severity: Severity = "note" if self._quick and not flaw else "unchecked"
             return subject.finding(name, Problem(SHADOWING, SHADOWING_DETAIL + state), severity)

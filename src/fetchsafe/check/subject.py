@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from fetchsafe.core import shadowing
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.core.report import Finding, Severity
@@ -64,6 +65,13 @@ class Subject:
     def is_foreign(self, name: str) -> bool:
         """Whether a whole listing lacks this file and no note has its digest, so that no repair can fetch it."""
         return bool(self.manifest and self.manifest.whole) and not self.entry(name) and name not in self.digests
+
+    def lacks_selected(self) -> bool:
+        return not (self.selected or set()) <= self.files.keys()
+
+    def hidden_by(self, name: str) -> list[str]:
+        """The repo's files here that a loader passes over for this one."""
+        return list(filter(self.entry, shadowing.hidden_by(name, self.files.__contains__)))
 
     def finding(self, name: str, problem: Problem, severity: Severity, bytes_to_fetch: int | None = None) -> Finding:
         stat, entry = self.files.get(name), self.entry(name)

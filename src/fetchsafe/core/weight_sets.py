@@ -107,6 +107,11 @@ def find_weight_sets(sizes: Mapping[str, int]) -> list[WeightSet]:
     return [found for found in sets.values() if found.shard_totals]
 
 
+def sets_with(names: set[str], sizes: Mapping[str, int]) -> set[str]:
+    """All files of the sets that hold any of `names`."""
+    return {path for found in find_weight_sets(sizes) if not names.isdisjoint(found.files) for path in found.files}
+
+
 def _split_name(name: str) -> tuple[str, str, str, int | None] | None:
     """Stem, variant, extension and shard total. The total is None for an index and for external data."""
     stem, _, extension = name.rpartition(".")

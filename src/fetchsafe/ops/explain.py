@@ -14,7 +14,7 @@ from fetchsafe.core.logs import Clues, read_log
 from fetchsafe.core.names import series_of
 from fetchsafe.core.report import Explanation, Finding, LoaderError
 from fetchsafe.core.units import human_size
-from fetchsafe.core.weight_sets import find_weight_sets
+from fetchsafe.core.weight_sets import sets_with
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.roles import is_torch_name, role_of
 from fetchsafe.ops import hints
@@ -90,10 +90,8 @@ def _fetching(absent: list[Needed], session: Session, flags: list[str]) -> str:
     """The command that adds the first model's absent files to it, at its commit, each with the rest of its set."""
     place, subject = absent[0].place, absent[0].subject
     names = {file.name for file in absent if file.subject is subject}
-    entries = subject.manifest.entries if subject.manifest else {}
-    for found in find_weight_sets({name: entry.size for name, entry in entries.items()}):
-        if not names.isdisjoint(found.files):
-            names |= found.files.keys() - subject.files.keys()
+    if subject.manifest:
+        names |= sets_with(names, subject.manifest.sizes()) - subject.files.keys()
     # A name is also read as a glob.
     patterns = {re.sub(r"\d+(?=-of-\d)", "*", re.sub(r"[\[*?]", r"[\g<0>]", name)) for name in names}
     words = [str(subject.repo), *sorted(patterns), "--revision", str(subject.commit)]

@@ -53,7 +53,7 @@ class FolderReader:
             place.subjects = self._subjects()
         main = place.subjects[0]
         place.repo = main.repo
-        if not (main.is_downloading or (main.selected or set()) <= main.files.keys()):
+        if main.lacks_selected() and not main.is_downloading:
             main.is_downloading = is_downloading(folder)  # one may have begun since the files were listed
         if not self._quick:
             flag_old_weights(place, main, partial(self._left_from, main))

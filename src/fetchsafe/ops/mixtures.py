@@ -45,11 +45,6 @@ def flag_old_weights(place: Place, subject: Subject, left_from: Callable[[str], 
     supplied = {posixpath.dirname(name) for name in weights if name in subject.files}
     # By format, since a GGUF from one repo often lies beside the tokenizer of another.
     lacking = {_place_and_format(name) for name in weights if posixpath.dirname(name) not in supplied}
-
-    def hides_listed_weights(name: str) -> bool:
-        """Part of a listing cannot show that the repo does not have both."""
-        return subject.is_foreign(name) and any(map(subject.entry, hidden_by(name, subject.files.__contains__)))
-
     for name in list(filter(subject.is_extra, subject.files)):
         if role_of(name) != "weights" or not subject.covers(name) or not (commit := left_from(name)):
             continue
@@ -57,7 +52,8 @@ def flag_old_weights(place: Place, subject: Subject, left_from: Callable[[str], 
         if _place_and_format(name) in lacking:
             detail = f"{since}, and the weights of {manifest.commit[:8]} are not here; fetchsafe get fetches them"
             place.add(subject.finding(name, Problem(MIXED, detail), "unchecked"))
-        elif f"{name}.index.json" in manifest.entries or hides_listed_weights(name):
+        # Only a whole listing can show that the repo does not have two formats.
+        elif f"{name}.index.json" in manifest.entries or (subject.is_foreign(name) and subject.hidden_by(name)):
             problem = Problem(MIXED, f"{since}; loaders take it in place of the weights of {manifest.commit[:8]}")
             store = FolderStore(subject.folder, manifest.repo, manifest.commit)
             place.add(subject.finding(name, problem, "damage", 0), partial(store.set_aside, subject.path(name), name))

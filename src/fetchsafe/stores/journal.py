@@ -57,6 +57,9 @@ class Journal:
         self._next_slot = 0
         self._lock = threading.Lock()
 
+    def seeded(self) -> RangeSet:
+        return spans_of([piece for piece in self.pieces if piece.origin == SEEDED])
+
     def load(self, path: str, size: int) -> bool:
         """Take the intact entries of a journal, up to `size`. False if it has none to give."""
         self.is_on_disk = True

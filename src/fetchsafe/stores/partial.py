@@ -140,9 +140,8 @@ class Partial:
 
     def restore_adopted(self, path: str, length: int, check: Callable[[], None]) -> None:
         """Write the user's file to `path` as it was. From then on this is a partial like any other."""
-        seeded = spans_of([piece for piece in self.journal.pieces if piece.origin == SEEDED])
         with disk.File(path, new=True) as copy:
-            for start, end in seeded.within(0, length):
+            for start, end in self.journal.seeded().within(0, length):
                 copy.copy_from(self.file, start, end, check)
             copy.truncate(length)
             copy.sync()

@@ -13,7 +13,7 @@ from fetchsafe.core.leases import Standing
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import KIB
 from fetchsafe.formats.standins import identify
-from fetchsafe.stores.journal import SEEDED, spans_of
+from fetchsafe.stores.journal import spans_of
 from fetchsafe.stores.partial import written_parts
 from fetchsafe.transfer.flight import Flight
 
@@ -40,7 +40,7 @@ def partly_wrong(flight: Flight, trusted: dict[int, Standing], check: Callable[[
         check()
         return partial.file.read_at(offset, length)
 
-    seeded = spans_of([piece for piece in pieces if piece.origin == SEEDED])
+    seeded = partial.journal.seeded()
     inherited = spans_of([piece for piece in pieces if piece.origin < 0])
     fetched = [piece for piece in pieces if piece.origin >= 0]
     if seeded and first_time("holes") and (holes := zero_runs(read_at, seeded)):

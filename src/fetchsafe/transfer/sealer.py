@@ -12,7 +12,6 @@ from fetchsafe.core.units import MIB, human_size
 from fetchsafe.runtime.turns import TURNS
 from fetchsafe.stores import disk
 from fetchsafe.stores.hashing import RunningHash
-from fetchsafe.stores.journal import SEEDED, spans_of
 from fetchsafe.stores.store import Store
 from fetchsafe.transfer import recovery
 from fetchsafe.transfer.board import Board
@@ -130,7 +129,7 @@ class Sealer:
             except Fault:
                 partial.forget(RangeSet([(0, flight.size)]))
                 raise
-        seeded = spans_of([piece for piece in partial.journal.pieces if piece.origin == SEEDED])
+        seeded = partial.journal.seeded()
         if seeded and not seeded.without(wrong):
             keep_adopted(self._store, flight.task, partial, board.check)
         partial.forget(wrong)
