@@ -108,3 +108,10 @@ def test_hf_home_stands_for_its_cache_unless_it_holds_a_download_too(hub, cache)
     assert f"there is a cache at {cache}" in fetchsafe.audit(cache_dir=cache.parent).findings[0].detail
     write_files(fetchsafe.get("org/other", local_dir=cache.parent / "datasets/d").path, {"config.json": b"{"})
     assert fetchsafe.verify(cache.parent).status == "damaged"
+
+
+def test_data_files_beside_the_cache_in_hf_home_are_not_passed_over(hub, cache):
+    hub.add_repo("org/other", {"config.json": b"{}"})
+    fetchsafe.get("org/other")
+    write_files(cache.parent, {"datasets/own/train.csv": b"a,b"})
+    assert faults_in(fetchsafe.verify(cache.parent))["datasets/own/train.csv"] == "unproven"

@@ -187,6 +187,15 @@ def test_weights_deleted_from_such_a_subfolder_are_missed(hub, folder, tool):
     assert list(faults_in(fetchsafe.verify(folder)).values()) == ["missing"]
 
 
+def test_a_selected_file_that_the_subfolder_does_not_check_is_unproven(hub, folder):
+    hub.add_repo("org/model", {"model_index.json": b"{}", "vae/notes.txt": b"the pipeline's"})
+    get(folder)
+    by_hf(folder / "vae", hub, hub.add_repo("org/first", {"notes.txt": b"the first repo's"}))
+    by_hf(folder / "vae", hub, hub.add_repo("org/second", {"config.json": b"[]"}))
+    assert faults_in(fetchsafe.verify(folder)) == {"vae/notes.txt": "unproven"}
+    assert fetchsafe.verify(folder, quick=True).ok
+
+
 def test_naming_the_branch_keeps_the_recorded_selection(repo, folder):
     get(folder)
     (folder / NAME).unlink()

@@ -248,7 +248,7 @@ def _holds_no_download(hf_home: str) -> bool:
     if not all(name in _IN_HF_HOME or name.startswith(".") for name in disk.names_in(hf_home)):
         return False
     names = (name for name, _ in disk.walk(disk.long_path(hf_home), skip=lambda name: name == "hub"))
-    return not any(role_of(name) == "weights" or _DOWNLOAD_NOTES.search(name) for name in names)
+    return not any(role_of(name) in ("weights", "data") or _DOWNLOAD_NOTES.search(name) for name in names)
 
 
 def cached_repos(cache_dir: str) -> list[RepoId]:

@@ -40,6 +40,7 @@ class FolderReader:
         self._session, self._claim, self._quick = session, claim, quick
         self.nested: list[str] = []
         """Subfolders that are downloads of their own."""
+        self._left_to_nested: set[str] = set()
         self._blank = scan_folder(folder, only, self._stands_alone)
         self._candidates = Candidates(session, self._blank.folder, claim.repo, claim.revision, quick)
         self.place = Place(disk.plain_path(self._blank.path(only)) if only else folder)
@@ -71,6 +72,15 @@ class FolderReader:
     def closeness(self) -> tuple[int, int]:
         """How well the files that were read fit their commit."""
         return self._closeness(self.place.subjects[0])
+
+    def doubt_what_is_passed_over(self, nested: list[Place]) -> None:
+        """A selected file was left to a download in its subfolder, which may take it for an extra."""
+        main, subjects = self.place.subjects[0], [subject for place in nested for subject in place.subjects]
+        passed_over = {s.path(name) for s in subjects for name in s.files if s.is_extra(name)}
+        problem = Problem("unproven", "a download into its subfolder replaced it, and no listing there has it")
+        for name in sorted(self._left_to_nested):
+            if main.path(name) in passed_over and not self._quick:
+                self.place.add(main.finding(name, problem, "unchecked"))
 
     def _stands_alone(self, path: str) -> bool:
         if self._claim == Claim() and (
@@ -171,6 +181,7 @@ class FolderReader:
             git_may_convert_text=self._candidates.by_git is not None,
         )
         if subject.selected:
+            self._left_to_nested |= subject.selected & self._in_nested_downloads
             subject.selected = subject.selected - self._in_nested_downloads
         # The disk may spell a name in another case or Unicode form.
         for name in filter(subject.covers, (subject.selected or set()) - subject.files.keys()):

@@ -125,6 +125,7 @@ class Targets:
             reader = FolderReader(self.session, alone[0], alone[1], claim, quick=self.quick)
             reader = self._by_name_in_repo(path, claim, reader)
         nested = [place for folder in reader.nested for reading in self.named(folder) for place in reading()]
+        reader.doubt_what_is_passed_over(nested)
         is_bare = not any(subject.files or subject.flawed or subject.repo for subject in reader.place.subjects)
         return nested if nested and is_bare else [reader.place, *nested]
 
