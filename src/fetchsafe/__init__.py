@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from fetchsafe.core.version import __version__
 
 if TYPE_CHECKING:
+    from fetchsafe.api import aget, audit, explain, get, lock, repair, verify
     from fetchsafe.core.errors import (
         AccessError,
         BrokenUpstreamError,
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     )
     from fetchsafe.core.events import Notice, Progress
     from fetchsafe.core.report import Check, Download, Explanation, Finding, Locking, Repair, Report
-    from fetchsafe.ops.api import aget, audit, explain, get, lock, repair, verify
 
 __all__ = [
     "AccessError",
@@ -54,7 +54,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Imported on first use, so that `fetchsafe --help` does not pay for the download engine."""
-        for module in ("core.errors", "core.events", "core.report", "ops.api") if name in __all__ else ():
+        for module in ("core.errors", "core.events", "core.report", "api") if name in __all__ else ():
             if hasattr(found := importlib.import_module(f"fetchsafe.{module}"), name):
                 return getattr(found, name)
         raise AttributeError(f"module 'fetchsafe' has no attribute {name!r}")

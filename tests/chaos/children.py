@@ -20,7 +20,7 @@ _STEPS = ("pwrite", "write", "fsync", "rename", "replace", "symlink", "link", "u
 
 if sys.platform == "linux":
     _context = multiprocessing.get_context("forkserver")
-    _ours = ["ops.api", "sources.hub", "transfer.engine", "cli.main", "cli.commands", "ui.progress", "ui.reports"]
+    _ours = ["api", "sources.hub", "transfer.engine", "cli.main", "cli.commands", "ui.progress", "ui.reports"]
     _context.set_forkserver_preload([__name__, "pytest", "psutil", "httpx", *(f"fetchsafe.{name}" for name in _ours)])
 else:
     _context = multiprocessing.get_context("spawn")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fetchsafe.formats.dispatch import inspect
-from fetchsafe.formats.roles import is_companion, role_of
+from fetchsafe.names.roles import is_companion, role_of
 from tests.formats.specimens import PAGE, POINTER, SOUND, damage, filler, framed, look, notes
 
 SAMPLES = Path(__file__).resolve().parents[2].parent / "shared" / "samples"

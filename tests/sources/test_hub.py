@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fetchsafe import AccessError, FetchsafeError, ListingError, NetworkError, NotFoundError
-from fetchsafe.stores.store import Store
+from fetchsafe.stores.destination import Store
 from mock_hub import TOKEN, TOKEN_WITHOUT_ACCESS, faults
 from tests.support.builders import safetensors_bytes
 from tests.support.folders import assert_holds

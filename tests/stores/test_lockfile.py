@@ -4,7 +4,7 @@ import pytest
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
-from fetchsafe.core.selection import Selection
+from fetchsafe.names.selection import Selection
 from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, write_lock
 
 COMMIT, SHA = "c" * 40, "5" * 64

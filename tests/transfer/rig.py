@@ -6,8 +6,8 @@ import hashlib
 import pytest
 
 import fetchsafe
-from fetchsafe.core.scheduler import Scheduler
-from fetchsafe.stores.partial import Partial
+from fetchsafe.stores.state.partial import Partial
+from fetchsafe.transfer.scheduling.scheduler import Scheduler
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import assert_holds, read_files
 from tests.transfer.tuning import SHORT_PAUSES, tune

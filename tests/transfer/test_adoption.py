@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from fetchsafe import NetworkError
-from fetchsafe.ops.clean import clean
+from fetchsafe.commands.clean import clean
 from mock_hub import faults
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import write_files

@@ -12,7 +12,7 @@ import pytest
 from fetchsafe import DiskError
 from fetchsafe.cli.main import main
 from fetchsafe.stores import disk
-from fetchsafe.stores.store import Store
+from fetchsafe.stores.destination import Store
 from mock_hub import Virtual, faults
 from tests.support.builders import KIB, MIB
 from tests.transfer.rig import BIG, HELD_BYTES, REPO, SMALL, size_of

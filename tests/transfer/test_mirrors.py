@@ -207,6 +207,6 @@ def test_repair_turns_to_a_mirror_when_the_endpoint_cannot_list(rig, mirror, mon
     rig.succeeds()
     (rig.folder / BIG).unlink()
     rig.hub.inject(fault)
-    monkeypatch.setattr("fetchsafe.ops.jobs.PATIENCE", 0.05)
+    monkeypatch.setattr("fetchsafe.commands.jobs.PATIENCE", 0.05)
     assert repair(rig.folder, mirrors=[mirror.url]).ok
     assert_holds(rig.folder, rig.files)

@@ -10,7 +10,8 @@ import pytest
 
 from fetchsafe import DiskError, Notice
 from fetchsafe.check.hashes import Hashes
-from fetchsafe.ops import download, fetch
+from fetchsafe.commands import execute as download
+from fetchsafe.commands import get as fetch
 from fetchsafe.stores import hf_lock
 from mock_hub import faults
 from tests.chaos.children import Get

@@ -5,7 +5,7 @@ import sys
 
 SHORT_PAUSES = {"TICK": 0.02, "_FIRST_PAUSE": 0.004, "_LONGEST_PAUSE": 0.03, "_ASK_AGAIN_AFTER": 0.02}
 
-_MODULES = ("fetchsafe.ops.api", "fetchsafe.sources.hub", "fetchsafe.transfer.engine")
+_MODULES = ("fetchsafe.api", "fetchsafe.sources.hub", "fetchsafe.transfer.engine")
 
 
 def tune(set_attribute, constants):

@@ -3,9 +3,9 @@
 import posixpath
 
 from fetchsafe.check.subject import Subject
-from fetchsafe.core.weight_sets import sets_with
 from fetchsafe.formats.base import Problem
-from fetchsafe.formats.roles import role_of
+from fetchsafe.names.roles import role_of
+from fetchsafe.names.weight_sets import sets_with
 from fetchsafe.stores.leftovers import Leftover
 
 _UNFINISHED = Problem("missing", "the download of these weights was begun, and never finished")

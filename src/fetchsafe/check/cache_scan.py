@@ -10,16 +10,23 @@ from fetchsafe.check.structure import DANGLING_LINK, INTERRUPTED_REPAIR, unreada
 from fetchsafe.check.subject import Subject
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.model import Digest, Manifest, RepoId, is_hash
-from fetchsafe.core.names import STATE_FOLDER, is_litter, is_safe
 from fetchsafe.core.report import Severity
 from fetchsafe.core.text import decode_text, shell_word
 from fetchsafe.core.units import human_size
-from fetchsafe.formats.roles import role_of
+from fetchsafe.names.paths import STATE_FOLDER, is_litter, is_safe
+from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.cache import is_cached_repo, read_ref, repo_folder, write_ref
+from fetchsafe.stores.hf_cache.destination import is_cached_repo, read_ref, repo_folder, write_ref
 from fetchsafe.stores.leftovers import Leftover, adopted_files, is_downloading, leftovers_in
-from fetchsafe.stores.records import NewerRecordError, Record, read_record, record_path, recorded_commits, usable_record
-from fetchsafe.stores.stamps import Stamps
+from fetchsafe.stores.state.records import (
+    NewerRecordError,
+    Record,
+    read_record,
+    record_path,
+    recorded_commits,
+    usable_record,
+)
+from fetchsafe.stores.state.stamps import Stamps
 
 CORRUPT_LISTING = "corrupt-listing"
 _DOWNLOAD_NOTES = re.compile(r"(?:^|/)(?:\.fetchsafe|\.cache/huggingface|\.hfd|\.git|snapshots)/")

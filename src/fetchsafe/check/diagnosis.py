@@ -12,8 +12,8 @@ from fetchsafe.formats.aria2 import held_ranges
 from fetchsafe.formats.base import Problem
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder import ARIA2_SUFFIX
-from fetchsafe.stores.stamps import Stamps
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.state.stamps import Stamps
 
 STAND_INS = ("lfs-pointer", "web-page", "error-body", "empty")
 _LARGEST_CONTROL = 16 * MIB

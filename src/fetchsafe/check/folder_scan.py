@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from fetchsafe.check.structure import DANGLING_LINK, INTERRUPTED_REPAIR, unreadable
 from fetchsafe.check.subject import Subject
-from fetchsafe.core.names import STATE_FOLDER
+from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder import ARIA2_SUFFIX, HF_HOME
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME
+from fetchsafe.stores.folder.origins import HFD_FOLDER
 from fetchsafe.stores.leftovers import adopted_files, is_downloading
-from fetchsafe.stores.origins import HFD_FOLDER
-from fetchsafe.stores.stamps import Stamps
+from fetchsafe.stores.state.stamps import Stamps
 
 _NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, HFD_FOLDER)
 

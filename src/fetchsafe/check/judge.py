@@ -10,16 +10,16 @@ from fetchsafe.check.hashes import Hashes, Wanted
 from fetchsafe.check.structure import UNREADABLE, Inspections, first_damage, inspect_file, is_needed_to_load, unreadable
 from fetchsafe.check.subject import Subject
 from fetchsafe.core.model import Digest, Entry, is_hash
-from fetchsafe.core.names import series_of
 from fetchsafe.core.report import Finding, Severity
-from fetchsafe.core.shadowing import SHADOWING, SHADOWING_DETAIL
 from fetchsafe.core.units import MIB, counted
 from fetchsafe.formats.base import Inspection, Problem
-from fetchsafe.formats.roles import role_of
 from fetchsafe.formats.sets import check_sets
+from fetchsafe.names.paths import series_of
+from fetchsafe.names.roles import role_of
+from fetchsafe.names.shadowing import SHADOWING, SHADOWING_DETAIL
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder import ARIA2_SUFFIX
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 
 MIXED = "mixed-commits"
 _LARGEST_TEXT = 64 * MIB

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from fetchsafe.formats.base import Inspection, Problem
-from fetchsafe.formats.roles import role_of
+from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores.disk import File
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from fetchsafe.core import shadowing
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.core.report import Finding, Severity
 from fetchsafe.formats.base import Problem
+from fetchsafe.names import shadowing
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.stamps import Stamps
+from fetchsafe.stores.state.stamps import Stamps
 
 
 @dataclass

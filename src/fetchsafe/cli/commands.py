@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from fetchsafe import api
+from fetchsafe.commands import hints
+from fetchsafe.commands.arguments import selection_of
+from fetchsafe.commands.session import open_session
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import counted, human_size
-from fetchsafe.ops import api, hints
-from fetchsafe.ops.arguments import selection_of
-from fetchsafe.ops.session import open_session
 from fetchsafe.runtime.config import checked_connections
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.stores.lockfile import read_lock
@@ -125,7 +126,7 @@ def _recover_repo(options: Options) -> None:
 
 
 def hfd(run: Run, options: Options) -> Report:
-    from fetchsafe.ops.hfd import get_as_hfd
+    from fetchsafe.commands.hfd import get_as_hfd
 
     try:
         threads, jobs = (None if options[flag] is None else checked_connections(options[flag]) for flag in "xj")
@@ -170,7 +171,7 @@ def repair(run: Run, options: Options) -> Report:
 
 
 def explain(run: Run, options: Options) -> Report:
-    from fetchsafe.core.logs import MAX_LOG_BYTES
+    from fetchsafe.diagnose.logs import MAX_LOG_BYTES
 
     name = options.pop("log")
     if name not in (None, "-"):
@@ -194,7 +195,7 @@ def lock(run: Run, options: Options) -> Report:
 
 
 def clean(run: Run, options: Options) -> Report:
-    from fetchsafe.ops.clean import clean
+    from fetchsafe.commands.clean import clean
 
     was_listed = False
 

@@ -1,1 +1,1 @@
-"""Values and decisions: no network, disk or clock."""
+"""The values that every other package shares."""

@@ -7,7 +7,7 @@ from fetchsafe.formats import standins
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.problems import zeroed
 from fetchsafe.formats.reading import HEAD_SIZE, Subject, all_zero
-from fetchsafe.formats.roles import base_name, is_torch_name, role_of, suffix_of
+from fetchsafe.names.roles import base_name, is_torch_name, role_of, suffix_of
 
 MAX_SCANNED = 4 * MIB
 SAMPLES = 64

@@ -26,7 +26,7 @@ from fetchsafe.formats.base import Inspection, ReadAt
 from fetchsafe.formats.blanks import blank_problem
 from fetchsafe.formats.problems import Stop, malformed
 from fetchsafe.formats.reading import Subject
-from fetchsafe.formats.roles import base_name, is_companion, role_of, suffix_of
+from fetchsafe.names.roles import base_name, is_companion, role_of, suffix_of
 
 _CHECKS: dict[str, Callable[[Subject, Inspection], None]] = {
     "arrow": arrow.check_file,

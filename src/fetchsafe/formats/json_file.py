@@ -10,7 +10,7 @@ from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.formats.json_syntax import syntax_problem
 from fetchsafe.formats.problems import Stop, malformed, oddity, too_large
 from fetchsafe.formats.reading import Subject
-from fetchsafe.formats.roles import role_of
+from fetchsafe.names.roles import role_of
 
 MAX_SIZE = 512 * MIB
 MAX_UNNEEDED_SIZE = 8 * MIB

@@ -3,7 +3,7 @@
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, surplus, too_large
 from fetchsafe.formats.reading import Cursor, Subject, all_zero
-from fetchsafe.formats.roles import base_name
+from fetchsafe.names.roles import base_name
 
 MAX_VALUES = 2_000_000
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fetchsafe.core.units import counted, part_of
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.formats.problems import first_of, oddity, shown, too_large
-from fetchsafe.formats.roles import role_of
+from fetchsafe.names.roles import role_of
 
 MAX_NUMBERED_PARTS = 10_000
 

@@ -7,7 +7,7 @@ from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.json_syntax import MAX_LOADED_BYTES, is_loadable
 from fetchsafe.formats.problems import Stop, malformed, oddity, too_large
 from fetchsafe.formats.reading import Subject
-from fetchsafe.formats.roles import base_name
+from fetchsafe.names.roles import base_name
 
 _CHECKPOINT_MARKS = (".safetensors.", ".bin.")
 

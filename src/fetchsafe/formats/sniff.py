@@ -2,7 +2,7 @@
 
 from fetchsafe.formats import arrow, gzip, hdf5, npy, parquet, safetensors, tar, torch_legacy, zip_archive
 from fetchsafe.formats.reading import Subject
-from fetchsafe.formats.roles import base_name, is_torch_name, suffix_of
+from fetchsafe.names.roles import base_name, is_torch_name, suffix_of
 
 _MAGICS = {
     zip_archive.LOCAL_MAGIC: "zip",

@@ -7,8 +7,8 @@ from fetchsafe.formats import pickles, zip_archive
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, first_of, malformed, oddity, shown, too_large
 from fetchsafe.formats.reading import Cursor, Subject
-from fetchsafe.formats.roles import is_torch_name
 from fetchsafe.formats.zip_archive import Entry
+from fetchsafe.names.roles import is_torch_name
 
 MAX_INFLATED_PICKLE = 32 * MIB
 

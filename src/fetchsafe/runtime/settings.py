@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fetchsafe.core.concurrency import CEILING
 from fetchsafe.core.errors import AccessError, UsageError
 from fetchsafe.runtime.config import CHECKS, read_config
 
 HUB = "https://huggingface.co"
+DEFAULT_CONNECTIONS = 32
 
 StrPath = str | os.PathLike[str]
 
@@ -59,7 +59,7 @@ class Settings:
         connections: int | None = None,
         limit_rate: int | str | None = None,
     ) -> "Settings":
-        values: dict[str, Any] = {"endpoint": HUB, "mirrors": (), "connections": CEILING, "limit_rate": 0}
+        values: dict[str, Any] = {"endpoint": HUB, "mirrors": (), "connections": DEFAULT_CONNECTIONS, "limit_rate": 0}
         values |= read_config()
         values.pop("version", None)
         given = {"endpoint": endpoint, "mirrors": mirrors, "connections": connections, "limit_rate": limit_rate}

@@ -11,7 +11,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import human_size
-from fetchsafe.sources.pipes import Watch
+from fetchsafe.http.pipes import Watch
 from fetchsafe.sources.refusals import refusal
 from fetchsafe.sources.replies import Reply, read_reply
 from fetchsafe.sources.site import Site, skim

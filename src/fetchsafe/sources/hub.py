@@ -12,11 +12,11 @@ import httpx
 from fetchsafe.core.errors import ListingError
 from fetchsafe.core.faults import PATIENCE, Backoff, Fault
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
-from fetchsafe.core.names import is_reserved, refuse_unsafe
 from fetchsafe.core.units import MIB, counted, human_duration
 from fetchsafe.formats.standins import identify
+from fetchsafe.http.pipes import Watch
+from fetchsafe.names.paths import is_reserved, refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
-from fetchsafe.sources.pipes import Watch
 from fetchsafe.sources.refusals import gated, refusal
 from fetchsafe.sources.site import Site
 

@@ -12,7 +12,7 @@ from fetchsafe.core.errors import AccessError, NotFoundError
 from fetchsafe.core.faults import LONGEST_WAIT, Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.units import human_duration
-from fetchsafe.sources.dialer import PROXY_HINT
+from fetchsafe.http.dialer import PROXY_HINT
 from fetchsafe.sources.site import Site, skim
 
 _LOG_IN = "hf auth login (or set HF_TOKEN)"

@@ -15,8 +15,8 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB, part_of
-from fetchsafe.formats.roles import role_of
 from fetchsafe.formats.standins import identify
+from fetchsafe.names.roles import role_of
 from fetchsafe.sources.site import body_of
 
 ReadInto = Callable[[memoryview], int]

@@ -10,9 +10,9 @@ from fetchsafe.core.errors import UsageError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB
 from fetchsafe.core.version import __version__
-from fetchsafe.sources.dialer import basic_credentials, origin_of
-from fetchsafe.sources.pipes import Watch
-from fetchsafe.sources.transport import Body, Transport
+from fetchsafe.http.dialer import basic_credentials, origin_of
+from fetchsafe.http.pipes import Watch
+from fetchsafe.http.transport import Body, Transport
 
 _MOST_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)

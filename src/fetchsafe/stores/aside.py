@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from fetchsafe.core.blocks import BLOCK, is_holed_copy
 from fetchsafe.core.units import KIB
-from fetchsafe.formats.roles import role_of
 from fetchsafe.formats.standins import identify
+from fetchsafe.names.roles import role_of
 from fetchsafe.stores.disk import File
-from fetchsafe.stores.folder import ARIA2_SUFFIX
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 
 
 def is_expendable(old: File, name: str, verified: File, check: Callable[[], None]) -> bool:

@@ -7,10 +7,10 @@ import time
 from typing import Any, NamedTuple
 
 from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
-from fetchsafe.core.names import is_listable, is_reserved
 from fetchsafe.core.units import KIB
+from fetchsafe.names.paths import is_listable, is_reserved
 from fetchsafe.stores import disk
-from fetchsafe.stores.records import LARGEST_LISTING
+from fetchsafe.stores.state.records import LARGEST_LISTING
 
 _TREE_VERSION = 1
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# Backup tools may skip this folder: it is a cache.\n"

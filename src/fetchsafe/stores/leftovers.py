@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fetchsafe.core.names import STATE_FOLDER, is_safe
+from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import disk, hf_files, hf_lock
-from fetchsafe.stores.claims import LONG_SILENT, Claims
-from fetchsafe.stores.folder import HF_HOME
-from fetchsafe.stores.partial import partials_in
+from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores.state.claims import LONG_SILENT, Claims
+from fetchsafe.stores.state.partial import partials_in
 
 PARTIAL = "abandoned-partial"
 SET_ASIDE = "set-aside"

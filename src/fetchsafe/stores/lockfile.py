@@ -7,11 +7,11 @@ from typing import Any
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import REPO_TYPES, Digest, Entry, Manifest, RepoId, is_hash
-from fetchsafe.core.names import is_safe
-from fetchsafe.core.reference import check_revision, is_repo_id
-from fetchsafe.core.selection import Selection
 from fetchsafe.core.text import decode_text
 from fetchsafe.core.units import MIB
+from fetchsafe.names.paths import is_safe
+from fetchsafe.names.reference import check_revision, is_repo_id
+from fetchsafe.names.selection import Selection
 from fetchsafe.stores import disk
 
 DEFAULT_NAME = "fetchsafe.lock"

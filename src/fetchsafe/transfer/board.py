@@ -6,13 +6,13 @@ from queue import SimpleQueue
 from random import Random
 
 from fetchsafe.core.blocks import BLOCK
-from fetchsafe.core.concurrency import START, Concurrency
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.scheduler import LARGEST_LEASE, Scheduler
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.monitor import Monitor, Stopped
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.transfer.flight import Flight
+from fetchsafe.transfer.scheduling.concurrency import START, Concurrency
+from fetchsafe.transfer.scheduling.scheduler import LARGEST_LEASE, Scheduler
 from fetchsafe.transfer.task import Task
 
 

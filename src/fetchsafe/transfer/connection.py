@@ -3,17 +3,17 @@
 import time
 
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.leases import Lease
-from fetchsafe.core.scheduler import SMALLEST_LEASE
 from fetchsafe.core.units import KIB, MIB, human_duration
+from fetchsafe.http.pipes import Watch
 from fetchsafe.runtime.buffers import page_aligned
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.files import FileSource
-from fetchsafe.sources.pipes import Watch
 from fetchsafe.sources.replies import Reply
 from fetchsafe.transfer.board import Board
 from fetchsafe.transfer.flight import Flight
 from fetchsafe.transfer.pacer import Pacer
+from fetchsafe.transfer.scheduling.leases import Lease
+from fetchsafe.transfer.scheduling.scheduler import SMALLEST_LEASE
 
 SILENCE = 5.0
 _ALL_BUFFERS = 32 * MIB

@@ -11,19 +11,19 @@ from collections.abc import Callable
 
 from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.leases import Lease
-from fetchsafe.core.scheduler import FIRST_LEASE
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.monitor import TICK, Monitor, Stopped
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.threads import Background, usable_cores
 from fetchsafe.runtime.turns import TURNS
 from fetchsafe.sources.files import FileSource
-from fetchsafe.stores.store import Store
+from fetchsafe.stores.destination import Store
 from fetchsafe.transfer.board import Board
 from fetchsafe.transfer.connection import Connection
 from fetchsafe.transfer.intake import Busy, Intake
 from fetchsafe.transfer.pacer import Pacer
+from fetchsafe.transfer.scheduling.leases import Lease
+from fetchsafe.transfer.scheduling.scheduler import FIRST_LEASE
 from fetchsafe.transfer.sealer import Sealer
 from fetchsafe.transfer.task import Task
 

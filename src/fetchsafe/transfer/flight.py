@@ -4,11 +4,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 
-from fetchsafe.core.leases import Job
 from fetchsafe.sources.files import Address
 from fetchsafe.stores.hashing import RunningHash
-from fetchsafe.stores.journal import Piece
-from fetchsafe.stores.partial import Partial
+from fetchsafe.stores.state.journal import Piece
+from fetchsafe.stores.state.partial import Partial
+from fetchsafe.transfer.scheduling.leases import Job
 from fetchsafe.transfer.task import Task
 
 

@@ -5,7 +5,7 @@ import time
 from fetchsafe.core.model import Entry
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores import disk
-from fetchsafe.stores.store import Store
+from fetchsafe.stores.destination import Store
 
 HF_IDLE_LIMIT = 30.0
 LOCK_HOLDER = "hf, or another program that holds the file's lock"

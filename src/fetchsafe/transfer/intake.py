@@ -7,11 +7,11 @@ from collections.abc import Callable
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores import disk, hf_lock
-from fetchsafe.stores.claims import Claims
+from fetchsafe.stores.destination import Store
 from fetchsafe.stores.hashing import hash_file
-from fetchsafe.stores.journal import Adoption
-from fetchsafe.stores.partial import Partial, PartName, partials_in
-from fetchsafe.stores.store import Store
+from fetchsafe.stores.state.claims import Claims
+from fetchsafe.stores.state.journal import Adoption
+from fetchsafe.stores.state.partial import Partial, PartName, partials_in
 from fetchsafe.transfer.flight import Flight
 from fetchsafe.transfer.hf_watch import LOCK_HOLDER, HfWatch
 from fetchsafe.transfer.publisher import keep_adopted

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from fetchsafe.core.errors import DiskError
 from fetchsafe.stores import disk
 from fetchsafe.stores.aside import is_expendable
+from fetchsafe.stores.destination import Store
 from fetchsafe.stores.hashing import hash_file
-from fetchsafe.stores.partial import Partial
-from fetchsafe.stores.store import Store
+from fetchsafe.stores.state.partial import Partial
 from fetchsafe.transfer.flight import Flight
 from fetchsafe.transfer.task import Need, Task
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from fetchsafe.core.blocks import zero_runs
 from fetchsafe.core.errors import DiskError, IntegrityError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.leases import Standing
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import KIB
 from fetchsafe.formats.standins import identify
-from fetchsafe.stores.journal import spans_of
-from fetchsafe.stores.partial import written_parts
+from fetchsafe.stores.state.journal import spans_of
+from fetchsafe.stores.state.partial import written_parts
 from fetchsafe.transfer.flight import Flight
+from fetchsafe.transfer.scheduling.leases import Standing
 
 TRIES = 3
 _MOST_LOCAL_REMEDIES = 8

@@ -11,8 +11,8 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.runtime.turns import TURNS
 from fetchsafe.stores import disk
+from fetchsafe.stores.destination import Store
 from fetchsafe.stores.hashing import RunningHash
-from fetchsafe.stores.store import Store
 from fetchsafe.transfer import recovery
 from fetchsafe.transfer.board import Board
 from fetchsafe.transfer.flight import Flight

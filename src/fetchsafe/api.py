@@ -1,0 +1,235 @@
+"""The public functions. Arguments mean what the flags of the same names mean; docs/python.md has the details."""
+
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from fetchsafe.commands.arguments import Paths, Texts, as_tuple, as_words, read_repo, selection_of, targets_of
+from fetchsafe.commands.get import Request, fetch
+from fetchsafe.commands.session import open_session
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.events import Event, OnEvent
+from fetchsafe.core.report import Check, Download, Explanation, Locking, Repair
+from fetchsafe.runtime.monitor import STOP, Stopped
+from fetchsafe.runtime.settings import Settings, StrPath, absolute
+from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def get(
+    repo: str,
+    files: Texts = None,
+    *,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    include: Texts = None,
+    exclude: Texts = None,
+    weights: str | None = None,
+    variant: str | None = None,
+    lock: StrPath | None = None,
+    cache_dir: StrPath | None = None,
+    local_dir: StrPath | None = None,
+    force_download: bool = False,
+    dry_run: bool = False,
+    allow_broken_upstream: bool = False,
+    space_check: bool = True,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    mirrors: Sequence[str] | None = None,
+    offline: bool = False,
+    connections: int | None = None,
+    limit_rate: int | str | None = None,
+    progress: OnEvent | None = None,
+) -> Download:
+    """Download, resume and verify. Returns only if every selected file is proven, and raises FetchsafeError if not."""
+    settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
+    with open_session(settings, progress) as session:
+        selection = selection_of(files, include, exclude, weights, variant)
+        repo_id, revision, selection = read_repo(session, repo, repo_type, revision, selection)
+        locked = None
+        if lock is not None:
+            pin = read_lock(absolute(lock)).only(repo_id)
+            if revision not in (None, pin.revision, pin.manifest.commit):
+                raise UsageError(f"{repo_id} is locked at {pin.revision!r}, not {revision!r}", "drop --revision")
+            locked, revision, repo_id = pin.manifest, pin.revision, pin.manifest.repo
+        folder = None if local_dir is None else absolute(local_dir)
+        options = force_download, dry_run, allow_broken_upstream, space_check
+        return fetch(session, Request(repo_id, revision or "main", selection, folder, *options, locked))
+
+
+def _awaitable(blocking: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
+    async def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        """`get` for async code. `progress` is called on the event loop, and cancelling keeps what has arrived."""
+        import anyio
+        import anyio.from_thread
+        import anyio.to_thread
+
+        stop, ended = threading.Event(), threading.Event()
+        callback: Any = kwargs.get("progress")
+
+        def on_loop(event: Event) -> None:
+            if not stop.is_set():
+                anyio.from_thread.run_sync(callback, event)
+
+        def run() -> R | None:
+            STOP.set(stop)
+            try:
+                return blocking(*args, **kwargs)
+            except Stopped:
+                return None
+            finally:
+                ended.set()
+
+        if callback:
+            kwargs["progress"] = on_loop
+        try:
+            result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+        finally:
+            stop.set()
+            if not ended.is_set():
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(ended.wait, 2)
+        assert result is not None
+        return result
+
+    call.__name__ = call.__qualname__ = f"a{blocking.__name__}"
+    return call
+
+
+aget = _awaitable(get)
+
+
+def verify(
+    target: Paths = None,
+    *,
+    repo: str | None = None,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    lock: StrPath | None = None,
+    quick: bool = False,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    offline: bool = False,
+    progress: OnEvent | None = None,
+) -> Check:
+    """Check folders, files or cached repos. Damage is a finding in the result, not an exception."""
+    from fetchsafe.commands.verify import verify_targets
+
+    names = as_tuple(target)
+    if not names and lock is None:
+        raise UsageError("name a folder, a file or a cached repo", "fetchsafe audit checks the whole cache")
+    words = as_words(
+        names, repo=repo, revision=revision, repo_type=repo_type, lock=lock, cache_dir=cache_dir, endpoint=endpoint
+    )
+    with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
+        return verify_targets(targets_of(session, repo, revision, repo_type, lock, quick), names, words)
+
+
+def audit(
+    cache_dir: StrPath | None = None,
+    *,
+    quick: bool = False,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    offline: bool = False,
+    progress: OnEvent | None = None,
+) -> Check:
+    """Check every repo and revision in the cache."""
+    from fetchsafe.commands.verify import audit_cache
+
+    with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
+        words = as_words((), cache_dir=cache_dir, endpoint=endpoint)
+        return audit_cache(targets_of(session, None, None, None, None, quick), words)
+
+
+def repair(
+    target: Paths = None,
+    *,
+    repo: str | None = None,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    lock: StrPath | None = None,
+    dry_run: bool = False,
+    confirm: Callable[[int], bool] | None = None,
+    space_check: bool = True,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    mirrors: Sequence[str] | None = None,
+    offline: bool = False,
+    connections: int | None = None,
+    limit_rate: int | str | None = None,
+    progress: OnEvent | None = None,
+) -> Repair:
+    """Mend what `verify` finds; with no target, what `audit` finds. `confirm` is given the bytes to fetch first."""
+    from fetchsafe.commands.repair import Repairer
+
+    names = as_tuple(target)
+    if not names and lock is None and (repo or revision):
+        raise UsageError("--repo and --revision describe a folder, and none is named", "fetchsafe repair DIR --repo …")
+    settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
+    words = as_words(
+        names, repo=repo, revision=revision, repo_type=repo_type, lock=lock, cache_dir=cache_dir, endpoint=endpoint
+    )
+    with open_session(settings, progress) as session:
+        repairer = Repairer(targets_of(session, repo, revision, repo_type, lock, False), check_space=space_check)
+        return repairer.run(names, words, lambda cost: not dry_run and (not confirm or confirm(cost)))
+
+
+def explain(
+    log: str | bytes,
+    *,
+    path: StrPath | None = None,
+    repo: str | None = None,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    offline: bool = False,
+    progress: OnEvent | None = None,
+) -> Explanation:
+    """`log` is the text of a loader's error. Checks the files that it names, and says whether they are the cause."""
+    from fetchsafe.diagnose.explain import explain_log
+    from fetchsafe.diagnose.logs import MAX_LOG_BYTES
+
+    data = log.encode("utf-8", "replace") if isinstance(log, str) else log
+    if len(data) > MAX_LOG_BYTES:
+        raise UsageError(
+            f"the log is over {MAX_LOG_BYTES >> 20} MiB", "pass its end: tail -c 50M LOG | fetchsafe explain"
+        )
+    flags = as_words((), repo=repo, revision=revision, repo_type=repo_type, cache_dir=cache_dir, endpoint=endpoint)
+    with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
+        targets = targets_of(session, repo, revision, repo_type, None, False)
+        return explain_log(targets, data, next(iter(as_tuple(path)), None), flags)
+
+
+def lock(
+    repos: Texts = None,
+    *,
+    lock: StrPath = DEFAULT_NAME,
+    update: bool = False,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    include: Texts = None,
+    exclude: Texts = None,
+    weights: str | None = None,
+    variant: str | None = None,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    offline: bool = False,
+    progress: OnEvent | None = None,
+) -> Locking:
+    """Write or update a lock file. Nothing is downloaded."""
+    from fetchsafe.commands.lock import lock_repos
+
+    selection = selection_of(None, include, exclude, weights, variant)
+    if not as_tuple(repos) and (revision or selection != selection_of(None, None, None, None, None)):
+        raise UsageError("a revision or a selection needs a repo to apply to", "fetchsafe lock REPO …")
+    with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
+        wishes = [read_repo(session, text, repo_type, revision, selection) for text in as_tuple(repos)]
+        return lock_repos(session, absolute(lock), wishes, update=update)

@@ -1,0 +1,76 @@
+"""`clean`: list what downloads left behind, and remove it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+
+from fetchsafe.check.place import Place
+from fetchsafe.check.structure import unreadable
+from fetchsafe.core.errors import NotFoundError
+from fetchsafe.core.model import RepoId
+from fetchsafe.core.report import Cleaning, Finding
+from fetchsafe.core.units import human_size
+from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.stores import disk
+from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores.hf_cache.destination import is_cached_repo
+from fetchsafe.stores.leftovers import PARTIAL, Leftover, leftovers_in
+
+# Locks may lie, so a partial is removed only once it has been still for this many seconds.
+_STILL_FOR = 2.0
+
+
+def clean(folder: str, *, set_aside: bool, go_ahead: Callable[[Cleaning, list[Finding]], bool]) -> Cleaning:
+    if not os.path.isdir(folder):
+        raise NotFoundError(f"there is no folder at {folder}", "name a download folder or a cache")
+    listed, unread = _leftovers(folder)
+    report = Cleaning(findings=[*listed.values(), *unread], _success="listed")
+    doomed = [leftover for leftover in listed if set_aside or leftover.kind == PARTIAL]
+    if not doomed or not go_ahead(report, [listed[leftover] for leftover in doomed]):
+        return report
+    last_write = max((leftover.stat.mtime_ns / 1e9 for leftover in doomed if leftover.stat), default=0)
+    time.sleep(min(max(last_write + _STILL_FOR - time.time(), 0), _STILL_FOR))
+    still_abandoned, _ = _leftovers(folder)
+    for leftover in doomed:
+        finding = listed.pop(leftover)
+        if leftover in still_abandoned:
+            leftover.remove()
+            report.removed.append(finding)
+            report.bytes_freed += leftover.size
+    report.findings, report._success = [*listed.values(), *unread], "cleaned"
+    return report
+
+
+def _leftovers(folder: str) -> tuple[dict[Leftover, Finding], list[Finding]]:
+    """What was left, and the places that could not be read."""
+    found, unread = {}, []
+    for place in _destinations(folder):
+        try:
+            for each in _unused(disk.long_path(place.path), place.cache_dir):
+                found[each] = place.finding(each.name, each.kind, "note", human_size(each.size), each.size)
+        except OSError as error:
+            problem = unreadable(error)
+            unread.append(place.finding(".", problem.kind, "unchecked", problem.detail))
+    return found, unread
+
+
+def _destinations(top: str) -> Iterator[Place]:
+    """The folder, and every download folder and cached repo below it. Only a cached repo is reached by a link."""
+    if is_cached_repo(top):
+        yield Place(top, RepoId.from_cache_folder(os.path.basename(top)), os.path.dirname(top))
+        return
+    yield Place(top)
+    for folder, names, _ in os.walk(start := disk.long_path(top)):
+        path = disk.plain_path(folder)
+        if folder != start and (STATE_FOLDER in names or os.path.isdir(disk.under(folder, HF_HOME))):
+            yield Place(path)
+        repos = {name: repo for name in sorted(names) if (repo := RepoId.from_cache_folder(name))}
+        yield from (Place(os.path.join(path, name), repo, path) for name, repo in repos.items())
+        names[:] = sorted(name for name in names if name not in repos and name not in (STATE_FOLDER, ".git"))
+
+
+def _unused(root: str, cache_dir: str | None) -> list[Leftover]:
+    leftovers = leftovers_in(root, cache_dir)
+    snapshots = disk.walk(disk.under(root, "snapshots")) if cache_dir and leftovers else ()
+    in_use = {os.path.realpath(item.path) for _, item in snapshots}
+    return [each for each in leftovers if os.path.realpath(disk.under(root, each.name)) not in in_use]

@@ -1,0 +1,67 @@
+"""Writing and updating a lock file, from listings alone."""
+
+import os
+from pathlib import Path
+
+from fetchsafe.commands.get import choose
+from fetchsafe.commands.lookup import look_up
+from fetchsafe.commands.session import Session
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.core.report import LockChange, Locking
+from fetchsafe.names.selection import Selection
+from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, write_lock
+
+Wish = tuple[RepoId, str | None, Selection]
+
+
+def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool) -> Locking:
+    """A repo that is locked already keeps its revision and selection unless given others, and its commit too."""
+    lock = read_lock(path) if os.path.lexists(path) or not wishes else Lock(path)
+    if not wishes and not update:
+        raise UsageError("name a repo to lock", "fetchsafe lock REPO, or fetchsafe lock --update to move every pin")
+    if update and session.unavailable:
+        raise session.unavailable  # what is on disk may be older than the pins
+    report = Locking(path=Path(path), _success="locked")
+    for repo, revision, selection in _distinct(wishes) or [(p.manifest.repo, None, Selection()) for p in lock.repos]:
+        old = next((pin for pin in lock.repos if repo.is_same(pin.manifest.repo)), None)
+        repo = old.manifest.repo if old else repo  # another letter case would be another folder in the cache
+        revision = revision or (old.revision if old else "main")
+        selection = old.selection if old and selection == Selection() else selection
+        is_pinned = old is not None and not update and revision == old.revision
+        if old and is_pinned and selection == old.selection:
+            new = old
+        else:
+            wanted = old.manifest.commit if old and is_pinned else revision
+            found = look_up(session, repo, wanted, None, afresh=not session.settings.offline)
+            entries = {name: found.manifest.entries[name] for name in choose(session, found, selection)}
+            new = LockedRepo(Manifest(repo, found.manifest.commit, entries, whole=False), revision, selection)
+        lock.repos = [*(pin for pin in lock.repos if pin is not old), new]
+        report.repos.append(_change(old.manifest if old else None, new.manifest))
+    write_lock(lock)
+    return report
+
+
+def _distinct(wishes: list[Wish]) -> list[Wish]:
+    """A lock holds one pin for each repo, so a second wish would silently replace the first."""
+    by_repo: dict[str, Wish] = {}
+    for wish in wishes:
+        if by_repo.setdefault(str(wish[0]).lower(), wish)[1:] != wish[1:]:
+            hint = "name it once, and choose its files with --include"
+            raise UsageError(f"{wish[0]} is named twice, with different revisions or files", hint)
+    return list(by_repo.values())
+
+
+def _change(old: Manifest | None, new: Manifest) -> LockChange:
+    before, after = old.entries if old else {}, new.entries
+    return LockChange(
+        new.repo.id,
+        new.repo.type,
+        new.commit,
+        old.commit if old else None,
+        len(after),
+        sum(entry.size for entry in after.values()),
+        added=tuple(sorted(after.keys() - before.keys())),
+        removed=tuple(sorted(before.keys() - after.keys())),
+        changed=tuple(sorted(path for path in after.keys() & before.keys() if after[path][:3] != before[path][:3])),
+    )

@@ -1,0 +1,216 @@
+"""From what is on disk to a list of tasks. Making a plan writes nothing."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fetchsafe.check.diagnosis import Diagnosis, diagnose
+from fetchsafe.check.hashes import Wanted
+from fetchsafe.check.structure import unreadable
+from fetchsafe.commands.local_copies import Donors
+from fetchsafe.commands.session import Session
+from fetchsafe.core.model import Digest, Entry, Manifest
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.core.report import FileState
+from fetchsafe.core.units import MIB
+from fetchsafe.formats.base import Problem
+from fetchsafe.stores import disk
+from fetchsafe.stores.destination import Store
+from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.state.partial import partials_in, written_parts
+from fetchsafe.transfer.task import Need, Seed, Task
+
+# Below this, copying an unfinished file costs next to nothing, and leaves it in place until its successor is whole.
+_WORTH_ADOPTING = 64 * MIB
+# A file written more recently than this may still have its writer.
+_AT_REST = 60.0
+
+
+@dataclass(slots=True)
+class Present:
+    """A selected file whose right bytes are here already."""
+
+    entry: Entry
+    path: str
+    stat: Stat
+    state: FileState
+    in_place: bool
+
+
+@dataclass
+class Plan:
+    present: list[Present] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
+    problems: dict[str, Problem] = field(default_factory=dict)
+    """What is wrong with the files that are here and are to be replaced."""
+    space: int = 0
+    """Bytes of disk that the tasks will take."""
+    long_shots: set[Digest] = field(default_factory=set)
+    """Files whose damage could not be located. A cheap guess is tried first."""
+
+    def likely_cost(self, task: Task) -> int:
+        return task.entry.size if task.to_fetch and task.entry.digest in self.long_shots else task.to_fetch
+
+
+class Planner:
+    def __init__(self, session: Session, store: Store, earlier: Sequence[Manifest], donors: Donors) -> None:
+        self._session, self._store, self._earlier, self._donors = session, store, earlier, donors
+        self._plan = Plan()
+        self._adoptable: list[Seed] = []
+        self._seen: dict[str, Stat | None] = {}
+
+    def plan(self, entries: list[Entry], *, trust_stamps: bool, force: bool) -> Plan:
+        store = self._store
+        store.stamps.refresh()
+        lacking = entries
+        if not force:
+            lacking = self._sift([(entry, store.visible(entry)) for entry in entries], trust_stamps)
+        homes = [(entry, store.home(entry)) for entry in lacking]
+        if not force:
+            elsewhere = [(entry, home) for entry, home in homes if home != store.visible(entry)]
+            found = {entry.path for entry, _ in elsewhere} - {e.path for e in self._sift(elsewhere, trust_stamps)}
+            homes = [(entry, home) for entry, home in homes if entry.path not in found]
+
+        needs: dict[tuple[Digest, int], dict[str, Need]] = {}
+        for entry, home in homes:
+            places = needs.setdefault((entry.digest, entry.size), {})
+            # A second look could find a file that another process has published since, and take it for damage.
+            seen = self._seen[home] if home in self._seen else readable_stat(home)
+            places.setdefault(home, Need(home, [], seen)).entries.append(entry)
+        self._plan.tasks = [Task(list(places.values()), from_scratch=force) for places in needs.values()]
+        if self._plan.tasks:
+            self._gather_seeds(force)
+        return self._plan
+
+    def _sift(self, places: list[tuple[Entry, str]], trust_stamps: bool) -> list[Entry]:
+        """Note the entries whose place holds the right bytes, and return the others."""
+        store, lacking, to_hash = self._store, [], []
+        for entry, path in places:
+            stat = self._seen[path] = readable_stat(path)
+            if stat is None or stat.size != entry.size:
+                lacking.append(entry)
+            elif trust_stamps and store.stamps.digest_of(store.stamp_key(entry, path), stat) == str(entry.digest):
+                self._plan.present.append(Present(entry, path, stat, "unchanged", path == store.visible(entry)))
+            else:
+                to_hash.append(Wanted(path, stat, entry))
+        self._session.hashes.compute(to_hash)
+        for wanted in to_hash:
+            path, stat, entry = wanted
+            if self._session.hashes.matches(wanted) and readable_stat(path) == stat:
+                self._plan.present.append(Present(entry, path, stat, "hashed", path == store.visible(entry)))
+            else:
+                lacking.append(entry)
+        return lacking
+
+    def _gather_seeds(self, force: bool) -> None:
+        plan, store = self._plan, self._store
+        partials = partials_in(store.partials)
+        copies = {} if force else self._whole_copies()
+        for task in plan.tasks:
+            self._session.monitor.check()
+            entry = task.entry
+            for need in task.needs:
+                if need.seen and not force:
+                    self._examine(task, need, need.seen)
+            if entry.digest in copies:
+                task.seeds = [Seed(copies[entry.digest], RangeSet([(0, entry.size)]))]
+            elif not force:
+                task.seeds += self._left_by_hf(entry)
+            resumed = [] if force else [name.held(entry.size) for name in partials.get(entry.digest.hex, [])]
+            held = RangeSet(span for spans in [*resumed, *(seed.spans for seed in task.seeds)] for span in spans)
+            task.to_fetch = entry.size - held.total
+            plan.space += entry.size * len(task.needs) - max((spans.total for spans in resumed), default=0)
+        in_use = {id(seed) for task in plan.tasks for seed in task.seeds[:1]}
+        is_tight = plan.space > store.free_space()
+        for seed in self._adoptable:
+            seed.adopt = id(seed) in in_use and (seed.adopt or is_tight) and self._spare_unlisted_data(seed)
+            plan.space -= seed.spans.total if seed.adopt else 0
+
+    def _spare_unlisted_data(self, seed: Seed) -> bool:
+        """Widen a seed until only zeros are left to overwrite. False if the rest is not mostly holes.
+
+        aria2c writes a few blocks that it never lists, but its control file may also outlive the download.
+        """
+        written = RangeSet()
+        try:
+            with disk.File(seed.path) as file:
+                rest = seed.spans.gaps(file.size()) if seed.users_own else RangeSet()
+                for span in written_parts(file, rest, self._session.monitor.check):
+                    written.add(*span)
+                    if written.total > rest.total // 2:
+                        return False
+        except OSError:
+            return False
+        seed.spans = RangeSet([*seed.spans, *written])
+        return True
+
+    def _whole_copies(self) -> dict[Digest, str]:
+        copies = {present.entry.digest: present.path for present in self._plan.present}
+        candidates = []
+        for task in self._plan.tasks:
+            if task.entry.digest not in copies and task.entry.size:
+                own = {need.home for need in task.needs}
+                places = [path for path in self._donors.candidates(self._store.repo, task.entry) if path not in own]
+                sized = [
+                    (path, stat) for path in places if (stat := readable_stat(path)) and stat.size == task.entry.size
+                ]
+                candidates.append([Wanted(path, stat, task.entry) for path, stat in sized])
+        self._session.hashes.compute(group[0] for group in candidates if group)
+        for group in candidates:
+            if good := next(filter(self._session.hashes.matches, group), None):
+                copies[good.entry.digest] = good.path
+        return copies
+
+    def _examine(self, task: Task, need: Need, stat: Stat) -> None:
+        session, wanted = self._session, Wanted(need.home, stat, need.entries[0])
+        try:
+            if self._is_earlier_version(wanted):
+                need.expendable = True
+                return
+            diagnosis = diagnose(wanted, self._store.stamps, session.hashes, session.monitor)
+        except OSError as error:
+            diagnosis = Diagnosis(unreadable(error))
+        for entry in need.entries:
+            self._plan.problems[entry.path] = diagnosis.problem
+        if diagnosis.is_long_shot:
+            self._plan.long_shots.add(task.entry.digest)
+        if diagnosis.keep:
+            task.seeds.append(Seed(need.home, diagnosis.keep, users_own=True))
+            if diagnosis.is_unfinished and stat.size <= task.entry.size:
+                self._offer_for_adoption(task.seeds[-1], stat)
+
+    def _is_earlier_version(self, wanted: Wanted) -> bool:
+        store, (path, stat, entry) = self._store, wanted
+        if store.stamps.digest_of(store.stamp_key(entry, path), stat) not in (None, str(entry.digest)):
+            return True
+        versions = [manifest.entries[entry.path] for manifest in self._earlier if entry.path in manifest.entries]
+        for etag in store.earlier_digests(entry):
+            with contextlib.suppress(ValueError):
+                versions.append(Entry(entry.path, stat.size, Digest.of(etag, lfs=len(etag) == 64)))
+        others = (wanted._replace(entry=version) for version in versions if version.digest != entry.digest)
+        return any(map(self._session.hashes.matches, others))
+
+    def _left_by_hf(self, entry: Entry) -> list[Seed]:
+        seeds = []
+        for path in self._store.incomplete_files(entry):
+            if (stat := readable_stat(path)) and stat.size:
+                seeds.append(Seed(path, RangeSet([(0, min(stat.size, entry.size))])))
+                if time.time() - stat.mtime_ns / 1e9 > _AT_REST:
+                    self._offer_for_adoption(seeds[-1], stat)
+        return sorted(seeds, key=lambda seed: -seed.spans.total)
+
+    def _offer_for_adoption(self, seed: Seed, stat: Stat) -> None:
+        """Writing into a file that has another name too would change that one as well."""
+        with contextlib.suppress(OSError):
+            is_own = disk.is_inside(seed.path, self._store.root) and not os.path.islink(seed.path)
+            if is_own and os.stat(seed.path).st_nlink == 1:
+                seed.adopt = stat.size >= _WORTH_ADOPTING and time.time() - stat.mtime_ns / 1e9 > _AT_REST
+                self._adoptable.append(seed)
+
+
+def readable_stat(path: str) -> Stat | None:
+    with contextlib.suppress(OSError):
+        return disk.stat_of(path)
+    return None

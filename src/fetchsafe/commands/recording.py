@@ -1,0 +1,148 @@
+"""Keeping a destination's record in step with a download: what was asked for, and what became of older commits."""
+
+import os
+import time
+from dataclasses import replace
+
+from fetchsafe.check.structure import is_needed_to_load
+from fetchsafe.commands.old_files import OldFiles
+from fetchsafe.core.errors import DiskError
+from fetchsafe.core.model import Manifest
+from fetchsafe.core.report import Finding
+from fetchsafe.names.paths import series_of
+from fetchsafe.names.selection import Selection
+from fetchsafe.stores import disk
+from fetchsafe.stores.destination import Store
+from fetchsafe.stores.folder.destination import FolderStore
+from fetchsafe.stores.state.claims import Claims
+from fetchsafe.stores.state.records import (
+    NewerRecordError,
+    Record,
+    read_record,
+    record_path,
+    recorded_commits,
+    usable_record,
+    write_record,
+)
+
+_EARLIER_COMMITS_KEPT = 3
+
+
+class Ledger:
+    """A cache has a record for each snapshot. A folder holds one commit of a repo at a time: its newest record's."""
+
+    def __init__(self, store: Store, manifest: Manifest, known: Record | None = None) -> None:
+        self._store, self._manifest = store, manifest
+        self._path = record_path(store.state, store.commit)
+        self._stat = disk.stat_of(self._path)
+        try:
+            self._saved = known or read_record(store.state, store.commit)
+        except NewerRecordError as error:
+            raise DiskError(f"cannot use {disk.plain_path(self._path)}: {error}", "upgrade fetchsafe") from None
+        except ValueError:
+            self._saved = None
+        self._is_shared = bool(self._saved and self._saved.pending and Claims(store.partials).live_keys())
+        """Another download is running here, and still wants what it has recorded."""
+        commits = recorded_commits(store.state) if isinstance(store, FolderStore) else []
+        others = [record for c in commits if c != store.commit and (record := usable_record(store.state, c))]
+        others.sort(key=lambda record: -record.updated)
+        self._earlier = [record for record in others if store.repo.is_same(record.manifest.repo)]
+        self._neighbours = [record for record in others if not store.repo.is_same(record.manifest.repo)]
+
+    @property
+    def earlier_manifests(self) -> list[Manifest]:
+        return [record.manifest for record in self._earlier]
+
+    @property
+    def sound(self) -> str | None:
+        return self._saved.sound if self._saved else None
+
+    def begin(self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str]) -> None:
+        """Written before the transfer, so that a download that never finishes is known to be unfinished."""
+        saved, manifest, asked = self._saved, self._manifest, set(paths)
+        latest = max([r for r in (saved, *self._earlier[:1]) if r], key=lambda record: record.updated, default=None)
+        if saved and not manifest.whole:
+            entries = saved.manifest.entries | manifest.entries
+            manifest = saved.manifest if saved.manifest.whole else replace(manifest, entries=entries)
+            asked, endpoint = asked & manifest.entries.keys(), saved.endpoint
+        carried = self._still_wanted(latest, manifest, asked, unwanted) if latest else set()
+        finished = latest.selected - latest.pending if latest else set()
+        revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
+        selected = asked | carried
+        record = Record(manifest, endpoint, revisions, selected, selected - finished, self.sound)
+        self._take_from_neighbours(asked)
+        if record != saved or latest is not saved:
+            self._write(record, latest)
+
+    def settle(self, paths: list[str], revision: str | None) -> None:
+        """Record files that the folder is known to have held."""
+        self.begin(paths, revision, self._saved.endpoint if self._saved else None, set())
+        if self._saved and self._saved.pending:
+            self._write(replace(self._saved, pending=set()), self._saved)
+
+    def finish(self, paths: list[str], selection: Selection, sound: str | None) -> list[Finding]:
+        """Call once every one of `paths` is verified."""
+        store = self._store
+        if disk.stat_of(self._path) != self._stat:  # another process has written its own selection meanwhile
+            self._saved = usable_record(store.state, store.commit) or self._saved
+        record = self._saved
+        if record is None:
+            return []
+        old_files = OldFiles(store, record.manifest, paths, selection)
+        self._clear_older_commits(record, set(paths), old_files)
+        self._take_from_neighbours(old_files.clear_shadows())
+        here = {path for path in paths if path in record.manifest.entries}
+        finished = replace(record, selected=record.selected | here, pending=record.pending - here, sound=sound)
+        if finished != record:
+            self._write(finished, record)
+        return old_files.findings
+
+    def _write(self, record: Record, latest: Record | None) -> None:
+        record.updated = max(time.time(), latest.updated + 0.001 if latest else 0)
+        write_record(self._store.state, record)
+        self._saved, self._stat = record, disk.stat_of(self._path)
+
+    def _still_wanted(self, latest: Record, manifest: Manifest, asked: set[str], unwanted: set[str]) -> set[str]:
+        """Earlier selections add up, except for absent files that were never fetched or are now left out."""
+        candidates = {path for path in latest.selected - asked if path in manifest.entries}
+        here = {path for path in candidates if os.path.lexists(disk.under(self._store.folder, path))}
+        begun = {series_of(path) for path in here} - {None}
+        absent = candidates - here - unwanted
+        if self._is_shared:
+            return here | absent
+        return here | {path for path in absent if path not in latest.pending or series_of(path) in begun}
+
+    def _take_from_neighbours(self, paths: set[str]) -> None:
+        """Of several repos in one folder, a name belongs to the one that asked for it last."""
+        for index, neighbour in enumerate(self._neighbours):
+            if taken := neighbour.selected & paths:
+                self._neighbours[index] = _without(neighbour, taken)
+                write_record(self._store.state, self._neighbours[index])
+
+    def _clear_older_commits(self, record: Record, verified: set[str], old_files: OldFiles) -> None:
+        store, manifest = self._store, record.manifest
+        why = "the repo no longer has it" if manifest.whole else "it is from another commit, and is not listed now"
+        protected = {path for neighbour in self._neighbours for path in neighbour.selected}
+        for age, old in enumerate(self._earlier):
+            dropped = old.selected - manifest.entries.keys() - protected
+            # A lock file cannot say what the repo has dropped, but it must say what loads.
+            dropped = dropped if manifest.whole else set(filter(is_needed_to_load, dropped))
+            gone = old_files.clear(dropped, why)
+            protected |= dropped - gone  # one note is enough
+            for path in sorted((old.selected & record.selected) - verified) if age == 0 else []:
+                if self._is_still_old(path, old, manifest):
+                    detail = f"not selected, so still from commit {old.manifest.commit[:8]}"
+                    old_files.note(path, "mixed-commits", detail)
+            if age >= _EARLIER_COMMITS_KEPT and self._manifest.whole and gone == dropped:
+                disk.remove(record_path(store.state, old.manifest.commit))
+            elif gone:
+                write_record(store.state, _without(old, gone))
+
+    def _is_still_old(self, path: str, old: Record, manifest: Manifest) -> bool:
+        stat, digest = disk.stat_of(disk.under(self._store.folder, path)), old.manifest.entries[path].digest
+        is_unchanged = stat is not None and self._store.stamps.digest_of(path, stat) == str(digest)
+        return is_unchanged and digest != manifest.entries[path].digest
+
+
+def _without(record: Record, paths: set[str]) -> Record:
+    return replace(record, selected=record.selected - paths, pending=record.pending - paths)

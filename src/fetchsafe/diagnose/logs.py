@@ -1,0 +1,139 @@
+"""What a loader's log says about the model and the failure. A log is only ever text.
+
+The whole log meets nothing but plain searches and fixed-width patterns. Anything costlier sees a bounded excerpt.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fetchsafe.core.text import printable
+from fetchsafe.core.units import MIB
+from fetchsafe.diagnose.loader_errors import KnownError, find_known_errors, squeezed
+from fetchsafe.diagnose.log_paths import (
+    TELLING_WORDS,
+    CachedPath,
+    Sought,
+    Spellings,
+    find_mentions,
+    find_outputs,
+    find_places,
+    find_sought,
+    is_output_file,
+)
+from fetchsafe.diagnose.log_text import excerpt, line_around, positions_from_end, readings
+
+__all__ = ["MAX_LOG_BYTES", "CachedPath", "Clues", "KnownError", "Sought", "read_log"]
+
+MAX_LOG_BYTES = 256 * MIB
+
+_LONGEST_EXCEPTION = 300
+_EXCEPTION_NAME_END = re.compile(r"(?:Error|Exception|Interrupt|BadZipFile)(?:: |:?$|\\n)", re.MULTILINE)
+_DOTTED_NAME_BACKWARDS = re.compile(r"[\w.]*", re.ASCII)
+_AFTER_EXCEPTION = re.compile(
+    r"\\n(?![a-z])|During handling of the above|The above exception was|Traceback \(most recent"
+)
+_SHARD_PROGRESS = re.compile(
+    r"(?:(?<![a-z])(?:load(?:ing|ed)|加载)[a-z ]{0,24}(?:shards?|分片)|checkpoint shards)[^/\n]{0,200}?"
+    r"(?<![0-9])([0-9]{1,6})/([0-9]{1,6})|(?<![a-z])loaded ([0-9]{1,6})(?:/| of )([0-9]{1,6}) shards",
+    re.IGNORECASE,
+)
+_MISSING_RECORD = re.compile(
+    r"(?:no item named|failed locating file)\s+\\*['\"]?([^'\"\\:]{1,300}?)(?:\\*['\"]|:|\.?$)", re.MULTILINE
+)
+
+
+@dataclass(frozen=True)
+class Clues:
+    paths: list[str]
+    """Files and folders that may be the model, as the log writes them, best first."""
+    cached: list[CachedPath]
+    repo_ids: list[str]
+    mentions: list[Spellings]
+    """Those of the paths and ids that surely are a model. While one is unchecked, so is the download."""
+    sought: list[Sought]
+    shards_loaded: tuple[int, int] | None
+    """How many shards had loaded, and of how many."""
+    errors: list[KnownError]
+    """The root cause first."""
+    last_exception: str | None
+    missing_record: str | None
+    """The name that was looked for in vain in a checkpoint's zip."""
+
+    @property
+    def blames_files(self) -> bool:
+        return any(error.blames_files for error in self.errors)
+
+
+def read_log(data: bytes) -> Clues:
+    texts = readings(data)
+    unwrapped = texts[-1]
+    excerpts = [excerpt(text, TELLING_WORDS) for text in reversed(texts)]
+    lines = [line for each in excerpts for line in each]
+    paths, cached, repo_ids = find_places(lines)
+    mentions, outputs = _mentions(excerpts), find_outputs(lines)
+    errors = find_known_errors(squeezed(texts[0]))
+    # What a program failed to write is no download, but what it wrote and then failed to read may be the cause.
+    if any(error.blames_files for error in errors):
+        paths += outputs
+    else:
+        paths = [text for text in paths if not is_output_file(text, outputs)]
+        mentions = [spellings for spellings in mentions if not is_output_file(spellings[0], outputs)]
+    return Clues(
+        paths=paths,
+        cached=cached,
+        repo_ids=repo_ids,
+        mentions=mentions,
+        sought=find_sought(lines),
+        shards_loaded=_shards_loaded(unwrapped),
+        errors=errors,
+        last_exception=_last_exception(unwrapped),
+        missing_record=_missing_record(unwrapped),
+    )
+
+
+def _mentions(excerpts: list[list[str]]) -> list[Spellings]:
+    """Where wrapped lines were joined, the path may have ended with its line after all."""
+    joined, *others = map(find_mentions, excerpts)
+    rivals = [spellings[0] for mentions in others for spellings in mentions]
+    return [
+        tuple(dict.fromkeys([*own, *(text for text in rivals if own[0].startswith(text) or own[0].endswith(text))]))
+        for own in joined
+    ]
+
+
+def _latest_first(text: str, *words: str) -> Iterator[tuple[int, int, int]]:
+    """Where any of the words is, with the bounds of its line."""
+    for position in sorted((at for word in words for at in positions_from_end(text, word)), reverse=True):
+        yield position, *line_around(text, position)
+
+
+def _shards_loaded(text: str) -> tuple[int, int] | None:
+    for position, start, end in _latest_first(text, "shard", "分片"):
+        matches = list(_SHARD_PROGRESS.finditer(text, max(start, position - 40), min(end, position + 240)))
+        if matches:
+            done, total = (int(number) for number in matches[-1].groups() if number)
+            if total and done <= total:
+                return done, total
+    return None
+
+
+def _last_exception(text: str) -> str | None:
+    for position, start, end in _latest_first(text, "Error", "Exception", "Interrupt", "BadZipFile"):
+        before = text[max(start, position - 120) : position].rpartition("\\n")[2]
+        name = _DOTTED_NAME_BACKWARDS.match(before[::-1])
+        name_start = position - (name.end() if name else 0)
+        is_code = text.endswith(("raise ", "except ", "ErrorId : ", "], "), start, name_start)
+        is_a_word = name_start == position > start and not text.startswith("Exception: ", position)
+        if _EXCEPTION_NAME_END.match(text, position, end) and not is_code and not is_a_word:
+            line = printable(_AFTER_EXCEPTION.split(text[name_start:end], maxsplit=1)[0].strip())
+            return line if len(line) <= _LONGEST_EXCEPTION else line[: _LONGEST_EXCEPTION - 1] + "…"
+    return None
+
+
+def _missing_record(text: str) -> str | None:
+    for position, _, end in _latest_first(text, "no item named", "failed locating file"):
+        match = _MISSING_RECORD.match(text, position, end)
+        if match and not any(sign in match[1] for sign in "%{"):  # a traceback also shows the line that formats it
+            return match[1].strip()
+    return None

@@ -1,0 +1,1 @@
+"""HTTP connections, proxies and TLS. It knows nothing of repos."""

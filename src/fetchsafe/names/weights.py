@@ -1,0 +1,196 @@
+"""One copy of each set of weights. A file is dropped only when a complete twin of it is kept."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.text import printable
+from fetchsafe.core.units import human_size
+from fetchsafe.names.quants import is_model_gguf, quant_sizes, sizes_by_name
+from fetchsafe.names.weight_sets import NATIVE_FORMATS, WeightSet, find_weight_sets
+
+WEIGHT_CHOICES = ("auto", "safetensors", "pytorch", "onnx", "gguf")
+
+_MAIN_ROLES = ("model", "diffusion")
+# Two copies differ in size by their precision at most. Beyond that, a shared name is a coincidence.
+_TWIN_SIZE_RATIO = 2.2
+_EXPORT_SIZE_RATIO = 8
+_GRAPH_ONLY_RATIO = 20
+
+
+def normal_weights(text: str) -> str:
+    choice = text.strip().lower()
+    if choice not in WEIGHT_CHOICES:
+        raise UsageError(f"'{printable(text)}' is not a choice of --weights", f"use one of {', '.join(WEIGHT_CHOICES)}")
+    return choice
+
+
+def auto_saving(sizes: Mapping[str, int]) -> int:
+    """The bytes that `--weights auto` would leave out."""
+    # Nothing is dropped without a safetensors file or a loader's own name, which spares most datasets the work.
+    if not any(path.endswith(".safetensors") or "_model" in path or ".fp" in path or ".bf" in path for path in sizes):
+        return 0
+    return sum(sizes[path] for path in redundant_weights(sizes, "auto", None)[0])
+
+
+def redundant_weights(sizes: Mapping[str, int], weights: str, variant: str | None) -> tuple[set[str], list[str]]:
+    """The paths to drop, and warnings. Raises UsageError if the format or the variant is not there."""
+    variant = (variant or "").strip().lower()
+    sets = find_weight_sets(sizes)
+    groups = _group_copies(sets)
+    if weights != "auto":
+        _require_format(groups, weights)
+    kept = [found for group in groups for found in _choose(group, weights, variant)]
+    if variant and not any(found.variant == variant for found in kept):
+        raise _no_such_variant(sets, variant)
+    keep = {path for found in kept for path in found.files} | _borrowed_onnx_data(sets, kept)
+    dropped = {path for found in sets for path in found.files} - keep
+    return dropped, _warnings(kept, sizes, weights, variant)
+
+
+def _group_copies(sets: list[WeightSet]) -> list[list[WeightSet]]:
+    """Each group holds the same weights in several formats or variants."""
+    groups: defaultdict[tuple[str, str, str], list[WeightSet]] = defaultdict(list)
+    copies = []
+    for found in sets:
+        if found.role in ("export", "original"):
+            copies.append(found)
+        else:
+            family = "" if found.format in NATIVE_FORMATS else found.format
+            groups[(found.folder, found.role, "") if found.role else (found.folder, family, found.stem)].append(found)
+    for found in copies:
+        model = groups.get((found.component, "model", "")) or groups.get((found.component, "diffusion", "")) or []
+        model_size = max((other.size for other in model if other.role in _MAIN_ROLES), default=0)
+        if model and (found.format == "onnx" or found.size <= _EXPORT_SIZE_RATIO * model_size):
+            model.append(found)
+        else:
+            family = "" if found.format in NATIVE_FORMATS else found.format
+            groups[found.folder, family, found.stem].append(found)
+    return list(groups.values())
+
+
+def _choose(group: list[WeightSet], weights: str, variant: str) -> list[WeightSet]:
+    if len(group) == 1:
+        return group
+    if weights == "gguf" and any(found.format == "gguf" and is_model_gguf(found.stem) for found in group):
+        return [found for found in group if found.format == "gguf"]
+    graphs = [found for found in group if found.format == "onnx" and found.is_complete]
+    if graphs and (weights == "onnx" or (variant and len(graphs) == len(group))):
+        return _one_variant_of_each_graph(graphs, variant)
+
+    is_named_by_loader = any(found.role not in ("", "export", "original") for found in group)
+    native = [
+        found
+        for found in group
+        if found.format in NATIVE_FORMATS and not (is_named_by_loader and found.role == "original")
+    ]
+    sound = [found for found in native if found.is_loadable] or [found for found in native if found.is_complete]
+    if not sound:
+        return group
+    kept = _best_native(sound, weights, variant)
+    if not any(found.format == weights for found in kept):
+        # The format asked for exists only as a copy that cannot stand in for what the usual loader needs.
+        asked = [found for found in group if found.format == weights]
+        kept += _best_native(asked, weights, variant) if weights in NATIVE_FORMATS else []
+    if not is_named_by_loader:
+        kept += [found for found in group if not any(_similar_size(found, twin) for twin in kept)]
+    return kept
+
+
+def _best_native(sets: list[WeightSet], weights: str, variant: str) -> list[WeightSet]:
+    """The variant decides before the format, since a loader falls back from one format to the other by itself."""
+    kept = []
+    for name in _variants_to_keep(sets, variant):
+        same = [found for found in sets if found.variant == name]
+        best = min((found.format for found in same), key=(weights, *NATIVE_FORMATS).index)
+        kept += [found for found in same if found.format == best]
+    return kept
+
+
+def _variants_to_keep(sets: list[WeightSet], variant: str) -> list[str]:
+    present = sorted({found.variant for found in sets})
+    return [variant] if variant in present else [""] if "" in present else present
+
+
+def _one_variant_of_each_graph(graphs: list[WeightSet], variant: str) -> list[WeightSet]:
+    by_name = defaultdict(list)
+    for found in graphs:
+        by_name[found.folder, found.stem].append(found)
+    return [found for same in by_name.values() for found in same if found.variant in _variants_to_keep(same, variant)]
+
+
+def _similar_size(one: WeightSet, other: WeightSet) -> bool:
+    return max(one.size, other.size) <= _TWIN_SIZE_RATIO * min(one.size, other.size)
+
+
+def _borrowed_onnx_data(sets: list[WeightSet], kept: list[WeightSet]) -> set[str]:
+    """A graph far too small to hold its weights, with no data of its own, reads that of a sibling."""
+    lone = {(one.folder, one.stem): one.size for one in kept if one.format == "onnx" and len(one.files) == 1}
+    return {
+        path
+        for found in sets
+        if found.format == "onnx" and (found.folder, found.stem) in lone
+        for path, size in found.files.items()
+        if not path.endswith(".onnx") and size > _GRAPH_ONLY_RATIO * lone[found.folder, found.stem]
+    }
+
+
+def _total_by(sets: Iterable[tuple[str, WeightSet]]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for name, found in sets:
+        totals[name] += found.size
+    return totals
+
+
+def _require_format(groups: list[list[WeightSet]], weights: str) -> None:
+    # A lone .bin under an unknown name is as likely a voice or a vocabulary as PyTorch weights.
+    formats = _total_by(
+        (found.format, found)
+        for group in groups
+        for found in group
+        if found.role or len(group) > 1 or not next(iter(found.files)).endswith(".bin")
+    )
+    if weights in formats:
+        return
+    if not formats:
+        raise UsageError(f"there are no {weights} weights, nor any others that are recognised", "leave out --weights")
+    choice = next((name for name in WEIGHT_CHOICES if name in formats), "auto")
+    raise UsageError(f"there are no {weights} weights, only {sizes_by_name(formats)}", f"use --weights {choice}")
+
+
+def _no_such_variant(sets: list[WeightSet], variant: str) -> UsageError:
+    problem = f"the chosen weights have no variant '{printable(variant)}'"
+    variants = _total_by((f"{found.variant} in {found.format}", found) for found in sets if found.variant)
+    if formats := [found.format for found in sets if found.variant == variant and found.format in WEIGHT_CHOICES]:
+        hint = f"use --weights {formats[0]} with it"
+    elif any(found.format == "gguf" for found in sets):
+        hint = "leave out --variant; a GGUF quant is chosen as REPO:QUANT"
+    else:
+        hint = "pass one of those to --variant, or leave it out" if variants else "leave out --variant"
+    return UsageError(f"{problem}; there is {sizes_by_name(variants) if variants else 'only the default'}", hint)
+
+
+def _warnings(kept: list[WeightSet], sizes: Mapping[str, int], weights: str, variant: str) -> list[str]:
+    warnings = []
+    models = [found for found in kept if found.role in _MAIN_ROLES]
+    if weights != "auto" and (others := [found for found in models if found.format != weights]):
+        warnings.append(f"no {weights} copy can stand in for the weights in {_folders(others)}, so they are kept")
+    if variant and (others := [found for found in models if found.variant != variant]):
+        warnings.append(f"there is no {variant} variant in {_folders(others)}, so the weights there are kept")
+    quants = quant_sizes({path: size for found in kept if found.format == "gguf" for path, size in found.files.items()})
+    if len(quants) > 1:
+        warnings.append(f"all {len(quants)} GGUF quants are kept; choose one as REPO:QUANT: {sizes_by_name(quants)}")
+    if "model_index.json" in sizes and any(found.folder for found in models):
+        loose = [found for found in kept if not found.folder and not found.role and found.format in NATIVE_FORMATS]
+        if loose and (total := sum(found.size for found in loose)) >= max(found.size for found in models):
+            largest = printable(next(iter(max(loose, key=lambda found: found.size).files)))
+            warnings.append(
+                f"{human_size(total)} of single-file checkpoints such as {largest} are kept; "
+                "--exclude them if you load the pipeline with from_pretrained"
+            )
+    return warnings
+
+
+def _folders(sets: list[WeightSet]) -> str:
+    names = sorted({f"{printable(found.folder)}/" if found.folder else "the top folder" for found in sets})
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

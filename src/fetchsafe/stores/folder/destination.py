@@ -1,0 +1,52 @@
+"""A plain folder, with the notes that make `hf download --local-dir` accept its files."""
+
+import os
+
+from fetchsafe.core.model import Entry, RepoId
+from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores.destination import Store
+
+HF_HOME = ".cache/huggingface"
+ARIA2_SUFFIX = ".aria2"
+
+
+class FolderStore(Store):
+    def __init__(self, folder: str, repo: RepoId, commit: str) -> None:
+        root = disk.long_path(folder)
+        super().__init__(root, root, disk.under(root, HF_HOME), repo, commit)
+
+    def home(self, entry: Entry) -> str:
+        return self.visible(entry)
+
+    def stamp_key(self, entry: Entry, path: str) -> str:
+        return entry.path
+
+    def hf_lock_path(self, entry: Entry) -> str:
+        return self._note(entry, ".lock")
+
+    def incomplete_folder(self, entry: Entry) -> str:
+        return os.path.dirname(self._note(entry, ""))
+
+    def earlier_digests(self, entry: Entry) -> list[str]:
+        metadata = hf_files.read_metadata(self._note(entry, ".metadata"))
+        return [metadata.etag] if metadata else []
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.require_inside(self.hf_home)
+        os.makedirs(self.hf_home, exist_ok=True)
+        hf_files.write_once(disk.under(self.hf_home, ".gitignore"), b"*")
+        hf_files.tag_as_cache(self.hf_home)
+
+    def link(self, entry: Entry, *, in_place: bool) -> None:
+        path = self.visible(entry)
+        try:
+            self.require_inside(self.incomplete_folder(entry))
+            hf_files.write_metadata(
+                self._note(entry, ".metadata"), self.commit, entry, os.stat(path).st_mtime, self.state
+            )
+        except OSError:
+            pass  # hf then hashes the file, or fetches it again; a name may be too long for the suffix
+
+    def _note(self, entry: Entry, suffix: str) -> str:
+        return disk.under(self.hf_home, f"download/{entry.path}{suffix}")

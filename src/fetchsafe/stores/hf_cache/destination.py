@@ -1,0 +1,125 @@
+"""One repo's folder in the standard Hugging Face cache."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from functools import cached_property
+
+from fetchsafe.core.model import Entry, RepoId, is_hash
+from fetchsafe.core.units import KIB, MIB
+from fetchsafe.names.paths import is_safe
+from fetchsafe.runtime.settings import env_flag
+from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores.destination import Store
+
+
+def repo_folder(cache_dir: str, repo: RepoId) -> str:
+    return disk.under(disk.long_path(cache_dir), repo.cache_folder)
+
+
+def is_cached_repo(path: str) -> bool:
+    is_named_so = RepoId.from_cache_folder(os.path.basename(path)) is not None
+    return is_named_so and any(os.path.isdir(disk.under(path, name)) for name in ("snapshots", "refs", "blobs"))
+
+
+def read_ref(root: str, name: str) -> bytes | None:
+    with contextlib.suppress(ValueError):
+        return disk.read_small(disk.under(root, f"refs/{name}"), 4 * KIB)
+    return b""
+
+
+def write_ref(root: str, name: str, commit: str, scratch: str) -> None:
+    if is_safe(name) and not is_hash(name) and read_ref(root, name) != commit.encode("ascii"):
+        disk.write_whole(disk.under(root, f"refs/{name}"), commit.encode("ascii"), scratch, durable=True)
+
+
+class CacheStore(Store):
+    def __init__(self, cache_dir: str, repo: RepoId, commit: str) -> None:
+        self.cache_dir = disk.long_path(cache_dir)
+        root = repo_folder(cache_dir, repo)
+        super().__init__(root, disk.under(root, f"snapshots/{commit}"), root, repo, commit)
+
+    def blob(self, entry: Entry) -> str:
+        return disk.under(self.root, f"blobs/{entry.digest.hex}")
+
+    def home(self, entry: Entry) -> str:
+        visible, blob = self.visible(entry), self.blob(entry)
+        if not os.path.islink(visible) and (os.path.isfile(visible) or not self._can_link):
+            return visible
+        return self._shared_payload(entry, blob) or blob
+
+    def stamp_key(self, entry: Entry, path: str) -> str:
+        is_copy = path == self.visible(entry) and not os.path.islink(path)
+        return f"snapshots/{self.commit}/{entry.path}" if is_copy else f"blobs/{entry.digest.hex}"
+
+    def hf_lock_path(self, entry: Entry) -> str:
+        return disk.under(self.cache_dir, f".locks/{self.repo.cache_folder}/{entry.digest.hex}.lock")
+
+    def incomplete_folder(self, entry: Entry) -> str:
+        return disk.under(self.root, "blobs")
+
+    def prepare(self) -> None:
+        # The snapshots folder comes first: without it, `hf cache ls` calls the repo corrupt.
+        os.makedirs(self.folder, exist_ok=True)
+        os.makedirs(disk.under(self.root, "blobs"), exist_ok=True)
+        super().prepare()
+        hf_files.tag_as_cache(self.cache_dir)
+        self.__dict__["_can_link"] = self._try_link()
+
+    def link(self, entry: Entry, *, in_place: bool) -> None:
+        if not in_place and self.home(entry) != self.visible(entry):
+            temporary = disk.temporary_name(self.state)
+            target = os.path.join(*[os.pardir] * (entry.path.count("/") + 2), "blobs", entry.digest.hex)
+            os.symlink(target, temporary)
+            try:
+                self.put(temporary, self.visible(entry))
+            except BaseException:
+                disk.remove(temporary)
+                raise
+        if os.path.isfile(marker := disk.under(self.root, f".no_exist/{self.commit}/{entry.path}")):
+            disk.remove(marker)
+
+    def put(self, source: str, target: str) -> None:
+        if target.startswith(disk.under(self.cache_dir, "blobs/")):
+            os.chmod(source, os.stat(source).st_mode & 0o444)  # shared payloads are read-only
+        super().put(source, target)
+
+    def finish(self, revisions: Iterable[str]) -> None:
+        super().finish(revisions)
+        for revision in revisions:
+            write_ref(self.root, revision, self.commit, self.state)
+
+    def _contains(self, folder: str) -> bool:
+        # People move a repo's blobs to another disk and link the folder back.
+        homes = (self.root, disk.under(self.root, "blobs"), disk.under(self.cache_dir, "blobs"))
+        return any(disk.is_inside(folder, home) for home in homes)
+
+    @cached_property
+    def _can_link(self) -> bool:
+        """A guess that writes nothing, until `prepare` has tried."""
+        return not disk.WINDOWS and not env_flag("HF_HUB_DISABLE_SYMLINKS")
+
+    def _try_link(self) -> bool:
+        probe = disk.temporary_name(self.state)
+        try:
+            os.symlink("partial", probe)
+            os.unlink(probe)
+        except (OSError, NotImplementedError):
+            return False
+        return not env_flag("HF_HUB_DISABLE_SYMLINKS")
+
+    def _shared_payload(self, entry: Entry, blob: str) -> str | None:
+        """The file in the cross-repo store that `blob` links to, if it is meant to hold this entry's bytes."""
+        if not os.path.islink(blob):
+            return None
+        name = os.path.basename(os.readlink(blob))
+        payload = disk.under(self.cache_dir, f"blobs/{name[:2]}/{name}")
+        if os.path.realpath(blob) != os.path.realpath(payload) or os.path.islink(payload):
+            return None
+        if entry.xet_hash:
+            return payload if name == entry.xet_hash else None
+        with contextlib.suppress(OSError, ValueError):
+            referrers = (disk.read_small(payload + ".refs", MIB) or b"").split()
+            if referrers and all(line.endswith(entry.digest.hex.encode("ascii")) for line in referrers):
+                return payload
+        return None

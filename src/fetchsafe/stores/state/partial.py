@@ -1,0 +1,258 @@
+"""A file on its way: `<digest>.<id>.<owner>.part`, beside `<digest>.<id>.journal`.
+
+Only the owner in the name ever writes to it. One whose owner has finished with it, or is provably dead, is taken over
+by renaming it; any other by copying it. So whatever is published has had one writer at a time.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import xxhash
+
+from fetchsafe.core.blocks import BLOCK
+from fetchsafe.core.model import is_hash
+from fetchsafe.core.ranges import RangeSet, Span
+from fetchsafe.core.units import MIB
+from fetchsafe.stores import disk
+from fetchsafe.stores.state.claims import is_provably_dead
+from fetchsafe.stores.state.journal import EARLIER_RUN, SEEDED, Adoption, Journal, Piece, spans_of
+
+IDLE = "idle"
+_LARGEST_PIECE = 4 * MIB
+_HOLE = bytes(512)
+
+
+class PartName(NamedTuple):
+    folder: str
+    key: str
+    id: str
+    owner: str
+
+    @property
+    def data(self) -> str:
+        return disk.under(self.folder, f"{self.key}.{self.id}.{self.owner}.part")
+
+    @property
+    def journal(self) -> str:
+        return disk.under(self.folder, f"{self.key}.{self.id}.journal")
+
+    def read_journal(self, size: int, into: Journal) -> Journal:
+        """Without a journal, all of the data is a candidate, and the digest decides."""
+        length = min(size, (disk.stat_of(self.data) or (0,))[0])
+        if not into.load(self.journal, length) and length:
+            into.pieces = [Piece(0, length, 0, SEEDED)]
+        return into
+
+    def held(self, size: int) -> RangeSet:
+        return spans_of(self.read_journal(size, Journal(self.journal)).pieces)
+
+    def adoption(self) -> Adoption | None:
+        return self.read_journal(sys.maxsize, Journal(self.journal)).adoption
+
+    def is_free(self) -> bool:
+        stat = disk.stat_of(self.data)
+        return self.owner == IDLE or (stat is not None and is_provably_dead(self.owner, stat.mtime_ns / 1e9))
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            disk.remove(self.data)
+            disk.remove(self.journal)
+
+
+def partials_in(folder: str) -> dict[str, list[PartName]]:
+    found = defaultdict(list)
+    for name in disk.names_in(folder):
+        parts = name.split(".")
+        if len(parts) == 4 and parts[3] == "part" and is_hash(parts[0]):
+            found[parts[0]].append(PartName(folder, *parts[:3]))
+    return found
+
+
+def written_parts(file: disk.File, spans: Iterable[Span], check: Callable[[], None]) -> Iterator[Span]:
+    """The data in `spans`. All that it leaves out is zeros."""
+    for start, end in spans:
+        for offset in range(start, end, BLOCK):
+            check()
+            block = file.read_at(offset, min(BLOCK, end - offset))
+            position = offset
+            for part in block.split(_HOLE) if block != bytes(len(block)) else ():
+                if data := part.strip(b"\0"):
+                    first = position + part.index(data[0])
+                    yield first, first + len(data)
+                position += len(part) + len(_HOLE)
+
+
+class Partial:
+    def __init__(self, folder: str, key: str, size: int, owner: str) -> None:
+        self.size = size
+        self.name = PartName(folder, key, os.urandom(4).hex(), owner)
+        self.journal = Journal(self.name.journal)
+        self.unsynced = 0
+        self._file: disk.File | None = None
+        self._syncing = threading.Lock()
+        # The kernel takes one write to a file at a time, and has the others spin.
+        self._writing = threading.Lock()
+        self._borrowed_from: str | None = None
+
+    @property
+    def file(self) -> disk.File:
+        assert self._file is not None
+        return self._file
+
+    def held(self) -> RangeSet:
+        return spans_of(self.journal.pieces)
+
+    def resume(self, earlier: list[PartName], check: Callable[[], None]) -> None:
+        """Gather what earlier runs left. The first is taken whole, so one with the user's bytes goes first."""
+        for old in sorted(earlier, key=lambda name: (not name.adoption(), -name.held(self.size).total)):
+            if self._file is None and old.is_free() and self._take_by_rename(old):
+                continue
+            journal = old.read_journal(self.size, Journal(old.journal))
+            self.journal.adoption = self.journal.adoption or journal.adoption
+            self._copy(old.data, journal.pieces, check)
+            old.remove()
+
+    def seed(self, path: str, spans: Iterable[Span], check: Callable[[], None]) -> None:
+        self._copy(path, [Piece(start, end, 0, SEEDED) for start, end in spans], check)
+
+    def adopt(self, path: str, spans: Iterable[Span], adoption: Adoption | None) -> bool:
+        """Make an unfinished file the partial, where a copy would cost too much.
+
+        In the user's own file, all outside `spans` must be zeros: then `restore_adopted` can undo our writes.
+        """
+        if self._file is not None or not os.access(path, os.W_OK):
+            return False
+        self.journal.adoption = adoption
+        self.journal.keep_only([Piece(start, end, 0, SEEDED) for start, end in spans])
+        try:
+            os.rename(path, self.name.data)
+        except OSError:
+            self.journal.adoption = None
+            self.journal.keep_only([])
+            return False
+        self._file, self._borrowed_from = disk.File(self.name.data, writable=True), path
+        return True
+
+    def restore_adopted(self, path: str, length: int, check: Callable[[], None]) -> None:
+        """Write the user's file to `path` as it was. From then on this is a partial like any other."""
+        with disk.File(path, new=True) as copy:
+            for start, end in self.journal.seeded().within(0, length):
+                copy.copy_from(self.file, start, end, check)
+            copy.truncate(length)
+            copy.sync()
+        self.journal.adoption = None
+
+    def create(self) -> None:
+        self._file = self._file or disk.File(self.name.data, new=True)
+
+    def writer(self, origin: int) -> Callable[[int, memoryview], None]:
+        """For one connection. Consecutive writes grow one piece, so a slow link does not bloat the journal."""
+        piece: Piece | None = None
+        checksum = xxhash.xxh3_64()
+
+        def write(offset: int, data: memoryview) -> None:
+            nonlocal piece
+            self._borrowed_from = None
+            with self._writing:
+                self.file.write_at(offset, data)
+            self.unsynced += len(data)
+            if piece is None or piece.end != offset or offset + len(data) - piece.start > _LARGEST_PIECE:
+                piece = Piece(offset, offset, 0, origin)
+                checksum.reset()
+            checksum.update(data)
+            piece.end, piece.checksum = offset + len(data), checksum.intdigest()
+            # A file that arrives in one write needs no journal.
+            self.journal.note(piece, on_disk=len(data) < self.size)
+
+        return write
+
+    def differing(self, pieces: Iterable[Piece], check: Callable[[], None]) -> list[Piece]:
+        """The pieces whose bytes on disk are not the ones that arrived."""
+        found = []
+        for piece in pieces:
+            check()
+            if piece.origin != SEEDED:
+                data = self.file.read_at(piece.start, min(piece.end - piece.start, _LARGEST_PIECE))
+                if xxhash.xxh3_64_intdigest(data) != piece.checksum:
+                    found.append(piece)
+        return found
+
+    def forget(self, spans: RangeSet) -> None:
+        self.journal.keep_only([rest for piece in self.journal.pieces for rest in _outside(piece, spans)])
+
+    def sync(self) -> None:
+        with self._syncing:
+            if self._file:
+                self.unsynced = 0
+                self._file.sync()
+
+    def close(self) -> None:
+        with self._syncing:
+            self.journal.close()
+            file, self._file = self._file, None
+            if file:
+                file.close()
+
+    def shelve(self) -> None:
+        """Leave the bytes for a later run. A file that we adopted and never touched goes back where it was."""
+        self.close()
+        with contextlib.suppress(OSError):
+            if self._borrowed_from and not os.path.lexists(self._borrowed_from):
+                os.rename(self.name.data, self._borrowed_from)
+                self.name.remove()
+            elif self.journal.pieces:
+                os.rename(self.name.data, self.name._replace(owner=IDLE).data)
+            else:
+                self.name.remove()
+
+    def _take_by_rename(self, old: PartName) -> bool:
+        mine = old._replace(owner=self.name.owner)
+        try:
+            found = os.lstat(old.data)
+            if found.st_nlink > 1 or os.path.islink(old.data) or not os.access(old.data, os.W_OK):
+                return False
+            os.rename(old.data, mine.data)
+        except OSError:
+            return False
+        self.name, self._file = mine, disk.File(mine.data, writable=True)
+        self.journal = mine.read_journal(self.size, Journal(mine.journal))
+        return True
+
+    def _copy(self, path: str, pieces: list[Piece], check: Callable[[], None]) -> None:
+        held = self.held()
+        try:
+            source = disk.File(path)
+        except OSError:
+            return  # gone or unreadable: the network has the same bytes
+        with source:
+            self.create()
+            for piece in (rest for whole in pieces for rest in _outside(whole, held)):
+                if held and self.journal.adoption and piece.origin == SEEDED:
+                    self._fill_hole(source, piece, check)
+                    continue
+                end = self.file.copy_from(source, piece.start, min(piece.end, self.size), check)
+                if end > piece.start:
+                    self.unsynced += end - piece.start
+                    origin = piece.origin if end == piece.end else SEEDED
+                    self.journal.note(Piece(piece.start, end, piece.checksum, origin))
+
+    def _fill_hole(self, source: disk.File, piece: Piece, check: Callable[[], None]) -> None:
+        """In an adopted file, only the user's bytes may count as seeded."""
+        write, end = self.writer(EARLIER_RUN), min(piece.end, self.size)
+        for offset in range(piece.start, end, BLOCK):
+            check()
+            if data := source.read_at(offset, min(BLOCK, end - offset)):
+                write(offset, memoryview(data))
+
+
+def _outside(piece: Piece, spans: RangeSet) -> list[Piece]:
+    """What is left of a piece without `spans`. A checksum does not hold for a part."""
+    overlaps = list(spans.within(piece.start, piece.end))
+    if not overlaps:
+        return [piece]
+    return [Piece(start, end, 0, SEEDED) for start, end in RangeSet([(piece.start, piece.end)]).without(overlaps)]

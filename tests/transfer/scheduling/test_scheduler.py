@@ -1,0 +1,271 @@
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fetchsafe.core.faults import PATIENCE, Backoff, Fault
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.core.units import KIB, MIB
+from fetchsafe.transfer.scheduling.leases import Job
+from fetchsafe.transfer.scheduling.scheduler import Scheduler
+
+PASSING = [Fault(kind, kind) for kind in ("connection", "stalled", "bad-range", "server", "rate-limited")]
+PASSING.append(Fault("server", "busy", wait=2))
+FINAL = [Fault("not-found", "absent", final=True), Fault("rate-limited", "come back tomorrow", wait=86400)]
+
+offsets = st.integers(0, 6 * MIB)
+files = st.lists(st.tuples(offsets, st.lists(st.tuples(offsets, offsets), max_size=3)), min_size=1, max_size=4)
+worlds = st.tuples(files, st.integers(1, 3), st.integers(1, 8), st.integers(0, 3), st.integers(0, 2**32))
+
+
+class World:
+    """Drives a scheduler as the connections do, in a random order, and checks its invariants at each step."""
+
+    def __init__(self, files, sources, connections, per_file, seed):
+        self.rng, self.connections, self.per_file, self.now = Random(seed), connections, per_file, 0.0
+        self.scheduler = Scheduler(sources, Random(seed), per_file=per_file)
+        self.jobs = [Job(size, RangeSet(RangeSet(held).within(0, size)), sources) for size, held in files]
+        self.offsets = {}
+        self.requests = 0
+        for job in self.jobs:
+            self.scheduler.add(job)
+
+    def run(self, fault_for):
+        """`fault_for(lease)` may end a lease at any of its steps."""
+        scheduler = self.scheduler
+        for _ in range(50_000):
+            if not scheduler.jobs:
+                assert sorted(map(id, scheduler.settled)) == sorted(map(id, self.jobs))
+                return
+            if len(scheduler.leases) < self.connections:
+                lease = scheduler.lease(self.now, self.connections) or scheduler.share(self.now)
+                self.requests += lease is not None
+            if scheduler.leases:
+                self.step(self.rng.choice(list(scheduler.leases)), fault_for)
+            self.now += self.rng.choice([0.01, 0.2]) if scheduler.leases else 1
+            scheduler.review(self.now)
+            self.check()
+        pytest.fail("the schedule does not end")
+
+    def step(self, lease, fault_for):
+        scheduler = self.scheduler
+        if fault := fault_for(lease) or (Fault("slow", "slow") if lease.revoked and lease.stored else None):
+            scheduler.release(lease, self.now, fault if lease.remaining else None)
+        elif lease.answered_at is None:
+            scheduler.answered(lease, self.now, ignores_range=self.rng.random() < 0.1)
+            self.offsets[lease] = 0 if lease.is_stream else lease.position
+            if lease.is_stream or self.rng.random() < 0.1:
+                scheduler.widen(lease)
+        elif lease.remaining or scheduler.leap(lease):
+            count = self.rng.choice([1, 100 * KIB, 700 * KIB])
+            start, end = scheduler.accept(lease, self.offsets[lease], count)
+            if end > start:
+                assert self.offsets[lease] <= start and end <= self.offsets[lease] + count
+                assert not list(lease.job.held.within(start, end))
+                scheduler.stored(lease, (start, end))
+            self.offsets[lease] = min(self.offsets[lease] + count, lease.end)
+        else:
+            scheduler.release(lease, self.now, None)
+
+    def check(self):
+        for job in self.jobs:
+            parts = [*job.held, *job.free, *((lease.position, lease.end) for lease in job.leases)]
+            assert sum(end - start for start, end in parts) == job.size
+            assert RangeSet(parts) == RangeSet([(0, job.size)])
+            assert not self.per_file or len(job.leases) <= self.per_file
+
+
+@given(worlds, st.floats(0, 0.6))
+def test_held_free_and_leased_bytes_never_overlap_and_every_job_ends(setup, odds):
+    world = World(*setup)
+    world.run(lambda _: world.rng.choice(PASSING * 5 + FINAL) if world.rng.random() < odds else None)
+    assert all(job.complete != bool(job.failure) for job in world.jobs)
+
+
+@given(worlds, st.lists(st.sampled_from(PASSING), max_size=6))
+def test_finite_faults_end_in_done(setup, faults):
+    world = World(*setup)
+    world.run(lambda _: faults.pop() if faults and world.rng.random() < 0.5 else None)
+    assert all(job.complete and not job.failure for job in world.jobs)
+
+
+@given(worlds, st.lists(st.sampled_from(PASSING + FINAL), min_size=1, max_size=3))
+def test_endless_faults_end_in_giving_up(setup, faults):
+    world = World(*setup)
+    held = [job.held.total for job in world.jobs]
+    world.run(lambda _: world.rng.choice(faults))
+    assert [job.held.total for job in world.jobs] == held
+    assert all(job.complete or job.failure in faults for job in world.jobs)
+    assert world.now < 20 * PATIENCE
+
+
+@given(worlds, st.sampled_from(PASSING + FINAL))
+def test_one_good_source_is_enough(setup, fault):
+    files, sources, *rest = setup
+    world = World(files, sources + 1, *rest)
+    good = world.rng.randrange(sources + 1)
+    world.run(lambda lease: None if lease.source == good else fault)
+    assert all(job.complete for job in world.jobs)
+
+
+def test_a_silent_source_is_given_up_without_trying_every_file_to_its_end():
+    world = World([(KIB, [])] * 60, 1, 2, 0, 0)
+
+    def silence(lease):
+        lease.answered_at = None  # so that it never gets to its body
+        return Fault("stalled", "silent") if world.now - lease.issued_at > 5 else None
+
+    world.run(silence)
+    assert all(job.failure for job in world.jobs)
+    assert world.now < 6 * PATIENCE
+
+
+def started(size=64 * MIB, connections=4, sources=1):
+    scheduler, job = Scheduler(sources, Random(0)), Job(size, RangeSet(), sources)
+    scheduler.add(job)
+    leases = []
+    for _ in range(connections):
+        leases.append(scheduler.lease(0, connections))
+        scheduler.answered(leases[-1], 0.01, ignores_range=False)
+    return scheduler, leases
+
+
+def receive(scheduler, lease, count):
+    scheduler.stored(lease, scheduler.accept(lease, lease.position, count))
+
+
+def test_a_file_gets_one_lease_until_it_has_answered_and_then_the_lowest_bytes_first():
+    scheduler, job = Scheduler(1, Random(0)), Job(500 * 10**9, RangeSet([(0, 60 * 10**9)]), 1)
+    scheduler.add(job)
+    first = scheduler.lease(0, 8)
+    assert (first.position, scheduler.lease(0, 8)) == (60 * 10**9, None)
+    scheduler.answered(first, 0.1, ignores_range=False)
+    assert scheduler.lease(0.1, 8).position == first.end
+
+
+@pytest.mark.parametrize(
+    ("received", "held_back", "revoked"),
+    [
+        ([100, 500 * KIB, 500 * KIB, 500 * KIB], False, [True, False, False, False]),
+        ([100, 120, 90, 100], False, [False] * 4),
+        ([0, 0, 0, KIB], True, [False] * 4),
+    ],
+    ids=["one-trickles", "all-are-slow", "rate-limit"],
+)
+def test_slowness_is_relative(received, held_back, revoked):
+    scheduler, leases = started()
+    for lease, count in zip(leases, received, strict=True):
+        receive(scheduler, lease, count)
+    scheduler.review(1, held_back=held_back)
+    assert [lease.revoked for lease in leases] == revoked
+
+
+def test_an_idle_connection_takes_the_far_part_of_a_slow_lease():
+    scheduler, [slow] = started(MIB, 1)
+    receive(scheduler, slow, 10 * KIB)
+    scheduler.review(1)
+    helper = scheduler.share(1)
+    assert slow.position < slow.end == helper.position < helper.end == MIB
+
+
+def test_the_first_source_to_deliver_does_not_get_every_connection():
+    scheduler, (_, delivered) = started(connections=2, sources=2)
+    receive(scheduler, delivered, delivered.remaining)
+    scheduler.release(delivered, 0.1, None)
+    assert sorted(scheduler.lease(0.1, 8).source for _ in range(7)) == [0] * 3 + [1] * 4
+
+
+def test_past_the_limit_only_an_idle_source_gets_a_lease():
+    scheduler, (_, mirrors) = started(connections=2, sources=2)
+    assert scheduler.lease(0.1, 2, idle_only=True) is None
+    scheduler.release(mirrors, 0.1, None)
+    assert scheduler.lease(0.1, 1, idle_only=True).source == 1
+
+
+def test_a_rate_limit_pauses_every_file_for_as_long_as_asked():
+    scheduler, leases = started()
+    scheduler.add(Job(KIB, RangeSet(), 1))
+    for lease in leases:
+        scheduler.release(lease, 1, Fault("rate-limited", "429", wait=300))
+    assert scheduler.lease(300.9, 8) is None
+    assert scheduler.lease(302, 8) is not None
+
+
+def test_a_sleep_of_hours_spends_no_more_than_one_failure():
+    scheduler, leases = started()
+    for lease in leases:
+        scheduler.release(lease, 8 * 3600, Fault("stalled", "silent"))
+    assert scheduler.lease(8 * 3600 + 1, 8) is not None
+    assert leases[0].route.silences == 1
+
+
+def test_pauses_grow_and_are_jittered():
+    def pauses(seed):
+        backoff, jitter = Backoff(), Random(seed)
+        return [(backoff.fail(100 * n, 0, None, jitter), backoff.not_before - 100 * n)[1] for n in range(6)]
+
+    assert pauses(1) != pauses(2)
+    assert pauses(1)[-1] > 8 * pauses(1)[0]
+
+
+def pinned(stand_ins):
+    scheduler, job = Scheduler(3, Random(0)), Job(64 * MIB, RangeSet(), 3)
+    job.only, job.stand_ins = 0, stand_ins
+    scheduler.add(job)
+    return scheduler
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [Fault("rate-limited", "429", wait=600)],
+        [Fault("server", "503")] * 3,
+        [Fault("stalled", "")],
+        [Fault("slow", "")],
+    ],
+    ids=["away", "benched", "silent", "trickling"],
+)
+@pytest.mark.parametrize("stand_ins", [[], [2]])
+def test_a_pin_moves_from_a_source_that_holds_it_up_to_a_stand_in_and_stays(faults, stand_ins):
+    scheduler = pinned(stand_ins)
+    for step, fault in enumerate(faults):
+        lease = scheduler.lease(2 * step, 8)
+        assert lease.source == 0
+        scheduler.release(lease, 2 * step, fault)
+    if stand_ins:
+        moved = scheduler.lease(6, 8)
+        assert moved.source == 2
+        scheduler.answered(moved, 6, ignores_range=False)
+    assert scheduler.lease(700, 8).source == (2 if stand_ins else 0)
+
+
+@given(worlds, st.sampled_from(PASSING + FINAL))
+def test_one_good_source_is_enough_for_a_pinned_job(setup, fault):
+    files, sources, *rest = setup
+    world = World(files, sources + 1, *rest)
+    for job in world.jobs:
+        job.only, *job.stand_ins = world.rng.sample(range(sources + 1), world.rng.randint(1, sources + 1))
+    good = world.rng.randrange(sources + 1)
+    world.run(lambda lease: None if lease.source == good else fault)
+    assert all(job.complete for job in world.jobs)
+
+
+def test_a_stream_does_not_idle_while_the_source_with_ranges_is_away():
+    scheduler, job = Scheduler(2, Random(0)), Job(8 * MIB, RangeSet([(0, MIB)]), 2)
+    job.routes[1].mode = "stream"
+    scheduler.add(job)
+    scheduler.release(scheduler.lease(0, 8), 0, Fault("rate-limited", "429", wait=600))
+    assert scheduler.lease(1, 8).source == 1
+
+
+@pytest.mark.parametrize(("stream_rate", "is_revoked"), [(50 * MIB, True), (4 * KIB, False)])
+def test_a_trickle_gives_way_to_an_idle_source_that_ignores_range(stream_rate, is_revoked):
+    scheduler, job = Scheduler(2, Random(0)), Job(MIB, RangeSet([(0, KIB)]), 2)
+    job.routes[0].mode, scheduler.sources[0].rate = "stream", stream_rate
+    scheduler.add(job)
+    lease = scheduler.lease(0.0, 1)
+    scheduler.answered(lease, 0.0, ignores_range=False)
+    scheduler.accept(lease, KIB, 2 * KIB)
+    scheduler.review(1.0)
+    assert (lease.source, lease.revoked) == (1, is_revoked)
