@@ -13,12 +13,12 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"ab" * 3
 PAGE = b"<!DOCTYPE html>\n<html><head><title>Sign in &amp; continue</title></head><body></body></html>"
 
 
-def look(name, data, deep=False):
+def look(name, data, deep=False, is_piece=False):
     def read_at(offset, length):
         assert offset >= 0 and length > 0 and offset + length <= len(data)
         return data[offset : offset + length]
 
-    return inspect(name, read_at, len(data), deep=deep)
+    return inspect(name, read_at, len(data), deep=deep, is_piece=is_piece)
 
 
 def damage(name, data, deep=False):

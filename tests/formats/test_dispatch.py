@@ -93,9 +93,6 @@ def test_a_pointer_is_damage_under_any_name(name):
         ("model.pth.tar", SOUND["legacy.pth"]),
         ("._model.safetensors", b"\0\5\x16\7" + bytes(4092)),
         ("big.gguf.part1of2", SOUND["model.gguf"][:200]),
-        ("big.gguf-split-a", SOUND["model.gguf"][:200]),
-        ("images.zip.001", SOUND["arrays.npz"][:100]),
-        ("images.tar.aa", SOUND["shard.tar"][:700]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

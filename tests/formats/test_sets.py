@@ -68,6 +68,13 @@ def test_an_absent_tensor_is_a_note_unless_the_shard_is_at_fault():
         (["m-00000-of-00002.pt", "m-00002-of-00002.pt"], ["m-00001-of-00002.pt"]),
         (["a/m_00001-of-000002.fp16.bin"], ["a/m_00002-of-000002.fp16.bin"]),
         ([f"m-{number}-of-11.pt" for number in range(2, 12)], ["m-1-of-11.pt"]),
+        (
+            ["model_00001_of_00003.safetensors", "model_00003_of_00003.safetensors"],
+            ["model_00002_of_00003.safetensors"],
+        ),
+        (["m_01_of_02.pt"], ["m_02_of_02.pt"]),
+        (["m_1_of_3.pt", "m_3_of_3.pt"], ["m_2_of_3.pt"]),
+        (["sparse_2_of_4.safetensors"], []),
         (["m.gguf.part2of2"], ["m.gguf.part1of2"]),
         (["train-00001-of-00005.parquet", "sparse-2of4.safetensors", "._" + A, "run-1-of-2/m.pt"], []),
     ],

@@ -1,6 +1,5 @@
 """Chooses and runs the check for one file."""
 
-import re
 from collections.abc import Callable
 
 from fetchsafe.formats import (
@@ -19,6 +18,7 @@ from fetchsafe.formats import (
     sniff,
     standins,
     tar,
+    torch_distcp,
     torch_legacy,
     torch_zip,
 )
@@ -26,7 +26,8 @@ from fetchsafe.formats.base import Inspection, ReadAt
 from fetchsafe.formats.blanks import blank_problem
 from fetchsafe.formats.problems import Stop, malformed
 from fetchsafe.formats.reading import Subject
-from fetchsafe.names.roles import base_name, is_companion, role_of, suffix_of
+from fetchsafe.names.pieces import is_named_as_piece, names_its_format
+from fetchsafe.names.roles import is_companion, role_of, suffix_of
 
 _CHECKS: dict[str, Callable[[Subject, Inspection], None]] = {
     "arrow": arrow.check_file,
@@ -43,6 +44,7 @@ _CHECKS: dict[str, Callable[[Subject, Inspection], None]] = {
     "safetensors": safetensors.check,
     "sentencepiece": sentencepiece.check,
     "tar": tar.check,
+    "torch-distcp": torch_distcp.check,
     "torch-legacy": torch_legacy.check,
     "zip": torch_zip.check,
 }
@@ -50,16 +52,12 @@ _CHECKS: dict[str, Callable[[Subject, Inspection], None]] = {
 _PROMISED = {"safetensors": "safetensors", "gguf": "gguf", "onnx": "onnx", "parquet": "parquet", "json": "json"}
 # Suffixes that people also put on other formats, but not on formless bytes.
 _EXPECTED = {"h5": "hdf5", "hdf5": "hdf5", "npz": "zip"}
-# Raw slices of a larger file: `.gguf.part1of2`, `.gguf-split-a`, `.zip.001`, `.z01`, `.tar.aa`, `.tar_00`.
-_SLICE = (
-    r"(?:part|split|chunk)[-_.]?(?:\d+(?:-?of-?\d+)?|[a-z]{1,2})$|\.z?\d+$|[-_.]a[a-z]$|^xa[a-z]$"
-    r"|\.(?:bin|ckpt|gguf|gz|h5|npy|pth?|safetensors|tar|tgz|zip)[-_.](?:\d+|[a-z]|aa[a-z])$"
-)
 
 
-def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False) -> Inspection:
+def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False, is_piece: bool = False) -> Inspection:
     """Checks the structure of the file at the repo path `name`. With `deep`, also checks the CRCs that it carries.
 
+    `is_piece` says that its siblings show it to be a piece of a split file, which need not have a whole structure.
     No content makes this raise. Damage comes first among the problems.
     """
     if is_companion(name):
@@ -72,8 +70,13 @@ def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False) -> Ins
     actual = sniff.by_signature(subject.head)
     if actual is None and promised is None and subject.head:
         actual = sniff.by_name_and_content(subject)
+    is_piece = promised is None and (is_piece or is_named_as_piece(name))
     if actual is None and (blank := blank_problem(subject)):
         return Inspection(problems=[blank])
+    if actual is None and is_piece and names_its_format(name) and (standin := standins.identify(subject.head, size)):
+        return Inspection(problems=[standin])
+    if actual == "zip" and suffix == "distcp":
+        actual = "torch-distcp"
     if promised == "json" and role_of(name) == "index":
         promised = "index"
     format_ = promised or actual or _EXPECTED.get(suffix)
@@ -83,7 +86,7 @@ def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False) -> Ins
     if found.problems and found.problems[0].damage:
         if actual not in (None, format_):
             return Inspection(problems=[malformed(f"{actual} data under a .{suffix} name", 0)])
-        if promised is None and re.search(_SLICE, base_name(name)):
+        if is_piece and found.problems[0].kind != "bad-checksum":
             return Inspection()
     return found
 

@@ -33,6 +33,10 @@ class Subject:
         length = min(length, self.size - offset)
         return self._read_at(offset, length) if offset >= 0 and length > 0 else b""
 
+    def window(self, start: int, end: int) -> "Subject":
+        """A span of this file, as if it were a file of its own."""
+        return Subject(self.name, lambda offset, length: self._read_at(start + offset, length), end - start, self.deep)
+
     def exactly(self, offset: int, length: int, part: str) -> bytes:
         data = self.read(offset, length) if offset + length <= self.size else b""
         if len(data) != length:

@@ -3,31 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 from fetchsafe.core.units import counted, part_of
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.formats.problems import first_of, oddity, shown, too_large
 from fetchsafe.names.roles import role_of
+from fetchsafe.names.shards import Series, parse_shard
 
 MAX_NUMBERED_PARTS = 10_000
 
-_NUMBERED = re.compile(r"(?<![0-9])([0-9]{1,9})(-of-|of)([0-9]{1,9})(?![0-9])([^/]*)$")
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:")
 
 _Finding = tuple[str, Problem]
-
-
-class _Series(NamedTuple):
-    """What the names of numbered shards share: `model-`, `-of-`, `00005` and `.safetensors`."""
-
-    prefix: str
-    separator: str
-    total: str
-    suffix: str
-
-    def member(self, number: int, width: int) -> str:
-        return f"{self.prefix}{number:0{width}}{self.separator}{self.total}{self.suffix}"
 
 
 def check_sets(
@@ -144,14 +131,15 @@ def _numbered_shards(tree: _Tree) -> Iterator[_Finding]:
     yield from _renamed_splits(tree)
 
 
-def _group(paths: Iterable[str]) -> dict[_Series, dict[int, str]]:
-    groups: dict[_Series, dict[int, str]] = defaultdict(dict)
+def _group(paths: Iterable[str]) -> dict[Series, dict[int, str]]:
+    groups: dict[Series, dict[int, str]] = defaultdict(dict)
+    certain = set()
     for path in sorted(paths):
-        match = _NUMBERED.search(path)
-        # Without hyphens, only `part1of2` is a numbering: `2of4` is a kind of sparsity.
-        if match and (match[2] == "-of-" or path.endswith("part", 0, match.start())) and int(match[1]) <= int(match[3]):
-            groups[_Series(path[: match.start()], match[2], match[3], match[4])][int(match[1])] = path
-    return groups
+        if shard := parse_shard(path):
+            groups[shard.series][shard.number] = path
+            if shard.implies_others:
+                certain.add(shard.series)
+    return {series: known for series, known in groups.items() if len(known) > 1 or series in certain}
 
 
 def _gguf_split(tree: _Tree, members: list[str]) -> Iterator[_Finding]:
@@ -170,7 +158,7 @@ def _gguf_split(tree: _Tree, members: list[str]) -> Iterator[_Finding]:
 
 def _renamed_splits(tree: _Tree) -> Iterator[_Finding]:
     for path, inspection in tree.inspections.items():
-        if (split := inspection.split) and not _NUMBERED.search(path):
+        if (split := inspection.split) and not parse_shard(path):
             yield path, oddity(f"part {split.number + 1} of {split.count}, under a name that does not lead to the rest")
 
 

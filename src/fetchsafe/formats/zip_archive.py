@@ -60,6 +60,11 @@ def ends_like_a_zip(subject: Subject) -> bool:
     return position + _END.size + comment == subject.size
 
 
+def start_of_last_archive(subject: Subject) -> int | None:
+    """Where the zip that closes the file starts, or None if none closes it."""
+    return _directory(subject).shift if ends_like_a_zip(subject) else None
+
+
 def first_name(head: bytes) -> str:
     """The first entry's name, which a cut archive still has."""
     if len(head) < _LOCAL.size or not head.startswith(LOCAL_MAGIC):

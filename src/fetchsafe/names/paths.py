@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from fetchsafe.core.errors import ListingError
+from fetchsafe.names.shards import series_of as series_of
 
 STATE_FOLDER = ".fetchsafe"
 LONGEST_PATH = 4096
@@ -13,7 +14,6 @@ _LEAVES = re.compile(r"(?:^|[/\\])\.{1,2}(?:[/\\]|$)|^[/\\]|^[A-Za-z]:|//|/$|^$|
 # Writing into these would plant a git hook or forge records. Windows ignores a name's trailing dots and spaces.
 _GIT = re.compile(r"(?:^|[/\\])\.git[. ]*(?:[/\\]|$)", re.IGNORECASE)
 _NOTES = re.compile(r"(?:^|[/\\])(?:\.fetchsafe|\.cache[/\\]huggingface)[. ]*(?:[/\\]|$)", re.IGNORECASE)
-_SHARD_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,9}([-_]of[-_][0-9]{1,9})")
 _NOT_ON_WINDOWS = re.compile(
     r'[<>:"|?*\\\x00-\x1f]|[. ](?:/|$)|(?:^|/)(?:con|prn|aux|nul|com[1-9]|lpt[1-9]) *(?:[./]|$)', re.IGNORECASE
 )
@@ -66,9 +66,3 @@ def refuse_unwritable(paths: Iterable[str], *, folds_case: bool, windows: bool) 
                 f"{rival!r} and {path!r} would collide on this disk; nothing was written",
                 "leave one out with --exclude, or use a disk that tells upper case from lower",
             )
-
-
-def series_of(path: str) -> str | None:
-    """What the shards of one set have in common, or None for a name that is not numbered so."""
-    series, count = _SHARD_NUMBER.subn(r"#\1", path)
-    return series if count else None

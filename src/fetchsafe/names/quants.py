@@ -8,9 +8,10 @@ from typing import NamedTuple
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import human_size
+from fetchsafe.names.shards import parse_shard
 
 # Besides llama.cpp's own splits, large files are published cut into pieces to be joined with cat.
-_ENDING = re.compile(r"(?:-[0-9]{1,6}-of-[0-9]{1,6})?\.gguf(?:[.-](?:part|split)[\w-]*|\.?[0-9]+|\.[a-z]{2})?$", re.I)
+_ENDING = re.compile(r"\.gguf(?:[.-](?:part|split)[\w-]*|\.?[0-9]+|\.[a-z]{2})?$", re.I)
 _QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD[-_])?(?:[IT]?Q[0-9](?:_[a-z0-9]{1,3}(?![a-z0-9]))*|(?:MX|NV)FP4(?:_MOE)?)(?![a-z0-9])", re.I
 )
@@ -100,8 +101,14 @@ def _last_label(text: str) -> re.Match[str] | None:
     return matches[-1] if matches else None
 
 
+def _without_ending(path: str) -> str:
+    stem = _ENDING.sub("", path)
+    shard = parse_shard(stem)
+    return shard.unnumbered if shard and not shard.series.suffix else stem
+
+
 def _describe(path: str) -> _Gguf:
-    folder, _, stem = _ENDING.sub("", path).rpartition("/")
+    folder, _, stem = _without_ending(path).rpartition("/")
     label = _last_label(stem)
     family = stem[: label.start()] + stem[label.end() :] if label else stem
     label = label or _last_label(folder)
@@ -111,7 +118,7 @@ def _describe(path: str) -> _Gguf:
 def _matching(models: list[_Gguf], quant: str) -> list[_Gguf]:
     """The exact quant; failing that, its dynamic (UD-) form; failing that, a file's name or the end of one."""
     wanted = _normal(quant)
-    ending = re.compile(rf"(?:^|[-.]){re.escape(_ENDING.sub('', quant.strip()))}$", re.I)
+    ending = re.compile(rf"(?:^|[-.]){re.escape(_without_ending(quant.strip()))}$", re.I)
     return (
         [gguf for gguf in models if gguf.quant == wanted]
         or [gguf for gguf in models if gguf.quant == f"UD-{wanted}"]

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fetchsafe.names.quants import is_gguf, is_quant_name
+from fetchsafe.names.shards import parse_shard
 
 NATIVE_FORMATS = ("safetensors", "pytorch")
 """The formats that others are exported from, the preferred one first."""
@@ -48,7 +49,6 @@ _ORIGINAL_FOLDERS = frozenset({"original", "metal"})
 _PRECISIONS = frozenset({"fp32", "fp16", "bf16", "fp8"})
 
 _INDEX = re.compile(r"(.+?)\.(safetensors|bin|h5|msgpack)(\.\w+)?\.index(\.\w+)?\.json")
-_SHARD = re.compile(r"(?:\.safetensors)?[-_][0-9]{1,6}-of-([0-9]{1,6})")
 _ONNX = re.compile(r"(.+)\.onnx([._]data(?:_[0-9]+)?)?")
 _ONNX_VARIANT = re.compile(
     r"[._-]((?:fp16|fp32|bf16|quantized|quint8|qint8|u?int[48]|bnb4|q[1248](?:f16)?|u?int8f16|O[1-4])"
@@ -128,8 +128,9 @@ def _split_name(name: str) -> tuple[str, str, str, int | None] | None:
         return stem, "", extension, 0
     elif extension not in _FORMAT_BY_EXTENSION or name.startswith(".") or _TRAINING_STATE.match(name):
         return None
-    elif "-of-" in stem and (shard := _SHARD.search(stem)):
-        stem, shard_total = stem[: shard.start()] + stem[shard.end() :], int(shard[1])
+    elif shard := parse_shard(stem):
+        # Some write the extension twice: `model.safetensors-00001-of-00002.safetensors`.
+        stem, shard_total = shard.unnumbered.removesuffix(".safetensors"), shard.total
     base, _, variant = stem.rpartition(".")
     if base and (variant in _PRECISIONS or (f"{base}.{extension}" in _ROLE_BY_NAME and variant[:1].isalpha())):
         return base, variant.lower(), extension, shard_total

@@ -1,0 +1,37 @@
+"""Checks a file of a PyTorch distributed checkpoint, which holds one `torch.save` zip for each item, end to end."""
+
+from dataclasses import replace
+
+from fetchsafe.formats import torch_zip, zip_archive
+from fetchsafe.formats.base import Inspection
+from fetchsafe.formats.problems import Stop, too_large
+from fetchsafe.formats.reading import Subject
+
+MAX_ITEMS = 20_000
+
+
+def check(subject: Subject, found: Inspection) -> None:
+    """Goes backwards, since only a zip's end says where it starts."""
+    end = subject.size
+    for _ in range(MAX_ITEMS):
+        start = zip_archive.start_of_last_archive(subject.window(0, end))
+        if start is None:
+            if end == subject.size:
+                raise Stop(subject.without_ending("the last item"))
+            raise Stop(subject.unreadable(max(0, end - 16), "the end of an item"))
+        item = Inspection()
+        try:
+            torch_zip.check(subject.window(start, end), item)
+        except Stop as stop:
+            item.problems.append(stop.problem)
+        if item.problems:
+            # Offsets and sizes inside an item say nothing of the file.
+            worst = max(item.problems, key=lambda problem: problem.damage)
+            detail = f"in the item at offset {start:,}: {worst.detail}"
+            problem = replace(worst, detail=detail, offset=start, expected_size=None)
+            if problem.damage:
+                raise Stop(problem)
+            found.problems = [problem]
+        if not (end := start):
+            return
+    raise Stop(too_large(f"over {MAX_ITEMS:,} items"))
