@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from fetchsafe.commands.arguments import Paths, Texts, as_tuple, as_words, read_repo, selection_of, targets_of
+from fetchsafe.commands.arguments import Paths, Texts, as_tuple, read_repo, selection_of
 from fetchsafe.commands.get import Request, fetch
+from fetchsafe.commands.query import Query
 from fetchsafe.commands.session import open_session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.events import Event, OnEvent
@@ -116,16 +117,14 @@ def verify(
     progress: OnEvent | None = None,
 ) -> Check:
     """Check folders, files or cached repos. Damage is a finding in the result, not an exception."""
-    from fetchsafe.commands.verify import verify_targets
+    from fetchsafe.commands.verify import verify_query
 
     names = as_tuple(target)
     if not names and lock is None:
         raise UsageError("name a folder, a file or a cached repo", "fetchsafe audit checks the whole cache")
-    words = as_words(
-        names, repo=repo, revision=revision, repo_type=repo_type, lock=lock, cache_dir=cache_dir, endpoint=endpoint
-    )
+    query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, quick)
     with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
-        return verify_targets(targets_of(session, repo, revision, repo_type, lock, quick), names, words)
+        return verify_query(session, query)
 
 
 def audit(
@@ -138,11 +137,10 @@ def audit(
     progress: OnEvent | None = None,
 ) -> Check:
     """Check every repo and revision in the cache."""
-    from fetchsafe.commands.verify import audit_cache
+    from fetchsafe.commands.verify import verify_query
 
     with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
-        words = as_words((), cache_dir=cache_dir, endpoint=endpoint)
-        return audit_cache(targets_of(session, None, None, None, None, quick), words)
+        return verify_query(session, Query(cache_dir=cache_dir, endpoint=endpoint, quick=quick))
 
 
 def repair(
@@ -165,18 +163,17 @@ def repair(
     progress: OnEvent | None = None,
 ) -> Repair:
     """Mend what `verify` finds; with no target, what `audit` finds. `confirm` is given the bytes to fetch first."""
-    from fetchsafe.commands.repair import Repairer
+    from fetchsafe.commands.repair import repair_query
 
     names = as_tuple(target)
     if not names and lock is None and (repo or revision):
         raise UsageError("--repo and --revision describe a folder, and none is named", "fetchsafe repair DIR --repo …")
     settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
-    words = as_words(
-        names, repo=repo, revision=revision, repo_type=repo_type, lock=lock, cache_dir=cache_dir, endpoint=endpoint
-    )
+    query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint)
     with open_session(settings, progress) as session:
-        repairer = Repairer(targets_of(session, repo, revision, repo_type, lock, False), check_space=space_check)
-        return repairer.run(names, words, lambda cost: not dry_run and (not confirm or confirm(cost)))
+        return repair_query(
+            session, query, lambda cost: not dry_run and (not confirm or confirm(cost)), check_space=space_check
+        )
 
 
 def explain(
@@ -193,7 +190,7 @@ def explain(
     progress: OnEvent | None = None,
 ) -> Explanation:
     """`log` is the text of a loader's error. Checks the files that it names, and says whether they are the cause."""
-    from fetchsafe.diagnose.explain import explain_log
+    from fetchsafe.diagnose.explain import explain_query
     from fetchsafe.diagnose.logs import MAX_LOG_BYTES
 
     data = log.encode("utf-8", "replace") if isinstance(log, str) else log
@@ -201,10 +198,9 @@ def explain(
         raise UsageError(
             f"the log is over {MAX_LOG_BYTES >> 20} MiB", "pass its end: tail -c 50M LOG | fetchsafe explain"
         )
-    flags = as_words((), repo=repo, revision=revision, repo_type=repo_type, cache_dir=cache_dir, endpoint=endpoint)
+    query = Query(as_tuple(path), repo, revision, repo_type, None, cache_dir, endpoint)
     with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
-        targets = targets_of(session, repo, revision, repo_type, None, False)
-        return explain_log(targets, data, next(iter(as_tuple(path)), None), flags)
+        return explain_query(session, query, data)
 
 
 def lock(

@@ -22,8 +22,8 @@ _SMALL_SCALE = {"SMALLEST_LEASE": 16 * KIB, "FIRST_LEASE": 64 * KIB, "LARGEST_LE
 _IMPATIENT = {
     "scheduler.PATIENCE": 0.1,
     "LONGEST_PATIENCE": 0.2,
-    "lookup.PATIENCE": 0.5,
-    "lookup.BRIEF_PATIENCE": 0.25,
+    "catalog.PATIENCE": 0.5,
+    "catalog.BRIEF_PATIENCE": 0.25,
     "SILENCE": 0.1,
     "_BENCH_SECONDS": 0.1,
 }

@@ -11,7 +11,7 @@ import fetchsafe
 from fetchsafe.cli import commands
 from fetchsafe.cli.main import main
 from fetchsafe.core.blocks import BLOCK
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.disk_destination import DiskDestination
 from mock_hub import TOKEN, faults
 from tests.formats.specimens import aria2_control
 from tests.support.builders import KIB, MIB, safetensors_bytes
@@ -180,7 +180,7 @@ def test_nothing_is_written_through_a_link_even_when_space_is_tight(folder, tmp_
     other = (folder / NAME).rename(tmp_path / "other")
     os.truncate(other, 3 * MIB)
     make_link(folder / NAME, other)
-    monkeypatch.setattr(Store, "free_space", lambda _: MIB)
+    monkeypatch.setattr(DiskDestination, "free_space", lambda _: MIB)
     report = repair(folder)
     assert report.exit_code == 1 and any("not enough disk space" in f.detail for f in report.findings)
     assert repair(folder, space_check=False).ok
@@ -193,8 +193,9 @@ def test_an_unfinished_file_is_adopted_by_rename_when_space_is_tight(folder, mon
     os.truncate(folder / NAME, 3 * MIB)
     if is_wrong_too:
         flip(folder / NAME, 5000)
+    os.utime(folder / NAME, (0, 0))
     inode, spoilt = (folder / NAME).stat().st_ino, (folder / NAME).read_bytes()
-    monkeypatch.setattr(Store, "free_space", lambda _: MIB)
+    monkeypatch.setattr(DiskDestination, "free_space", lambda _: MIB)
     assert repair(folder).ok
     assert (folder / NAME).stat().st_ino == inode
     assert_holds(folder, FILES)
@@ -203,8 +204,8 @@ def test_an_unfinished_file_is_adopted_by_rename_when_space_is_tight(folder, mon
 
 _WITH_A_TIGHT_DISK = """
 from fetchsafe.cli.main import run
-from fetchsafe.stores.destination import Store
-Store.free_space = lambda _: 2**21
+from fetchsafe.stores.disk_destination import DiskDestination
+DiskDestination.free_space = lambda _: 2**21
 run()
 """
 
@@ -212,6 +213,7 @@ run()
 @pytest.mark.parametrize(("is_tight", "only"), [(False, ""), (True, ""), (True, NAME)])
 def test_a_killed_repair_loses_nothing_and_is_not_mistaken_for_health(hub, folder, tmp_path, is_tight, only):
     os.truncate(folder / NAME, 2 * MIB)
+    os.utime(folder / NAME, (0, 0))
     hub.inject(faults.stall(at=3 * MIB + 100 * KIB))
     program = ["-c", _WITH_A_TIGHT_DISK] if is_tight else ["-m", "fetchsafe"]
     with Command([sys.executable, *program], tmp_path) as command:

@@ -7,7 +7,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.commands import get as fetch
-from fetchsafe.stores.state.claims import Claims
+from fetchsafe.stores.state.runs import running
 from mock_hub import faults
 from tests.support.builders import INDEX, KIB, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, read_files, repo_folder, write_files
@@ -54,7 +54,9 @@ def test_get_sets_aside_downloaded_weights_that_would_load_in_place_of_its_own(h
 def test_excluded_weights_stay_and_verify_tells_what_loads(hub, repo, folder):
     get(folder)
     hub.add_repo("org/sharded", SHARDED)
-    assert notes_in(get(folder, "org/sharded", exclude=[NAME])) == {"shadowing"}
+    download = get(folder, "org/sharded", exclude=[NAME])
+    assert {f.kind for f in download.findings if f.path == NAME} == {"shadowing"}
+    assert set_aside(download).keys() == {"config.json"}
     assert faults_in(fetchsafe.verify(folder)) == {NAME: "shadowing"}
 
 
@@ -273,7 +275,7 @@ def test_a_narrower_get_leaves_the_selection_of_a_running_one(hub, repo, folder)
     hub.inject(faults.status(404, error_code="EntryNotFound"), file=NAME)
     with pytest.raises(fetchsafe.NotFoundError):
         get(folder)
-    with Claims(str(folder / ".fetchsafe/partial")).at_work():
+    with running(str(folder / ".fetchsafe/partial")):
         get(folder, include=["config.json"])
         assert faults_in(fetchsafe.verify(folder)) == {".": "in-progress"}
     assert faults_in(fetchsafe.verify(folder)) == {NAME: "missing"}

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fetchsafe import AccessError, FetchsafeError, ListingError, NetworkError, NotFoundError
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.disk_destination import DiskDestination
 from mock_hub import TOKEN, TOKEN_WITHOUT_ACCESS, faults
 from tests.support.builders import safetensors_bytes
 from tests.support.folders import assert_holds
@@ -37,7 +37,7 @@ def test_a_silent_api_is_asked_again_whatever_the_timeout_setting(rig):
 
 
 def test_an_endpoint_that_never_answers(rig):
-    rig.tune({"lookup.PATIENCE": 0.5})
+    rig.tune({"catalog.PATIENCE": 0.5})
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         rig.fails(
             NetworkError, "cannot reach the endpoint.*silent", endpoint=f"http://127.0.0.1:{deaf.getsockname()[1]}"
@@ -107,7 +107,7 @@ def test_a_full_first_page_without_a_link_is_looked_into(rig):
 
 
 def test_a_page_that_cannot_be_had_is_an_error(rig):
-    rig.tune({"lookup.PATIENCE": 0.5})
+    rig.tune({"catalog.PATIENCE": 0.5})
     rig.hub.page_size = 2
     rig.hub.inject(faults.status(503), route="tree", skip=1)
     rig.fails(NetworkError, "cannot list files")
@@ -148,7 +148,7 @@ def test_a_name_that_leaves_the_folder_is_refused_before_any_write(rig, name):
 
 
 def test_names_that_collide_on_this_disk_are_refused_before_any_write(rig, monkeypatch):
-    monkeypatch.setattr(Store, "folds_case", lambda _: True)
+    monkeypatch.setattr(DiskDestination, "folds_case", lambda _: True)
     rig.publish({"README.md": b"one", "readme.md": b"two"})
     rig.fails(ListingError, "collide")
     assert not rig.folder.exists()
@@ -196,7 +196,7 @@ def test_between_runs_a_partial_serves_only_the_same_digest(rig, changed):
 def test_with_the_hub_down_only_a_complete_copy_succeeds(rig, into_cache, outage):
     options = {"local_dir": None} if into_cache else {}
     path = rig.succeeds(**options).path
-    rig.tune({"lookup.PATIENCE": 0.4, "lookup.BRIEF_PATIENCE": 0.2})
+    rig.tune({"catalog.PATIENCE": 0.4, "catalog.BRIEF_PATIENCE": 0.2})
     if outage == "refused":
         rig.hub.stop()
     else:
@@ -210,7 +210,7 @@ def test_with_the_hub_down_only_a_complete_copy_succeeds(rig, into_cache, outage
 def test_with_the_hub_down_an_unfinished_copy_fails(rig):
     rig.hub.inject(faults.status(500), route="content", file=BIG)
     rig.fails(NetworkError, "HTTP 500")
-    rig.tune({"lookup.PATIENCE": 0.4, "lookup.BRIEF_PATIENCE": 0.2})
+    rig.tune({"catalog.PATIENCE": 0.4, "catalog.BRIEF_PATIENCE": 0.2})
     rig.hub.inject(faults.status(503))
     rig.fails(NetworkError, "HTTP 503")
     del rig.files[BIG]

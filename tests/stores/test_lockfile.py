@@ -5,7 +5,7 @@ import pytest
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.names.selection import Selection
-from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, write_lock
+from fetchsafe.stores.lockfile import LockedRepo, read_lock, update_lock
 
 COMMIT, SHA = "c" * 40, "5" * 64
 TEXT = f"""\
@@ -40,7 +40,7 @@ def read(tmp_path, text, encoding="utf-8"):
 
 
 def test_the_format_is_sorted_with_a_line_to_a_file(tmp_path):
-    write_lock(Lock(str(tmp_path / "my.lock"), [PIN]))
+    update_lock(str(tmp_path / "my.lock"), [PIN])
     assert (tmp_path / "my.lock").read_bytes() == TEXT.encode()
 
 

@@ -153,7 +153,7 @@ def test_a_gated_repo_comes_from_the_endpoint_with_a_line_saying_why(rig, mirror
 
 
 def test_a_mirror_does_not_stand_in_for_the_listing(rig, mirror, dead_endpoint):
-    rig.tune({"lookup.PATIENCE": 1.0})
+    rig.tune({"catalog.PATIENCE": 1.0})
     error = rig.fails(NetworkError, "cannot reach the endpoint", endpoint=dead_endpoint, mirrors=[mirror.url])
     assert "--endpoint" in error.hint and "on trust" in error.hint
     assert mirror.log.requests() == []
@@ -207,6 +207,6 @@ def test_repair_turns_to_a_mirror_when_the_endpoint_cannot_list(rig, mirror, mon
     rig.succeeds()
     (rig.folder / BIG).unlink()
     rig.hub.inject(fault)
-    monkeypatch.setattr("fetchsafe.commands.jobs.PATIENCE", 0.05)
+    monkeypatch.setattr("fetchsafe.catalog.PATIENCE", 0.05)
     assert repair(rig.folder, mirrors=[mirror.url]).ok
     assert_holds(rig.folder, rig.files)

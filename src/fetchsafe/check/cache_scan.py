@@ -15,8 +15,8 @@ from fetchsafe.core.text import decode_text, shell_word
 from fetchsafe.core.units import human_size
 from fetchsafe.names.paths import STATE_FOLDER, is_litter, is_safe
 from fetchsafe.names.roles import role_of
-from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.hf_cache.destination import is_cached_repo, read_ref, repo_folder, write_ref
+from fetchsafe.stores import disk, gate, hf_files
+from fetchsafe.stores.hf_cache.layout import is_cached_repo, read_ref, repo_folder, write_ref
 from fetchsafe.stores.leftovers import Leftover, adopted_files, is_downloading, leftovers_in
 from fetchsafe.stores.state.records import (
     NewerRecordError,
@@ -97,7 +97,7 @@ class CachedRepo:
 
     def mark_listing_corrupt(self, commit: str, why: str, truth: Manifest | None) -> None:
         path = hf_files.tree_path(self.root, commit)
-        fix: Fix = partial(disk.remove, path)
+        fix: Fix = partial(_drop, path)
         if truth and truth.whole:
             fix = partial(hf_files.write_tree, self.root, truth, self.root)
         self._add(f"trees/{commit}.json", CORRUPT_LISTING, "damage", why, fix)
@@ -141,7 +141,7 @@ class CachedRepo:
                     f".no_exist/{subject.commit}/{name}",
                     f"it tells loaders that {name} does not exist, and it does",
                 )
-                self._add(path, "false-marker", "damage", detail, partial(disk.remove, disk.under(self.root, path)))
+                self._add(path, "false-marker", "damage", detail, partial(_drop, disk.under(self.root, path)))
 
     def check_refs(self, head_of: Callable[[str], str | None], locked: dict[str, str]) -> None:
         """`locked` has the commit that a lock file gives for a revision."""
@@ -195,7 +195,7 @@ class CachedRepo:
         unclaimed = [commit for commit in self.commits if commit not in taken] or self.commits
         commit = recorded[0] if recorded else unclaimed[0] if len(unclaimed) == 1 else None
         if not self.commits:
-            disk.remove(disk.under(self.root, f"refs/{name}"))
+            _drop(disk.under(self.root, f"refs/{name}"))
         elif (commit := commit or head_of(name)) and commit in self.commits:
             write_ref(self.root, name, commit, self.root)
         else:
@@ -213,7 +213,7 @@ class CachedRepo:
         except OSError as error:
             self._add(f"{STATE_FOLDER}/records/{commit}.json", "unreadable", "unchecked", unreadable(error).detail)
         except ValueError as error:
-            fix = partial(disk.remove, record_path(self._state, commit))
+            fix = partial(_drop, record_path(self._state, commit))
             self._add(f"{STATE_FOLDER}/records/{commit}.json", CORRUPT_LISTING, "damage", str(error), fix)
         ours = record.manifest if record and record.manifest.whole else None
         entries = None
@@ -234,6 +234,10 @@ class CachedRepo:
         self, path: str, kind: str, severity: Severity, detail: str, fix: Fix | None = None, size: int | None = None
     ) -> None:
         self.place.add(self.place.finding(path, kind, severity, detail, size), fix)
+
+
+def _drop(path: str) -> None:
+    gate.give_up(path, gate.is_bookkeeping)
 
 
 def cache_at(path: str) -> str | None:

@@ -1,6 +1,5 @@
 """A cached repo, ready to be judged. The Hub is asked only about what the cache leaves open."""
 
-import contextlib
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,11 +10,11 @@ from fetchsafe.check.judge import Judge
 from fetchsafe.check.place import Place
 from fetchsafe.check.structure import DANGLING_LINK, unreadable
 from fetchsafe.check.subject import Subject
-from fetchsafe.commands.session import BRIEF_PATIENCE, Session
+from fetchsafe.commands.session import Session
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Manifest, RepoId, is_hash
-from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.hf_cache.destination import repo_folder
+from fetchsafe.stores import disk, gate, hf_files
+from fetchsafe.stores.hf_cache.layout import repo_folder
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
             cached.place.second_look = partial(_second_look, session, cached)
         if not scope.only:
             locked = {scope.locked_revision: scope.commit} if scope.locked_revision and scope.commit else {}
-            cached.check_refs(partial(_head, session, repo), locked)
+            cached.check_refs(partial(session.catalog.head, repo), locked)
         if not scope.commit:
             cached.note_leftovers()
         return cached.place
@@ -66,8 +65,8 @@ def read_cached_repo(session: Session, cache_dir: str, repo: RepoId, scope: Scop
 def _is_in_doubt(session: Session, cached: CachedRepo, subject: Subject, suspicious: bool) -> bool:
     if subject.manifest and subject.manifest.whole:
         return subject.commit in cached.from_hf_listing and cached.disagrees(subject)
-    if session.unavailable:
-        subject.why_unproven += f", and the Hub was not asked ({session.unavailable.detail})"
+    if session.catalog.unavailable:
+        subject.why_unproven += f", and the Hub was not asked ({session.catalog.unavailable.detail})"
         return False
     # A blob's name proves its bytes, but not that the link to it is the right one.
     if suspicious or cached.markers(subject) or _shared_blobs(subject) or not all(map(subject.expected, subject.files)):
@@ -87,7 +86,7 @@ def _second_look(session: Session, cached: CachedRepo, subject: Subject) -> bool
 def _consult_hub(session: Session, cached: CachedRepo, subject: Subject) -> None:
     assert subject.repo and subject.commit
     try:
-        manifest = session.manifest_from_hub(subject.repo, subject.commit, BRIEF_PATIENCE)
+        manifest = session.catalog.listing(subject.repo, subject.commit)
     except Fault as fault:
         subject.obstacle = fault
         subject.why_unproven += f", nor has the Hub ({fault.detail})"
@@ -126,7 +125,9 @@ def _flag_links(cached: CachedRepo, subject: Subject, has_orphans: bool) -> None
     for name in [name for name, flaw in subject.flawed.items() if flaw is DANGLING_LINK and not subject.entry(name)]:
         del subject.flawed[name]
         if subject.covers(name):
-            cached.place.add(subject.finding(name, DANGLING_LINK, "damage"), partial(disk.remove, subject.path(name)))
+            cached.place.add(
+                subject.finding(name, DANGLING_LINK, "damage"), partial(gate.give_up, subject.path(name), gate.is_link)
+            )
 
 
 def _shared_blobs(subject: Subject) -> list[str]:
@@ -138,9 +139,3 @@ def _shared_blobs(subject: Subject) -> list[str]:
         if name in subject.files and subject.files[name].size and first_names.setdefault(blob, file_name) != file_name:
             shared.add(blob)
     return [name for name, blob in subject.links.items() if blob in shared]
-
-
-def _head(session: Session, repo: RepoId, revision: str) -> str | None:
-    with contextlib.suppress(Fault):
-        return None if session.unavailable else session.hub.pin(repo, revision, BRIEF_PATIENCE).commit
-    return None

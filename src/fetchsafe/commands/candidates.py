@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Literal
 
 from fetchsafe.check.subject import Subject
-from fetchsafe.commands.session import BRIEF_PATIENCE, Session
+from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import NotFoundError
-from fetchsafe.core.faults import PATIENCE, Fault
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest, RepoId
 from fetchsafe.stores.folder import origins
 from fetchsafe.stores.folder.origins import Origin
@@ -66,18 +66,17 @@ class Candidates:
             return
         if repo is None or (self.quick and not (self.repo or self.revision)):
             return
-        patience = PATIENCE if origin.tool == "user" else BRIEF_PATIENCE
         commit_is_gone = False
         if origin.commit:
             try:
-                yield session.manifest_from_hub(repo, origin.commit, patience)
+                yield session.catalog.listing(repo, origin.commit, patient=origin.tool == "user")
             except Fault as fault:
                 may_be_another = origin.commit_is_hint or (self.repo is not None and not self.revision)
                 commit_is_gone = fault.error is NotFoundError and may_be_another
                 if not commit_is_gone:
                     raise
         if not origin.commit or origin.commit_is_hint or commit_is_gone:
-            yield session.manifest_from_hub(repo, origin.branch or "main", patience)
+            yield session.catalog.listing(repo, origin.branch or "main", patient=origin.tool == "user")
 
     def traced(self, commit: str) -> tuple[RepoId, str | None] | None:
         return next(origins.traces_of_commit(self.session.settings.cache_dir, commit), None)
@@ -90,7 +89,7 @@ class Candidates:
         try:
             # Even with a trace under another name, since the repo may have been renamed.
             if not self.quick:
-                self.session.manifest_from_hub(repo, commit, BRIEF_PATIENCE)
+                self.session.catalog.listing(repo, commit)
                 return "same"
         except Fault as fault:
             if fault.kind == "no-revision" and not traced:
@@ -146,7 +145,7 @@ class Candidates:
 
     def _is_out_of_reach(self, repo: RepoId, commit: str) -> bool:
         try:
-            self.session.manifest_from_hub(repo, commit, BRIEF_PATIENCE)
+            self.session.catalog.listing(repo, commit)
         except Fault:
-            return self.session.unavailable is not None
+            return self.session.catalog.unavailable is not None
         return False

@@ -13,7 +13,7 @@ from fetchsafe.core.units import human_size
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
-from fetchsafe.stores.hf_cache.destination import is_cached_repo
+from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.leftovers import PARTIAL, Leftover, leftovers_in
 
 # Locks may lie, so a partial is removed only once it has been still for this many seconds.

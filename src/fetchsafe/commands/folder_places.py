@@ -22,7 +22,7 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder import origins
 from fetchsafe.stores.folder.origins import Origin
-from fetchsafe.stores.hf_cache.destination import is_cached_repo
+from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.leftovers import PARTIAL, is_downloading, leftovers_in
 from fetchsafe.stores.state.records import Record, read_record, recorded_commits, usable_records
 
@@ -149,7 +149,7 @@ class FolderReader:
                     if self._fits(tried[-1], origin):
                         return tried[-1]
             except Fault as caught:
-                if origin.tool == "user" and not self._session.unavailable:
+                if origin.tool == "user" and not self._session.catalog.unavailable:
                     raise
                 fault = caught
             unlisted = unlisted or self._subject(origin, None, fault)

@@ -5,14 +5,14 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fetchsafe.check.subject import Subject
+from fetchsafe.catalog import Access, Found
+from fetchsafe.check.findings import Location
 from fetchsafe.commands import upstream
-from fetchsafe.commands.execute import Access, Outcome, carry_out, describe, require_space
-from fetchsafe.commands.local_copies import Donors
-from fetchsafe.commands.lookup import Found, look_up
+from fetchsafe.commands.execute import Outcome, carry_out, describe, require_space
+from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.plan import Planner
 from fetchsafe.commands.recheck import no_longer_right
-from fetchsafe.commands.recording import Ledger
+from fetchsafe.commands.recording import Recording
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import BrokenUpstreamError, DiskError, FetchsafeError, UsageError
 from fetchsafe.core.model import Manifest, RepoId, is_hash
@@ -23,10 +23,10 @@ from fetchsafe.names.paths import refuse_unwritable
 from fetchsafe.names.selection import Selection, select
 from fetchsafe.names.weights import auto_saving
 from fetchsafe.stores import disk
-from fetchsafe.stores.destination import Store
-from fetchsafe.stores.folder.destination import FolderStore
-from fetchsafe.stores.hf_cache.destination import CacheStore
-from fetchsafe.stores.state.claims import Claims
+from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.folder.destination import FolderDestination
+from fetchsafe.stores.hf_cache.destination import CacheDestination
+from fetchsafe.stores.state.runs import running
 
 _MOST_RESTARTS = 3
 _SAVING_WORTH_A_WORD = 100 * MIB
@@ -45,10 +45,10 @@ class Request:
     locked: Manifest | None = None
 
 
-def store_for(session: Session, manifest: Manifest, folder: str | None) -> Store:
+def destination_for(session: Session, manifest: Manifest, folder: str | None) -> Destination:
     if folder:
-        return FolderStore(folder, manifest.repo, manifest.commit)
-    return CacheStore(session.settings.cache_dir, manifest.repo, manifest.commit)
+        return FolderDestination(folder, manifest.repo, manifest.commit)
+    return CacheDestination(session.settings.cache_dir, manifest.repo, manifest.commit)
 
 
 def choose(session: Session, found: Found, selection: Selection) -> list[str]:
@@ -56,7 +56,7 @@ def choose(session: Session, found: Found, selection: Selection) -> list[str]:
     for warning in selected.warnings:
         session.monitor.say_once("warning", warning)
     if any(path in found.masked for path in selected.paths):
-        raise session.hub.gated(found.manifest.repo)
+        raise session.catalog.hub.gated(found.manifest.repo)
     if not selected.paths:
         raise UsageError(f"{found.manifest.repo} has no files at this revision", "check --revision")
     return selected.paths
@@ -64,9 +64,9 @@ def choose(session: Session, found: Found, selection: Selection) -> list[str]:
 
 def fetch(session: Session, request: Request) -> Download:
     if request.locked:
-        found = Found(request.locked, Access(request.locked.commit, unavailable=session.unavailable))
+        found = Found(request.locked, Access(request.locked.commit, unavailable=session.catalog.unavailable))
     else:
-        found = look_up(session, request.repo, request.revision, request.folder, afresh=request.force)
+        found = session.catalog.look_up(request.repo, request.revision, request.folder, afresh=request.force)
     fetched_before = 0
     for restarts_left in reversed(range(_MOST_RESTARTS + 1)):
         download, outcome = _attempt(session, request, found)
@@ -75,7 +75,7 @@ def fetch(session: Session, request: Request) -> Download:
         if not vanished or not restarts_left or request.locked or is_hash(request.revision):
             break
         # The history was rewritten, or the endpoint serves branches only. Partials are keyed by digest, and carry over.
-        again = look_up(session, request.repo, request.revision, request.folder, afresh=True)
+        again = session.catalog.look_up(request.repo, request.revision, request.folder, afresh=True)
         if again.manifest.commit != found.manifest.commit:
             gone, now = found.manifest.commit[:8], again.manifest.commit[:8]
             session.monitor.say("warning", f"commit {gone} is gone; {request.revision} is now at {now}")
@@ -91,66 +91,70 @@ def fetch(session: Session, request: Request) -> Download:
 def _attempt(session: Session, request: Request, found: Found) -> tuple[Download, Outcome]:
     manifest = found.manifest
     paths = choose(session, found, request.selection)
-    store = store_for(session, manifest, request.folder)
-    refuse_unwritable(paths, folds_case=store.folds_case(), windows=disk.WINDOWS)
-    ledger = Ledger(store, manifest, found.record)
-    read_only = None if request.dry_run else _prepare(store, found.access)
-    planner = Planner(session, store, ledger.earlier_manifests, Donors(session.settings.cache_dir))
+    destination = destination_for(session, manifest, request.folder)
+    refuse_unwritable(paths, folds_case=destination.folds_case(), windows=disk.WINDOWS)
+    recording = Recording(destination, manifest, found.record)
+    read_only = None if request.dry_run else _prepare(destination, found.access)
+    planner = Planner(session, destination, recording.earlier_manifests, LocalCopies(session.settings.cache_dir))
     plan = planner.plan([manifest.entries[path] for path in paths], trust_stamps=True, force=request.force)
     to_fetch = sum(task.to_fetch for task in plan.tasks)
     _mention_saving(session, request.selection, manifest, to_fetch)
 
     if request.dry_run:
-        outcome = describe(store, manifest, plan, done=False)
-        return _download(request, store, outcome, "planned"), outcome
-    if to_fetch and found.access.unavailable and (session.settings.offline or not session.settings.mirrors):
+        outcome = describe(destination, manifest, plan, done=False)
+        return _download(request, destination, outcome, "planned"), outcome
+    if to_fetch and found.access.unavailable and not session.catalog.can_fetch(found.access.unavailable):
         fault = found.access.unavailable
         lacking = sum(len(need.entries) for task in plan.tasks if task.to_fetch for need in task.needs)
         raise fault.error(f"{fault.detail}, and the copy on disk lacks {counted(lacking, 'file')}", fault.hint)
     if plan.tasks and read_only:
         raise read_only
     if request.check_space:
-        require_space(plan, store)
+        require_space(plan, destination)
 
     # A finished copy on a read-only disk is as good as any, although nothing can be noted about it.
     def bookkeeping() -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if plan.tasks else contextlib.suppress(OSError)
 
     with bookkeeping():
-        store.prepare()
-    with Claims(store.partials).at_work() if plan.tasks else contextlib.nullcontext():
+        destination.prepare()
+    with running(destination.partials) if plan.tasks else contextlib.nullcontext() as run:
         with bookkeeping():
-            ledger.begin(paths, request.revision, found.endpoint, _left_out(request.selection, manifest))
-            store.save_listing(manifest)
-        outcome = carry_out(session, store, manifest, plan, found.access)
-    subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
-    if lost := no_longer_right(session, store, plan):
+            recording.begin(paths, request.revision, found.endpoint, _left_out(request.selection, manifest), run)
+            destination.save_listing(manifest)
+        outcome = carry_out(session, destination, manifest, plan, found.access)
+    location = Location(destination.folder, manifest.repo, manifest.commit)
+    if lost := no_longer_right(session, destination, plan):
         problem = Problem("changing", "another program removed or changed it during the download")
-        outcome.findings += [subject.finding(name, problem, "unchecked") for name in sorted(lost)]
+        outcome.findings += [location.finding(name, problem, "unchecked") for name in sorted(lost)]
         outcome.files = [replace(file, state="failed") if file.path in lost else file for file in outcome.files]
     names = upstream.needed_to_load([file.path for file in outcome.files if file.state != "failed"])
     fingerprint = upstream.fingerprint(manifest, names)
-    flaws = [] if fingerprint == ledger.sound else upstream.upstream_findings(session, store.folder, manifest, names)
+    flaws = (
+        []
+        if fingerprint == recording.sound
+        else upstream.upstream_findings(session, destination.folder, manifest, names)
+    )
     for flaw in flaws:
         is_allowed = request.allow_broken_upstream and flaw.severity == "upstream"
         outcome.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
     if not (outcome.faults or lost):
         with bookkeeping():
-            outcome.findings += ledger.finish(paths, request.selection, sound=None if flaws else fingerprint)
-        store.finish([request.revision])
+            outcome.findings += recording.finish(paths, request.selection, sound=None if flaws else fingerprint)
+        destination.finish([request.revision])
     if found.access.unavailable and not session.settings.offline and not outcome.faults:
         detail = f"could not look for updates ({found.access.unavailable.detail})"
-        outcome.findings.append(subject.finding(".", Problem("no-update-check", detail), "note"))
-    return _download(request, store, outcome, "verified"), outcome
+        outcome.findings.append(location.finding(".", Problem("no-update-check", detail), "note"))
+    return _download(request, destination, outcome, "verified"), outcome
 
 
-def _prepare(store: Store, access: Access) -> DiskError | None:
+def _prepare(destination: Destination, access: Access) -> DiskError | None:
     """Finds out early whether the destination can be written, and whether it takes symlinks."""
     try:
-        if not access.unavailable or os.path.isdir(store.root):
-            store.prepare()
+        if not access.unavailable or os.path.isdir(destination.root):
+            destination.prepare()
     except OSError as error:
-        return disk.disk_error(error, store.root)
+        return disk.disk_error(error, destination.root)
     return None
 
 
@@ -171,15 +175,17 @@ def _mention_saving(session: Session, selection: Selection, manifest: Manifest, 
             session.monitor.say_once("info", message)
 
 
-def _download(request: Request, store: Store, outcome: Outcome, success: str) -> Download:
+def _download(request: Request, destination: Destination, outcome: Outcome, success: str) -> Download:
     # As with hf, naming exactly one file gives that file's path.
     first = outcome.files[0].path
-    path = disk.under(store.folder, first) if request.selection == Selection(files=(first,)) else store.folder
+    path = (
+        disk.under(destination.folder, first) if request.selection == Selection(files=(first,)) else destination.folder
+    )
     return Download(
         path=Path(disk.plain_path(path)),
-        repo=store.repo.id,
-        repo_type=store.repo.type,
-        commit=store.commit,
+        repo=destination.repo.id,
+        repo_type=destination.repo.type,
+        commit=destination.commit,
         files=outcome.files,
         findings=outcome.findings,
         bytes_fetched=outcome.bytes_fetched,

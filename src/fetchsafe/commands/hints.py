@@ -9,7 +9,7 @@ from fetchsafe.core.text import shell_word
 from fetchsafe.names.reference import is_repo_id
 from fetchsafe.names.shadowing import SHADOWING
 from fetchsafe.stores import disk
-from fetchsafe.stores.hf_cache.destination import is_cached_repo
+from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.leftovers import PARTIAL
 
 

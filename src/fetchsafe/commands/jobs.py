@@ -6,18 +6,18 @@ from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.judge import Judge
 from fetchsafe.check.place import Place
 from fetchsafe.check.subject import Subject
-from fetchsafe.commands.local_copies import Donors
+from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.plan import Plan, Planner, readable_stat
 from fetchsafe.commands.session import Session
 from fetchsafe.commands.verdicts import Judged
 from fetchsafe.core.errors import NotFoundError
-from fetchsafe.core.faults import PATIENCE, Fault
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest
 from fetchsafe.core.report import Finding
 from fetchsafe.stores import hf_files
-from fetchsafe.stores.destination import Store
-from fetchsafe.stores.folder.destination import FolderStore
-from fetchsafe.stores.hf_cache.destination import CacheStore
+from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.folder.destination import FolderDestination
+from fetchsafe.stores.hf_cache.destination import CacheDestination
 
 _NO_REPO = Fault(
     "no-source", "the repo or commit that it came from is not known", hint="", final=True, error=NotFoundError
@@ -30,7 +30,7 @@ class Job:
     subject: Subject
     damaged: list[str]
     manifest: Manifest | None
-    store: Store | None = None
+    store: Destination | None = None
     plan: Plan | None = None
     obstacle: Fault | None = None
     """Why nothing can be fetched."""
@@ -40,11 +40,11 @@ class Job:
 class JobPlanner:
     def __init__(self, session: Session, *, is_locked: bool) -> None:
         self._session, self.is_locked = session, is_locked
-        self._donors: dict[str, Donors] = {}
+        self._donors: dict[str, LocalCopies] = {}
 
-    def donors(self, place: Place) -> Donors:
+    def donors(self, place: Place) -> LocalCopies:
         cache_dir = place.cache_dir or self._session.settings.cache_dir
-        return self._donors.setdefault(cache_dir, Donors(cache_dir))
+        return self._donors.setdefault(cache_dir, LocalCopies(cache_dir))
 
     def jobs(self, judged: Judged) -> list[Job]:
         jobs = []
@@ -64,9 +64,9 @@ class JobPlanner:
         if manifest is None:
             return
         if job.place.cache_dir:
-            job.store = CacheStore(job.place.cache_dir, job.place.repo or manifest.repo, manifest.commit)
+            job.store = CacheDestination(job.place.cache_dir, job.place.repo or manifest.repo, manifest.commit)
         else:
-            job.store = FolderStore(subject.folder, manifest.repo, manifest.commit)
+            job.store = FolderDestination(subject.folder, manifest.repo, manifest.commit)
         # A file with a digest of its own is from another commit, and a repair does not update it.
         entries = [
             entry
@@ -94,10 +94,10 @@ class JobPlanner:
             job.obstacle = subject.obstacle or _NO_REPO
             return
         if self.is_locked:
-            job.obstacle = session.unavailable
+            job.obstacle = session.catalog.unavailable
             return
         try:
-            manifest = session.manifest_from_hub(subject.repo, subject.commit, PATIENCE)
+            manifest = session.catalog.listing(subject.repo, subject.commit, patient=True)
         except Fault as fault:
             job.obstacle = fault
             return

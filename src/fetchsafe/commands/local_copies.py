@@ -6,10 +6,10 @@ from functools import cached_property
 
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.stores import disk
-from fetchsafe.stores.hf_cache.destination import repo_folder
+from fetchsafe.stores.hf_cache.layout import repo_folder
 
 
-class Donors:
+class LocalCopies:
     def __init__(self, cache_dir: str) -> None:
         self._cache = disk.long_path(cache_dir)
         self._snapshots: dict[RepoId, list[str]] = {}

@@ -4,13 +4,12 @@ import os
 from pathlib import Path
 
 from fetchsafe.commands.get import choose
-from fetchsafe.commands.lookup import look_up
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Manifest, RepoId
 from fetchsafe.core.report import LockChange, Locking
 from fetchsafe.names.selection import Selection
-from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, write_lock
+from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, update_lock
 
 Wish = tuple[RepoId, str | None, Selection]
 
@@ -20,9 +19,10 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
     lock = read_lock(path) if os.path.lexists(path) or not wishes else Lock(path)
     if not wishes and not update:
         raise UsageError("name a repo to lock", "fetchsafe lock REPO, or fetchsafe lock --update to move every pin")
-    if update and session.unavailable:
-        raise session.unavailable  # what is on disk may be older than the pins
+    if update and session.catalog.unavailable:
+        raise session.catalog.unavailable  # what is on disk may be older than the pins
     report = Locking(path=Path(path), _success="locked")
+    pins = []
     for repo, revision, selection in _distinct(wishes) or [(p.manifest.repo, None, Selection()) for p in lock.repos]:
         old = next((pin for pin in lock.repos if repo.is_same(pin.manifest.repo)), None)
         repo = old.manifest.repo if old else repo  # another letter case would be another folder in the cache
@@ -33,12 +33,12 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
             new = old
         else:
             wanted = old.manifest.commit if old and is_pinned else revision
-            found = look_up(session, repo, wanted, None, afresh=not session.settings.offline)
+            found = session.catalog.look_up(repo, wanted, None, afresh=not session.settings.offline)
             entries = {name: found.manifest.entries[name] for name in choose(session, found, selection)}
             new = LockedRepo(Manifest(repo, found.manifest.commit, entries, whole=False), revision, selection)
-        lock.repos = [*(pin for pin in lock.repos if pin is not old), new]
+        pins.append(new)
         report.repos.append(_change(old.manifest if old else None, new.manifest))
-    write_lock(lock)
+    update_lock(path, pins)
     return report
 
 

@@ -4,19 +4,19 @@ from dataclasses import dataclass, field, replace
 
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.place import Place
-from fetchsafe.commands.execute import Access, Outcome, carry_out, require_space
+from fetchsafe.commands import execute
+from fetchsafe.commands.execute import Outcome
 from fetchsafe.commands.jobs import Job, JobPlanner
 from fetchsafe.commands.plan import Plan
-from fetchsafe.commands.recording import Ledger
+from fetchsafe.commands.recording import Recording
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Manifest, is_hash
 from fetchsafe.core.report import Finding
-from fetchsafe.names.paths import refuse_unwritable
 from fetchsafe.names.selection import Selection
 from fetchsafe.stores import disk
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.destination import Destination
 
 
 @dataclass
@@ -38,11 +38,6 @@ class Mender:
             self.planner.plan(job)  # a good copy has arrived since
         session, store, plan, manifest = self.session, job.store, job.plan, job.manifest
         if not (store and plan and manifest):
-            return
-        if job.obstacle and not self._mirrors_may_help(job.obstacle):
-            plan.tasks = [task for task in plan.tasks if not task.to_fetch]
-            plan.space = sum(task.entry.size for task in plan.tasks)
-        if not (plan.tasks or plan.present or job.listing_was_wrong):
             return
         try:
             outcome = self._carry_out(job, store, manifest, plan)
@@ -82,41 +77,30 @@ class Mender:
             self.obstacles.append(obstacle)
         self.hint = self.hint or cause.hint
 
-    def _mirrors_may_help(self, obstacle: Fault) -> bool:
-        """Not with a repo that the Hub denies to us, which is left as it is."""
-        settings = self.session.settings
-        is_outage = obstacle is self.session.unavailable or not obstacle.final or obstacle.kind == "no-revision"
-        return bool(settings.mirrors) and is_outage and not settings.offline
-
-    def _carry_out(self, job: Job, store: Store, manifest: Manifest, plan: Plan) -> Outcome:
-        refuse_unwritable(job.damaged, folds_case=store.folds_case(), windows=disk.WINDOWS)
-        if self.check_space:
-            require_space(plan, store)
-        access = self._access(job, manifest, plan)
-        store.prepare()
-        if job.listing_was_wrong:
-            store.save_listing(manifest)
-        if not job.place.cache_dir:
-            _record_origin(job, store, manifest)
-        outcome = carry_out(self.session, store, manifest, plan, access)
+    def _carry_out(self, job: Job, store: Destination, manifest: Manifest, plan: Plan) -> Outcome:
         subject = job.subject
+        if job.listing_was_wrong:
+            store.prepare()
+            store.save_listing(manifest)
+        outcome = execute.mend(
+            self.session,
+            store,
+            manifest,
+            plan,
+            obstacle=job.obstacle,
+            branch=subject.branch,
+            is_locked=self.planner.is_locked,
+            check_space=self.check_space,
+            begin=lambda: None if job.place.cache_dir else _record_origin(job, store, manifest),
+        )
         if job.place.cache_dir and subject.selected and not (outcome.faults or job.obstacle):
-            Ledger(store, manifest).finish(sorted(filter(subject.covers, subject.selected)), Selection(), sound=None)
-        store.finish([])
+            Recording(store, manifest).finish(sorted(filter(subject.covers, subject.selected)), Selection(), sound=None)
         return outcome
 
-    def _access(self, job: Job, manifest: Manifest, plan: Plan) -> Access:
-        """Mirrors are not asked for a gated or private repo."""
-        session, unavailable = self.session, job.obstacle or self.session.unavailable
-        uses_mirrors = bool(session.settings.mirrors) and any(task.to_fetch for task in plan.tasks)
-        is_listed_by_hub = not (unavailable or self.planner.is_locked)
-        restricted = uses_mirrors and is_listed_by_hub and session.hub.pin(manifest.repo, manifest.commit).restricted
-        return Access(manifest.commit, restricted, unavailable)
 
-
-def _record_origin(job: Job, store: Store, manifest: Manifest) -> None:
+def _record_origin(job: Job, store: Destination, manifest: Manifest) -> None:
     """The folder remembers its origin and what it should hold, where all of it is from this one commit."""
     subject = job.subject
     if subject.repo and not (subject.only or subject.unprovable or subject.digests):
         paths = [name for name in {*subject.files, *job.damaged, *(subject.selected or ())} if name in manifest.entries]
-        Ledger(store, manifest).settle(paths, None if is_hash(subject.branch) else subject.branch)
+        Recording(store, manifest).settle(paths, None if is_hash(subject.branch) else subject.branch)

@@ -13,7 +13,7 @@ from fetchsafe.names.paths import series_of
 from fetchsafe.names.roles import role_of, suffix_of
 from fetchsafe.names.shadowing import SHADOWING, SHADOWING_DETAIL, hidden_by
 from fetchsafe.stores import hf_files
-from fetchsafe.stores.folder.destination import HF_HOME, FolderStore
+from fetchsafe.stores.folder.destination import HF_HOME, FolderDestination
 from fetchsafe.stores.folder.origins import Origin
 
 
@@ -55,7 +55,7 @@ def flag_old_weights(place: Place, subject: Subject, left_from: Callable[[str], 
         # Only a whole listing can show that the repo does not have two formats.
         elif f"{name}.index.json" in manifest.entries or (subject.is_foreign(name) and subject.hidden_by(name)):
             problem = Problem(MIXED, f"{since}; loaders take it in place of the weights of {manifest.commit[:8]}")
-            store = FolderStore(subject.folder, manifest.repo, manifest.commit)
+            store = FolderDestination(subject.folder, manifest.repo, manifest.commit)
             place.add(subject.finding(name, problem, "damage", 0), partial(store.set_aside, subject.path(name), name))
             del subject.files[name]  # no more is to be said of it
 

@@ -14,16 +14,15 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.names.selection import Selection, excluded_by
 from fetchsafe.names.shadowing import SHADOWING, SHADOWING_DETAIL, loaded_in_place_of
 from fetchsafe.stores import disk
-from fetchsafe.stores.destination import Store
-from fetchsafe.stores.folder.destination import FolderStore
+from fetchsafe.stores.destination import Destination
 
 
 class OldFiles:
     """Every one of `verified` is in place."""
 
-    def __init__(self, store: Store, manifest: Manifest, verified: list[str], selection: Selection) -> None:
-        self._store, self._manifest, self._verified, self._selection = store, manifest, verified, selection
-        self._subject = Subject(store.folder, {}, manifest.repo, manifest.commit)
+    def __init__(self, destination: Destination, manifest: Manifest, verified: list[str], selection: Selection) -> None:
+        self._destination, self._manifest, self._verified, self._selection = destination, manifest, verified, selection
+        self._subject = Subject(destination.folder, {}, manifest.repo, manifest.commit)
         self.findings: list[Finding] = []
 
     def note(self, name: str, kind: str, detail: str, moved_to: str | None = None) -> None:
@@ -31,15 +30,15 @@ class OldFiles:
 
     def clear(self, names: set[str], why: str) -> set[str]:
         """Sets aside all that may go, and returns those."""
-        store, going = self._store, names - excluded_by(self._selection, names)
+        destination, going = self._destination, names - excluded_by(self._selection, names)
         for name in sorted(filter(self._is_here, going)):
             path = self._subject.path(name)
             if role_of(name) in ("weights", "index") and not self._has_successor(name):
                 going.remove(name)
                 self.note(name, "mixed-commits", "from an earlier commit, and kept until newer weights are fetched")
-            elif disk.is_inside(os.path.dirname(path), store.root):
+            elif disk.is_inside(os.path.dirname(path), destination.root):
                 with contextlib.suppress(FileNotFoundError):  # another process was quicker
-                    self.note(name, "dropped", why, store.set_aside(path, name))
+                    self.note(name, "dropped", why, destination.set_aside(path, name))
         return going
 
     def clear_shadows(self) -> set[str]:
@@ -60,8 +59,8 @@ class OldFiles:
     def _from_other_commits(self) -> set[str]:
         from fetchsafe.stores.folder.origins import downloaded_names
 
-        is_folder = isinstance(self._store, FolderStore)
-        return downloaded_names(self._store.folder, but_not_at=self._manifest.commit) if is_folder else set()
+        is_folder = self._destination.holds_one_commit
+        return downloaded_names(self._destination.folder, but_not_at=self._manifest.commit) if is_folder else set()
 
     def _is_here(self, name: str) -> bool:
         return os.path.isfile(self._subject.path(name))

@@ -1,31 +1,28 @@
 """From what is on disk to a list of tasks. Making a plan writes nothing."""
 
 import contextlib
-import os
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fetchsafe.check.diagnosis import Diagnosis, diagnose
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.structure import unreadable
-from fetchsafe.commands.local_copies import Donors
+from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.session import Session
-from fetchsafe.core.model import Digest, Entry, Manifest
+from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import FileState
 from fetchsafe.core.units import MIB
 from fetchsafe.formats.base import Problem
-from fetchsafe.stores import disk
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores import disk, gate, hf_lock
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.state.partial import partials_in, written_parts
 from fetchsafe.transfer.task import Need, Seed, Task
 
 # Below this, copying an unfinished file costs next to nothing, and leaves it in place until its successor is whole.
 _WORTH_ADOPTING = 64 * MIB
-# A file written more recently than this may still have its writer.
-_AT_REST = 60.0
+_MOST_NOTED_COMMITS = 8
 
 
 @dataclass(slots=True)
@@ -55,21 +52,29 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, session: Session, store: Store, earlier: Sequence[Manifest], donors: Donors) -> None:
-        self._session, self._store, self._earlier, self._donors = session, store, earlier, donors
+    def __init__(
+        self, session: Session, destination: Destination, earlier: Sequence[Manifest], local_copies: LocalCopies
+    ) -> None:
+        self._session, self._destination, self._earlier, self._local_copies = (
+            session,
+            destination,
+            earlier,
+            local_copies,
+        )
         self._plan = Plan()
+        self._noted_commits: dict[str, bool] = {}
         self._adoptable: list[Seed] = []
         self._seen: dict[str, Stat | None] = {}
 
     def plan(self, entries: list[Entry], *, trust_stamps: bool, force: bool) -> Plan:
-        store = self._store
-        store.stamps.refresh()
+        destination = self._destination
+        destination.stamps.refresh()
         lacking = entries
         if not force:
-            lacking = self._sift([(entry, store.visible(entry)) for entry in entries], trust_stamps)
-        homes = [(entry, store.home(entry)) for entry in lacking]
+            lacking = self._sift([(entry, destination.visible(entry)) for entry in entries], trust_stamps)
+        homes = [(entry, destination.home(entry)) for entry in lacking]
         if not force:
-            elsewhere = [(entry, home) for entry, home in homes if home != store.visible(entry)]
+            elsewhere = [(entry, home) for entry, home in homes if home != destination.visible(entry)]
             found = {entry.path for entry, _ in elsewhere} - {e.path for e in self._sift(elsewhere, trust_stamps)}
             homes = [(entry, home) for entry, home in homes if entry.path not in found]
 
@@ -86,27 +91,27 @@ class Planner:
 
     def _sift(self, places: list[tuple[Entry, str]], trust_stamps: bool) -> list[Entry]:
         """Note the entries whose place holds the right bytes, and return the others."""
-        store, lacking, to_hash = self._store, [], []
+        destination, lacking, to_hash = self._destination, [], []
         for entry, path in places:
             stat = self._seen[path] = readable_stat(path)
             if stat is None or stat.size != entry.size:
                 lacking.append(entry)
-            elif trust_stamps and store.stamps.digest_of(store.stamp_key(entry, path), stat) == str(entry.digest):
-                self._plan.present.append(Present(entry, path, stat, "unchanged", path == store.visible(entry)))
+            elif trust_stamps and destination.is_unchanged(entry, path, stat):
+                self._plan.present.append(Present(entry, path, stat, "unchanged", path == destination.visible(entry)))
             else:
                 to_hash.append(Wanted(path, stat, entry))
         self._session.hashes.compute(to_hash)
         for wanted in to_hash:
             path, stat, entry = wanted
             if self._session.hashes.matches(wanted) and readable_stat(path) == stat:
-                self._plan.present.append(Present(entry, path, stat, "hashed", path == store.visible(entry)))
+                self._plan.present.append(Present(entry, path, stat, "hashed", path == destination.visible(entry)))
             else:
                 lacking.append(entry)
         return lacking
 
     def _gather_seeds(self, force: bool) -> None:
-        plan, store = self._plan, self._store
-        partials = partials_in(store.partials)
+        plan, destination = self._plan, self._destination
+        partials = partials_in(destination.partials)
         copies = {} if force else self._whole_copies()
         for task in plan.tasks:
             self._session.monitor.check()
@@ -123,7 +128,7 @@ class Planner:
             task.to_fetch = entry.size - held.total
             plan.space += entry.size * len(task.needs) - max((spans.total for spans in resumed), default=0)
         in_use = {id(seed) for task in plan.tasks for seed in task.seeds[:1]}
-        is_tight = plan.space > store.free_space()
+        is_tight = plan.space > destination.free_space()
         for seed in self._adoptable:
             seed.adopt = id(seed) in in_use and (seed.adopt or is_tight) and self._spare_unlisted_data(seed)
             plan.space -= seed.spans.total if seed.adopt else 0
@@ -152,7 +157,11 @@ class Planner:
         for task in self._plan.tasks:
             if task.entry.digest not in copies and task.entry.size:
                 own = {need.home for need in task.needs}
-                places = [path for path in self._donors.candidates(self._store.repo, task.entry) if path not in own]
+                places = [
+                    path
+                    for path in self._local_copies.candidates(self._destination.repo, task.entry)
+                    if path not in own
+                ]
                 sized = [
                     (path, stat) for path in places if (stat := readable_stat(path)) and stat.size == task.entry.size
                 ]
@@ -169,7 +178,7 @@ class Planner:
             if self._is_earlier_version(wanted):
                 need.expendable = True
                 return
-            diagnosis = diagnose(wanted, self._store.stamps, session.hashes, session.monitor)
+            diagnosis = diagnose(wanted, self._destination.stamps, session.hashes, session.monitor)
         except OSError as error:
             diagnosis = Diagnosis(unreadable(error))
         for entry in need.entries:
@@ -182,31 +191,41 @@ class Planner:
                 self._offer_for_adoption(task.seeds[-1], stat)
 
     def _is_earlier_version(self, wanted: Wanted) -> bool:
-        store, (path, stat, entry) = self._store, wanted
-        if store.stamps.digest_of(store.stamp_key(entry, path), stat) not in (None, str(entry.digest)):
+        """Whether this very repo has these bytes at another commit. Any other whole file may be someone's model."""
+        destination, (path, stat, entry) = self._destination, wanted
+
+        def is_here(version: Entry) -> bool:
+            if version.digest == entry.digest:
+                return False
+            return destination.is_unchanged(version, path, stat) or self._session.hashes.matches(
+                Wanted(path, stat, version)
+            )
+
+        if any(is_here(manifest.entries[entry.path]) for manifest in self._earlier if entry.path in manifest.entries):
             return True
-        versions = [manifest.entries[entry.path] for manifest in self._earlier if entry.path in manifest.entries]
-        for etag in store.earlier_digests(entry):
-            with contextlib.suppress(ValueError):
-                versions.append(Entry(entry.path, stat.size, Digest.of(etag, lfs=len(etag) == 64)))
-        others = (wanted._replace(entry=version) for version in versions if version.digest != entry.digest)
-        return any(map(self._session.hashes.matches, others))
+        commit, etag = destination.noted_version(entry) or ("", "")
+        if not (is_hash(etag) and etag != entry.digest.hex and self._is_own_commit(commit)):
+            return False
+        return is_here(Entry(entry.path, stat.size, Digest.of(etag, lfs=len(etag) == 64)))
+
+    def _is_own_commit(self, commit: str) -> bool:
+        if commit not in self._noted_commits and len(self._noted_commits) < _MOST_NOTED_COMMITS:
+            self._noted_commits[commit] = bool(self._session.catalog.has_commit(self._destination.repo, commit))
+        return self._noted_commits.get(commit, False)
 
     def _left_by_hf(self, entry: Entry) -> list[Seed]:
         seeds = []
-        for path in self._store.incomplete_files(entry):
+        for path in self._destination.incomplete_files(entry):
             if (stat := readable_stat(path)) and stat.size:
                 seeds.append(Seed(path, RangeSet([(0, min(stat.size, entry.size))])))
-                if time.time() - stat.mtime_ns / 1e9 > _AT_REST:
+                if stat.size <= entry.size and not hf_lock.is_held(self._destination.hf_lock_path(entry)):
                     self._offer_for_adoption(seeds[-1], stat)
         return sorted(seeds, key=lambda seed: -seed.spans.total)
 
     def _offer_for_adoption(self, seed: Seed, stat: Stat) -> None:
-        """Writing into a file that has another name too would change that one as well."""
         with contextlib.suppress(OSError):
-            is_own = disk.is_inside(seed.path, self._store.root) and not os.path.islink(seed.path)
-            if is_own and os.stat(seed.path).st_nlink == 1:
-                seed.adopt = stat.size >= _WORTH_ADOPTING and time.time() - stat.mtime_ns / 1e9 > _AT_REST
+            if disk.is_inside(seed.path, self._destination.root) and gate.can_be_adopted(seed.path):
+                seed.adopt = stat.size >= _WORTH_ADOPTING
                 self._adoptable.append(seed)
 
 

@@ -1,7 +1,9 @@
 """Keeping a destination's record in step with a download: what was asked for, and what became of older commits."""
 
+import contextlib
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fetchsafe.check.structure import is_needed_to_load
@@ -11,9 +13,8 @@ from fetchsafe.core.model import Manifest
 from fetchsafe.core.report import Finding
 from fetchsafe.names.paths import series_of
 from fetchsafe.names.selection import Selection
-from fetchsafe.stores import disk
-from fetchsafe.stores.destination import Store
-from fetchsafe.stores.folder.destination import FolderStore
+from fetchsafe.stores import disk, gate
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import Claims
 from fetchsafe.stores.state.records import (
     NewerRecordError,
@@ -28,26 +29,45 @@ from fetchsafe.stores.state.records import (
 _EARLIER_COMMITS_KEPT = 3
 
 
-class Ledger:
+class Recording:
     """A cache has a record for each snapshot. A folder holds one commit of a repo at a time: its newest record's."""
 
-    def __init__(self, store: Store, manifest: Manifest, known: Record | None = None) -> None:
-        self._store, self._manifest = store, manifest
-        self._path = record_path(store.state, store.commit)
-        self._stat = disk.stat_of(self._path)
+    def __init__(self, destination: Destination, manifest: Manifest, known: Record | None = None) -> None:
+        self._destination, self._manifest = destination, manifest
+        self._path = record_path(destination.state, destination.commit)
+        self._read(known)
+        # A record that was read earlier serves to plan by, and may have changed since.
+        self._is_stale = known is not None and known.stat != self._stats.get(destination.commit)
+
+    def _read(self, known: Record | None = None) -> None:
+        destination = self._destination
+        self._stats = self._record_stats()
         try:
-            self._saved = known or read_record(store.state, store.commit)
+            self._saved = known or read_record(destination.state, destination.commit)
         except NewerRecordError as error:
             raise DiskError(f"cannot use {disk.plain_path(self._path)}: {error}", "upgrade fetchsafe") from None
         except ValueError:
             self._saved = None
-        self._is_shared = bool(self._saved and self._saved.pending and Claims(store.partials).live_keys())
-        """Another download is running here, and still wants what it has recorded."""
-        commits = recorded_commits(store.state) if isinstance(store, FolderStore) else []
-        others = [record for c in commits if c != store.commit and (record := usable_record(store.state, c))]
+        others = [
+            record for c in self._stats if c != destination.commit and (record := usable_record(destination.state, c))
+        ]
         others.sort(key=lambda record: -record.updated)
-        self._earlier = [record for record in others if store.repo.is_same(record.manifest.repo)]
-        self._neighbours = [record for record in others if not store.repo.is_same(record.manifest.repo)]
+        self._earlier = [record for record in others if destination.repo.is_same(record.manifest.repo)]
+        self._neighbours = [record for record in others if not destination.repo.is_same(record.manifest.repo)]
+
+    def _record_stats(self) -> dict[str, disk.Stat | None]:
+        destination = self._destination
+        commits = recorded_commits(destination.state) if destination.holds_one_commit else [destination.commit]
+        return {commit: disk.stat_of(record_path(destination.state, commit)) for commit in commits}
+
+    @contextlib.contextmanager
+    def _updating(self) -> Iterator[None]:
+        """Other processes add to the records too, so each change starts from what is on disk, one at a time."""
+        with Claims(self._destination.state).exclusive("records"):
+            if self._is_stale or self._record_stats() != self._stats:
+                self._read()
+            yield
+            self._stats, self._is_stale = self._record_stats(), False
 
     @property
     def earlier_manifests(self) -> list[Manifest]:
@@ -57,15 +77,29 @@ class Ledger:
     def sound(self) -> str | None:
         return self._saved.sound if self._saved else None
 
-    def begin(self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str]) -> None:
-        """Written before the transfer, so that a download that never finishes is known to be unfinished."""
+    def begin(
+        self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], run: str | None
+    ) -> None:
+        """Written before the transfer, so that a download that never finishes is known to be unfinished.
+
+        `run` is the key of this run's claim, if it has one.
+        """
+        with self._updating():
+            has_pending = any(record.pending for record in (self._saved, *self._earlier[:1]) if record)
+            is_shared = has_pending and bool(Claims(self._destination.partials).live_keys() - {run})
+            self._begin(paths, revision, endpoint, unwanted, is_shared=is_shared)
+
+    def _begin(
+        self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], *, is_shared: bool
+    ) -> None:
+        """`is_shared`: another download is running here, and still wants what it has recorded."""
         saved, manifest, asked = self._saved, self._manifest, set(paths)
         latest = max([r for r in (saved, *self._earlier[:1]) if r], key=lambda record: record.updated, default=None)
         if saved and not manifest.whole:
             entries = saved.manifest.entries | manifest.entries
             manifest = saved.manifest if saved.manifest.whole else replace(manifest, entries=entries)
             asked, endpoint = asked & manifest.entries.keys(), saved.endpoint
-        carried = self._still_wanted(latest, manifest, asked, unwanted) if latest else set()
+        carried = self._still_wanted(latest, manifest, asked, unwanted, is_shared) if latest else set()
         finished = latest.selected - latest.pending if latest else set()
         revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
         selected = asked | carried
@@ -76,19 +110,21 @@ class Ledger:
 
     def settle(self, paths: list[str], revision: str | None) -> None:
         """Record files that the folder is known to have held."""
-        self.begin(paths, revision, self._saved.endpoint if self._saved else None, set())
-        if self._saved and self._saved.pending:
-            self._write(replace(self._saved, pending=set()), self._saved)
+        with self._updating():
+            self._begin(paths, revision, self._saved.endpoint if self._saved else None, set(), is_shared=True)
+            if self._saved and self._saved.pending:
+                self._write(replace(self._saved, pending=set()), self._saved)
 
     def finish(self, paths: list[str], selection: Selection, sound: str | None) -> list[Finding]:
         """Call once every one of `paths` is verified."""
-        store = self._store
-        if disk.stat_of(self._path) != self._stat:  # another process has written its own selection meanwhile
-            self._saved = usable_record(store.state, store.commit) or self._saved
-        record = self._saved
+        with self._updating():
+            return self._finish(paths, selection, sound)
+
+    def _finish(self, paths: list[str], selection: Selection, sound: str | None) -> list[Finding]:
+        destination, record = self._destination, self._saved
         if record is None:
             return []
-        old_files = OldFiles(store, record.manifest, paths, selection)
+        old_files = OldFiles(destination, record.manifest, paths, selection)
         self._clear_older_commits(record, set(paths), old_files)
         self._take_from_neighbours(old_files.clear_shadows())
         here = {path for path in paths if path in record.manifest.entries}
@@ -99,16 +135,18 @@ class Ledger:
 
     def _write(self, record: Record, latest: Record | None) -> None:
         record.updated = max(time.time(), latest.updated + 0.001 if latest else 0)
-        write_record(self._store.state, record)
-        self._saved, self._stat = record, disk.stat_of(self._path)
+        write_record(self._destination.state, record)
+        self._saved = record
 
-    def _still_wanted(self, latest: Record, manifest: Manifest, asked: set[str], unwanted: set[str]) -> set[str]:
+    def _still_wanted(
+        self, latest: Record, manifest: Manifest, asked: set[str], unwanted: set[str], is_shared: bool
+    ) -> set[str]:
         """Earlier selections add up, except for absent files that were never fetched or are now left out."""
         candidates = {path for path in latest.selected - asked if path in manifest.entries}
-        here = {path for path in candidates if os.path.lexists(disk.under(self._store.folder, path))}
+        here = {path for path in candidates if os.path.lexists(disk.under(self._destination.folder, path))}
         begun = {series_of(path) for path in here} - {None}
         absent = candidates - here - unwanted
-        if self._is_shared:
+        if is_shared:
             return here | absent
         return here | {path for path in absent if path not in latest.pending or series_of(path) in begun}
 
@@ -117,10 +155,10 @@ class Ledger:
         for index, neighbour in enumerate(self._neighbours):
             if taken := neighbour.selected & paths:
                 self._neighbours[index] = _without(neighbour, taken)
-                write_record(self._store.state, self._neighbours[index])
+                write_record(self._destination.state, self._neighbours[index])
 
     def _clear_older_commits(self, record: Record, verified: set[str], old_files: OldFiles) -> None:
-        store, manifest = self._store, record.manifest
+        destination, manifest = self._destination, record.manifest
         why = "the repo no longer has it" if manifest.whole else "it is from another commit, and is not listed now"
         protected = {path for neighbour in self._neighbours for path in neighbour.selected}
         for age, old in enumerate(self._earlier):
@@ -134,13 +172,13 @@ class Ledger:
                     detail = f"not selected, so still from commit {old.manifest.commit[:8]}"
                     old_files.note(path, "mixed-commits", detail)
             if age >= _EARLIER_COMMITS_KEPT and self._manifest.whole and gone == dropped:
-                disk.remove(record_path(store.state, old.manifest.commit))
+                gate.give_up(record_path(destination.state, old.manifest.commit), gate.is_bookkeeping)
             elif gone:
-                write_record(store.state, _without(old, gone))
+                write_record(destination.state, _without(old, gone))
 
     def _is_still_old(self, path: str, old: Record, manifest: Manifest) -> bool:
-        stat, digest = disk.stat_of(disk.under(self._store.folder, path)), old.manifest.entries[path].digest
-        is_unchanged = stat is not None and self._store.stamps.digest_of(path, stat) == str(digest)
+        stat, digest = disk.stat_of(disk.under(self._destination.folder, path)), old.manifest.entries[path].digest
+        is_unchanged = stat is not None and self._destination.stamps.digest_of(path, stat) == str(digest)
         return is_unchanged and digest != manifest.entries[path].digest
 
 

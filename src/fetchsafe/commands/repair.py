@@ -4,14 +4,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fetchsafe.commands import hints
+from fetchsafe.commands.arguments import as_words, targets_of
 from fetchsafe.commands.jobs import Job, JobPlanner
 from fetchsafe.commands.mending import Mender
+from fetchsafe.commands.query import Query
+from fetchsafe.commands.session import Session
 from fetchsafe.commands.survey import Survey
 from fetchsafe.commands.targets import Reading, Targets
 from fetchsafe.commands.verdicts import Judged, hash_ahead, judge
 from fetchsafe.core.model import Digest
 from fetchsafe.core.report import Finding, Repair
 from fetchsafe.stores import disk
+
+
+def repair_query(session: Session, q: Query, go_ahead: Callable[[int], bool], *, check_space: bool) -> Repair:
+    words = as_words(
+        q.names,
+        repo=q.repo,
+        revision=q.revision,
+        repo_type=q.repo_type,
+        lock=q.lock,
+        cache_dir=q.cache_dir,
+        endpoint=q.endpoint,
+    )
+    targets = targets_of(session, q.repo, q.revision, q.repo_type, q.lock, q.quick)
+    return Repairer(targets, check_space=check_space).run(q.names, words, go_ahead)
 
 
 class Repairer:

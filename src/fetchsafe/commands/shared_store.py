@@ -10,9 +10,9 @@ from fetchsafe.check.structure import unreadable
 from fetchsafe.commands.session import Session
 from fetchsafe.core.model import Entry, Manifest, is_hash
 from fetchsafe.core.units import human_size
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.hf_cache.destination import CacheStore
+from fetchsafe.stores.hf_cache.destination import CacheDestination
 
 
 class SharedStore:
@@ -53,7 +53,7 @@ class SharedStore:
                 finding = place.finding(name, "bad-shared-blob", "damage", detail)
                 finding = replace(finding, repo=manifest.repo.id, repo_type=manifest.repo.type, bytes_to_fetch=0)
                 place.add(
-                    finding, partial(_retire, CacheStore(self._cache_dir, manifest.repo, manifest.commit), wanted)
+                    finding, partial(_retire, CacheDestination(self._cache_dir, manifest.repo, manifest.commit), wanted)
                 )
             else:
                 detail = f"{human_size(stat.size)} that no snapshot uses"
@@ -67,11 +67,11 @@ def _is_corrupt(session: Session, wanted: Wanted, *, quick: bool) -> bool:
     return not (quick or session.hashes.matches(wanted) or session.hashes.of(wanted).error)
 
 
-def _retire(store: CacheStore, wanted: Wanted) -> str | None:
+def _retire(store: CacheDestination, wanted: Wanted) -> str | None:
     """Nothing needs these bytes, so none are fetched: it is enough that hf cannot find the bad ones."""
     if disk.stat_of(wanted.path) != wanted.stat:
         return None
     aside = store.set_aside(wanted.path, wanted.entry.path)
     if not os.path.exists(blob := store.blob(wanted.entry)):
-        disk.remove(blob)  # a link to what has just gone
+        gate.give_up(blob, gate.is_link)  # a link to what has just gone
     return aside

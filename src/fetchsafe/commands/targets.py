@@ -21,7 +21,7 @@ from fetchsafe.runtime.settings import absolute
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder import origins
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
-from fetchsafe.stores.hf_cache.destination import is_cached_repo, read_ref, repo_folder
+from fetchsafe.stores.hf_cache.layout import is_cached_repo, read_ref, repo_folder
 from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.lockfile import Lock
 

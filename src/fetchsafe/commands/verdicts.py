@@ -1,6 +1,5 @@
 """Judging places, and adding the verdicts up to a report. `verify`, `audit`, `repair` and `explain` share this."""
 
-import contextlib
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
@@ -9,13 +8,10 @@ from fetchsafe.check.judge import Judge, hashes_wanted
 from fetchsafe.check.place import Place
 from fetchsafe.check.subject import Subject
 from fetchsafe.commands.session import Session
-from fetchsafe.core.errors import FetchsafeError
-from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import is_hash
 from fetchsafe.core.report import Check, Finding, Target, verdict
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
-from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.threads import Background
 
 _UPDATE_PATIENCE = 2.0
@@ -78,17 +74,11 @@ def require_something(judged: Judged) -> None:
 def look_for_updates(session: Session, place: Place) -> Callable[[], None]:
     """Asks in the background, and briefly: the answer is only ever a note. Returns the function that adds it."""
     subject = place.subjects[0] if place.subjects else None
-    if session.unavailable or not (subject and subject.repo and subject.commit and subject.branch):
+    if session.catalog.unavailable or not (subject and subject.repo and subject.commit and subject.branch):
         return lambda: None
     repo, commit, branch = subject.repo, subject.commit, subject.branch
 
-    def head() -> str:
-        quiet = Session(session.settings, Monitor(None, session.monitor.stop))
-        with contextlib.suppress(Fault, FetchsafeError), contextlib.closing(quiet.client):
-            return quiet.hub.pin(repo, branch, _UPDATE_PATIENCE).commit
-        return commit
-
-    asking = Background(lambda: commit if is_hash(branch) else head())
+    asking = Background(lambda: commit if is_hash(branch) else session.catalog.head(repo, branch) or commit)
 
     def add_note() -> None:
         if asking.wait(_UPDATE_PATIENCE) and (now := asking.result()) != commit:

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from fetchsafe.check.place import Place
 from fetchsafe.commands import hints
+from fetchsafe.commands.arguments import as_words, targets_of
+from fetchsafe.commands.query import Query
+from fetchsafe.commands.session import Session
 from fetchsafe.commands.survey import Survey
 from fetchsafe.commands.targets import Targets
 from fetchsafe.commands.verdicts import hash_ahead, judge, look_for_updates
@@ -29,5 +32,15 @@ def verify_targets(targets: Targets, names: Sequence[str], words: Sequence[str])
     return report
 
 
-def audit_cache(targets: Targets, words: Sequence[str]) -> Check:
-    return verify_targets(targets, (), words)
+def verify_query(session: Session, q: Query) -> Check:
+    words = as_words(
+        q.names,
+        repo=q.repo,
+        revision=q.revision,
+        repo_type=q.repo_type,
+        lock=q.lock,
+        cache_dir=q.cache_dir,
+        endpoint=q.endpoint,
+    )
+    targets = targets_of(session, q.repo, q.revision, q.repo_type, q.lock, q.quick)
+    return verify_targets(targets, q.names, words)

@@ -10,8 +10,10 @@ from fetchsafe.check.place import Place
 from fetchsafe.check.structure import first_damage, inspect_file, is_needed_to_load
 from fetchsafe.check.subject import Subject
 from fetchsafe.commands import hints
+from fetchsafe.commands.arguments import as_words, targets_of
 from fetchsafe.commands.folder_places import Claim
-from fetchsafe.commands.session import BRIEF_PATIENCE, Session
+from fetchsafe.commands.query import Query
+from fetchsafe.commands.session import Session
 from fetchsafe.commands.targets import Targets
 from fetchsafe.commands.verdicts import Judged, Tally, judge, require_something
 from fetchsafe.core.faults import Fault
@@ -32,6 +34,20 @@ _ABSENT = Problem("nothing-there", "the repo has this file, and it is not here")
 _FOREIGN_HINT = "move that file out of the folder, or copy it again from where it came from"
 _UNLISTED_HINT = "check that the repo has the file that the loader asks for; offline, only a saved listing can tell"
 _PATH_HINT = "add --path with the model's folder, file or repo id; or: fetchsafe audit"
+
+
+def explain_query(session: Session, q: Query, log: bytes) -> Explanation:
+    words = as_words(
+        (),
+        repo=q.repo,
+        revision=q.revision,
+        repo_type=q.repo_type,
+        lock=q.lock,
+        cache_dir=q.cache_dir,
+        endpoint=q.endpoint,
+    )
+    targets = targets_of(session, q.repo, q.revision, q.repo_type, q.lock, q.quick)
+    return explain_log(targets, log, next(iter(q.names), None), words)
 
 
 def explain_log(targets: Targets, log: bytes, path: str | None, flags: list[str]) -> Explanation:
@@ -165,7 +181,7 @@ def _is_current(session: Session, subject: Subject, name: str) -> bool:
     if not (entry and subject.repo and subject.branch):
         return False
     try:
-        newest = session.manifest_from_hub(subject.repo, subject.branch, BRIEF_PATIENCE).entries.get(name)
+        newest = session.catalog.listing(subject.repo, subject.branch).entries.get(name)
     except Fault:
         return False
     return newest is not None and newest.digest == entry.digest

@@ -17,7 +17,7 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.origins import HFD_FOLDER, from_hf
-from fetchsafe.stores.hf_cache.destination import read_ref, repo_folder
+from fetchsafe.stores.hf_cache.layout import read_ref, repo_folder
 
 _PIPELINE = "model_index.json"
 

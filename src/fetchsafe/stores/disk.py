@@ -6,7 +6,6 @@ import os
 import stat
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -213,41 +212,6 @@ def read_small(path: str, limit: int) -> bytes | None:
 
 def temporary_name(folder: str) -> str:
     return under(folder, f".{os.urandom(8).hex()}.tmp")
-
-
-def replace(source: str, target: str) -> None:
-    """Rename onto `target`, making its folder if need be."""
-    for pause in (0.0, 0.05, 0.2, 1.0):
-        try:
-            os.replace(source, target)
-            return
-        except FileNotFoundError:
-            if not os.path.lexists(source):
-                raise
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-        except PermissionError:
-            # On Windows a virus scanner or a reader may hold either file for a moment.
-            time.sleep(pause)
-    os.replace(source, target)
-
-
-def write_whole(path: str, data: bytes, scratch: str, *, durable: bool = False) -> None:
-    """Replace `path` in one step. The temporary file lives in `scratch`, where no other tool trips over it."""
-    temporary = temporary_name(scratch)
-    try:
-        with File(temporary, new=True) as file:
-            file.write_at(0, data)
-            if durable:
-                file.sync()
-        replace(temporary, path)
-    except BaseException:
-        remove(temporary)
-        raise
-
-
-def remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
 
 
 def sync_folder(path: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import is_listable, is_reserved
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.state.records import LARGEST_LISTING
 
 _TREE_VERSION = 1
@@ -72,7 +72,7 @@ def write_tree(home: str, manifest: Manifest, scratch: str) -> None:
             facts |= {"lfs_sha256": entry.digest.hex, "lfs_size": entry.size}
         files[path] = facts | {"xet_hash": entry.xet_hash} if entry.xet_hash else facts
     document = json.dumps({"format_version": _TREE_VERSION, "files": files}).encode("ascii")
-    disk.write_whole(tree_path(home, manifest.commit), document, scratch, durable=True)
+    gate.write_whole(tree_path(home, manifest.commit), document, scratch, durable=True)
 
 
 class Metadata(NamedTuple):
@@ -95,7 +95,7 @@ def write_metadata(path: str, commit: str, entry: Entry, modified: float, scratc
     """hf distrusts the note if the file is more than a second newer than it."""
     old = read_metadata(path)
     if not (old and old[:2] == (commit, entry.digest.hex) and old.written >= modified - 1):
-        disk.write_whole(path, f"{commit}\n{entry.digest.hex}\n{max(time.time(), modified)}\n".encode(), scratch)
+        gate.write_whole(path, f"{commit}\n{entry.digest.hex}\n{max(time.time(), modified)}\n".encode(), scratch)
 
 
 def write_once(path: str, data: bytes) -> None:
@@ -107,8 +107,3 @@ def write_once(path: str, data: bytes) -> None:
 def tag_as_cache(folder: str) -> None:
     with contextlib.suppress(OSError):
         write_once(disk.under(folder, "CACHEDIR.TAG"), _CACHE_TAG)
-
-
-def digest_in_incomplete_name(name: str) -> str | None:
-    """`<etag>[.<id>].incomplete` in a cache, `<hash of name>.<etag>[.<id>].incomplete` in a folder."""
-    return next((part for part in name.split(".") if is_hash(part)), None) if name.endswith(".incomplete") else None

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
-from fetchsafe.stores import disk, hf_files, hf_lock
+from fetchsafe.stores import disk, foreign_partials, gate
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.state.claims import LONG_SILENT, Claims
 from fetchsafe.stores.state.partial import partials_in
+from fetchsafe.stores.state.runs import is_running
 
 PARTIAL = "abandoned-partial"
 SET_ASIDE = "set-aside"
@@ -30,8 +31,10 @@ class Leftover:
 
     def remove(self) -> None:
         path = disk.under(self.root, self.name)
-        for each in (path, *self.companions):
-            disk.remove(each)
+        proof = gate.Examined(self.stat, "abandoned-partial" if self.kind == PARTIAL else "given-up-by-user")
+        gate.give_up(path, gate.is_link if os.path.islink(path) else proof)
+        for each in self.companions:
+            gate.give_up(each, gate.is_bookkeeping)
         with contextlib.suppress(OSError):
             is_in_aside = self.name.startswith(f"{STATE_FOLDER}/aside/")
             while is_in_aside and os.path.basename(path := os.path.dirname(path)) != STATE_FOLDER:
@@ -40,8 +43,8 @@ class Leftover:
 
 def is_downloading(root: str, cache_dir: str | None = None) -> bool:
     """Whether we or hf are at work in this plain folder, or repo's folder in `cache_dir`."""
-    by_us = Claims(disk.under(root, f"{STATE_FOLDER}/partial")).live_keys()
-    return bool(by_us) or any(is_held for _, _, is_held in _partials_of_hf(root, cache_dir))
+    by_us = is_running(disk.under(root, f"{STATE_FOLDER}/partial"))
+    return by_us or any(is_held for _, _, is_held in _partials_of_hf(root, cache_dir))
 
 
 def adopted_files(root: str) -> dict[str, str]:
@@ -63,7 +66,7 @@ def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
             name,
             PARTIAL,
             _space(path),
-            hf_files.digest_in_incomplete_name(os.path.basename(path)),
+            foreign_partials.digest_of(os.path.basename(path)),
             stat=disk.stat_of(path),
         )
         for name, path, is_held in _partials_of_hf(root, cache_dir)
@@ -75,7 +78,11 @@ def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
         found += _our_partials(root, folder)
     if os.path.isdir(aside) and disk.is_inside(aside, root):
         for name, item in disk.walk(aside):
-            found.append(Leftover(root, f"{STATE_FOLDER}/aside/{name}", SET_ASIDE, _space(item.path)))
+            found.append(
+                Leftover(
+                    root, f"{STATE_FOLDER}/aside/{name}", SET_ASIDE, _space(item.path), stat=disk.stat_of(item.path)
+                )
+            )
     return found
 
 
@@ -95,7 +102,7 @@ def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
             if stat and key not in live and (name.is_free() or time.time() - stat.mtime_ns / 1e9 > LONG_SILENT):
                 relative = f"{STATE_FOLDER}/partial/{os.path.basename(name.data)}"
                 companions = name.journal, disk.under(folder, f"{key}.claim")
-                kind = SET_ASIDE if name.adoption() else PARTIAL  # it may be the only copy of the user's file
+                kind = SET_ASIDE if name.may_be_users() else PARTIAL  # it may be the only copy of the user's file
                 yield Leftover(root, relative, kind, _space(name.data), key, companions, stat)
 
 
@@ -103,11 +110,9 @@ def _partials_of_hf(root: str, cache_dir: str | None) -> Iterator[tuple[str, str
     """The name and the path of each, and whether its lock is held."""
     home = "blobs" if cache_dir else f"{HF_HOME}/download"
     for name, item in disk.walk(disk.under(root, home)):
-        if not name.endswith(".incomplete") or not (cache_dir or disk.is_inside(item.path, root)):
+        if not foreign_partials.is_partial(item.name) or not (cache_dir or disk.is_inside(item.path, root)):
             continue
-        if cache_dir:
-            locks = [disk.under(cache_dir, f".locks/{os.path.basename(root)}/{name.partition('.')[0]}.lock")]
-        else:  # the name does not tell which file it is for, so any held lock beside it counts
-            beside = os.path.dirname(item.path)
-            locks = [disk.under(beside, lock) for lock in disk.names_in(beside) if lock.endswith(".lock")]
-        yield f"{home}/{name}", item.path, any(map(hf_lock.is_held, locks))
+        locks = (
+            foreign_partials.locks_in_cache(root, name) if cache_dir else foreign_partials.locks_in_folder(item.path)
+        )
+        yield f"{home}/{name}", item.path, foreign_partials.is_in_use(item.path, locks)

@@ -12,7 +12,8 @@ from fetchsafe.core.units import MIB
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.reference import check_revision, is_repo_id
 from fetchsafe.names.selection import Selection
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
+from fetchsafe.stores.state.claims import Claims
 
 DEFAULT_NAME = "fetchsafe.lock"
 LARGEST_LOCK = 256 * MIB
@@ -73,12 +74,24 @@ def read_lock(path: str) -> Lock:
         raise UsageError(f"{path} is not a valid lock file: {why}", hint) from None
 
 
-def write_lock(lock: Lock) -> None:
+def update_lock(path: str, pins: list[LockedRepo]) -> None:
+    """Put these pins into the lock file as it is now, which another process may have changed since it was read."""
+    real = os.path.realpath(path)
+    folder, name = os.path.split(real)
+    os.makedirs(folder, exist_ok=True)
+    with Claims(folder).exclusive(name):
+        stat, changed = disk.stat_of(real), {str(pin.manifest.repo).lower() for pin in pins}
+        kept = [pin for pin in read_lock(path).repos if str(pin.manifest.repo).lower() not in changed] if stat else []
+        text = _lock_text([*kept, *pins]).encode("utf-8", "backslashreplace")
+        gate.write_whole(real, text, folder, durable=True, proof=gate.Examined(stat, "carried-over"))
+
+
+def _lock_text(pins: list[LockedRepo]) -> str:
     def compact(value: object) -> str:
         return json.dumps(value, ensure_ascii=False)
 
     blocks = []
-    for pin in sorted(lock.repos, key=lambda pin: (pin.manifest.repo.type, pin.manifest.repo.id.lower())):
+    for pin in sorted(pins, key=lambda pin: (pin.manifest.repo.type, pin.manifest.repo.id.lower())):
         manifest = pin.manifest
         selection = {key: value for key in _PATTERN_KEYS + _CHOICE_KEYS if (value := getattr(pin.selection, key))}
         head = {"repo": manifest.repo.id, "type": manifest.repo.type, "revision": pin.revision}
@@ -89,10 +102,7 @@ def write_lock(lock: Lock) -> None:
         )
         lines = "".join(f"      {compact(key)}: {compact(value)},\n" for key, value in fields.items())
         blocks.append(f'    {{\n{lines}      "files": {{\n{files}\n      }}\n    }}')
-    text = f'{{\n  "version": {_VERSION},\n  "repos": [\n' + ",\n".join(blocks) + "\n  ]\n}\n"
-    path = os.path.realpath(lock.path)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    disk.write_whole(path, text.encode("utf-8", "backslashreplace"), os.path.dirname(path), durable=True)
+    return f'{{\n  "version": {_VERSION},\n  "repos": [\n' + ",\n".join(blocks) + "\n  ]\n}\n"
 
 
 def _parse_json(text: str) -> Any:

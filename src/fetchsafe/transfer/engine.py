@@ -17,7 +17,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.threads import Background, usable_cores
 from fetchsafe.runtime.turns import TURNS
 from fetchsafe.sources.files import FileSource
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.destination import Destination
 from fetchsafe.transfer.board import Board
 from fetchsafe.transfer.connection import Connection
 from fetchsafe.transfer.intake import Busy, Intake
@@ -53,7 +53,7 @@ class Engine:
     def __init__(
         self,
         tasks: list[Task],
-        store: Store,
+        destination: Destination,
         sources: list[FileSource],
         settings: Settings,
         monitor: Monitor,
@@ -63,8 +63,8 @@ class Engine:
         self._board = board = Board(sorted(tasks, key=lambda task: task.entry.size), len(sources), settings, monitor)
         for source in board.scheduler.sources:
             source.dead = unavailable
-        self._intake = Intake(store, len(sources), monitor, board.check)
-        self._sealer = Sealer(board, store, [source.site.base for source in sources])
+        self._intake = Intake(destination, len(sources), monitor, board.check)
+        self._sealer = Sealer(board, destination, [source.site.base for source in sources])
         self._pacer = Pacer(settings.limit_rate) if settings.limit_rate else None
         self._threads: list[Background[None]] = []
         self._connections = 0

@@ -5,21 +5,21 @@ import time
 from fetchsafe.core.model import Entry
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores import disk
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.destination import Destination
 
 HF_IDLE_LIMIT = 30.0
 LOCK_HOLDER = "hf, or another program that holds the file's lock"
 
 
 class HfWatch:
-    def __init__(self, store: Store, monitor: Monitor) -> None:
-        self._store, self._monitor = store, monitor
+    def __init__(self, destination: Destination, monitor: Monitor) -> None:
+        self._destination, self._monitor = destination, monitor
         self._progress: dict[str, tuple[int, float]] = {}
 
     def is_working_on(self, entry: Entry) -> bool:
         """Its lock says little, since a hung hf holds it for good. Its partial file has to grow."""
         key, now = entry.digest.hex, time.monotonic()
-        stats = [disk.stat_of(path) for path in self._store.incomplete_files(entry, fresh=True)]
+        stats = [disk.stat_of(path) for path in self._destination.incomplete_files(entry, fresh=True)]
         progress = sum(stat.size + stat.mtime_ns for stat in stats if stat)
         seen, since = self._progress.get(key, (None, now))
         if seen != progress:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores import disk, hf_lock
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.state.claims import Claims
 from fetchsafe.stores.state.journal import Adoption
@@ -25,13 +25,13 @@ class Busy(Exception):
 
 
 class Intake:
-    def __init__(self, store: Store, sources: int, monitor: Monitor, check: Callable[[], None]) -> None:
-        self.claims = Claims(store.partials)
-        self._store, self._sources, self._check = store, sources, check
-        self._partials = partials_in(store.partials)
+    def __init__(self, destination: Destination, sources: int, monitor: Monitor, check: Callable[[], None]) -> None:
+        self.claims = Claims(destination.partials)
+        self._destination, self._sources, self._check = destination, sources, check
+        self._partials = partials_in(destination.partials)
         self._listed_at = time.monotonic()
         self._contested: set[str] = set()
-        self._hf = HfWatch(store, monitor)
+        self._hf = HfWatch(destination, monitor)
 
     def begin(self, task: Task) -> Flight | None:
         """None if another process has finished the task meanwhile."""
@@ -41,7 +41,7 @@ class Intake:
                 self._contested.add(key)
                 raise Busy(holder.label)
             holding.callback(self.claims.release, key)
-            if unlock := hf_lock.try_lock(self._store.hf_lock_path(task.entry)):
+            if unlock := hf_lock.try_lock(self._destination.hf_lock_path(task.entry)):
                 holding.callback(unlock)
             elif key not in self.claims.taken_over and self._hf.is_working_on(task.entry):
                 raise Busy(LOCK_HOLDER)  # even if the bytes are here: hf has yet to delete the link and make its own
@@ -52,7 +52,7 @@ class Intake:
             if all(need.met for need in task.needs):
                 return None
 
-            partial = Partial(self._store.partials, key, task.entry.size, self.claims.owner)
+            partial = Partial(self._destination.partials, key, task.entry.size, self.claims.owner)
             try:
                 self._gather(task, partial)
             except BaseException:
@@ -64,7 +64,7 @@ class Intake:
         earlier = self._earlier_partials(task.entry.digest.hex)
         partial.resume(earlier, self._check)
         if task.from_scratch and earlier:
-            keep_adopted(self._store, task, partial, self._check)
+            keep_adopted(self._destination, task, partial, self._check)
             partial.forget(partial.held())
         for seed in task.seeds:
             length = (disk.stat_of(seed.path) or (0,))[0]
@@ -76,28 +76,27 @@ class Intake:
     def _earlier_partials(self, key: str) -> list[PartName]:
         contested = key in self._contested or key in self.claims.taken_over
         if contested or key in self._partials or time.monotonic() - self._listed_at > _LISTING_AGE:
-            listing = partials_in(self._store.partials)
+            listing = partials_in(self._destination.partials)
             self._partials, self._listed_at = listing, time.monotonic()
             return listing.get(key, [])
         return []
 
     def _has_appeared(self, need: Need) -> bool:
-        store, entry = self._store, need.entries[0]
+        destination, entry = self._destination, need.entries[0]
         stat = disk.stat_of(need.home)
         if stat == need.seen:
             return False
         need.seen, need.expendable = stat, False
         if stat is None or stat.size != entry.size:
             return False
-        key = store.stamp_key(entry, need.home)
-        store.stamps.refresh()
-        if store.stamps.digest_of(key, stat) != str(entry.digest):
+        destination.stamps.refresh()
+        if not destination.is_unchanged(entry, need.home, stat):
             found = hash_file(need.home, entry.digest, entry.size, lambda _: self._check())
             if found.result() != entry.digest.hex or disk.stat_of(need.home) != stat:
                 return False
-            store.stamps.add(key, entry.digest, stat)
-            store.stamps.add_block_sums(entry.digest, found.block_sums)
+            destination.stamp(entry, need.home, stat)
+            destination.stamps.add_block_sums(entry.digest, found.block_sums)
         for named in need.entries:
-            store.link(named, in_place=False)
+            destination.link(named, in_place=False)
         need.met = need.shared = True
         return True

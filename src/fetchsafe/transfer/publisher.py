@@ -1,42 +1,43 @@
 """Giving verified bytes their final names. Nothing else in fetchsafe writes under one."""
 
+import contextlib
 import os
 from collections.abc import Callable
 
 from fetchsafe.core.errors import DiskError
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.aside import is_expendable
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.state.partial import Partial
 from fetchsafe.transfer.flight import Flight
 from fetchsafe.transfer.task import Need, Task
 
 
-def keep_adopted(store: Store, task: Task, partial: Partial, check: Callable[[], None]) -> None:
+def keep_adopted(destination: Destination, task: Task, partial: Partial, check: Callable[[], None]) -> None:
     """If the partial was the user's file, set that aside. Call before its bytes are given up."""
     if adoption := partial.journal.adoption:
-        aside = store.aside_path(task.entry.path)
+        aside = destination.aside_path(task.entry.path)
         partial.restore_adopted(aside, min(adoption.length, partial.size), check)
         task.needs[0].moved_to = disk.plain_path(aside)
 
 
 class Publisher:
-    def __init__(self, store: Store, check: Callable[[], None]) -> None:
-        self._store, self._check = store, check
+    def __init__(self, destination: Destination, check: Callable[[], None]) -> None:
+        self._destination, self._check = destination, check
 
     def publish(self, flight: Flight) -> None:
         """Call with the partial synced and its digest confirmed."""
         entry, partial = flight.task.entry, flight.partial
         had_journal = partial.journal.is_on_disk
         partial.close()  # Windows cannot rename an open file
-        self._store.stamps.add_block_sums(entry.digest, flight.hash.block_sums)
+        self._destination.stamps.add_block_sums(entry.digest, flight.hash.block_sums)
         *others, last = [need for need in flight.task.needs if not need.met]
         for need in others:
             self._place_copy(partial, need)
         self._place(partial.name.data, last)
         if had_journal:
-            disk.remove(partial.name.journal)
+            gate.give_up(partial.name.journal, gate.is_bookkeeping)
 
     def _place_copy(self, verified: Partial, need: Need) -> None:
         entry = need.entries[0]
@@ -52,33 +53,28 @@ class Publisher:
             copy.remove()
 
     def _place(self, verified: str, need: Need) -> None:
-        store, entry = self._store, need.entries[0]
-        store.require_inside(os.path.dirname(need.home))
+        destination, entry = self._destination, need.entries[0]
         written = os.stat(verified)
-        self._make_way(verified, need)
-        store.put(verified, need.home)
+        need.moved_to = destination.put(verified, entry, need.home, self._proof(verified, need)) or need.moved_to
         stat = disk.stat_of(need.home)
         # Another program may have replaced or changed it already, and that one must not get our stamp.
         if stat and (stat.size, stat.mtime_ns, stat.inode) == (entry.size, written.st_mtime_ns, written.st_ino):
-            store.stamps.add(store.stamp_key(entry, need.home), entry.digest, stat)
+            destination.stamp(entry, need.home, stat)
             need.published = stat
         for named in need.entries:
-            store.link(named, in_place=False)
+            destination.link(named, in_place=False)
         need.met = True
 
-    def _make_way(self, verified: str, need: Need) -> None:
-        store, name = self._store, need.entries[0].path
-        if not os.path.lexists(need.home):
-            need.moved_to = store.clear_parents(need.entries[0]) or need.moved_to
-        elif os.path.islink(need.home):
-            return  # only the link is replaced; what it points to stays as it is
-        elif (stat := disk.stat_of(need.home)) is None:
-            need.moved_to = store.set_aside(need.home, name)
-        elif not (need.expendable and stat == need.seen):
-            try:
-                with disk.File(need.home) as old, disk.File(verified) as new:
-                    expendable = is_expendable(old, name, new, self._check)
-            except OSError:
-                expendable = False
-            if not expendable and os.path.lexists(need.home):
-                need.moved_to = store.set_aside(need.home, name, keep_name=True)
+    def _proof(self, verified: str, need: Need) -> gate.Proof | None:
+        """That what is in the way is no one's work."""
+        if os.path.islink(need.home):
+            return gate.is_link
+        with contextlib.suppress(OSError):
+            if (stat := disk.stat_of(need.home)) is None:
+                return None
+            if need.expendable and stat == need.seen:
+                return gate.Examined(stat, "earlier-version")
+            with disk.File(need.home) as old, disk.File(verified) as new:
+                if is_expendable(old, need.entries[0].path, new, self._check):
+                    return gate.Examined(stat, "spoilt-copy")
+        return None

@@ -11,7 +11,7 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.runtime.turns import TURNS
 from fetchsafe.stores import disk
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import RunningHash
 from fetchsafe.transfer import recovery
 from fetchsafe.transfer.board import Board
@@ -25,9 +25,9 @@ _STOPS_EVERYTHING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno
 
 
 class Sealer:
-    def __init__(self, board: Board, store: Store, source_names: list[str]) -> None:
-        self._board, self._store, self._source_names = board, store, source_names
-        self._publisher = Publisher(store, board.check)
+    def __init__(self, board: Board, destination: Destination, source_names: list[str]) -> None:
+        self._board, self._destination, self._source_names = board, destination, source_names
+        self._publisher = Publisher(destination, board.check)
         self.liars: dict[int, str] = {}
         """Sources that were shown to send wrong bytes, each with a file that it happened in."""
 
@@ -82,8 +82,7 @@ class Sealer:
         failure, partial, again = flight.failure, flight.partial, False
         try:
             if not failure:
-                if partial.file.size() > flight.size:
-                    partial.file.truncate(flight.size)
+                partial.trim()
                 with TURNS.lent():
                     partial.sync()
                 flight.hash.advance(partial.file, flight.size, self._on_block)
@@ -99,7 +98,7 @@ class Sealer:
                 raise
             # A process that thought us dead has taken the partial: look again at what it has done.
             again = isinstance(error, FileNotFoundError) and not os.path.lexists(partial.name.data)
-            cause = disk.disk_error(error, self._store.root) if isinstance(error, OSError) else error
+            cause = disk.disk_error(error, self._destination.root) if isinstance(error, OSError) else error
             failure = Fault("disk", cause.message, hint=cause.hint, error=DiskError)
         if failure:
             partial.shelve()
@@ -131,7 +130,7 @@ class Sealer:
                 raise
         seeded = partial.journal.seeded()
         if seeded and not seeded.without(wrong):
-            keep_adopted(self._store, flight.task, partial, board.check)
+            keep_adopted(self._destination, flight.task, partial, board.check)
         partial.forget(wrong)
         flight.hash = RunningHash(flight.task.entry.digest, flight.size)
         message = f"{flight.task.entry.path}: the digest does not match; fetching {human_size(wrong.total)} again"

@@ -4,13 +4,17 @@ import os
 
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores.disk_destination import DiskDestination
 
 HF_HOME = ".cache/huggingface"
 ARIA2_SUFFIX = ".aria2"
 
 
-class FolderStore(Store):
+class FolderDestination(DiskDestination):
+    """Each file under its own name."""
+
+    holds_one_commit = True
+
     def __init__(self, folder: str, repo: RepoId, commit: str) -> None:
         root = disk.long_path(folder)
         super().__init__(root, root, disk.under(root, HF_HOME), repo, commit)
@@ -27,9 +31,12 @@ class FolderStore(Store):
     def incomplete_folder(self, entry: Entry) -> str:
         return os.path.dirname(self._note(entry, ""))
 
-    def earlier_digests(self, entry: Entry) -> list[str]:
+    def locks_on(self, entry: Entry, partial: str) -> list[str]:
+        return [self.hf_lock_path(entry)]
+
+    def noted_version(self, entry: Entry) -> tuple[str, str] | None:
         metadata = hf_files.read_metadata(self._note(entry, ".metadata"))
-        return [metadata.etag] if metadata else []
+        return (metadata.commit, metadata.etag) if metadata else None
 
     def prepare(self) -> None:
         super().prepare()

@@ -5,35 +5,19 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 
-from fetchsafe.core.model import Entry, RepoId, is_hash
-from fetchsafe.core.units import KIB, MIB
-from fetchsafe.names.paths import is_safe
+from fetchsafe.core.model import Entry, RepoId
+from fetchsafe.core.units import MIB
 from fetchsafe.runtime.settings import env_flag
-from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.destination import Store
+from fetchsafe.stores import disk, foreign_partials, gate, hf_files
+from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores.hf_cache.layout import repo_folder, write_ref
 
 
-def repo_folder(cache_dir: str, repo: RepoId) -> str:
-    return disk.under(disk.long_path(cache_dir), repo.cache_folder)
+class CacheDestination(DiskDestination):
+    """Blobs named by their digests, and a snapshot of links to them."""
 
+    holds_one_commit = False
 
-def is_cached_repo(path: str) -> bool:
-    is_named_so = RepoId.from_cache_folder(os.path.basename(path)) is not None
-    return is_named_so and any(os.path.isdir(disk.under(path, name)) for name in ("snapshots", "refs", "blobs"))
-
-
-def read_ref(root: str, name: str) -> bytes | None:
-    with contextlib.suppress(ValueError):
-        return disk.read_small(disk.under(root, f"refs/{name}"), 4 * KIB)
-    return b""
-
-
-def write_ref(root: str, name: str, commit: str, scratch: str) -> None:
-    if is_safe(name) and not is_hash(name) and read_ref(root, name) != commit.encode("ascii"):
-        disk.write_whole(disk.under(root, f"refs/{name}"), commit.encode("ascii"), scratch, durable=True)
-
-
-class CacheStore(Store):
     def __init__(self, cache_dir: str, repo: RepoId, commit: str) -> None:
         self.cache_dir = disk.long_path(cache_dir)
         root = repo_folder(cache_dir, repo)
@@ -58,6 +42,9 @@ class CacheStore(Store):
     def incomplete_folder(self, entry: Entry) -> str:
         return disk.under(self.root, "blobs")
 
+    def locks_on(self, entry: Entry, partial: str) -> list[str]:
+        return foreign_partials.locks_in_cache(self.root, entry.digest.hex)
+
     def prepare(self) -> None:
         # The snapshots folder comes first: without it, `hf cache ls` calls the repo corrupt.
         os.makedirs(self.folder, exist_ok=True)
@@ -72,17 +59,17 @@ class CacheStore(Store):
             target = os.path.join(*[os.pardir] * (entry.path.count("/") + 2), "blobs", entry.digest.hex)
             os.symlink(target, temporary)
             try:
-                self.put(temporary, self.visible(entry))
+                super().put(temporary, entry, self.visible(entry), gate.is_link)
             except BaseException:
-                disk.remove(temporary)
+                gate.give_up(temporary, gate.is_bookkeeping)
                 raise
         if os.path.isfile(marker := disk.under(self.root, f".no_exist/{self.commit}/{entry.path}")):
-            disk.remove(marker)
+            gate.give_up(marker, gate.is_bookkeeping)
 
-    def put(self, source: str, target: str) -> None:
-        if target.startswith(disk.under(self.cache_dir, "blobs/")):
-            os.chmod(source, os.stat(source).st_mode & 0o444)  # shared payloads are read-only
-        super().put(source, target)
+    def put(self, verified: str, entry: Entry, home: str, proof: gate.Proof | None) -> str | None:
+        if home.startswith(disk.under(self.cache_dir, "blobs/")):
+            os.chmod(verified, os.stat(verified).st_mode & 0o444)  # shared payloads are read-only
+        return super().put(verified, entry, home, proof)
 
     def finish(self, revisions: Iterable[str]) -> None:
         super().finish(revisions)
@@ -103,7 +90,7 @@ class CacheStore(Store):
         probe = disk.temporary_name(self.state)
         try:
             os.symlink("partial", probe)
-            os.unlink(probe)
+            gate.give_up(probe, gate.is_link)
         except (OSError, NotImplementedError):
             return False
         return not env_flag("HF_HUB_DISABLE_SYMLINKS")

@@ -15,14 +15,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fetchsafe.core.units import KIB
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 
 HEARTBEAT = 2.0
 STALE_AFTER = 15.0
 # By the file's own date, which another machine's clock may have set.
 LONG_SILENT = 120.0
 _UNWRITTEN_AFTER = 2.0
-_RUN = "run"
+_RETRY_AFTER = 0.01
 
 
 def _short_hash(text: str) -> str:
@@ -36,6 +36,10 @@ def _whereabouts() -> tuple[str, str]:
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
         space = boot.read() + os.readlink("/proc/self/ns/pid")
     return _short_hash(socket.gethostname()), _short_hash(space)
+
+
+def is_in_this_container(owner: str) -> bool:
+    return tuple(owner.split("-")[:2]) == _whereabouts()
 
 
 def is_provably_dead(owner: str, last_write: float) -> bool:
@@ -91,9 +95,12 @@ class Claims:
         except (ValueError, TypeError, KeyError, RecursionError):
             return Holder("", "another fetchsafe", touched)
 
-    def live_keys(self) -> set[str]:
+    def holders(self) -> dict[str, Holder]:
         keys = (name.removesuffix(".claim") for name in disk.names_in(self.folder) if name.endswith(".claim"))
-        return {key for key in keys if (holder := self.holder(key)) and not holder.is_gone}
+        return {key: holder for key in keys if (holder := self.holder(key))}
+
+    def live_keys(self) -> set[str]:
+        return {key for key, holder in self.holders().items() if not holder.is_gone}
 
     def take(self, key: str) -> Holder | None:
         """Claim `key`, or return the live holder."""
@@ -106,7 +113,7 @@ class Claims:
             if holder and not (holder.is_gone or self._has_stalled(key, holder)):
                 return holder
             if holder == self.holder(key):
-                disk.remove(self._path(key))
+                self.drop(key)
                 if holder:
                     self.taken_over.add(key)
 
@@ -114,25 +121,30 @@ class Claims:
         self._mine.discard(key)
         with contextlib.suppress(OSError):
             if (holder := self.holder(key)) and holder.owner in (self.owner, ""):
-                disk.remove(self._path(key))
+                self.drop(key)
+
+    def drop(self, key: str) -> None:
+        gate.give_up(self._path(key), gate.is_bookkeeping)
 
     @contextlib.contextmanager
-    def at_work(self) -> Iterator[None]:
-        """Shows a download to be running before its first file is claimed and after its last."""
-        self.take(_RUN)
+    def exclusive(self, key: str) -> Iterator[None]:
+        """One process at a time, for a short read and write. It needs no flock: creating a file is atomic."""
+        while self.take(key):
+            time.sleep(_RETRY_AFTER)
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):
-                self.take(_RUN)  # from a holder that has died meanwhile
-            self.release(_RUN)
+            self.release(key)
 
     def heartbeat(self) -> None:
         if time.monotonic() - self._last_heartbeat >= HEARTBEAT:
-            self._last_heartbeat = time.monotonic()
-            for key in list(self._mine):
-                with contextlib.suppress(OSError):
-                    os.utime(self._path(key))
+            self.touch()
+
+    def touch(self) -> None:
+        self._last_heartbeat = time.monotonic()
+        for key in list(self._mine):
+            with contextlib.suppress(OSError):
+                os.utime(self._path(key))
 
     def _create(self, key: str) -> None:
         with disk.File(self._path(key), new=True) as file:

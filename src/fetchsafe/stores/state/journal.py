@@ -1,7 +1,7 @@
 """Which bytes a partial file holds, each stretch with a checksum of the bytes as they arrived.
 
-It is never synced. After a power cut it may claim bytes that the disk lost; the digest then fails, and the checksums
-say which stretches to fetch again.
+Its entries are never synced. After a power cut it may claim bytes that the disk lost; the digest then fails,
+and the checksums say which stretches to fetch again.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import MIB
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 
 # A piece's origin is the index of a source in this run, or one of these.
 EARLIER_RUN = -1
@@ -53,6 +53,8 @@ class Journal:
         self.pieces: list[Piece] = []
         self.adoption: Adoption | None = None
         self.is_on_disk = False
+        self.is_unreadable = False
+        """Then nobody knows whether the partial was adopted."""
         self._file: disk.File | None = None
         self._next_slot = 0
         self._lock = threading.Lock()
@@ -70,7 +72,10 @@ class Journal:
                 return False
             if header["adopted"]:
                 self.adoption = Adoption(str(header["adopted"][0]), int(header["adopted"][1]))
-        except (OSError, ValueError, TypeError, LookupError, RecursionError):
+        except OSError:
+            self.is_unreadable = True
+            return False
+        except (ValueError, TypeError, LookupError, RecursionError):
             return False
         for offset in range(0, len(slots) - _SLOT + 1, _SLOT):
             fields, check = slots[offset : offset + _FIELDS.size], slots[offset + _FIELDS.size : offset + _SLOT]
@@ -107,7 +112,7 @@ class Journal:
         for piece in self.pieces:
             piece.slot = len(data)
             data += _entry(piece)
-        disk.write_whole(self.path, bytes(data), os.path.dirname(self.path))
+        gate.write_whole(self.path, bytes(data), os.path.dirname(self.path), durable=bool(self.adoption))
         self._file, self._next_slot = disk.File(self.path, writable=True), len(data)
 
     def close(self) -> None:

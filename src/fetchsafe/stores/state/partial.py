@@ -18,7 +18,7 @@ from fetchsafe.core.blocks import BLOCK
 from fetchsafe.core.model import is_hash
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import MIB
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.state.claims import is_provably_dead
 from fetchsafe.stores.state.journal import EARLIER_RUN, SEEDED, Adoption, Journal, Piece, spans_of
 
@@ -54,14 +54,20 @@ class PartName(NamedTuple):
     def adoption(self) -> Adoption | None:
         return self.read_journal(sys.maxsize, Journal(self.journal)).adoption
 
+    def may_be_users(self) -> bool:
+        journal = self.read_journal(sys.maxsize, Journal(self.journal))
+        return bool(journal.adoption) or journal.is_unreadable
+
     def is_free(self) -> bool:
         stat = disk.stat_of(self.data)
         return self.owner == IDLE or (stat is not None and is_provably_dead(self.owner, stat.mtime_ns / 1e9))
 
-    def remove(self) -> None:
+    def remove(self, *, is_carried_over: bool = False) -> None:
+        """One that may be a user's file stays, unless all of that has been carried over to another."""
+        is_dispensable = is_carried_over or not self.may_be_users()
         with contextlib.suppress(OSError):
-            disk.remove(self.data)
-            disk.remove(self.journal)
+            gate.give_up(self.data, gate.is_own_partial if is_dispensable else None)
+            gate.give_up(self.journal, gate.is_bookkeeping)
 
 
 def partials_in(folder: str) -> dict[str, list[PartName]]:
@@ -113,9 +119,17 @@ class Partial:
             if self._file is None and old.is_free() and self._take_by_rename(old):
                 continue
             journal = old.read_journal(self.size, Journal(old.journal))
-            self.journal.adoption = self.journal.adoption or journal.adoption
-            self._copy(old.data, journal.pieces, check)
-            old.remove()
+            if journal.adoption and self.journal.pieces:
+                continue  # a partial can give back one user's file, and only if that came first
+            if self._copy(old.data, journal.pieces, check):
+                if journal.adoption:
+                    self._inherit(journal.adoption)
+                old.remove(is_carried_over=bool(journal.adoption))
+
+    def _inherit(self, adoption: Adoption) -> None:
+        self.journal.adoption = adoption
+        self.journal.keep_only(self.journal.pieces)
+        self.sync()
 
     def seed(self, path: str, spans: Iterable[Span], check: Callable[[], None]) -> None:
         self._copy(path, [Piece(start, end, 0, SEEDED) for start, end in spans], check)
@@ -130,7 +144,7 @@ class Partial:
         self.journal.adoption = adoption
         self.journal.keep_only([Piece(start, end, 0, SEEDED) for start, end in spans])
         try:
-            os.rename(path, self.name.data)
+            gate.give_up(path, gate.can_be_adopted, becomes=self.name.data)
         except OSError:
             self.journal.adoption = None
             self.journal.keep_only([])
@@ -146,6 +160,11 @@ class Partial:
             copy.truncate(length)
             copy.sync()
         self.journal.adoption = None
+        self.journal.keep_only(self.journal.pieces)
+
+    def trim(self) -> None:
+        if self.file.size() > self.size:
+            self.file.truncate(self.size)
 
     def create(self) -> None:
         self._file = self._file or disk.File(self.name.data, new=True)
@@ -203,10 +222,10 @@ class Partial:
         self.close()
         with contextlib.suppress(OSError):
             if self._borrowed_from and not os.path.lexists(self._borrowed_from):
-                os.rename(self.name.data, self._borrowed_from)
+                gate.give_up(self.name.data, gate.is_own_partial, becomes=self._borrowed_from)
                 self.name.remove()
-            elif self.journal.pieces:
-                os.rename(self.name.data, self.name._replace(owner=IDLE).data)
+            elif self.journal.pieces or self.journal.adoption:
+                gate.give_up(self.name.data, gate.is_own_partial, becomes=self.name._replace(owner=IDLE).data)
             else:
                 self.name.remove()
 
@@ -216,19 +235,23 @@ class Partial:
             found = os.lstat(old.data)
             if found.st_nlink > 1 or os.path.islink(old.data) or not os.access(old.data, os.W_OK):
                 return False
-            os.rename(old.data, mine.data)
+            if old.may_be_users() and not old.adoption():
+                return False
+            disk.File(old.data, writable=True).close()
+            gate.give_up(old.data, gate.is_own_partial, becomes=mine.data)
         except OSError:
             return False
         self.name, self._file = mine, disk.File(mine.data, writable=True)
         self.journal = mine.read_journal(self.size, Journal(mine.journal))
         return True
 
-    def _copy(self, path: str, pieces: list[Piece], check: Callable[[], None]) -> None:
-        held = self.held()
+    def _copy(self, path: str, pieces: list[Piece], check: Callable[[], None]) -> bool:
+        """Returns whether all the pieces could be read."""
+        held, is_whole = self.held(), True
         try:
             source = disk.File(path)
         except OSError:
-            return  # gone or unreadable: the network has the same bytes
+            return False  # gone or unreadable: the network has the same bytes
         with source:
             self.create()
             for piece in (rest for whole in pieces for rest in _outside(whole, held)):
@@ -236,10 +259,12 @@ class Partial:
                     self._fill_hole(source, piece, check)
                     continue
                 end = self.file.copy_from(source, piece.start, min(piece.end, self.size), check)
+                is_whole &= end == piece.end
                 if end > piece.start:
                     self.unsynced += end - piece.start
                     origin = piece.origin if end == piece.end else SEEDED
                     self.journal.note(Piece(piece.start, end, piece.checksum, origin))
+        return is_whole
 
     def _fill_hole(self, source: disk.File, piece: Piece, check: Callable[[], None]) -> None:
         """In an adopted file, only the user's bytes may count as seeded."""

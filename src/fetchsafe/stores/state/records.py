@@ -1,7 +1,7 @@
 """Our record of a download: the repo, the commit, its listing, and which of its files were asked for."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
@@ -10,7 +10,7 @@ from fetchsafe.core.model import REPO_TYPES, Digest, Entry, Manifest, RepoId, is
 from fetchsafe.core.units import GIB
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.reference import is_repo_id
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 
 _VERSION = 1
 LARGEST_LISTING = GIB
@@ -28,6 +28,8 @@ class Record:
     sound: str | None = None
     """The fingerprint of the last selection whose structure was checked and had no flaw."""
     updated: float = field(default=0.0, compare=False)
+    stat: disk.Stat | None = field(default=None, compare=False)
+    """Of its file, when it was read."""
 
 
 class NewerRecordError(ValueError):
@@ -45,7 +47,8 @@ def recorded_commits(state: str) -> list[str]:
 
 def read_record(state: str, commit: str) -> Record | None:
     """None if there is none. Raises ValueError if it is corrupt, or from a later release."""
-    data = disk.read_small(record_path(state, commit), LARGEST_LISTING)
+    stat = disk.stat_of(path := record_path(state, commit))
+    data = disk.read_small(path, LARGEST_LISTING)
     if data is None:
         return None
     try:
@@ -55,7 +58,7 @@ def read_record(state: str, commit: str) -> Record | None:
             raise NewerRecordError("it was written by a newer fetchsafe")
         if document.pop("checksum") != _checksum(document) or document["commit"] != commit:
             raise ValueError("its checksum is wrong")
-        return _parse(document)
+        return replace(_parse(document), stat=stat)
     except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
         raise ValueError("it is not a valid record") from None
 
@@ -93,7 +96,7 @@ def write_record(state: str, record: Record) -> None:
         },
     }
     document["checksum"] = _checksum(document)
-    disk.write_whole(record_path(state, manifest.commit), json.dumps(document).encode("ascii"), state, durable=True)
+    gate.write_whole(record_path(state, manifest.commit), json.dumps(document).encode("ascii"), state, durable=True)
 
 
 def _checksum(document: dict[str, Any]) -> str:

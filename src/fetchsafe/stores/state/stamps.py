@@ -10,7 +10,7 @@ import threading
 
 from fetchsafe.core.blocks import BLOCK, SUM_BYTES
 from fetchsafe.core.model import Digest
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.disk import Stat
 
 _VERSION = 1
@@ -62,7 +62,7 @@ class Stamps:
             self.refresh()
             lines = b"".join(_line(key, digest, stat) for key, (digest, stat) in self._known.items())
             with contextlib.suppress(OSError):
-                disk.write_whole(self._path, lines, self._state)
+                gate.write_whole(self._path, lines, self._state)
 
     def block_sums(self, digest: Digest, size: int) -> bytes | None:
         length = len(_BLOCKS_HEADER) + -(-size // BLOCK) * SUM_BYTES
@@ -75,7 +75,7 @@ class Stamps:
     def add_block_sums(self, digest: Digest, sums: bytes | bytearray) -> None:
         if len(sums) > SUM_BYTES:
             with contextlib.suppress(OSError):
-                disk.write_whole(self._blocks_path(digest), _BLOCKS_HEADER + sums, self._state)
+                gate.write_whole(self._blocks_path(digest), _BLOCKS_HEADER + sums, self._state)
 
     def _blocks_path(self, digest: Digest) -> str:
         return disk.under(self._state, f"blocks/{digest.hex}")

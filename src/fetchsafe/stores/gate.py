@@ -1,0 +1,135 @@
+"""The one route by which a file is overwritten, removed or moved away.
+
+`give_up` takes a proof that the bytes are no one's work, and tests it at the last moment. Without a proof that holds,
+the file is set aside, or else left as it is. tests/stores/test_gate.py shows that no other module renames or removes.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from fetchsafe.stores import disk, writers
+
+_BOOKKEEPING = re.compile(
+    r"/\.fetchsafe/(?:stamps\.jsonl|(?:records|blocks)/[^/]+|partial/[^/]+\.journal)$"
+    r"|/\.cache/huggingface/(?:trees/[^/]+|download/.+\.metadata)$"
+    r"|/[a-z]+s--[^/]+/(?:refs|trees|\.no_exist)/"
+    r"|\.claim$|\.aria2$|/\.[0-9a-f]{16}\.tmp$"
+)
+
+Proof = Callable[[str], bool]
+"""Says whether what is at a path right now is no one's work."""
+
+
+class Refused(OSError):
+    """The file may be someone's work, and stays where it is."""
+
+
+def is_bookkeeping(path: str) -> bool:
+    """Proof for a temporary file of ours, and for the notes that we, hf and aria2c keep."""
+    return _BOOKKEEPING.search(path.replace(os.sep, "/")) is not None
+
+
+def is_link(path: str) -> bool:
+    """Proof for a link: what it leads to stays as it is."""
+    return os.path.islink(path)
+
+
+def is_own_partial(path: str) -> bool:
+    """Proof for a partial of ours. The caller has made sure that it is not the only copy of a user's file."""
+    return path.endswith(".part") and os.path.dirname(path).endswith(f".fetchsafe{os.sep}partial")
+
+
+@dataclass(frozen=True)
+class Examined:
+    """Proof that a file's bytes were found to be dispensable. It lapses if the file changes, or has a writer."""
+
+    stat: disk.Stat | None
+    found: Literal["spoilt-copy", "earlier-version", "abandoned-partial", "carried-over", "given-up-by-user"]
+
+    def __call__(self, path: str) -> bool:
+        stat = disk.stat_of(path)
+        return stat is not None and stat == self.stat and not writers.is_open_for_writing(path, stat)
+
+
+def can_be_adopted(path: str) -> bool:
+    """Proof for making a file our partial, of which only holes are filled: it has one name, and no writer."""
+    stat = None if os.path.islink(path) else disk.stat_of(path)
+    if stat is None or os.stat(path).st_nlink > 1:
+        return False
+    return writers.is_at_rest(stat) and not writers.is_open_for_writing(path, stat)
+
+
+def give_up(
+    path: str,
+    proof: Proof | None,
+    *,
+    replacement: str | None = None,
+    becomes: str | None = None,
+    aside: Callable[[], str] | None = None,
+) -> str | None:
+    """Remove what is at `path`, rename `replacement` onto it, or rename it to the unused name `becomes`.
+
+    Where the proof does not hold, the file goes to the unused name that `aside` gives, which is then returned.
+    Without `aside`, this raises Refused.
+    """
+    moved_to = None
+    if os.path.lexists(path) and not (proof and proof(path)) and os.path.lexists(path):
+        if aside is None:
+            raise Refused(errno.EEXIST, "it may be someone's work, and was left as it is", path)
+        moved_to = aside()
+        _set_aside(path, moved_to, keep_name=replacement is not None)
+    if replacement:
+        _rename(replacement, path)
+    elif becomes:
+        if os.path.lexists(becomes):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), becomes)
+        os.rename(path, becomes)
+    elif not moved_to:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    return moved_to and disk.plain_path(moved_to)
+
+
+def write_whole(path: str, data: bytes, scratch: str, *, durable: bool = False, proof: Proof = is_bookkeeping) -> None:
+    """Replace `path` in one step. The temporary file lives in `scratch`, where no other tool trips over it."""
+    temporary = disk.temporary_name(scratch)
+    try:
+        with disk.File(temporary, new=True) as file:
+            file.write_at(0, data)
+            if durable:
+                file.sync()
+        give_up(path, proof, replacement=temporary)
+    except BaseException:
+        give_up(temporary, is_bookkeeping)
+        raise
+
+
+def _set_aside(path: str, aside: str, *, keep_name: bool) -> None:
+    """`keep_name` leaves the file in place too, for a rename to replace with no moment of absence."""
+    if keep_name and not os.path.islink(path):
+        with contextlib.suppress(OSError, NotImplementedError):
+            os.link(path, aside)
+            return
+    shutil.move(path, aside)
+
+
+def _rename(source: str, target: str) -> None:
+    for pause in (0.0, 0.05, 0.2, 1.0):
+        try:
+            os.replace(source, target)
+            return
+        except FileNotFoundError:
+            if not os.path.lexists(source):
+                raise
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+        except PermissionError:
+            # On Windows a virus scanner or a reader may hold either file for a moment.
+            time.sleep(pause)
+    os.replace(source, target)
