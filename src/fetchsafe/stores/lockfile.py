@@ -7,16 +7,14 @@ from typing import Any
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import REPO_TYPES, Digest, Entry, Manifest, RepoId, is_hash
-from fetchsafe.core.text import decode_text
-from fetchsafe.core.units import MIB
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.reference import check_revision, is_repo_id
 from fetchsafe.names.selection import Selection
 from fetchsafe.stores import disk, gate
+from fetchsafe.stores.json_files import LARGEST_JSON, parse_json
 from fetchsafe.stores.state.claims import Claims
 
 DEFAULT_NAME = "fetchsafe.lock"
-LARGEST_LOCK = 256 * MIB
 _VERSION = 1
 _LARGEST_FILE = 2**50
 _PATTERN_KEYS = ("files", "include", "exclude")
@@ -25,6 +23,8 @@ _CHOICE_KEYS = ("weights", "variant", "quant")
 
 @dataclass(frozen=True)
 class LockedRepo:
+    """One repo's entry in a lock: its files at a commit, and the revision and selection that chose them."""
+
     manifest: Manifest
     revision: str
     selection: Selection
@@ -32,6 +32,8 @@ class LockedRepo:
 
 @dataclass
 class Lock:
+    """A lock file's path and its repos."""
+
     path: str
     repos: list[LockedRepo] = field(default_factory=list)
 
@@ -55,10 +57,11 @@ class Lock:
 
 def read_lock(path: str) -> Lock:
     try:
-        data = disk.read_small(path, LARGEST_LOCK)
+        data = disk.read_small(path, LARGEST_JSON)
         if data is None:
             raise UsageError(f"there is no lock file at {path}", "write one with: fetchsafe lock REPO")
-        document = _parse_json(decode_text(data))
+        document = _parse_json(data)
+        del data
         version = _field(document, "version", int)
         if version > _VERSION:
             raise UsageError(f"{path} has version {version}, from a newer fetchsafe", "upgrade fetchsafe")
@@ -68,10 +71,9 @@ def read_lock(path: str) -> Lock:
         if len({str(pin.manifest.repo).lower() for pin in repos}) < len(repos):
             raise ValueError("it locks a repo twice")
         return Lock(path, repos)
-    except (ValueError, RecursionError, OSError) as error:
+    except (ValueError, OSError) as error:
         hint = "restore it from version control, or delete it and run fetchsafe lock again"
-        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise UsageError(f"{path} is not a valid lock file: {why}", hint) from None
+        raise UsageError(f"{path} is not a valid lock file: {error}", hint) from None
 
 
 def update_lock(path: str, pins: list[LockedRepo]) -> None:
@@ -105,12 +107,15 @@ def _lock_text(pins: list[LockedRepo]) -> str:
     return f'{{\n  "version": {_VERSION},\n  "repos": [\n' + ",\n".join(blocks) + "\n  ]\n}\n"
 
 
-def _parse_json(text: str) -> Any:
-    if not text.strip():
-        raise ValueError("it is empty")
-    if "\n<<<<<<< " in f"\n{text}":
-        raise ValueError("it holds a merge conflict")
-    return json.loads(text, object_pairs_hook=_without_repeats)
+def _parse_json(data: bytes) -> Any:
+    try:
+        return parse_json(data, _without_repeats)
+    except json.JSONDecodeError as error:
+        if not error.doc or error.doc.isspace():
+            raise ValueError("it is empty") from None
+        if "\n<<<<<<< " in error.doc or error.doc.startswith("<<<<<<< "):
+            raise ValueError("it holds a merge conflict") from None
+        raise
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

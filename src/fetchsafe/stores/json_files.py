@@ -1,0 +1,45 @@
+"""Reads a JSON file whole, and refuses one that would not fit in bounded memory once parsed."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from fetchsafe.core.units import MIB
+from fetchsafe.stores import disk
+
+LARGEST_JSON = 256 * MIB
+MOST_MEMORY = 1400 * MIB
+
+# About the most that the parser spends on the value, key or container that follows one of these signs.
+_BYTES_PER_SIGN = {b"{": 200, b"[": 110, b":": 120, b",": 70}
+_BELOW_FOUR_BYTE_CHARACTERS = bytes(range(0xF0))
+
+
+def load_json(path: str, limit: int = LARGEST_JSON) -> Any:
+    """None if there is no such file. Raises ValueError if it is over a limit or is no JSON object or array."""
+    data = disk.read_small(path, limit)
+    return None if data is None else parse_json(data)
+
+
+def parse_json(data: bytes, object_pairs_hook: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
+    if _memory_to_parse(data) > MOST_MEMORY:
+        raise ValueError(f"it holds too much to read in {MOST_MEMORY // MIB:,} MiB of memory")
+    try:
+        document = json.loads(data, object_pairs_hook=object_pairs_hook)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except MemoryError:  # widening one huge string takes more than the estimate, for a moment
+        raise ValueError("it does not fit in memory") from None
+    if not isinstance(document, dict | list):
+        raise ValueError("it is no JSON object or array")
+    return document
+
+
+def _memory_to_parse(data: bytes) -> int:
+    """The bytes, their text, the strings in that text, and an object for each sign."""
+    # One wide character, spelt out or escaped, makes Python store a whole string at 2 or 4 bytes a character.
+    is_widest = 0 in data or bool(data.translate(None, _BELOW_FOUR_BYTE_CHARACTERS))
+    text_width = 4 if is_widest else 1 if data.isascii() else 2
+    escaped_width = 4 if b"\\ud" in data or b"\\uD" in data else 2 if b"\\u" in data else 1
+    objects = sum(data.count(sign) * cost for sign, cost in _BYTES_PER_SIGN.items())
+    return len(data) * (1 + text_width + max(text_width, escaped_width)) + objects
