@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,6 +33,8 @@ _HFD_THREADS, _HFD_JOBS = 4, 5
 
 @dataclass
 class Run:
+    """Shows one command's result in the form that the flags ask for."""
+
     display: Display
     json: bool
     quiet: bool
@@ -64,7 +67,10 @@ class Run:
     def ask(self, question: str) -> bool:
         self.display.close()
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-        return sys.stdin.readline().strip().lower() in ("y", "yes")
+        try:
+            return sys.stdin.readline().strip().lower() in ("y", "yes")
+        except OSError:  # the terminal has gone
+            return False
 
     def _summarise(self, download: Download, began: float) -> None:
         self.display.close()
@@ -174,17 +180,15 @@ def explain(run: Run, options: Options) -> Report:
     from fetchsafe.diagnose.logs import MAX_LOG_BYTES
 
     name = options.pop("log")
-    if name not in (None, "-"):
-        try:
-            with open(absolute(name), "rb") as file:
-                log = file.read(MAX_LOG_BYTES + 1)
-        except OSError as error:
-            hint = "name a text file; a model's folder goes after --path"
-            raise UsageError(f"cannot read the log {name}: {error.strerror}", hint) from None
-    elif name is None and (sys.stdin is None or sys.stdin.isatty()):
+    from_stdin = name in (None, "-")
+    if from_stdin and (sys.stdin is None or (name is None and sys.stdin.isatty())):
         raise UsageError("there is no log to read", "python load.py 2>&1 | fetchsafe explain")
-    else:
-        log = sys.stdin.buffer.read(MAX_LOG_BYTES + 1)
+    try:
+        with nullcontext(sys.stdin.buffer) if from_stdin else open(absolute(name), "rb") as file:
+            log = file.read(MAX_LOG_BYTES + 1)
+    except OSError as error:
+        hint = "name a text file; a model's folder goes after --path"
+        raise UsageError(f"cannot read the log {name or 'on stdin'}: {error.strerror}", hint) from None
     report = api.explain(log, **options, progress=run.display)
     return run.report(report, reports.explanation_lines(report))
 

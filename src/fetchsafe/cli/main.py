@@ -1,8 +1,7 @@
-"""The entry point: parse, run, and turn every ending into an exit code, a line and a hint."""
+"""Parses the command line, runs the command, and turns every ending into an exit code, a line and a hint."""
 
 import contextlib
 import gc
-import io
 import os
 import re
 import signal
@@ -10,6 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fetchsafe.cli.parser import BadArguments, build
+from fetchsafe.cli.streams import guard_streams
 
 if TYPE_CHECKING:
     from fetchsafe.core.report import Report
@@ -20,20 +20,22 @@ _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
 def run() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a console's code page may lack a file name's letters
+    stdout = guard_streams()
     # httpx imports its own command line, with click and pygments, if it can: 50 ms that a rerun would notice.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     # Little garbage is cyclic, and the default threshold has the collector walk large listings over and over.
     gc.set_threshold(20_000, 20, 20)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
-        code = main(sys.argv[1:])
+        try:
+            code = main(sys.argv[1:])
+        except SystemExit as ending:  # --help and --version
+            code = int(ending.code or 0)
         sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 3
+        if stdout.error and code == 0:
+            code = _result_lost(stdout.error)
     except KeyboardInterrupt:  # a second Ctrl-C
         code = _INTERRUPTED
     gc.freeze()  # spares the collections at exit
@@ -49,8 +51,6 @@ def main(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         hint = _keeping_progress(f"{_RERUN} to continue", arguments)
         return _fail("interrupted", "interrupted; progress is kept", hint, _INTERRUPTED, wants_json)
-    except BrokenPipeError:
-        raise
     except Exception as error:
         from fetchsafe.core.errors import FetchsafeError
 
@@ -95,6 +95,14 @@ def _dispatch(arguments: list[str]) -> int:
     if as_json:
         _print_json(report.to_json())
     return report.exit_code
+
+
+def _result_lost(error: OSError) -> int:
+    """A script must not go on with a path or a report that it did not get. A reader that left needs no message."""
+    if isinstance(error, BrokenPipeError):
+        return 3
+    message = f"the work is done, but its result could not be written to stdout: {error.strerror}"
+    return _fail("output", message, f"send stdout somewhere that can be written, and {_RERUN}", 3, as_json=False)
 
 
 def _keeping_progress(hint: str, arguments: list[str]) -> str:
