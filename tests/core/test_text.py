@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 import subprocess
 
@@ -6,16 +7,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fetchsafe.core.text import decode_text, printable, shell_word
+from fetchsafe.core.text import decode_text, decode_user_text, printable, shell_word
 
 UNICODE_ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
+@pytest.mark.parametrize("decode", [decode_text, decode_user_text])
 @pytest.mark.parametrize("encoding", UNICODE_ENCODINGS)
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("text", ["a = 1\n", "模型路径：一个文件夹里的全部权重 D:\\x\n", "café 🤗\nsecond\n"])
-def test_unicode_is_read_with_or_without_a_mark(encoding, mark, text):
-    assert decode_text((mark + text.replace("\n", "\r\n")).encode(encoding)) == text
+def test_unicode_with_a_mark_is_read(decode, encoding, text):
+    assert decode(("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)) == text
+    assert decode(text.encode()) == text
+
+
+@pytest.mark.parametrize("decode", [decode_text, decode_user_text])
+@pytest.mark.parametrize("encoding", [*UNICODE_ENCODINGS, "utf-8-sig", "utf-16"])
+def test_hashes_and_short_ascii_lines_come_out_right(decode, encoding):
+    hashes = [random.Random(seed).randbytes(20).hex() for seed in range(20)]
+    for line in [*hashes, "main", "org/m~{x~}", "a+b +AGE-", "# coding: gbk", "connections=4"]:
+        assert decode(line.encode(encoding)) == line
+        assert decode(f"{line}\r\n".encode(encoding)) == f"{line}\n"
 
 
 @pytest.mark.parametrize(
@@ -30,7 +41,7 @@ def test_unicode_is_read_with_or_without_a_mark(encoding, mark, text):
     ],
 )
 def test_legacy_encodings_are_told_apart(text, encoding):
-    assert decode_text(text.encode(encoding)) == text
+    assert decode_user_text(text.encode(encoding)) == text
 
 
 def test_damaged_utf8_stays_utf8():
@@ -42,7 +53,7 @@ def test_damaged_utf8_stays_utf8():
 @settings(derandomize=True)
 @given(st.binary())
 def test_any_bytes_decode_to_text_that_can_be_shown(data):
-    assert len(printable(decode_text(data)).encode().splitlines()) <= 1
+    assert len(printable(decode_text(data) + decode_user_text(data)).encode().splitlines()) <= 1
 
 
 def test_printable_spells_out_what_a_terminal_would_obey():

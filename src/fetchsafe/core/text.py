@@ -1,22 +1,10 @@
-"""Text that comes from outside: reading it whatever its encoding, and showing it without obeying it."""
+"""Decodes text that comes from outside, and makes it safe to show in a terminal or a suggested command."""
 
-import codecs
+import json
 import re
 import unicodedata
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_SAMPLE_BYTES = 64 * 1024
-_HIGH_BYTE = re.compile(rb"[\x80-\xff]")
-# GBK's punctuation, block elements and everyday characters. Accented Latin letters seldom pair up this way.
-_EVERYDAY_GBK = re.compile(rb"([\xa1-\xa3\xa9\xb0-\xd7][\xa1-\xfe]|\xa8[\x78-\x87])|[\x81-\xfe][\x40-\xfe]|[\x80-\xff]")
-
+_SAVED_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
 _NAMED_ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _HIDDEN_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 _PLAIN_POSIX_WORD = re.compile(r"[\w@%+:,./-][\w@%+=:,./-]*")
@@ -25,47 +13,19 @@ _POWERSHELL_QUOTES = '"“”„'
 
 
 def decode_text(data: bytes) -> str:
-    """The text of a file as editors and shells save it, with LF line ends. Undecodable bytes become U+FFFD."""
-    return _decode(data).removeprefix("\ufeff").replace("\r\n", "\n")
+    """The text of a file that a program wrote, such as a ref: UTF-8, -16 or -32, told apart as `json.loads` does.
+
+    Line ends become LF, and undecodable bytes U+FFFD.
+    """
+    return data.decode(json.detect_encoding(data), "replace").replace("\r\n", "\n")
 
 
-def _decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    if wide := _wide_encoding(data[:_SAMPLE_BYTES]):
-        return data.decode(wide, "replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode(_narrow_encoding(data), "replace")
+def decode_user_text(data: bytes) -> str:
+    """The text of a file that a person saved, such as a log, which may also be in GBK or Windows-1252."""
+    from charset_normalizer import from_bytes  # slow to import
 
-
-def _wide_encoding(sample: bytes) -> str | None:
-    """UTF-16 and UTF-32 give themselves away by where their zero bytes fall."""
-    zeros = [sample[offset::4].count(0) for offset in range(4)]
-    units = len(sample) // 4
-    if units and min(zeros[2:]) >= 0.9 * units > 2 * zeros[0]:
-        return "utf-32-le"
-    if units and min(zeros[:2]) >= 0.9 * units > 2 * zeros[3]:
-        return "utf-32-be"
-    even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
-    if max(even, odd) > max(3 * min(even, odd), len(sample) / 25, 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _narrow_encoding(data: bytes) -> str:
-    first = _HIGH_BYTE.search(data)
-    start = first.start() if first else 0
-    sample = data[start : start + 16 * _SAMPLE_BYTES]
-    as_utf8 = codecs.getincrementaldecoder("utf-8")("replace").decode(sample)
-    broken = as_utf8.count("\ufffd")
-    sound = len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - broken
-    if sound > broken or (len(sample) > 1 and not broken):  # UTF-8 that was cut or has a stray byte
-        return "utf-8"
-    characters = _EVERYDAY_GBK.findall(sample)
-    return "gb18030" if 2 * sum(map(bool, characters)) > len(characters) else "cp1252"
+    match = from_bytes(data, cp_isolation=_SAVED_ENCODINGS, preemptive_behaviour=False, enable_fallback=False).best()
+    return decode_text(data) if match is None else str(match).replace("\r\n", "\n")
 
 
 def _is_hidden(character: str) -> bool:

@@ -1,6 +1,7 @@
 """JSON files: configs, tokenizers, and those that no loader needs."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,14 +17,7 @@ MAX_SIZE = 512 * MIB
 MAX_UNNEEDED_SIZE = 8 * MIB
 MAX_DIALECT_SIZE = 1 * MIB
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF8, "UTF-8"),
-    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
-)
+_ENCODING_NAMES = {"utf-8-sig": "UTF-8 with a byte-order mark"}
 _STRING = rb'("[^"\\]*(?:\\.[^"\\]*)*"?)'
 _COMMENT = _STRING + rb"|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
 _TRAILING_COMMA = _STRING + rb"|,(?=\s*[\]}])"
@@ -37,11 +31,8 @@ def check(subject: Subject, found: Inspection) -> None:
         return
     if subject.size > MAX_SIZE:
         raise Stop(too_large(f"JSON of over {human_size(MAX_SIZE)}"))
-    mark, encoding = _encoding(subject.head)
-    if mark or encoding != "UTF-8":
-        found.problems.append(
-            oddity(f"{encoding}{' with a byte-order mark' if mark else ''}, which loaders may refuse")
-        )
+    if (encoding := json.detect_encoding(subject.head)) != "utf-8":
+        found.problems.append(oddity(f"{_ENCODING_NAMES.get(encoding, encoding.upper())}, which loaders may refuse"))
     problem = syntax_problem(utf8_chunks(subject))
     if problem is None:
         return
@@ -51,28 +42,16 @@ def check(subject: Subject, found: Inspection) -> None:
 
 
 def utf8_chunks(subject: Subject) -> Iterator[bytes]:
-    mark, encoding = _encoding(subject.head)
-    chunks = subject.chunks(len(mark), subject.size)
-    if encoding == "UTF-8":
+    """The file as UTF-8 without a mark. It may be too large for `json.loads`, but is decoded by the same rule."""
+    encoding = json.detect_encoding(subject.head)
+    chunks = subject.chunks(len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0, subject.size)
+    if encoding.startswith("utf-8"):
         yield from chunks
         return
     try:
         yield from (text.encode() for text in codecs.iterdecode(chunks, encoding))
     except UnicodeError:
-        raise Stop(malformed(f"invalid {encoding}")) from None
-
-
-def _encoding(head: bytes) -> tuple[bytes, str]:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return mark, encoding
-    if 0 in head[:2]:
-        pattern = tuple(map(bool, head[:4]))
-        if pattern == (True, False, True, False):
-            return b"", "UTF-16-LE"
-        if pattern == (False, True, False, True):
-            return b"", "UTF-16-BE"
-    return b"", "UTF-8"
+        raise Stop(malformed(f"invalid {encoding.upper()}")) from None
 
 
 def _dialect(subject: Subject) -> Problem | None:

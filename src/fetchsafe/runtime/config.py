@@ -1,4 +1,4 @@
-"""The user's config file: defaults that the environment and the flags override."""
+"""Reads the user's config file, whose values the environment and the flags override."""
 
 import difflib
 import os
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import platformdirs
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.text import decode_text
+from fetchsafe.core.text import decode_user_text
 from fetchsafe.core.units import KIB, parse_rate
 
 MOST_CONNECTIONS = 128
@@ -87,7 +87,7 @@ def read_config() -> dict[str, Any]:
     else:
         import tomli as tomllib
     try:
-        table = tomllib.loads(decode_text(data).replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " "))
+        table = tomllib.loads(decode_user_text(data).replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " "))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}", hint) from None
 
