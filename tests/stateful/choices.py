@@ -1,0 +1,236 @@
+"""Picks each next step at random, with a look at the disk so that most steps have something to work on."""
+
+from tests.stateful import steps
+from tests.stateful.disk import CACHED, FOLDERS, LOCK, place_of
+from tests.stateful.repos import COMMITS, CONFIG, REPOS, SINGLE, TAG, is_weights, owners
+
+# Each try at an unreachable Hub costs seconds.
+_HUBS = {"up": 760, "limited": 70, "down": 60, "api limited": 60, "files limited": 48, "unreachable": 2}
+# No selection splits a set of shards.
+_SELECTIONS = ([CONFIG], ["--include", "*.json"], ["--include", "*.safetensors"], ["--exclude", "README.md"])
+_WEIGHTS = {
+    "get": 8,
+    "hf": 6,
+    "copy": 5,
+    "kill": 3,
+    "abandon": 3,
+    "publish": 2,
+    "edit": 6,
+    "add": 2,
+    "damage": 8,
+    "delete": 3,
+    "swap": 3,
+    "mix": 2,
+    "spoil_notes": 3,
+    "hide": 0.5,
+    "remove": 5,
+    "share": 0.4,
+    "verify": 18,
+    "audit": 5,
+    "repair": 10,
+    "clean": 2,
+    "lock": 2,
+}
+
+
+class Chooser:
+    """A step is (a function of steps.py, its arguments). Each run has its own leaning, so that rare mixtures occur."""
+
+    def __init__(self, rng, world):
+        self.rng = rng
+        self.world = world
+        self._cache_share = rng.choice((0, 0, 0.4, 1, 1))
+        self._weights = [weight * rng.choice((0.3, 1, 1, 2)) for weight in _WEIGHTS.values()]
+        self._saw_hint = None
+        self._focus = None
+
+    def next(self):
+        world = self.world
+        if world.hint and world.last is not self._saw_hint:
+            self._saw_hint = world.last
+            if self._chance(0.6):
+                return steps.hint, {"hub": self._hub() if self._chance(0.3) else "up"}
+        self.disk = world.disk
+        self._filled = [place for place in (*FOLDERS, *CACHED) if self.disk.below(place)]
+        while True:
+            name = self.rng.choices(list(_WEIGHTS), self._weights)[0]
+            if step := getattr(self, f"_{name}")():
+                return step
+
+    def _chance(self, share):
+        return self.rng.random() < share
+
+    def _hub(self):
+        return self.rng.choices(list(_HUBS), list(_HUBS.values()))[0]
+
+    def _command(self, *words):
+        return steps.fetchsafe, {"words": list(words), "hub": self._hub()}
+
+    def _flag(self, share, *words):
+        return list(words) if self._chance(share) else []
+
+    def _revision(self, repo):
+        return self.rng.choice((None, None, None, None, TAG, self.rng.choice(COMMITS[repo]).sha))
+
+    def _destination(self):
+        """A repo, and a folder or None for the cache."""
+        folder = None if self._chance(self._cache_share) else self.rng.choice(FOLDERS)
+        repo = self._likely_repo(folder) if folder and self._chance(0.4) else self.rng.choice(REPOS)
+        self._focus = folder or next(place for place in CACHED if CACHED[place] == repo)
+        return repo, folder
+
+    def _likely_repo(self, folder):
+        found = sorted({repo for data in self.disk.content(folder).values() for repo in owners(data)}) or REPOS
+        only = sorted(owners(self.disk.read(f"{folder}/README.md")))
+        return self.rng.choice(only or ([folder.replace("_", "/")] if "_" in folder else found))
+
+    def _place(self):
+        """One that holds something, and often the one that the last step worked on."""
+        if self._focus not in self._filled or self._chance(0.4):
+            self._focus = self.rng.choice(self._filled) if self._filled else None
+        return self._focus
+
+    def _file(self):
+        place = self._place()
+        names = sorted(name for name in self.disk.content(place) if not name.startswith("blobs/")) if place else []
+        return names and f"{place}/{self.rng.choices(names, [4 if is_weights(name) else 1 for name in names])[0]}"
+
+    def _get_words(self):
+        repo, folder = self._destination()
+        words = ["get", repo]
+        if repo in self.disk.pins() and self._chance(0.4):
+            words += ["--lock", LOCK]
+        else:
+            words += self._flag(0.2, *self.rng.choice(_SELECTIONS))
+            words += ["--revision", revision] if (revision := self._revision(repo)) else []
+        return [*words, *(["--local-dir", folder] if folder else []), *self._flag(0.05, "--force-download")]
+
+    def _get(self):
+        words = self._get_words()
+        flags = [] if "--force-download" in words else self._flag(0.05, "--offline")
+        return self._command(*words, *flags, *self._flag(0.07, "--dry-run"))
+
+    def _kill(self):
+        words = self._check_words("repair") if self._chance(0.25) else self._get_words()
+        elsewhere = self._chance(0.4)
+        options = {"elsewhere": elsewhere, "at_once": self._chance(0.25 if elsewhere else 0.5)}
+        return words and (steps.kill, {"words": words, "die_at": self.rng.randrange(1, 70), **options})
+
+    def _share(self):
+        if path := self._file():
+            place = place_of(path)
+            words = [CACHED[place]] if place in CACHED else [self._likely_repo(place), "--local-dir", place]
+            return steps.share, {"path": path, "words": ["get", *words]}
+        return None
+
+    def _hf(self):
+        repo, folder = self._destination()
+        only = self.rng.choice((None, None, None, None, [CONFIG], [CONFIG, "*.safetensors"]))
+        release = self.rng.choice(("hf", "hf 0.x"))
+        options = {"release": release, "repo": repo, "revision": self._revision(repo), "folder": folder, "only": only}
+        return steps.hf, options
+
+    def _copy(self):
+        repo, folder = self._destination()
+        options = {"repo": repo, "revision": self._revision(repo), "with_hfd_notes": self._chance(0.4)}
+        return folder and (steps.copy, {"folder": folder, **options})
+
+    def _abandon(self):
+        repo, folder = self._destination()
+        tool = self.rng.choice(("hf", "hf 0.x") if folder else ("hf", "hf 0.x", "llama.cpp", "Rust hf-hub"))
+        finished = self.rng.choice(([CONFIG], [CONFIG], ["*.json"], ["*.json", "*00001?of*"], ["nothing"]))
+        return steps.abandon, {"tool": tool, "repo": repo, "folder": folder, "finished": finished}
+
+    def _publish(self):
+        return steps.publish, {"repo": self.rng.choice(REPOS)}
+
+    def _on_file(self, step, **options):
+        path = self._file()
+        return path and (step, {"path": path, **options})
+
+    def _edit(self):
+        how = self.rng.choices(("in place", "by rename", "by symlink", "by hard link"), (4, 3, 1, 1))[0]
+        return self._on_file(steps.edit, how=how, seed=self.rng.randrange(10**6))
+
+    def _add(self):
+        name = self.rng.choice(("my-notes.json", "my-adapter.safetensors", SINGLE, CONFIG))
+        folder = self._destination()[1]
+        return folder and (steps.add, {"folder": folder, "name": name, "seed": self.rng.randrange(10**6)})
+
+    def _damage(self):
+        return self._on_file(steps.damage, how=self.rng.choice(["cut", "cut", *steps.DAMAGE]))
+
+    def _delete(self):
+        return self._on_file(steps.delete, blob=self._chance(0.3))
+
+    def _hide(self):
+        return self._on_file(steps.hide) if self._focus in CACHED else None
+
+    def _mix(self):
+        repo = self.rng.choice(REPOS)
+        return self._on_file(steps.mix, repo=repo, number=self.rng.randrange(len(COMMITS[repo])))
+
+    def _swap(self):
+        if not (path := self._file()):
+            return None
+        folder = path.rpartition("/")[0]
+        others = sorted(f"{folder}/{name}" for name in self.disk.content(folder) if f"{folder}/{name}" != path)
+        alike = [other for other in others if other.rpartition(".")[2] == path.rpartition(".")[2]]
+        return others and (steps.swap, {"path": path, "other": self.rng.choice(alike or others)})
+
+    def _spoil_notes(self):
+        place, how = self._place(), self.rng.choice(("deleted", "emptied", "garbled"))
+        kinds = [kind for kind, glob in steps.NOTES.items() if place and any((self.world.root / place).glob(glob))]
+        return kinds and (steps.spoil_notes, {"place": place, "which": self.rng.choice(kinds), "how": how})
+
+    def _remove(self):
+        return self._filled and (steps.remove, {"place": self.rng.choice(self._filled)})
+
+    def _check_words(self, verb):
+        place = self._place()
+        if place is None:
+            return None
+        if place in CACHED:
+            repo = CACHED[place]
+            if self.disk.pins() and self._chance(0.15):
+                return [verb, "--lock", LOCK]
+            if verb == "repair" and self._chance(0.4):
+                return [verb]
+            return [verb, repo, *self._flag(0.1, "--revision", self._revision(repo) or "main")]
+        others = [CACHED.get(other, other) for other in self._filled if other != place]
+        if others and self._chance(0.35):
+            targets = [place, self.rng.choice(others)]
+            self.rng.shuffle(targets)
+            return [verb, *targets, *self._flag(0.1, "--repo", self.rng.choice(REPOS))]
+        if self._chance(0.5):
+            return [verb, place]
+        repo = self._likely_repo(place) if self._chance(0.6) else self.rng.choice(REPOS)
+        if repo in self.disk.pins() and self._chance(0.4):
+            return [verb, place, "--repo", repo, "--lock", LOCK]
+        origin = self.world.history.origins.get(place)
+        revision = self.rng.choice((self._revision(repo), origin.sha if origin else TAG, "no-such-branch", None, None))
+        return [verb, place, "--repo", repo, *(["--revision", revision] if revision else [])]
+
+    def _verify(self):
+        words = self._check_words("verify")
+        return words and self._command(*words, *self._flag(0.1, "--quick"), *self._flag(0.1, "--offline"))
+
+    def _repair(self):
+        words = self._check_words("repair")
+        return words and self._command(*words, *self._flag(0.1, "--dry-run"), *self._flag(0.05, "--offline"))
+
+    def _audit(self):
+        has_cache = any(place in CACHED for place in self._filled)
+        return has_cache and self._command("audit", *self._flag(0.1, "--quick"), *self._flag(0.15, "--offline"))
+
+    def _clean(self):
+        place = self._place()
+        flags = self.rng.choice(([], ["--yes"], ["--yes"], ["--set-aside"], ["--set-aside", "--yes"]))
+        return place and self._command("clean", *([] if place in CACHED else [place]), *flags)
+
+    def _lock(self):
+        if self.disk.pins() and self._chance(0.3):
+            return self._command("lock", "--update")
+        repo = self.rng.choice(REPOS)
+        flags = ["--revision", revision] if (revision := self._revision(repo)) else []
+        return self._command("lock", repo, *flags, *self._flag(0.15, "--include", "*.json"))

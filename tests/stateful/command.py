@@ -1,0 +1,149 @@
+"""One fetchsafe command as the oracle sees it: what its words ask for, what it printed, the disk before and after."""
+
+import argparse
+import os
+import shlex
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+
+from tests.stateful.disk import CACHE, CACHED, PLACES, Disk, cached, is_within, place_of
+from tests.stateful.programs import Result
+from tests.stateful.repos import COMMITS, REPOS, commit_of
+
+
+class _Parser(argparse.ArgumentParser):
+    """Reads the flags that the steps and the hints use."""
+
+    def __init__(self):
+        super().__init__(add_help=False, allow_abbrev=False)
+        self.add_argument("names", nargs="*")
+        for flag in ("repo", "revision", "local-dir", "lock", "cache-dir", "repo-type", "endpoint", "weights"):
+            self.add_argument(f"--{flag}", nargs="?")
+        for flag in ("include", "exclude"):
+            self.add_argument(f"--{flag}", action="append", default=[])
+        for flag in ("quick", "offline", "dry-run", "set-aside", "update", "force-download"):
+            self.add_argument(f"--{flag}", action="store_true")
+        self.add_argument("--yes", "-y", action="store_true")
+
+
+_PARSER = _Parser()
+
+
+def parse(words):
+    options = _PARSER.parse_known_intermixed_args(words[1:])[0]
+    options.verb = words[0]
+    return options
+
+
+def command_in(hint):
+    """The words after "fetchsafe " as a shell splits them, or None. Raises ValueError if no shell could."""
+    _, found, rest = (hint or "").partition("fetchsafe ")
+    return shlex.split(rest) if found else None
+
+
+@dataclass
+class Command:
+    """`refs` is {repo: {branch or tag: commit hash}} as the Hub had them."""
+
+    words: list
+    hub: str
+    refs: dict
+    root: Path
+    before: Disk
+    after: Disk
+    result: Result
+    is_hint: bool = False
+    other_user: bool = False
+
+    @cached_property
+    def asked(self):
+        return parse(self.words)
+
+    @property
+    def verb(self):
+        return self.words[0]
+
+    @property
+    def report(self):
+        return self.result.json
+
+    @property
+    def api_answers(self):
+        return self.hub in ("up", "files limited") and not self.asked.offline
+
+    @property
+    def only_looks(self):
+        return self.verb in ("verify", "audit") or self.asked.dry_run or (self.verb == "clean" and not self.asked.yes)
+
+    @property
+    def is_check(self):
+        return self.verb in ("verify", "audit", "repair")
+
+    def relative(self, path):
+        return Path(os.path.relpath(self.root / path, self.root)).as_posix()
+
+    @cached_property
+    def targets(self):
+        """The paths that it was told to work on."""
+        asked = self.asked
+        if self.verb == "lock":
+            return []
+        if self.verb == "get" and asked.local_dir:
+            return [self.relative(asked.local_dir)]
+        names = asked.names[:1] if self.verb == "get" else asked.names
+        return [cached(name) if name in REPOS else self.relative(name) for name in names] or [CACHE]
+
+    @cached_property
+    def places(self):
+        return [p for p in PLACES if any(is_within(p, target) or is_within(target, p) for target in self.targets)]
+
+    def resolve(self, repo, revision):
+        return commit_of(repo, self.refs.get(repo, {}).get(revision or "main", revision))
+
+    def selection(self, commit):
+        """The names that a `get` asked for."""
+        named, include, exclude = self.asked.names[1:], self.asked.include, self.asked.exclude
+        pin = self.before.pins().get(commit.repo) if self.asked.lock else None
+        return [
+            name
+            for name in (pin["files"] if pin else commit.files)
+            if not (named or include) or name in named or any(fnmatchcase(name, glob) for glob in include)
+            if not any(fnmatchcase(name, glob) for glob in exclude)
+        ]
+
+    def reported(self, place):
+        """The entries of `targets` in the report that speak of this place."""
+        return [each for each in self.report.get("targets", ()) if place_of(self.relative(each["path"])) == place]
+
+    def commits(self, place):
+        """The commits that the report says this place was compared with. hf's notes name a commit and no repo."""
+        pairs = [(each["repo"], sha) for each in self.reported(place) for sha in each["commits"]]
+        found = (commit_of(repo, sha) for named, sha in pairs for repo in ([named] if named else REPOS))
+        return list(dict.fromkeys(filter(None, found)))
+
+    def calls_damaged(self, place):
+        findings = [*self.report.get("findings", ()), *self.report.get("repaired", ())]
+        folders = [each["folder"] for each in findings if each["severity"] == "damage" and each.get("folder")]
+        is_named = any(place_of(self.relative(folder)) == place for folder in folders)
+        return is_named or any(each["status"] == "damaged" for each in self.reported(place))
+
+    def repos_at_work(self, place):
+        """The repos that it was to fetch or mend in this place."""
+        if place in CACHED:
+            return {CACHED[place]}
+        if self.verb == "get":
+            return set(self.asked.names[:1] or self.before.pins())
+        if self.verb != "repair":
+            return set()
+        if self.asked.repo:
+            return {self.asked.repo}
+        if self.result.code == "killed":  # it has not said, so any repo in the folder's notes
+            notes = b"".join(data or b"" for name, data in self.before.below(place).items() if name.startswith("."))
+            return {repo for repo in REPOS if any(commit.sha.encode() in notes for commit in COMMITS[repo])}
+        return {commit.repo for commit in self.commits(place)}
+
+    @cached_property
+    def changes(self):
+        return self.before.changes_to(self.after)

@@ -1,0 +1,94 @@
+"""What the oracle remembers of earlier steps, because the files alone do not show it."""
+
+from tests.stateful.disk import CACHED, FOLDERS, is_content, is_within
+from tests.stateful.repos import commit_of, etag
+
+
+class History:
+    """Each entry is dropped as soon as a step leaves it in doubt."""
+
+    def __init__(self):
+        self.origins = {}  # folder: the commit that was last downloaded whole, and that its notes do not contradict
+        self.recorded = {}  # place: (commit, names) that the last `get` recorded as its selection
+        self.unsettled = set()  # cached repos whose refs, listings or records may be wrong or unfinished
+        self.adopted = set()  # protected bytes whose only copy has become a partial
+
+    def forget(self, place):
+        """The place's notes are no longer to be relied on."""
+        self.origins.pop(place, None)
+        self.recorded.pop(place, None)
+        self.unsettled.add(place)
+
+    def downloaded(self, place, commit):
+        """Another tool has worked in a folder. `commit` is None unless it fetched all of it."""
+        if place in FOLDERS:
+            self.forget(place)
+            if commit:
+                self.origins[place] = commit
+
+    def deleted(self, place, name):
+        """Notes may rightly miss a file that an earlier repo left in a shared folder."""
+        if place in self.origins and name not in self.origins[place].files:
+            del self.origins[place]
+
+    def learn(self, command):
+        if command.only_looks or command.verb not in ("get", "repair"):
+            return
+        for place in command.places:
+            if command.verb == "get":
+                self._learn_from_get(command, place)
+            elif any(is_within(path, place) for path in command.changes):
+                self._learn_from_repair(command, place)
+
+    def _learn_from_get(self, command, place):
+        changes = [path for path in command.changes if is_within(path, place)]
+        succeeded, was_settled = command.result.code == 0, place not in self.unsettled
+        if not changes and not succeeded:
+            return
+        self.forget(place)
+        if succeeded:
+            commit = commit_of(command.report.get("repo"), command.report.get("commit"))
+            if was_settled:
+                self.unsettled.discard(place)
+        elif any(path.endswith(".part") and path in command.after.files for path in changes):
+            is_plain = command.api_answers and not command.asked.lock
+            commit = command.resolve(command.asked.names[0], command.asked.revision) if is_plain else None
+        else:
+            commit = None
+        if commit and CACHED.get(place, commit.repo) == commit.repo:
+            names = command.selection(commit)
+            self.recorded[place] = commit, names
+            if succeeded and len(names) == len(commit.files):
+                self.origins[place] = commit
+
+    def _learn_from_repair(self, command, place):
+        if place in FOLDERS and command.commits(place) != [self.origins.get(place)]:
+            self.origins.pop(place, None)
+        if command.asked.repo or command.asked.revision or command.asked.lock:
+            self.recorded.pop(place, None)
+        if command.result.code != 0:
+            self.unsettled.add(place)
+        elif not (command.asked.revision or command.asked.lock):
+            self.unsettled.discard(place)
+
+    def healthy_commit(self, disk, folder):
+        """The commit of which the folder is a healthy, complete copy. Files of the user's may lie beside it."""
+        commit = self.origins.get(folder)
+        content = {name: data for name, data in disk.content(folder).items() if not name.startswith("my-")}
+        is_unfinished = any(name.endswith(".aria2") for name in disk.below(folder))
+        return commit if commit and content == commit.files and not is_unfinished else None
+
+    def is_healthy_in_cache(self, disk, place):
+        snapshots = disk.snapshots(place)
+        commits = [commit_of(CACHED[place], sha) for sha in snapshots]
+        if place in self.unsettled or not commits or disk.below(f"{place}/.no_exist"):
+            return False
+        right = {etag(name, data): data for commit in commits for name, data in commit.files.items()}
+        blobs = {
+            name: data for name, data in disk.below(f"{place}/blobs").items() if is_content(f"{place}/blobs/{name}")
+        }
+        return (
+            all(snapshots[commit.sha] == commit.files for commit in commits)
+            and blobs == right
+            and all(commit_of(CACHED[place], ref.decode()) for ref in disk.below(f"{place}/refs").values())
+        )
