@@ -5,8 +5,9 @@ from fetchsafe.diagnose.log_text import readings
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "gbk"])
 @pytest.mark.parametrize("noise", ["", "\x1b[31mError\x1b[0m\n", "\x1b[A\x1b[K\n", "\b\b\b\b 1/5", "50%|██  | 1/2\r"])
-def test_a_chinese_path_survives_terminal_codes(encoding, noise):
-    line = "OSError: Unable to load weights from D:/模型/m.bin\n"
+@pytest.mark.parametrize("folder", ["模型", "模型/甄嬛A"])
+def test_a_chinese_path_survives_terminal_codes(encoding, noise, folder):
+    line = f"OSError: Unable to load weights from D:/{folder}/m.bin\n"
     assert readings((noise * 40 + line).encode(encoding))[0].endswith(line)
 
 

@@ -24,7 +24,10 @@ def decode_user_text(data: bytes) -> str:
     """The text of a file that a person saved, such as a log, which may also be in GBK or Windows-1252."""
     from charset_normalizer import from_bytes  # slow to import
 
-    match = from_bytes(data, cp_isolation=_SAVED_ENCODINGS, preemptive_behaviour=False, enable_fallback=False).best()
+    # A log is English whatever its paths are, so neither its language nor an encoding that it names may count.
+    match = from_bytes(
+        data, cp_isolation=_SAVED_ENCODINGS, language_threshold=1.0, preemptive_behaviour=False, enable_fallback=False
+    ).best()
     return decode_text(data) if match is None else str(match).replace("\r\n", "\n")
 
 
