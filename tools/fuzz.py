@@ -37,7 +37,7 @@ def inspecting(name: str, *more_seeds: bytes) -> Target:
         for problem in found.problems + [problem for _, problem in findings]:
             assert len(problem.detail) <= MAX_DETAIL and problem.detail.isprintable(), problem
 
-    return run, [specimens.SOUND[name], *more_seeds]
+    return run, [specimens.SOUND.get(name, b""), *more_seeds]
 
 
 def json_in_pieces(data: bytes) -> None:
@@ -74,6 +74,7 @@ def targets() -> dict[str, Target]:
         "safetensors": inspecting("model.safetensors"),
         "gguf": inspecting("model.gguf", specimens.gguf_file(version=1), specimens.gguf_file(order=">")),
         "zip": inspecting("pytorch_model.bin", sound["deflated.pt"], sound["arrays.npz"]),
+        "distcp": inspecting("__0_0.distcp", sound["pytorch_model.bin"] * 2),
         "torch-legacy": inspecting("legacy.pth"),
         "json": (json_in_pieces, [sound["config.json"], b'// note\n{"a": 1,}', "[1, {}]".encode("utf-16")]),
         "index": inspecting("model.safetensors.index.json"),

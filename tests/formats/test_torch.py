@@ -10,7 +10,7 @@ import pytest
 
 from fetchsafe.formats import pickles
 from fetchsafe.formats.problems import Stop
-from fetchsafe.formats.reading import Cursor, Subject
+from fetchsafe.formats.reading import Cursor, FileBytes
 from tests.formats.specimens import (
     SOUND,
     damage,
@@ -54,7 +54,7 @@ def records_of(data):
 
 
 def walk(data):
-    cursor = Cursor(Subject("", lambda offset, length: data[offset : offset + length], len(data)), "the pickle")
+    cursor = Cursor(FileBytes("", lambda offset, length: data[offset : offset + length], len(data)), "the pickle")
     return pickles.walk(cursor), cursor.position
 
 

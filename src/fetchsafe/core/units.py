@@ -1,4 +1,4 @@
-"""Sizes, counts and durations as people write them."""
+"""Formats and parses sizes, counts and durations as people write them."""
 
 import re
 

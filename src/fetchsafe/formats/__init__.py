@@ -1,1 +1,1 @@
-"""Structural checks, one module a format. They read through `read_at` alone and never execute what they read."""
+"""Checks the structure of files, one module a format. A check reads through `read_at` and executes nothing."""

@@ -1,4 +1,4 @@
-"""aria2's control files, which say what part of an unfinished download is on disk."""
+"""Reads aria2's control files, which say what part of an unfinished download is on disk."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from struct import Struct
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import KIB
 from fetchsafe.formats.problems import Stop
-from fetchsafe.formats.reading import Cursor, Subject
+from fetchsafe.formats.reading import Cursor, FileBytes
 
 _CHUNK = 16 * KIB
 # Version 0 is in the writer's byte order. Read in the wrong one, its lengths do not agree and it is refused.
@@ -19,9 +19,9 @@ def held_ranges(control: bytes) -> tuple[int, RangeSet] | None:
     order = _BYTE_ORDERS.get(control[:2])
     if order is None:
         return None
-    subject = Subject("", lambda offset, length: control[offset : offset + length], len(control))
+    file = FileBytes("", lambda offset, length: control[offset : offset + length], len(control))
     try:
-        return _read(Cursor(subject, "the control file", position=2), order)
+        return _read(Cursor(file, "the control file", position=2), order)
     except (Stop, ValueError):
         return None
 

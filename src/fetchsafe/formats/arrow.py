@@ -1,9 +1,9 @@
-"""Arrow IPC: files, which end in a footer, and streams, which are bare runs of messages."""
+"""Checks Arrow IPC files, which end in a footer, and streams, which are bare runs of messages."""
 
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.footer import footer_start
 from fetchsafe.formats.problems import Stop, cut, surplus, too_large
-from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.reading import FileBytes
 
 MAX_MESSAGES = 1_000_000
 MAGIC = b"ARROW1"
@@ -13,54 +13,54 @@ _HEADER_TYPE, _BODY_LENGTH = 1, 3
 _SCHEMA = 1
 
 
-def check_file(subject: Subject, found: Inspection) -> None:
-    start = footer_start(subject, MAGIC, header_length=8)
-    if subject.read(start, 4) == bytes(4):
-        raise Stop(subject.unreadable(start, "the footer"))
+def check_file(file: FileBytes, found: Inspection) -> None:
+    start = footer_start(file, MAGIC, header_length=8)
+    if file.read(start, 4) == bytes(4):
+        raise Stop(file.unreadable(start, "the footer"))
 
 
-def opens_with_schema(subject: Subject) -> bool:
-    start = 8 if subject.head.startswith(CONTINUATION) else 4
-    length = int.from_bytes(subject.head[start - 4 : start], "little")
+def opens_with_schema(file: FileBytes) -> bool:
+    start = 8 if file.head.startswith(CONTINUATION) else 4
+    length = int.from_bytes(file.head[start - 4 : start], "little")
     try:
-        return _message(subject, start, length) == (_SCHEMA, 0)
+        return _message(file, start, length) == (_SCHEMA, 0)
     except Stop:
         return False
 
 
-def check_stream(subject: Subject, found: Inspection) -> None:
+def check_stream(file: FileBytes, found: Inspection) -> None:
     # Streams from before Arrow 0.15 have no continuation marker.
-    marker = CONTINUATION if CONTINUATION.startswith(subject.head[:4]) else b""
+    marker = CONTINUATION if CONTINUATION.startswith(file.head[:4]) else b""
     position = 0
     for _ in range(MAX_MESSAGES):
-        if position == subject.size:
+        if position == file.size:
             return  # the end marker is optional
-        prefix = subject.exactly(position, len(marker) + 4, "a message")
+        prefix = file.exactly(position, len(marker) + 4, "a message")
         if not prefix.startswith(marker):
-            raise Stop(subject.unreadable(position, "a message"))
+            raise Stop(file.unreadable(position, "a message"))
         position += len(prefix)
         length = int.from_bytes(prefix[-4:], "little")
         if length == 0:
-            if position < subject.size:
-                found.problems.append(surplus(subject.size, position, damage=False))
+            if position < file.size:
+                found.problems.append(surplus(file.size, position, damage=False))
             return
-        if position + length <= subject.size:
-            position += _message(subject, position, length)[1]
+        if position + length <= file.size:
+            position += _message(file, position, length)[1]
         position += length
-        if position > subject.size:
-            raise Stop(cut(subject.size, "inside a message"))
+        if position > file.size:
+            raise Stop(cut(file.size, "inside a message"))
     raise Stop(too_large(f"over {MAX_MESSAGES:,} messages"))
 
 
-def _message(subject: Subject, start: int, length: int) -> tuple[int, int]:
+def _message(file: FileBytes, start: int, length: int) -> tuple[int, int]:
     """The type and the body's length, from a message's FlatBuffers table."""
-    opening = subject.read(start, min(length, 256))
+    opening = file.read(start, min(length, 256))
 
     def number(offset: int, width: int, signed: bool = False) -> int:
         if not 0 <= offset <= length - width:
-            raise Stop(subject.unreadable(start, "a message"))
+            raise Stop(file.unreadable(start, "a message"))
         held = offset + width <= len(opening)
-        data = opening[offset : offset + width] if held else subject.read(start + offset, width)
+        data = opening[offset : offset + width] if held else file.read(start + offset, width)
         return int.from_bytes(data, "little", signed=signed)
 
     table = number(0, 4)
@@ -72,5 +72,5 @@ def _message(subject: Subject, start: int, length: int) -> tuple[int, int]:
         return number(table + offset, width) if offset else 0
 
     if not (header_type := field(_HEADER_TYPE, 1)):
-        raise Stop(subject.unreadable(start, "a message"))
+        raise Stop(file.unreadable(start, "a message"))
     return header_type, field(_BODY_LENGTH, 8)

@@ -1,4 +1,4 @@
-"""What every format check takes and returns."""
+"""Defines what every format check takes and returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ ReadAt = Callable[[int, int], bytes]
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing wrong with a file: damage, or only worth a note."""
+
     kind: str
     detail: str
     damage: bool = True
@@ -28,6 +30,8 @@ class Split:
 
 @dataclass
 class Inspection:
+    """What a check learned about one file."""
+
     format: str | None = None
     """None when the content is of no format that we know."""
     problems: list[Problem] = field(default_factory=list)

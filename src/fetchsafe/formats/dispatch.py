@@ -25,11 +25,11 @@ from fetchsafe.formats import (
 from fetchsafe.formats.base import Inspection, ReadAt
 from fetchsafe.formats.blanks import blank_problem
 from fetchsafe.formats.problems import Stop, malformed
-from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.reading import FileBytes
 from fetchsafe.names.pieces import is_named_as_piece, names_its_format
 from fetchsafe.names.roles import is_companion, role_of, suffix_of
 
-_CHECKS: dict[str, Callable[[Subject, Inspection], None]] = {
+_CHECKS: dict[str, Callable[[FileBytes, Inspection], None]] = {
     "arrow": arrow.check_file,
     "arrow-stream": arrow.check_stream,
     "gguf": gguf.check,
@@ -62,18 +62,18 @@ def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False, is_pie
     """
     if is_companion(name):
         return Inspection()
-    subject = Subject(name, read_at, size, deep)
-    if standins.lfs_pointer(subject.head) and (pointer := standins.identify(subject.head, size)):
+    file = FileBytes(name, read_at, size, deep)
+    if standins.lfs_pointer(file.head) and (pointer := standins.identify(file.head, size)):
         return Inspection(problems=[pointer])
     suffix = suffix_of(name)
     promised = _PROMISED.get(suffix)
-    actual = sniff.by_signature(subject.head)
-    if actual is None and promised is None and subject.head:
-        actual = sniff.by_name_and_content(subject)
+    actual = sniff.by_signature(file.head)
+    if actual is None and promised is None and file.head:
+        actual = sniff.by_name_and_content(file)
     is_piece = promised is None and (is_piece or is_named_as_piece(name))
-    if actual is None and (blank := blank_problem(subject)):
+    if actual is None and (blank := blank_problem(file)):
         return Inspection(problems=[blank])
-    if actual is None and is_piece and names_its_format(name) and (standin := standins.identify(subject.head, size)):
+    if actual is None and is_piece and names_its_format(name) and (standin := standins.identify(file.head, size)):
         return Inspection(problems=[standin])
     if actual == "zip" and suffix == "distcp":
         actual = "torch-distcp"
@@ -82,7 +82,7 @@ def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False, is_pie
     format_ = promised or actual or _EXPECTED.get(suffix)
     if format_ is None:
         return Inspection()
-    found = _run(format_, subject)
+    found = _run(format_, file)
     if found.problems and found.problems[0].damage:
         if actual not in (None, format_):
             return Inspection(problems=[malformed(f"{actual} data under a .{suffix} name", 0)])
@@ -91,10 +91,10 @@ def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False, is_pie
     return found
 
 
-def _run(format_: str, subject: Subject) -> Inspection:
+def _run(format_: str, file: FileBytes) -> Inspection:
     found = Inspection(format_)
     try:
-        _CHECKS[format_](subject, found)
+        _CHECKS[format_](file, found)
     except Stop as stop:
         found.problems.append(stop.problem)
     found.problems.sort(key=lambda problem: (not problem.damage, problem.kind != "too-large"))

@@ -1,4 +1,4 @@
-"""GGUF: typed keys, a table of tensors, and aligned data."""
+"""Checks a GGUF file: typed keys, a table of tensors, and aligned data."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fetchsafe.core.units import GIB, KIB, MIB, counted, human_size
 from fetchsafe.formats.base import Inspection, Split
 from fetchsafe.formats.problems import Stop, cut, malformed, oddity, short_of, shown, surplus, too_large, zeroed
-from fetchsafe.formats.reading import Cursor, Subject
+from fetchsafe.formats.reading import Cursor, FileBytes
 
 MAX_HEADER = 256 * MIB
 MAX_ENTRIES = 250_000
@@ -41,6 +41,8 @@ _MXFP4 = 39
 
 
 class _Tensor(NamedTuple):
+    """One row of the tensor table."""
+
     offset: int
     length: int | None
     type: int
@@ -57,8 +59,8 @@ def _up_to_the_limit(count: int) -> Iterator[int]:
 class _Header:
     """Reads the header in the byte order and the integer widths of its version."""
 
-    def __init__(self, subject: Subject, order: str, version: int, notes: dict[str, str]) -> None:
-        self.cursor = Cursor(subject, "the header", position=8)
+    def __init__(self, file: FileBytes, order: str, version: int, notes: dict[str, str]) -> None:
+        self.cursor = Cursor(file, "the header", position=8)
         self.notes = notes
         self.scalars = {type_: Struct(order + code) for type_, code in _SCALARS.items()}
         self.u32, self.u64 = self.scalars[4], self.scalars[10]
@@ -162,18 +164,18 @@ class _Header:
         return _Tensor(offset, None if rest else blocks * block_size, type_, name)
 
 
-def check(subject: Subject, found: Inspection) -> None:
+def check(file: FileBytes, found: Inspection) -> None:
     notes: dict[str, str] = {}
     try:
-        _check(subject, found, notes)
+        _check(file, found, notes)
     finally:
         found.problems += map(oddity, notes.values())
 
 
-def _check(subject: Subject, found: Inspection, notes: dict[str, str]) -> None:
-    header = _open(subject, notes)
+def _check(file: FileBytes, found: Inspection, notes: dict[str, str]) -> None:
+    header = _open(file, notes)
     tensor_count, key_count = header.length(), header.length()
-    if not tensor_count and not key_count and subject.size > 4 * KIB:
+    if not tensor_count and not key_count and file.size > 4 * KIB:
         raise Stop(zeroed("the header", 8))
     keys = header.keys(key_count)
     tensors = [header.tensor() for _ in _up_to_the_limit(tensor_count)]
@@ -192,24 +194,24 @@ def _check(subject: Subject, found: Inspection, notes: dict[str, str]) -> None:
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.length != 0))
     tensors = _without_doubtful_lengths(tensors, alignment, notes)
     _check_spacing(tensors, alignment, notes)
-    _check_extent(subject.size, _aligned(header.cursor.position, alignment), tensors, alignment)
+    _check_extent(file.size, _aligned(header.cursor.position, alignment), tensors, alignment)
 
 
-def _open(subject: Subject, notes: dict[str, str]) -> _Header:
-    if not b"GGUF".startswith(subject.head[:4]):
+def _open(file: FileBytes, notes: dict[str, str]) -> _Header:
+    if not b"GGUF".startswith(file.head[:4]):
         raise Stop(malformed("no GGUF header", 0))
-    field = subject.exactly(4, 4, "the header")
+    field = file.exactly(4, 4, "the header")
     big_endian = field[:2] == b"\0\0"
     version = int.from_bytes(field, "big" if big_endian else "little")
     if not 0 < version < 256:
-        raise Stop(subject.unreadable(4, "the GGUF version"))
+        raise Stop(file.unreadable(4, "the GGUF version"))
     if version > _LATEST_VERSION:
         raise Stop(oddity(f"GGUF version {version}, whose layout is not known"))
     if version == 1:
         notes["version"] = "GGUF version 1, which llama.cpp no longer reads"
     if big_endian:
         notes["order"] = "big-endian GGUF"
-    return _Header(subject, ">" if big_endian else "<", version, notes)
+    return _Header(file, ">" if big_endian else "<", version, notes)
 
 
 def _aligned(offset: int, alignment: int) -> int:

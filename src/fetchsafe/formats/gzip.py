@@ -1,23 +1,23 @@
-"""gzip, as around a tar. Only reading all of it shows anything, so only a deep check does."""
+"""Checks a gzip file. That takes reading all of it, so only a deep check does."""
 
 import zlib
 
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.formats.problems import Stop, cut, malformed, surplus
-from fetchsafe.formats.reading import CHUNK_SIZE, HEAD_SIZE, Cursor, Subject
+from fetchsafe.formats.reading import CHUNK_SIZE, HEAD_SIZE, Cursor, FileBytes
 
 MAGIC = b"\x1f\x8b\x08"
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    if not subject.deep:
+def check(file: FileBytes, found: Inspection) -> None:
+    if not file.deep:
         found.format = None
         return
-    cursor = Cursor(subject, "the compressed data")
-    while cursor.position < subject.size:
+    cursor = Cursor(file, "the compressed data")
+    while cursor.position < file.size:
         buffer, index = cursor.window(len(MAGIC))
         if not MAGIC.startswith(buffer[index : index + len(MAGIC)]):
-            raise Stop(surplus(subject.size, cursor.position, damage=False))
+            raise Stop(surplus(file.size, cursor.position, damage=False))
         _member(cursor)
 
 

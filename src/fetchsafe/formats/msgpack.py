@@ -1,8 +1,8 @@
-"""MessagePack, as Flax writes it: one value that ends with the file."""
+"""Checks MessagePack as Flax writes it: one value that ends with the file."""
 
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, surplus, too_large
-from fetchsafe.formats.reading import Cursor, Subject, all_zero
+from fetchsafe.formats.reading import Cursor, FileBytes, all_zero
 from fetchsafe.names.roles import base_name
 
 MAX_VALUES = 2_000_000
@@ -19,23 +19,23 @@ _PREFIXED = {
 _CONTAINERS = {0xDC: (2, 1), 0xDD: (4, 1), 0xDE: (2, 2), 0xDF: (4, 2)}
 
 
-def check(subject: Subject, found: Inspection) -> None:
+def check(file: FileBytes, found: Inspection) -> None:
     # Under other names, a file may be a stream of values, or hold runs of the integer 0.
-    is_flax = "flax" in base_name(subject.name)
-    cursor = Cursor(subject, "a value")
+    is_flax = "flax" in base_name(file.name)
+    cursor = Cursor(file, "a value")
     pending = 1
     for _ in range(MAX_VALUES):
         start = cursor.position
         tag = cursor.byte()
-        if tag == 0xC1 or (tag == 0 and is_flax and all_zero(subject.read(start, 64).ljust(64, b"\1"))):
-            raise Stop(subject.unreadable(start, "a value"))
+        if tag == 0xC1 or (tag == 0 and is_flax and all_zero(file.read(start, 64).ljust(64, b"\1"))):
+            raise Stop(file.unreadable(start, "a value"))
         pending += _children(cursor, tag) - 1
         if not pending:
             break
     else:
         raise Stop(too_large(f"over {MAX_VALUES:,} values"))
-    if cursor.position < subject.size:
-        found.problems.append(surplus(subject.size, cursor.position, damage=is_flax))
+    if cursor.position < file.size:
+        found.problems.append(surplus(file.size, cursor.position, damage=is_flax))
 
 
 def _children(cursor: Cursor, tag: int) -> int:

@@ -1,4 +1,4 @@
-"""NumPy's .npy: a header that is a Python literal, then the array."""
+"""Checks a NumPy .npy file: a header that is a Python literal, then the array."""
 
 import json
 import re
@@ -6,7 +6,7 @@ import re
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, oddity, short_of, surplus, too_large
-from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.reading import FileBytes
 
 MAX_HEADER = 1 * MIB
 MAX_DEPTH = 32
@@ -17,29 +17,29 @@ _TOKEN = r"""(?s)u?'[^'\\]*(?:\\.[^'\\]*)*'?|u?"[^"\\]*(?:\\.[^"\\]*)*"?|,\s*(?=
 _AS_JSON = {"(": "[", ")": "]", "True": "true", "False": "false"}
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    version = subject.exactly(len(MAGIC), 2, "the header")[0]
+def check(file: FileBytes, found: Inspection) -> None:
+    version = file.exactly(len(MAGIC), 2, "the header")[0]
     if version > 3:
         raise Stop(oddity(f"npy version {version}, whose layout is not known"))
     start = 10 if version == 1 else 12
-    length = int.from_bytes(subject.exactly(8, start - 8, "the header"), "little")
-    if MAX_HEADER < length <= subject.size - start:
+    length = int.from_bytes(file.exactly(8, start - 8, "the header"), "little")
+    if MAX_HEADER < length <= file.size - start:
         raise Stop(too_large(f"a header of {human_size(length)}"))
-    text = subject.exactly(start, length, "the header").decode("latin-1")
+    text = file.exactly(start, length, "the header").decode("latin-1")
     try:
-        # Rewritten as JSON, so that Python's own parser never sees a stranger's text.
+        # Read as JSON: ast.literal_eval takes 500 MB for a header at the limit, and refuses Python 2's `3L`.
         header = json.loads(re.sub(_TOKEN, _json_token, text))
         item_size = _item_size(header["descr"], depth=0)
         elements = _elements(header["shape"])
     except (ValueError, TypeError, LookupError, RecursionError):
-        raise Stop(subject.unreadable(start, "the header")) from None
+        raise Stop(file.unreadable(start, "the header")) from None
     if item_size is None:
         return
     end = start + length + elements * item_size
-    if subject.size < end:
-        raise Stop(short_of(subject.size, end))
-    if subject.size > end:
-        found.problems.append(surplus(subject.size, end, damage=False))
+    if file.size < end:
+        raise Stop(short_of(file.size, end))
+    if file.size > end:
+        found.problems.append(surplus(file.size, end, damage=False))
 
 
 def _json_token(match: re.Match[str]) -> str:

@@ -1,10 +1,10 @@
-"""ONNX: a protobuf model whose tensors may lie in other files."""
+"""Checks an ONNX model, a protobuf message whose tensors may lie in other files."""
 
 from fetchsafe.core.units import KIB
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, cut, malformed, too_large
 from fetchsafe.formats.protobuf import DELIMITED, VARINT, Walker
-from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.reading import FileBytes
 
 MAX_DEPTH = 100
 MAX_EXTERNAL_FILES = 100_000
@@ -26,8 +26,8 @@ _WIDTHS = {1: 4, 2: 1, 3: 1, 4: 2, 5: 2, 6: 4, 7: 8, 9: 1, 10: 2, 11: 8, 12: 4, 
 _OVERFLOW = 1 << 64
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    walker = Walker(subject, "a model")
+def check(file: FileBytes, found: Inspection) -> None:
+    walker = Walker(file, "a model")
     external: dict[str, int] = {}
     ir_version, seen = None, set()
     for number, wire, value in walker.fields():
@@ -41,9 +41,9 @@ def check(subject: Subject, found: Inspection) -> None:
         raise Stop(malformed("no ONNX model: it has no IR version"))
     # A cut between two fields leaves valid protobuf.
     if _GRAPH not in seen:
-        raise Stop(cut(subject.size, "before the graph"))
+        raise Stop(cut(file.size, "before the graph"))
     if ir_version >= 3 and _OPSET not in seen:
-        raise Stop(cut(subject.size, "before the operator sets"))
+        raise Stop(cut(file.size, "before the operator sets"))
     found.external_data = external
 
 

@@ -1,18 +1,18 @@
-"""Parquet: the same magic at both ends, with the footer's length before the last."""
+"""Checks that a Parquet file has the same magic at both ends, and a footer that fits."""
 
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.footer import footer_start
 from fetchsafe.formats.problems import Stop, malformed
-from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.reading import FileBytes
 
 PLAIN, ENCRYPTED = b"PAR1", b"PARE"
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    magic = ENCRYPTED if subject.head.startswith(ENCRYPTED) else PLAIN
-    if not magic.startswith(subject.head[:4]):
+def check(file: FileBytes, found: Inspection) -> None:
+    magic = ENCRYPTED if file.head.startswith(ENCRYPTED) else PLAIN
+    if not magic.startswith(file.head[:4]):
         raise Stop(malformed("no Parquet header", 0))
-    start = footer_start(subject, magic, header_length=len(magic))
+    start = footer_start(file, magic, header_length=len(magic))
     # In Thrift a zero closes a structure, and a footer has fields that it must hold.
-    if subject.read(start, 1) == b"\0":
-        raise Stop(subject.unreadable(start, "the footer"))
+    if file.read(start, 1) == b"\0":
+        raise Stop(file.unreadable(start, "the footer"))

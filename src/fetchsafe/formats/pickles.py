@@ -4,6 +4,7 @@ Only what a persistent id is made of has a value here: short strings, integers, 
 those. Everything else is None on the stack.
 """
 
+import pickletools
 from typing import NamedTuple
 
 from fetchsafe.core.units import KIB
@@ -25,30 +26,50 @@ _STORAGE_WIDTHS = {
     for name in names.split()
 }
 
-# Opcode: the width of its argument, or of its argument's length.
-_GETS = {ord("h"): 1, ord("j"): 4}
-_PUTS = {ord("q"): 1, ord("r"): 4}
-_INTEGERS = {ord("K"): 1, ord("M"): 2, ord("J"): 4}
-_LONGS = {0x8A: 1, 0x8B: 4}
-_TEXTS = {ord("X"): 4, 0x8C: 1, 0x8D: 8, ord("U"): 1, ord("T"): 4}
-_BLOBS = {ord("B"): 4, ord("C"): 1, 0x8E: 8, 0x96: 8}
-_SHORT_TUPLES = {0x85: 1, 0x86: 2, 0x87: 3}
-# Opcode: the bytes of its argument, the values that it pops, and whether it pushes one.
-_OPAQUE = (
-    dict.fromkeys(b"N)}\x88\x89\x8f\x97", (0, 0, True))
-    | dict.fromkeys(b"R\x81", (0, 2, True))
-    | {ord("G"): (8, 0, True), ord("b"): (0, 1, False), ord("s"): (0, 2, False), 0x92: (0, 3, True)}
-    | {0x80: (1, 0, False), 0x95: (8, 0, False), 0x98: (0, 0, False)}
-    | {0x82: (1, 0, True), 0x83: (2, 0, True), 0x84: (4, 0, True)}
+# pickletools describes the opcodes. Its reader is of no use here: it loads every argument whole, however large.
+_OPCODES = {opcode.name: opcode for opcode in pickletools.opcodes}
+_LENGTH_WIDTHS = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+
+
+def _widths(names: str) -> dict[int, int]:
+    """For each named opcode, the width of its argument, or of its argument's length."""
+    arguments = {ord(_OPCODES[name].code): _OPCODES[name].arg for name in names.split()}
+    return {code: _LENGTH_WIDTHS.get(argument.n, argument.n) if argument else 0 for code, argument in arguments.items()}
+
+
+def _effects(names: str) -> dict[int, tuple[int, int, bool]]:
+    """For each named opcode, the bytes of its argument, the values that it pops, and whether it pushes one."""
+    opcodes, widths = (_OPCODES[name] for name in names.split()), _widths(names)
+    return {ord(op.code): (widths[ord(op.code)], len(op.stack_before), bool(op.stack_after)) for op in opcodes}
+
+
+_GETS = _widths("BINGET LONG_BINGET")
+_PUTS = _widths("BINPUT LONG_BINPUT")
+_INTEGERS = _widths("BININT1 BININT2 BININT")
+_LONGS = _widths("LONG1 LONG4")
+_TEXTS = _widths("SHORT_BINUNICODE BINUNICODE BINUNICODE8 SHORT_BINSTRING BINSTRING")
+_BLOBS = _widths("SHORT_BINBYTES BINBYTES BINBYTES8 BYTEARRAY8")
+_OPAQUE = _effects(
+    "NONE NEWTRUE NEWFALSE BINFLOAT EMPTY_TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_DICT EMPTY_SET SETITEM REDUCE BUILD NEWOBJ "
+    "NEWOBJ_EX EXT1 EXT2 EXT4 NEXT_BUFFER READONLY_BUFFER PROTO FRAME"
 )
 # Opcodes that pop back to the mark: whether they push a value.
-_OPAQUE_TO_MARK = dict.fromkeys(b"do\x91", True) | dict.fromkeys(b"u1\x90", False)
-_MARK, _STOP, _TUPLE, _BINPERSID, _EMPTY_LIST, _LIST, _APPEND, _APPENDS, _POP, _DUP = b"(.tQ]lae02"
-_GLOBAL, _INST, _GET, _PUT, _INT, _LONG, _STRING, _UNICODE, _FLOAT, _PERSID = b"cigpILSVFP"
-_STACK_GLOBAL, _MEMOIZE = 0x93, 0x94
+_OPAQUE_TO_MARK = dict.fromkeys(_widths("DICT OBJ FROZENSET"), True)
+_OPAQUE_TO_MARK |= dict.fromkeys(_widths("SETITEMS POP_MARK ADDITEMS"), False)
+_MARK, _STOP, _TUPLE, _BINPERSID, _POP, _DUP = _widths("MARK STOP TUPLE BINPERSID POP DUP")
+_EMPTY_LIST, _LIST, _APPEND, _APPENDS = _widths("EMPTY_LIST LIST APPEND APPENDS")
+_GLOBAL, _INST, _GET, _PUT, _STACK_GLOBAL, _MEMOIZE = _widths("GLOBAL INST GET PUT STACK_GLOBAL MEMOIZE")
+_INT, _LONG, _STRING, _UNICODE, _FLOAT, _PERSID = _widths("INT LONG STRING UNICODE FLOAT PERSID")
 
 
 class Storage(NamedTuple):
+    """A block of tensor data that a pickle refers to."""
+
     class_name: str
     elements: int
 
@@ -59,6 +80,8 @@ class Storage(NamedTuple):
 
 
 class Pickle(NamedTuple):
+    """A pickle's value, as far as it is followed, and its storages by key."""
+
     value: object
     storages: dict[str, Storage]
 
@@ -77,6 +100,8 @@ def _flat(items: list[object]) -> tuple[object, ...]:
 
 
 class _Machine:
+    """Keeps the stack and the memo while a pickle's opcodes are followed."""
+
     def __init__(self, cursor: Cursor) -> None:
         self.cursor = cursor
         self.stack: list[object] = []
@@ -111,9 +136,6 @@ class _Machine:
             elif opcode == _TUPLE:
                 items = self.pop_to_mark()
                 stack.append(_flat(items[:5]) if items[:1] == ["storage"] else None)
-            elif opcode in _SHORT_TUPLES:
-                self.pop(_SHORT_TUPLES[opcode])
-                stack.append(None)
             elif opcode == _BINPERSID:
                 self.record(stack.pop())
                 stack.append(None)
@@ -169,7 +191,7 @@ class _Machine:
         elif opcode in (_STRING, _UNICODE, _FLOAT, _PERSID):
             stack.append(self.line().strip("'"))
         elif opcode == 0:
-            raise Stop(self.cursor.subject.unreadable(self.cursor.position - 1, self.cursor.part))
+            raise Stop(self.cursor.file.unreadable(self.cursor.position - 1, self.cursor.part))
         else:
             raise ValueError("unknown opcode")
 

@@ -1,4 +1,4 @@
-"""The problems that every format shares, worded once."""
+"""Words the problems that every format shares."""
 
 from fetchsafe.core.units import human_size, part_of
 from fetchsafe.formats.base import Problem

@@ -1,4 +1,4 @@
-"""Reads that are bounded by the file's size, however large a length the file declares."""
+"""Reads a file within its size, however large a length the file declares."""
 
 from collections.abc import Iterator
 from struct import Struct
@@ -17,8 +17,8 @@ def all_zero(data: bytes) -> bool:
     return data == bytes(len(data))
 
 
-class Subject:
-    """The file under inspection."""
+class FileBytes:
+    """Gives a check the name, size and bytes of one file."""
 
     __slots__ = ("_read_at", "deep", "head", "name", "size")
 
@@ -33,9 +33,11 @@ class Subject:
         length = min(length, self.size - offset)
         return self._read_at(offset, length) if offset >= 0 and length > 0 else b""
 
-    def window(self, start: int, end: int) -> "Subject":
+    def window(self, start: int, end: int) -> "FileBytes":
         """A span of this file, as if it were a file of its own."""
-        return Subject(self.name, lambda offset, length: self._read_at(start + offset, length), end - start, self.deep)
+        return FileBytes(
+            self.name, lambda offset, length: self._read_at(start + offset, length), end - start, self.deep
+        )
 
     def exactly(self, offset: int, length: int, part: str) -> bytes:
         data = self.read(offset, length) if offset + length <= self.size else b""
@@ -64,21 +66,21 @@ class Subject:
 class Cursor:
     """A forward reader. Its reads grow while it goes straight on, and shrink again after a jump."""
 
-    __slots__ = ("_buffer", "_read_size", "_start", "end", "part", "position", "subject")
+    __slots__ = ("_buffer", "_read_size", "_start", "end", "file", "part", "position")
 
-    def __init__(self, subject: Subject, part: str, position: int = 0, end: int | None = None) -> None:
-        self.subject = subject
+    def __init__(self, file: FileBytes, part: str, position: int = 0, end: int | None = None) -> None:
+        self.file = file
         self.part = part
         self.position = position
-        self.end = subject.size if end is None else end
-        self._buffer = subject.head[: self.end]
+        self.end = file.size if end is None else end
+        self._buffer = file.head[: self.end]
         self._start = 0
         self._read_size = HEAD_SIZE
 
     def overrun(self) -> Stop:
-        if self.end < self.subject.size:
+        if self.end < self.file.size:
             return Stop(malformed(f"{self.part} runs past its end", self.position))
-        return Stop(cut(self.subject.size, f"inside {self.part}"))
+        return Stop(cut(self.file.size, f"inside {self.part}"))
 
     def window(self, length: int) -> tuple[bytes, int]:
         """The buffer and the position's index in it, with `length` bytes ahead if the input has as many."""
@@ -86,7 +88,7 @@ class Cursor:
         if index + length > len(self._buffer) and self._start + len(self._buffer) < self.end:
             jumped = index > len(self._buffer) + HEAD_SIZE
             self._read_size = HEAD_SIZE if jumped else min(2 * self._read_size, MIB)
-            self._buffer = self.subject.read(self.position, min(max(length, self._read_size), self.end - self.position))
+            self._buffer = self.file.read(self.position, min(max(length, self._read_size), self.end - self.position))
             self._start, index = self.position, 0
         return self._buffer, index
 

@@ -1,4 +1,4 @@
-"""safetensors: a length, a JSON header, and tensors that cover the rest exactly. The rules are the library's."""
+"""Checks a safetensors file by the library's rules: a length, a JSON header, and tensors that cover the rest."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from fetchsafe.formats.problems import (
     too_large,
     zeroed,
 )
-from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.reading import FileBytes
 
 MAX_HEADER = 100_000_000
 MAX_DEPTH = 127
@@ -45,6 +45,8 @@ _Pairs = tuple[tuple[str, Any], ...]
 
 
 class _Tensor(NamedTuple):
+    """One tensor's entry in the header."""
+
     begin: int
     end: int
     name: str
@@ -52,32 +54,32 @@ class _Tensor(NamedTuple):
     shape: list[int]
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    length = int.from_bytes(subject.exactly(0, 8, "the header"), "little")
-    tensors = _tensors(_header(subject, length), found)
+def check(file: FileBytes, found: Inspection) -> None:
+    length = int.from_bytes(file.exactly(0, 8, "the header"), "little")
+    tensors = _tensors(_header(file, length), found)
     end = 8 + length + _data_length(tensors)
     found.tensors = frozenset(tensor.name for tensor in tensors)
     if unknown := sorted({tensor.dtype for tensor in tensors} - _BITS.keys()):
         found.problems.append(oddity(f"unknown dtype {first_of(unknown)}, whose sizes are not checked"))
-    if subject.size < end:
-        held = subject.size - 8 - length
+    if file.size < end:
+        held = file.size - 8 - length
         lost = sum(tensor.end > max(held, tensor.begin) for tensor in tensors)
-        raise Stop(short_of(subject.size, end, f"cuts {counted(lost, 'tensor')}"))
-    if subject.size > end:
-        raise Stop(surplus(subject.size, end, damage=True))
+        raise Stop(short_of(file.size, end, f"cuts {counted(lost, 'tensor')}"))
+    if file.size > end:
+        raise Stop(surplus(file.size, end, damage=True))
 
 
-def _header(subject: Subject, length: int) -> _Pairs:
+def _header(file: FileBytes, length: int) -> _Pairs:
     if length == 0:
         raise Stop(zeroed("the header", 0))
     if length > MAX_HEADER:
-        if subject.head[8:10] == b'{"' and 8 + length <= subject.size:
+        if file.head[8:10] == b'{"' and 8 + length <= file.size:
             raise Stop(malformed(f"a header of {human_size(length)}, over the {human_size(MAX_HEADER)} allowed", 0))
         raise Stop(malformed("no safetensors header", 0))
-    if length > MAX_LOADED_BYTES and 8 + length <= subject.size:
-        opens = subject.head[8:].lstrip().startswith(b"{")
+    if length > MAX_LOADED_BYTES and 8 + length <= file.size:
+        opens = file.head[8:].lstrip().startswith(b"{")
         raise Stop(too_large(f"a header of {human_size(length)}") if opens else malformed("no safetensors header", 0))
-    text = subject.exactly(8, length, "the header")
+    text = file.exactly(8, length, "the header")
     if (hole := text.find(0)) >= 0:
         if length - hole < 8 and not text[hole:].strip(b"\0"):
             raise Stop(malformed("the header is padded with NULs, not spaces", 8 + hole))

@@ -1,10 +1,10 @@
-"""SentencePiece models: protobuf pieces, then the settings."""
+"""Checks a SentencePiece model: protobuf pieces, then the settings."""
 
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, oddity, too_large
 from fetchsafe.formats.protobuf import Walker
-from fetchsafe.formats.reading import Cursor, Subject
+from fetchsafe.formats.reading import Cursor, FileBytes
 
 MAX_SIZE = 64 * MIB
 
@@ -12,10 +12,10 @@ _PIECE_TAG = 0x0A
 _SETTINGS = (2, 3)
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    if subject.size > MAX_SIZE:
+def check(file: FileBytes, found: Inspection) -> None:
+    if file.size > MAX_SIZE:
         raise Stop(too_large(f"a tokenizer of over {human_size(MAX_SIZE)}"))
-    walker = Walker(subject, "a tokenizer")
+    walker = Walker(file, "a tokenizer")
     _skip_short_pieces(walker.cursor)
     if not sum(number in _SETTINGS for number, _, _ in walker.fields()):
         found.problems.append(oddity("pieces without the settings that follow them, so perhaps cut"))

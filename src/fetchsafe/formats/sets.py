@@ -1,4 +1,4 @@
-"""Rules that span files: shard indexes, numbered shards, GGUF splits and ONNX external data."""
+"""Checks the rules that span files: shard indexes, numbered shards, GGUF splits and ONNX external data."""
 
 import re
 from collections import defaultdict
@@ -37,6 +37,8 @@ def check_sets(
 
 
 class _Tree:
+    """The files on disk and in the listing, as the rules for sets need them."""
+
     def __init__(
         self,
         inspections: Mapping[str, Inspection],

@@ -1,4 +1,4 @@
-"""Shard indexes: JSON whose `weight_map` gives each tensor's file."""
+"""Checks and reads a shard index, which is JSON whose `weight_map` gives each tensor's file."""
 
 import json
 
@@ -6,17 +6,17 @@ from fetchsafe.formats import json_file
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.json_syntax import MAX_LOADED_BYTES, is_loadable
 from fetchsafe.formats.problems import Stop, malformed, oddity, too_large
-from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.reading import FileBytes
 from fetchsafe.names.roles import base_name
 
 _CHECKPOINT_MARKS = (".safetensors.", ".bin.")
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    json_file.check(subject, found)
+def check(file: FileBytes, found: Inspection) -> None:
+    json_file.check(file, found)
     if any(problem.kind != "oddity" for problem in found.problems):
         return
-    if subject.size > MAX_LOADED_BYTES or not is_loadable(text := b"".join(json_file.utf8_chunks(subject))):
+    if file.size > MAX_LOADED_BYTES or not is_loadable(text := b"".join(json_file.utf8_chunks(file))):
         raise Stop(too_large("an index with too many entries"))
     try:
         index = json.loads(text, parse_int=len)
@@ -24,7 +24,7 @@ def check(subject: Subject, found: Inspection) -> None:
         return  # comments or JSON Lines, already noted
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict):
-        if any(mark in base_name(subject.name) for mark in _CHECKPOINT_MARKS):
+        if any(mark in base_name(file.name) for mark in _CHECKPOINT_MARKS):
             raise Stop(malformed("a shard index without a weight_map"))
         found.format = "json"
         return

@@ -1,7 +1,7 @@
 """Tells a file's format from its content. The name only admits formats whose signature is weak or absent."""
 
 from fetchsafe.formats import arrow, gzip, hdf5, npy, parquet, safetensors, tar, torch_legacy, zip_archive
-from fetchsafe.formats.reading import Subject
+from fetchsafe.formats.reading import FileBytes
 from fetchsafe.names.roles import base_name, is_torch_name, suffix_of
 
 _MAGICS = {
@@ -47,12 +47,12 @@ def _is_safetensors(head: bytes) -> bool:
     )
 
 
-def by_name_and_content(subject: Subject) -> str | None:
+def by_name_and_content(file: FileBytes) -> str | None:
     """For a file without a signature at its start: one that needs none, has it elsewhere, or is cut inside it."""
-    head, suffix = subject.head, suffix_of(subject.name)
-    if suffix in ("h5", "hdf5", "mat", "nc") and hdf5.find_superblock(subject) is not None:
+    head, suffix = file.head, suffix_of(file.name)
+    if suffix in ("h5", "hdf5", "mat", "nc") and hdf5.find_superblock(file) is not None:
         return "hdf5"
-    if suffix in (*_ARROW_SUFFIXES, "stream", "ipc") and arrow.opens_with_schema(subject):
+    if suffix in (*_ARROW_SUFFIXES, "stream", "ipc") and arrow.opens_with_schema(file):
         return "arrow-stream"
     if suffix in _ARROW_SUFFIXES and arrow.CONTINUATION.startswith(head[:4]):
         return "arrow-stream"
@@ -64,11 +64,11 @@ def by_name_and_content(subject: Subject) -> str | None:
         return "msgpack"
     if suffix == "tar" and len(head) >= 512 and tar.has_valid_checksum(head[:512]):
         return "tar"
-    if (suffix == "spm" or ".model" in base_name(subject.name)) and _is_sentencepiece(head):
+    if (suffix == "spm" or ".model" in base_name(file.name)) and _is_sentencepiece(head):
         return "sentencepiece"
-    if is_torch_name(subject.name) and _is_cut_legacy_magic(head):
+    if is_torch_name(file.name) and _is_cut_legacy_magic(head):
         return "torch-legacy"
-    if (suffix in _ZIP_SUFFIXES or is_torch_name(subject.name)) and _is_displaced_zip(subject):
+    if (suffix in _ZIP_SUFFIXES or is_torch_name(file.name)) and _is_displaced_zip(file):
         return "zip"
     return None
 
@@ -82,8 +82,8 @@ def _is_cut_legacy_magic(head: bytes) -> bool:
     return (b"\x80\x02" + _LEGACY_BINARY).startswith(head)
 
 
-def _is_displaced_zip(subject: Subject) -> bool:
-    if zip_archive.LOCAL_MAGIC.startswith(subject.head):
+def _is_displaced_zip(file: FileBytes) -> bool:
+    if zip_archive.LOCAL_MAGIC.startswith(file.head):
         return True
     # Pickles hold arbitrary bytes, and a zip can be among them.
-    return not subject.head.startswith(b"\x80") and zip_archive.ends_like_a_zip(subject)
+    return not file.head.startswith(b"\x80") and zip_archive.ends_like_a_zip(file)

@@ -1,4 +1,4 @@
-"""What arrives in place of a file: a git-lfs pointer, a web page, an error message, or nothing."""
+"""Recognises what arrives in place of a file: a git-lfs pointer, a web page, an error message, or nothing."""
 
 import json
 import re

@@ -1,18 +1,18 @@
-"""PyTorch's format before 1.6: five pickles, then each storage behind its element count."""
+"""Checks PyTorch's format before 1.6: five pickles, then each storage behind its element count."""
 
 from fetchsafe.core.units import counted
 from fetchsafe.formats import pickles
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, malformed, oddity, short_of, shown, surplus
-from fetchsafe.formats.reading import Cursor, Subject
+from fetchsafe.formats.reading import Cursor, FileBytes
 
 MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
 _COUNT_WIDTH = 8
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    cursor = Cursor(subject, "the checkpoint's pickle")
+def check(file: FileBytes, found: Inspection) -> None:
+    cursor = Cursor(file, "the checkpoint's pickle")
     if pickles.walk(cursor).value != MAGIC_NUMBER:
         found.format = None
         return
@@ -26,12 +26,12 @@ def check(subject: Subject, found: Inspection) -> None:
         storage = checkpoint.storages.get(key)
         if storage is None or storage.size is None:
             raise Stop(oddity(f"storage {shown(key)} is of an unknown class, so sizes are not checked"))
-        count = subject.read(end, _COUNT_WIDTH)
+        count = file.read(end, _COUNT_WIDTH)
         if len(count) == _COUNT_WIDTH and int.from_bytes(count, "little") != storage.elements:
-            raise Stop(subject.unreadable(end, f"the length of storage {shown(key)}"))
+            raise Stop(file.unreadable(end, f"the length of storage {shown(key)}"))
         end += _COUNT_WIDTH + storage.size
-        lost += end > subject.size
+        lost += end > file.size
     if lost:
-        raise Stop(short_of(subject.size, end, f"cuts {counted(lost, 'storage')}"))
-    if subject.size > end:
-        found.problems.append(surplus(subject.size, end, damage=False))
+        raise Stop(short_of(file.size, end, f"cuts {counted(lost, 'storage')}"))
+    if file.size > end:
+        found.problems.append(surplus(file.size, end, damage=False))

@@ -1,4 +1,4 @@
-"""Zips, and PyTorch's among them: one root folder, a pickle, and a record for each storage that the pickle names."""
+"""Checks a zip, and that a PyTorch zip has its pickle and a record for each storage that the pickle names."""
 
 import re
 
@@ -6,7 +6,7 @@ from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats import pickles, zip_archive
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, first_of, malformed, oddity, shown, too_large
-from fetchsafe.formats.reading import Cursor, Subject
+from fetchsafe.formats.reading import Cursor, FileBytes
 from fetchsafe.formats.zip_archive import Entry
 from fetchsafe.names.roles import is_torch_name
 
@@ -16,23 +16,23 @@ MAX_INFLATED_PICKLE = 32 * MIB
 _PICKLES = {"data.pkl": "data", "constants.pkl": "constants"}
 
 
-def check(subject: Subject, found: Inspection) -> None:
-    torch_name = is_torch_name(subject.name)
-    root, slash, first = zip_archive.first_name(subject.head).partition("/")
+def check(file: FileBytes, found: Inspection) -> None:
+    torch_name = is_torch_name(file.name)
+    root, slash, first = zip_archive.first_name(file.head).partition("/")
     if slash and (torch_name or first == "data.pkl"):
         found.format, found.zip_root = "torch-zip", root
-    entries = zip_archive.read_entries(subject, found)
+    entries = zip_archive.read_entries(file, found)
     root = entries[0].name.partition("/")[0] if entries else ""
     records = {entry.name[len(root) + 1 :]: entry for entry in entries if entry.name.startswith(root + "/")}
     has_version, has_pickle = "version" in records or ".data/version" in records, "data.pkl" in records
     # Under another name, it takes both to tell a checkpoint from somebody's zipped folder.
     is_torch = (has_version or has_pickle) if torch_name else (has_version and has_pickle)
     found.format, found.zip_root = ("torch-zip", root) if is_torch else ("zip", None)
-    if subject.deep:
-        zip_archive.check_crcs(subject, entries, found)
+    if file.deep:
+        zip_archive.check_crcs(file, entries, found)
     if not is_torch:
         return
-    if not subject.head.startswith(zip_archive.LOCAL_MAGIC):
+    if not file.head.startswith(zip_archive.LOCAL_MAGIC):
         found.problems = [problem for problem in found.problems if problem.kind != "surplus"]
         raise Stop(malformed("other bytes before the PyTorch archive", 0))
     if not has_version:
@@ -42,19 +42,19 @@ def check(subject: Subject, found: Inspection) -> None:
         found.problems.append(malformed(f"record {shown(root)}/data.pkl is missing"))
     for name, folder in _PICKLES.items():
         if name in records:
-            storages = _storages(subject, records[name])
+            storages = _storages(file, records[name])
             _check_records({f"{folder}/{key}": storage for key, storage in storages.items()}, records, root, found)
 
 
-def _storages(subject: Subject, entry: Entry) -> dict[str, pickles.Storage]:
+def _storages(file: FileBytes, entry: Entry) -> dict[str, pickles.Storage]:
     if not entry.is_readable:
         raise Stop(oddity(f"{shown(entry.name)} is encrypted or compressed in a way that is not checked"))
     if entry.method == zip_archive.STORED:
-        return pickles.walk(Cursor(subject, shown(entry.name), entry.start, entry.start + entry.size)).storages
+        return pickles.walk(Cursor(file, shown(entry.name), entry.start, entry.start + entry.size)).storages
     if entry.size > MAX_INFLATED_PICKLE:
         raise Stop(too_large(f"a compressed pickle of {human_size(entry.size)}"))
-    data = b"".join(zip_archive.contents(subject, entry))
-    inflated = Subject(entry.name, lambda offset, length: data[offset : offset + length], len(data))
+    data = b"".join(zip_archive.contents(file, entry))
+    inflated = FileBytes(entry.name, lambda offset, length: data[offset : offset + length], len(data))
     try:
         return pickles.walk(Cursor(inflated, shown(entry.name))).storages
     except Stop as stop:

@@ -1,4 +1,4 @@
-"""Zip archives: the directory, each entry's local header and, on request, its CRC."""
+"""Reads and checks a zip's directory, each entry's local header and, on request, its CRC."""
 
 import zlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.formats.problems import Stop, first_of, malformed, oddity, shown, surplus, too_large
-from fetchsafe.formats.reading import CHUNK_SIZE, Cursor, Subject
+from fetchsafe.formats.reading import CHUNK_SIZE, Cursor, FileBytes
 
 MAX_ENTRIES = 250_000
 MAX_DIRECTORY = 32 * MIB
@@ -28,6 +28,8 @@ _ENCRYPTED = 1
 
 
 class Entry(NamedTuple):
+    """One member of a zip."""
+
     name: str
     start: int
     """Where the stored bytes start."""
@@ -43,6 +45,8 @@ class Entry(NamedTuple):
 
 
 class Directory(NamedTuple):
+    """Where a zip's directory lies, and how many entries it declares."""
+
     start: int
     length: int
     entries: int
@@ -51,18 +55,18 @@ class Directory(NamedTuple):
     archive_end: int
 
 
-def ends_like_a_zip(subject: Subject) -> bool:
+def ends_like_a_zip(file: FileBytes) -> bool:
     """Whether an end record closes the file exactly, as four bytes met by chance would not."""
-    position = _end_record(subject)
+    position = _end_record(file)
     if position is None:
         return False
-    comment = int.from_bytes(subject.read(position + _END.size - 2, 2), "little")
-    return position + _END.size + comment == subject.size
+    comment = int.from_bytes(file.read(position + _END.size - 2, 2), "little")
+    return position + _END.size + comment == file.size
 
 
-def start_of_last_archive(subject: Subject) -> int | None:
+def start_of_last_archive(file: FileBytes) -> int | None:
     """Where the zip that closes the file starts, or None if none closes it."""
-    return _directory(subject).shift if ends_like_a_zip(subject) else None
+    return _directory(file).shift if ends_like_a_zip(file) else None
 
 
 def first_name(head: bytes) -> str:
@@ -72,22 +76,22 @@ def first_name(head: bytes) -> str:
     return head[_LOCAL.size : _LOCAL.size + _LOCAL.unpack_from(head)[1]].decode(errors="replace")
 
 
-def read_entries(subject: Subject, found: Inspection) -> list[Entry]:
-    directory = _directory(subject)
+def read_entries(file: FileBytes, found: Inspection) -> list[Entry]:
+    directory = _directory(file)
     if directory.shift:
         # A self-extracting archive starts with a program; a download appended to a partial one, with a zip.
-        damage = subject.head.startswith(LOCAL_MAGIC)
+        damage = file.head.startswith(LOCAL_MAGIC)
         found.problems.append(Problem("surplus", f"{human_size(directory.shift)} before the archive", damage, offset=0))
-    if directory.archive_end < subject.size:
-        found.problems.append(surplus(subject.size, directory.archive_end, damage=False))
+    if directory.archive_end < file.size:
+        found.problems.append(surplus(file.size, directory.archive_end, damage=False))
     if directory.entries > MAX_ENTRIES or directory.length > MAX_DIRECTORY:
         raise Stop(too_large(f"a zip directory of {directory.entries:,} entries in {human_size(directory.length)}"))
     end = directory.start + directory.length
-    cursor = Cursor(subject, "the zip directory", directory.start, end)
+    cursor = Cursor(file, "the zip directory", directory.start, end)
     entries = []
     # Writers without zip64 let the count wrap, so the directory's length says when to stop.
     while cursor.position < end:
-        entries.append(_entry(subject, cursor, directory))
+        entries.append(_entry(file, cursor, directory))
     if (len(entries) - directory.entries) % 0x10000 and directory.entries != 0xFFFF:
         raise Stop(malformed(f"the zip directory has {len(entries):,} entries, not {directory.entries:,}"))
     # This also keeps the work of reading every entry linear in the file's size.
@@ -96,27 +100,27 @@ def read_entries(subject: Subject, found: Inspection) -> list[Entry]:
     return entries
 
 
-def _end_record(subject: Subject) -> int | None:
+def _end_record(file: FileBytes) -> int | None:
     # Most archives have no comment, and need only the short read.
     for reach in (_END.size, _END.size + _MAX_COMMENT):
-        start = max(0, subject.size - reach)
-        tail = subject.read(start, reach)
+        start = max(0, file.size - reach)
+        tail = file.read(start, reach)
         index = tail.rfind(END_MAGIC, 0, max(0, len(tail) - _END.size + len(END_MAGIC)))
         if index >= 0:
             return start + index
     return None
 
 
-def _directory(subject: Subject) -> Directory:
-    position = _end_record(subject)
+def _directory(file: FileBytes) -> Directory:
+    position = _end_record(file)
     if position is None:
-        raise Stop(subject.without_ending("the zip directory"))
-    _, disk, entries, length, offset, comment = _END.unpack(subject.exactly(position, _END.size, "the zip directory"))
+        raise Stop(file.without_ending("the zip directory"))
+    _, disk, entries, length, offset, comment = _END.unpack(file.exactly(position, _END.size, "the zip directory"))
     archive_end = position + _END.size + comment
-    locator = subject.read(position - _LOCATOR.size, _LOCATOR.size)
+    locator = file.read(position - _LOCATOR.size, _LOCATOR.size)
     if len(locator) == _LOCATOR.size and locator.startswith(_LOCATOR_MAGIC):
         for candidate in (position - _LOCATOR.size - _END64.size, _LOCATOR.unpack(locator)[1]):
-            record = subject.read(candidate, _END64.size)
+            record = file.read(candidate, _END64.size)
             if len(record) == _END64.size and record.startswith(_END64_MAGIC):
                 _, disk, entries, length, offset = _END64.unpack(record)
                 position = candidate
@@ -124,30 +128,30 @@ def _directory(subject: Subject) -> Directory:
         else:
             raise Stop(malformed("the zip64 end record is missing"))
     shift = position - length - offset
-    if disk and not subject.head.startswith(LOCAL_MAGIC):
+    if disk and not file.head.startswith(LOCAL_MAGIC):
         raise Stop(oddity("the last part of a split zip, which is not checked"))
     if shift < 0:
         raise Stop(malformed(f"{human_size(-shift)} missing before the zip directory"))
-    if archive_end > subject.size:
-        raise Stop(subject.without_ending("the zip comment"))
+    if archive_end > file.size:
+        raise Stop(file.without_ending("the zip comment"))
     return Directory(offset + shift, length, entries, shift, archive_end)
 
 
-def _entry(subject: Subject, cursor: Cursor, directory: Directory) -> Entry:
+def _entry(file: FileBytes, cursor: Cursor, directory: Directory) -> Entry:
     position = cursor.position
     magic, flags, method, crc, stored_size, size, name_length, extra, comment, offset = cursor.unpack(_CENTRAL)
     if magic != _CENTRAL_MAGIC:
-        raise Stop(subject.unreadable(position, "the zip directory"))
+        raise Stop(file.unreadable(position, "the zip directory"))
     name = cursor.take(name_length).decode(errors="replace")
     size, stored_size, offset = _widened([size, stored_size, offset], cursor.take(extra))
     cursor.skip(comment)
     offset += directory.shift
-    local = subject.read(offset, _LOCAL.size)
+    local = file.read(offset, _LOCAL.size)
     if len(local) < _LOCAL.size:
         raise Stop(malformed(f"{shown(name)} lies outside the file"))
     magic, local_name_length, local_extra = _LOCAL.unpack(local)
     if magic != LOCAL_MAGIC:
-        raise Stop(subject.unreadable(offset, f"the header of {shown(name)}"))
+        raise Stop(file.unreadable(offset, f"the header of {shown(name)}"))
     entry = Entry(
         name, offset + _LOCAL.size + local_name_length + local_extra, stored_size, size, crc, method, flags & _ENCRYPTED
     )
@@ -172,9 +176,9 @@ def _widened(values: list[int], extra: bytes) -> list[int]:
     return values
 
 
-def contents(subject: Subject, entry: Entry) -> Iterator[bytes]:
+def contents(file: FileBytes, entry: Entry) -> Iterator[bytes]:
     """A readable entry's bytes, in bounded pieces."""
-    chunks = subject.chunks(entry.start, entry.start + entry.stored_size)
+    chunks = file.chunks(entry.start, entry.start + entry.stored_size)
     if entry.method == STORED or not entry.stored_size:
         yield from chunks
         return
@@ -191,7 +195,7 @@ def contents(subject: Subject, entry: Entry) -> Iterator[bytes]:
         raise Stop(malformed(f"{shown(entry.name)} does not decompress", entry.start))
 
 
-def check_crcs(subject: Subject, entries: list[Entry], found: Inspection) -> None:
+def check_crcs(file: FileBytes, entries: list[Entry], found: Inspection) -> None:
     wrong: list[Entry] = []
     unchecked: list[str] = []
     for entry in entries:
@@ -200,7 +204,7 @@ def check_crcs(subject: Subject, entries: list[Entry], found: Inspection) -> Non
             unchecked.append(entry.name)
             continue
         crc = 0
-        for piece in contents(subject, entry):
+        for piece in contents(file, entry):
             crc = zlib.crc32(piece, crc)
         if crc != entry.crc:
             wrong.append(entry)

@@ -1,1 +1,1 @@
-"""What a name means: references to repos, file roles, shards and selections."""
+"""Tells what a name means: references to repos, file roles, shards and selections."""

@@ -1,4 +1,4 @@
-"""Which names from a listing may become files."""
+"""Decides which names from a listing may become files."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""GGUF quants: reading them from file names, and choosing one with all that it needs."""
+"""Reads GGUF quants from file names, and chooses one with all that it needs."""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""A repo as people type or paste it: an id, an hf:// URI, a browser URL or a git remote."""
+"""Parses a repo as people type or paste it: an id, an hf:// URI, a browser URL or a git remote."""
 
 import re
 from dataclasses import dataclass, replace
@@ -33,6 +33,8 @@ _ID_HINT = "give an id such as openai-community/gpt2, or paste the repo's URL"
 
 @dataclass(frozen=True)
 class Reference:
+    """A repo, and the revision, path or quant that was named with it."""
+
     repo: RepoId
     revision: str | None = None
     path: str | None = None

@@ -1,4 +1,4 @@
-"""What a file is for, judging by its name alone."""
+"""Tells what a file is for, by its name alone."""
 
 import re
 from typing import Literal

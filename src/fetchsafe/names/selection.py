@@ -1,4 +1,4 @@
-"""Which files of a repo were asked for."""
+"""Decides which files of a repo were asked for."""
 
 import fnmatch
 import heapq
@@ -19,6 +19,8 @@ _LIST_HINT = "fetchsafe get with --dry-run and no filters lists the repo's files
 
 @dataclass(frozen=True)
 class Selection:
+    """The names, patterns and choices that say which files are wanted."""
+
     files: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -31,6 +33,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class Selected:
+    """The paths that a selection picks, and the warnings about it."""
+
     paths: list[str]
     warnings: list[str]
 

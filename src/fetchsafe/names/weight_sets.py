@@ -1,4 +1,4 @@
-"""What file names say about weights: which files make one set, and which sets are copies of one another.
+"""Tells from file names which weight files make one set, and which sets are copies of one another.
 
 Only names that a loader defines are taken to mean the same weights. Anything unknown stands alone, and so is kept.
 """

@@ -1,4 +1,4 @@
-"""One copy of each set of weights. A file is dropped only when a complete twin of it is kept."""
+"""Keeps one copy of each set of weights. A file is dropped only when a complete twin of it is kept."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping

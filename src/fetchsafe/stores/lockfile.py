@@ -1,4 +1,4 @@
-"""`fetchsafe.lock`: for each repo a commit, and each file's size and digest. JSON, sorted, with a line to a file."""
+"""Reads and writes `fetchsafe.lock`: for each repo a commit, and each file's size and digest, as sorted JSON."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The terminal display: the total, the active files, and the latest retry. It leaves nothing behind."""
+"""Draws the total, the active files and the latest retry in a terminal, and erases them at the end."""
 
 import sys
 import time
@@ -20,6 +20,8 @@ _RETRY_SHOWN_FOR = 6.0
 
 
 class LiveView:
+    """Redraws the progress in place, and prints other lines above it."""
+
     def __init__(self) -> None:
         self._console = Console(file=sys.stderr)
         self._live = Live(

@@ -1,4 +1,4 @@
-"""Progress on stderr: one calm display in a terminal, and a plain line now and then in a log."""
+"""Shows progress on stderr: a live display in a terminal, and a plain line now and then in a log."""
 
 import sys
 import time
@@ -22,6 +22,8 @@ _LABELS = {"info": ("note: ", "cyan"), "warning": ("warning: ", "yellow"), "retr
 
 
 class Display:
+    """Turns a command's events into progress and notices on stderr."""
+
     def __init__(self, *, quiet: bool, bars: bool) -> None:
         self._quiet, self._bars = quiet, bars and not quiet
         self._in_terminal = is_terminal(sys.stderr)

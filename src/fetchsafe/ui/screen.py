@@ -1,4 +1,4 @@
-"""Writing lines to a terminal or a log. All text passes through here, and none of it is ever markup or an escape."""
+"""Writes lines to a terminal or a log. All text passes through here, and none of it is ever markup or an escape."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from fetchsafe.core.text import printable
 
 
 class Line(NamedTuple):
-    """`label` is coloured. In a terminal, `text` wraps under itself; a `verbatim` line is for pasting, and does not."""
+    """One line of output with a coloured `label`. In a terminal `text` wraps, unless it is `verbatim`, for pasting."""
 
     text: str
     label: str = ""
