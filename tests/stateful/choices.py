@@ -42,6 +42,7 @@ class Chooser:
         self._cache_share = rng.choice((0, 0, 0.4, 1, 1))
         self._weights = [weight * rng.choice((0.3, 1, 1, 2)) for weight in _WEIGHTS.values()]
         self._saw_hint = None
+        self._saw_kill = None
         self._focus = None
 
     def next(self):
@@ -51,7 +52,13 @@ class Chooser:
             if self._chance(0.6):
                 return steps.hint, {"hub": self._hub() if self._chance(0.3) else "up"}
         self.disk = world.disk
-        self._filled = [place for place in (*FOLDERS, *CACHED) if self.disk.below(place)]
+        files_in = self.disk.below if self._chance(0.25) else self.disk.content
+        self._filled = [place for place in (*FOLDERS, *CACHED) if files_in(place)]
+        # Chance alone would seldom look at a download just after it was killed.
+        if world.last and world.last.result.code == "killed" and world.last is not self._saw_kill:
+            self._saw_kill = world.last
+            if self._chance(0.6) and (step := self.rng.choice((self._verify, self._audit, self._repair))()):
+                return step
         while True:
             name = self.rng.choices(list(_WEIGHTS), self._weights)[0]
             if step := getattr(self, f"_{name}")():
@@ -207,8 +214,12 @@ class Chooser:
         repo = self._likely_repo(place) if self._chance(0.6) else self.rng.choice(REPOS)
         if repo in self.disk.pins() and self._chance(0.4):
             return [verb, place, "--repo", repo, "--lock", LOCK]
+        # hf's notes name no repo, so offline nothing contradicts a wrong one that comes with the noted commit.
         origin = self.world.history.origins.get(place)
-        revision = self.rng.choice((self._revision(repo), origin.sha if origin else TAG, "no-such-branch", None, None))
+        right = (
+            origin.sha if origin and (origin.repo == repo or self.disk.below(f"{place}/.fetchsafe/records")) else TAG
+        )
+        revision = self.rng.choice((self._revision(repo), right, "no-such-branch", None, None))
         return [verb, place, "--repo", repo, *(["--revision", revision] if revision else [])]
 
     def _verify(self):

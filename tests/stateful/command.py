@@ -12,6 +12,8 @@ from tests.stateful.disk import CACHE, CACHED, PLACES, Disk, cached, is_within, 
 from tests.stateful.programs import Result
 from tests.stateful.repos import COMMITS, REPOS, commit_of
 
+_ALARMS = ("damage", "upstream")
+
 
 class _Parser(argparse.ArgumentParser):
     """Reads the flags that the steps and the hints use."""
@@ -118,14 +120,13 @@ class Command:
         return [each for each in self.report.get("targets", ()) if place_of(self.relative(each["path"])) == place]
 
     def commits(self, place):
-        """The commits that the report says this place was compared with. hf's notes name a commit and no repo."""
-        pairs = [(each["repo"], sha) for each in self.reported(place) for sha in each["commits"]]
-        found = (commit_of(repo, sha) for named, sha in pairs for repo in ([named] if named else REPOS))
+        """The commits that the report says this place was compared with. They may be of several repos."""
+        found = (commit_of(repo, sha) for each in self.reported(place) for sha in each["commits"] for repo in REPOS)
         return list(dict.fromkeys(filter(None, found)))
 
     def calls_damaged(self, place):
         findings = [*self.report.get("findings", ()), *self.report.get("repaired", ())]
-        folders = [each["folder"] for each in findings if each["severity"] == "damage" and each.get("folder")]
+        folders = [each["folder"] for each in findings if each["severity"] in _ALARMS and each.get("folder")]
         is_named = any(place_of(self.relative(folder)) == place for folder in folders)
         return is_named or any(each["status"] == "damaged" for each in self.reported(place))
 

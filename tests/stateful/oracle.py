@@ -53,6 +53,8 @@ def _losses(command, history):
             other
             for other, entry in command.after.files.items()
             if is_within(other, top) and not entry.link and entry.data == old.data
+            # A partial that happened to hold the same bytes already has not saved them.
+            if is_content(other) or ASIDE in other or command.before.read(other) != old.data
         ]
         if not copies:
             whose = "a whole file of another repo" if owners(old.data) else "a file that may be the user's work"

@@ -120,9 +120,10 @@ def _against_lock(command, place):
 
 def _folder(command, history, place):
     """One commit of each repo that the report names must account for the files."""
-    asked, files, commits = command.asked, command.after.content(place), command.commits(place)
+    asked, files = command.asked, command.after.content(place)
+    commits = [commit for commit in command.commits(place) if asked.repo in (None, commit.repo)]
     by_repo = {commit.repo: [each for each in commits if each.repo == commit.repo] for commit in commits}
-    if not commits or (asked.repo and asked.repo not in by_repo):
+    if not commits:
         yield "it was not compared with the repo", place
         return
     if asked.revision and command.api_answers:
