@@ -87,3 +87,9 @@ def test_a_mistake_is_named_with_the_file(hub, cli, text, words):
     assert all(word in result.stderr for word in [str(config_path()), *words]), result
     assert "secret" not in result.stderr
     assert not hub.log.requests()
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-le"])
+def test_chinese_comments_change_nothing(encoding):
+    write_config("# 镜像设置：请勿修改\r\nconnections = 4  # 连接数\r\n", encoding)
+    assert Settings.load().connections == 4

@@ -34,3 +34,8 @@ def test_half_a_million_files_of_hfs_listing_are_within_the_limits(monkeypatch):
     monkeypatch.setattr(json_files, "MOST_MEMORY", json_files.MOST_MEMORY // 1000)
     assert len(data) * 1000 < json_files.LARGEST_JSON
     assert parse_json(data) == {"files": files}
+
+
+def test_another_encoding_is_refused_with_the_place():
+    with pytest.raises(ValueError, match="not UTF-8 or UTF-16 at byte 2"):
+        parse_json('["数据"]'.encode("gbk"))

@@ -31,7 +31,7 @@ def pieces_of_split_files(sizes: Mapping[str, int]) -> set[str]:
 
 def is_named_as_piece(name: str) -> bool:
     """`model.gguf.part1of2` tells its siblings itself."""
-    shard = parse_shard(name)
+    shard = parse_shard(name) if name[-1:].isdigit() else None
     return shard is not None and not shard.series.suffix and shard.series.prefix.rstrip("-_.").endswith("part")
 
 

@@ -12,6 +12,7 @@ MOST_MEMORY = 1400 * MIB
 
 # About the most that the parser spends on the value, key or container that follows one of these signs.
 _BYTES_PER_SIGN = {b"{": 200, b"[": 110, b":": 120, b",": 70}
+_BYTES_PER_PAIR = 100
 _BELOW_FOUR_BYTE_CHARACTERS = bytes(range(0xF0))
 
 
@@ -22,10 +23,13 @@ def load_json(path: str, limit: int = LARGEST_JSON) -> Any:
 
 
 def parse_json(data: bytes, object_pairs_hook: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
-    if _memory_to_parse(data) > MOST_MEMORY:
+    pairs = data.count(b":") * _BYTES_PER_PAIR if object_pairs_hook else 0
+    if _memory_to_parse(data) + pairs > MOST_MEMORY:
         raise ValueError(f"it holds too much to read in {MOST_MEMORY // MIB:,} MiB of memory")
     try:
         document = json.loads(data, object_pairs_hook=object_pairs_hook)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"it is not UTF-8 or UTF-16 at byte {error.start:,}") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except MemoryError:  # widening one huge string takes more than the estimate, for a moment
