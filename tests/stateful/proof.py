@@ -198,6 +198,9 @@ def _in_scope(command, place):
 
 def _cached_repo(command, history, place):
     disk, commits = command.after, _in_scope(command, place)
+    begun = history.recorded.get(place, (None, ()))[0]
+    if begun and begun not in commits and _is_whole_cache(command, place):
+        yield from _absences(command, history, place, {}, begun)  # its snapshot has no file yet
     for commit in commits:
         where = f"{place}/snapshots/{commit.sha}"
         files = disk.below(where)
