@@ -239,6 +239,7 @@ def test_what_is_not_damage(cached, capsys):
         drop_everywhere(cached, name)
     hide(cached, "added_tokens.json")
     litter = {"blobs/" + "a" * 64: b"x" * 3000, f"blobs/{'b' * 64}.incomplete": b"y" * 2000, "refs/.DS_Store": b"\0"}
+    litter[f"blobs/{'c' * 64}.lock"] = b""  # as the Rust client leaves them
     write_files(cached.root, litter | {cached.snapshot / "._config.json": b"\0\5\x16\7"})
     write_files(cached.cache / ".locks" / cached.root.name, {f"{'b' * 64}.lock": b""})
     link(cached.snapshot / "alias", "notes")
@@ -246,6 +247,9 @@ def test_what_is_not_damage(cached, capsys):
 
     for options in ({}, {"offline": True}, {"quick": True}):
         report = fetchsafe.audit(**options)
+        if options and cached.release == "0.x":  # only a listing shows that the partial is not of the absent weights
+            assert (report.exit_code, faults_in(report)) == (3, {".": "unproven"})
+            continue
         assert report.ok
         assert {f.kind: f.size for f in report.findings} == {"orphan-blob": 3000, "abandoned-partial": 2000}
     text = run(capsys, "audit").stdout

@@ -30,8 +30,8 @@ def test_an_absent_or_empty_cache_proves_nothing(cache):
 def test_a_cache_of_refs_alone_says_so(cache, capsys):
     write_files(cache, {"models--org--model/refs/main": "a" * 40})
     result = run(capsys, "audit")
-    assert result.code == 0 and "nothing to check" in result.stdout
-    assert fetchsafe.repair(cache).ok
+    assert result.code == 3 and "nothing to check" in result.stdout
+    assert fetchsafe.repair(cache).exit_code == 3
 
 
 def test_an_unfinished_selection_is_finished_and_gets_its_ref(hub, repo, cache):

@@ -179,7 +179,7 @@ def test_hf_folder_on_another_machine_is_proven_and_needs_a_name_only_for_repair
 def test_hf_notes_do_not_vouch_for_another_repo_or_revision(hub, repo, folder, cache):
     by_hf(folder, hub, repo)
     hub.add_repo("org/other", NEWER)
-    assert fetchsafe.verify(folder, repo="org/other").status == "damaged"
+    assert faults_in(fetchsafe.verify(folder, repo="org/other")) == {".": "other-model"}
     shutil.rmtree(cache)
     assert fetchsafe.verify(folder, revision="v2").status == "unchecked"
 
@@ -228,7 +228,7 @@ def test_a_folders_name_or_a_clone_of_something_else_is_no_origin(hub, repo, tmp
         by_git(folder, "https://example.invalid/org/model", {}, repo["main"].sha)
     report = fetchsafe.verify(folder)
     assert (report.exit_code, set(faults_in(report).values())) == (3, {"unproven"})
-    assert report.hint.endswith("--repo org/model") and not hub.log.requests()
+    assert "--repo" in report.hint and "fetchsafe " not in report.hint and not hub.log.requests()
 
 
 def test_repo_and_revision_override_the_record(hub, repo, folder):

@@ -285,4 +285,4 @@ def test_a_download_counts_as_running_before_its_first_file(repo, monkeypatch):
     seen, carry_out = [], fetch.carry_out
     monkeypatch.setattr(fetch, "carry_out", lambda *a: seen.append(fetchsafe.audit()) or carry_out(*a))
     fetchsafe.get("org/model")
-    assert (seen[0].exit_code, notes_in(seen[0])) == (0, {"in-progress"})
+    assert (seen[0].exit_code, notes_in(seen[0])) == (3, {"in-progress"})  # no file is here yet to be verified

@@ -155,7 +155,7 @@ def test_the_report(folder, capsys, monkeypatch):
     assert run(capsys, "verify", "model").stdout.splitlines() == [
         "unchecked  5 files  unproven: structure checked, contents not: its repo is not known",
         "No damage found, but the contents are unproven.",
-        "hint: name the repo that it came from: fetchsafe verify model --repo ORG/model",
+        f"hint: nothing says where {folder} came from: verify it by itself, with --repo and the id of its repo",
     ]
     os.truncate(folder / TWO, 40_000)
     assert run(capsys, "verify", "model", "--repo", "org/model").stdout.splitlines() == [

@@ -1,1 +1,1 @@
-"""The one check path: size, digest and format in, findings out. It writes nothing."""
+"""Checking, in three steps: scan, identify, compare. It writes nothing."""

@@ -27,12 +27,16 @@ _SLACK = 8
 
 @dataclass
 class Diagnosis:
+    """What is wrong, and which bytes to start from."""
+
     problem: Problem
     keep: RangeSet = field(default_factory=RangeSet)
     is_unfinished: bool = False
     """Evidently a download that stopped, rather than a whole file with other contents."""
     is_long_shot: bool = False
     """`keep` is worth a try, but the whole file will probably have to be fetched."""
+    is_another_file: bool = False
+    """Its own structure gives it another size than the entry's, so it is no damaged copy."""
 
 
 def aria2_progress(path: str) -> tuple[int, RangeSet] | None:
@@ -73,7 +77,7 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
     if same is not None and 0 < same.total < entry.size:
         return Diagnosis(_differing("mismatch", same.gaps(entry.size), "differ"), same)
     if size > entry.size:
-        return Diagnosis(_another_file(size, entry.size))
+        return Diagnosis(_another_file(size, entry.size), is_another_file=True)
 
     def read_at(offset: int, length: int) -> bytes:
         monitor.check()
@@ -105,11 +109,14 @@ def _diagnose_short(wanted: Wanted, flaw: Problem | None, same: RangeSet | None,
         keep = same
     # Some formats cannot show a cut, so a sound structure proves another file only where nothing else speaks.
     if is_whole and not (same and same.total == whole_blocks):
-        return Diagnosis(_another_file(size, expected), keep if size > BLOCK else RangeSet(), is_long_shot=True)
+        return Diagnosis(
+            _another_file(size, expected), keep if size > BLOCK else RangeSet(), is_long_shot=True, is_another_file=True
+        )
     cut = flaw if flaw and flaw.kind == "truncated" else None
     detail = cut.detail if cut and cut.expected_size == expected else part_of(size, expected)
     is_unfinished = bool(keep) and (bool(same) or (cut is not None and cut.expected_size in (None, expected)))
-    return Diagnosis(Problem("truncated", detail, offset=size), keep, is_unfinished)
+    is_other = cut is not None and (cut.expected_size or 0) > expected
+    return Diagnosis(Problem("truncated", detail, offset=size), keep, is_unfinished, is_another_file=is_other)
 
 
 def _another_file(size: int, expected: int) -> Problem:

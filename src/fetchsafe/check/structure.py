@@ -1,26 +1,19 @@
 """Running the format checks on files on disk."""
 
-from dataclasses import dataclass, field
+from functools import cached_property
 
+from fetchsafe.core.model import Manifest
 from fetchsafe.formats.base import Inspection, Problem
+from fetchsafe.names.pieces import pieces_of_split_files
+from fetchsafe.names.roles import is_needed_to_load as is_needed_to_load
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores.disk import File
-
-UNREADABLE = "unreadable"
-DANGLING_LINK = Problem("dangling-link", "the link leads to nothing")
-INTERRUPTED_REPAIR = Problem("missing", "a repair took it over and was interrupted; its bytes are kept")
+from fetchsafe.stores.scan import Scan
+from fetchsafe.stores.scan import unreadable as unreadable
 
 
-def is_needed_to_load(name: str) -> bool:
-    return role_of(name) in ("weights", "index", "config")
-
-
-def unreadable(error: OSError) -> Problem:
-    return Problem(UNREADABLE, f"cannot be read: {error.strerror or error}", damage=False)
-
-
-def inspect_file(name: str, path: str, monitor: Monitor, *, deep: bool = False) -> Inspection:
+def inspect_file(name: str, path: str, monitor: Monitor, *, deep: bool = False, is_piece: bool = False) -> Inspection:
     from fetchsafe.formats.dispatch import inspect  # late, because a rerun with nothing to do parses nothing
 
     try:
@@ -31,7 +24,7 @@ def inspect_file(name: str, path: str, monitor: Monitor, *, deep: bool = False) 
                 monitor.check()
                 return file.read_at(offset, min(length, size - offset)) if 0 <= offset < size and length > 0 else b""
 
-            return inspect(name, read_at, size, deep=deep)
+            return inspect(name, read_at, size, deep=deep, is_piece=is_piece)
     except OSError as error:
         return Inspection(problems=[unreadable(error)])
 
@@ -40,15 +33,25 @@ def first_damage(inspection: Inspection) -> Problem | None:
     return next((problem for problem in inspection.problems if problem.damage), None)
 
 
-@dataclass
 class Inspections:
-    """What the rules across files need to know, and no more, since a dataset may have a million files."""
+    """Inspects a scan's files. Keeps what the rules across files need, and no more: a dataset may have a million."""
 
-    has_index: bool
-    kept: dict[str, Inspection] = field(default_factory=dict)
+    def __init__(self, scan: Scan, listing: Manifest | None, monitor: Monitor) -> None:
+        self._scan, self._listing, self._monitor = scan, listing, monitor
+        self._has_index = any(role_of(name) == "index" for name in scan.files)
+        self.kept: dict[str, Inspection] = {}
 
-    def keep(self, name: str, inspection: Inspection) -> None:
-        if not self.has_index:
+    def of(self, name: str, *, deep: bool = False) -> Inspection:
+        inspection = inspect_file(name, self._scan.path(name), self._monitor, deep=deep)
+        if first_damage(inspection) and name in self._pieces:
+            inspection = inspect_file(name, self._scan.path(name), self._monitor, is_piece=True)
+        if not self._has_index:
             inspection.tensors = None
         if inspection.weight_map or inspection.external_data or role_of(name) in ("weights", "index"):
             self.kept[name] = inspection
+        return inspection
+
+    @cached_property
+    def _pieces(self) -> set[str]:
+        on_disk = {name: stat.size for name, stat in self._scan.files.items()}
+        return pieces_of_split_files(on_disk | (self._listing.sizes() if self._listing else {}))

@@ -4,17 +4,18 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from fetchsafe.check.place import Place
-from fetchsafe.check.structure import unreadable
+from fetchsafe.check.findings import Location
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Cleaning, Finding
 from fetchsafe.core.units import human_size
+from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.leftovers import PARTIAL, Leftover, leftovers_in
+from fetchsafe.stores.scan import unreadable
 
 # Locks may lie, so a partial is removed only once it has been still for this many seconds.
 _STILL_FOR = 2.0
@@ -34,7 +35,10 @@ def clean(folder: str, *, set_aside: bool, go_ahead: Callable[[Cleaning, list[Fi
     for leftover in doomed:
         finding = listed.pop(leftover)
         if leftover in still_abandoned:
-            leftover.remove()
+            try:
+                leftover.remove()
+            except gate.Refused:
+                continue  # a program has opened it since
             report.removed.append(finding)
             report.bytes_freed += leftover.size
     report.findings, report._success = [*listed.values(), *unread], "cleaned"
@@ -46,26 +50,27 @@ def _leftovers(folder: str) -> tuple[dict[Leftover, Finding], list[Finding]]:
     found, unread = {}, []
     for place in _destinations(folder):
         try:
-            for each in _unused(disk.long_path(place.path), place.cache_dir):
-                found[each] = place.finding(each.name, each.kind, "note", human_size(each.size), each.size)
+            for each in _unused(disk.long_path(place.folder), os.path.dirname(place.folder) if place.repo else None):
+                found[each] = place.finding(
+                    each.name, Problem(each.kind, human_size(each.size)), "note", size=each.size
+                )
         except OSError as error:
-            problem = unreadable(error)
-            unread.append(place.finding(".", problem.kind, "unchecked", problem.detail))
+            unread.append(place.finding(".", unreadable(error), "unchecked"))
     return found, unread
 
 
-def _destinations(top: str) -> Iterator[Place]:
+def _destinations(top: str) -> Iterator[Location]:
     """The folder, and every download folder and cached repo below it. Only a cached repo is reached by a link."""
     if is_cached_repo(top):
-        yield Place(top, RepoId.from_cache_folder(os.path.basename(top)), os.path.dirname(top))
+        yield Location(top, RepoId.from_cache_folder(os.path.basename(top)))
         return
-    yield Place(top)
+    yield Location(top)
     for folder, names, _ in os.walk(start := disk.long_path(top)):
         path = disk.plain_path(folder)
         if folder != start and (STATE_FOLDER in names or os.path.isdir(disk.under(folder, HF_HOME))):
-            yield Place(path)
+            yield Location(path)
         repos = {name: repo for name in sorted(names) if (repo := RepoId.from_cache_folder(name))}
-        yield from (Place(os.path.join(path, name), repo, path) for name, repo in repos.items())
+        yield from (Location(os.path.join(path, name), repo) for name, repo in repos.items())
         names[:] = sorted(name for name in names if name not in repos and name not in (STATE_FOLDER, ".git"))
 
 

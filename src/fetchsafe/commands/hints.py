@@ -1,16 +1,31 @@
-"""The next command to suggest after a check."""
+"""The next step to suggest after a check. A command in a hint runs as printed, and never names a repo by guess."""
 
 import os
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 
-from fetchsafe.core.report import Check
+from fetchsafe.commands.query import Query
+from fetchsafe.core.model import RepoId
+from fetchsafe.core.report import Check, Finding
 from fetchsafe.core.text import shell_word
-from fetchsafe.names.reference import is_repo_id
-from fetchsafe.names.shadowing import SHADOWING
+from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.leftovers import PARTIAL
+from fetchsafe.stores.store import Store
+
+_BY_KIND = {
+    "other-model": "nothing was changed. If it is an older version, name that with --revision; "
+    "to replace it with the repo's files, use get with --local-dir",
+    "shadowing": "unless you mean to load that file, move it out of the folder",
+    "unproven": "run it again online, with access to the repo; --repo and --revision name another source",
+    "nothing-there": "check the path",
+    "unreadable": "check the files' permissions and the disk",
+    "in-progress": "run it again when the download has ended",
+    "changing": "run it again when the download has ended",
+    "newer-record": "upgrade fetchsafe",
+    "mixed-commits": "fetch the newer weights into the folder, with get and --local-dir",
+}
 
 
 def command(verb: str, words: Sequence[str]) -> str:
@@ -21,32 +36,61 @@ def as_argument(path: str) -> str:
     return os.path.join(os.curdir, path) if path.startswith("-") else path
 
 
-def after_check(report: Check, words: Sequence[str]) -> str | None:
-    """`words` are the arguments that would name the same files again."""
+def as_words(query: Query) -> list[str]:
+    """The command line that names the same files again. A URL with a password is left out."""
+    words = [as_argument(name) for name in query.names]
+    for flag in ("repo", "revision", "repo_type", "lock", "cache_dir", "endpoint"):
+        value = getattr(query, flag)
+        if value is not None and not ("://" in os.fspath(value) and "@" in os.fspath(value)):
+            words += ["--" + flag.replace("_", "-"), as_argument(os.fspath(value))]
+    return words
+
+
+def to_get(
+    settings: Settings, store: Store, repo: RepoId, *words: str, folder: str | None = None, endpoint: str | None = None
+) -> str:
+    """The command that fetches into this store. `folder` is the root, where the store is only a part of one."""
+    if store.cache_dir is None:
+        words += ("--local-dir", folder or store.path)
+    elif settings.given_cache_dir or store.cache_dir != settings.cache_dir:
+        words += ("--cache-dir", store.cache_dir)
+    return command("get", [str(repo), *words, *as_words(Query(endpoint=endpoint))])
+
+
+def after_check(report: Check, query: Query, *, is_repair_tried: bool = False) -> str | None:
     serious = [finding for finding in report.findings if finding.severity != "note"]
-    anonymous = next((finding for finding in serious if not finding.repo and finding.kind != "nothing-there"), None)
-    repo_flag = f" --repo {_guess(anonymous.folder or '')}" if anonymous else ""
-    if report.status == "damaged":
-        lacks_repo = any(finding.severity == "damage" and not finding.repo for finding in serious)
-        return command("repair", words) + (repo_flag if lacks_repo else "")
+    if damage := [finding for finding in serious if finding.severity == "damage"]:
+        named = [finding for finding in damage if finding.repo]
+        if named and not is_repair_tried:
+            return command("repair", as_words(_narrowed(query, named[0])))
+        anonymous = next((finding for finding in damage if not finding.repo), None)
+        if anonymous and not query.repo:
+            return _asking_for_repo(anonymous, "repair")
+        return "what remains has no good copy to be had; see the lines above"
     if report.status == "broken-upstream":
         return "downloading again will not help; try another revision or upload of this model"
+    anonymous = next((finding for finding in serious if finding.kind == "unproven" and not finding.repo), None)
+    if anonymous and not query.repo:
+        return _asking_for_repo(anonymous, "verify")
     kinds = {finding.kind for finding in serious}
-    if anonymous and "unproven" in kinds:
-        return f"name the repo that it came from: {command('verify', words)}{repo_flag}"
-    if SHADOWING in kinds:
-        return "unless you mean to load that file, move it out of the folder"
-    if "unproven" in kinds:
-        return "run it again online, with access to the repo; --repo and --revision name another source"
-    if "nothing-there" in kinds:
-        return "check the path, and --repo"
-    if "unreadable" in kinds:
-        return "check the files' permissions and the disk"
-    if kinds & {"in-progress", "changing"}:
-        return "run it again when the download has ended"
-    if "newer-record" in kinds:
-        return "upgrade fetchsafe"
+    if hint := next((hint for kind, hint in _BY_KIND.items() if kind in kinds), None):
+        return hint
+    if any(finding.path == "." and finding.commit for finding in serious):
+        return "run it again when the Hub answers; with --offline, the files are compared with what is saved here"
     return "see the lines above" if serious else _cleaning(report)
+
+
+def _narrowed(query: Query, damage: Finding) -> Query:
+    """What the user has stated is passed on for one model at a time."""
+    if not (query.names[1:] and (query.repo or query.revision)):
+        return query
+    where = disk.under(str(damage.folder), damage.path)
+    names = (name for name in query.names if os.path.join(where, "").startswith(os.path.join(absolute(name), "")))
+    return replace(query, names=(next(names, str(damage.folder)),))
+
+
+def _asking_for_repo(finding: Finding, verb: str) -> str:
+    return f"nothing says where {finding.folder} came from: {verb} it by itself, with --repo and the id of its repo"
 
 
 def _cleaning(report: Check) -> str | None:
@@ -55,12 +99,3 @@ def _cleaning(report: Check) -> str | None:
     if len(folders) > 1 and all(map(is_cached_repo, folders)):
         folders = {os.path.dirname(folder) for folder in folders}
     return f"to free the partials' space: {command('clean', list(folders))}" if len(folders) == 1 else None
-
-
-def _guess(folder: str) -> str:
-    """A folder's name is only ever a hint."""
-    name = os.path.basename(folder)
-    for guess in (re.sub("--|_", "/", name, count=1), f"ORG/{name}"):
-        if "/" in guess and is_repo_id(guess):
-            return guess
-    return "ORG/NAME"

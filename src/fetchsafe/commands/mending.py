@@ -1,30 +1,33 @@
-"""Carrying out a repair's jobs through the download path, and its fixes that need no download."""
+"""Applying remedies: files go through the download path, and the rest through the gate."""
 
+import os
 from dataclasses import dataclass, field, replace
 
+from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.place import Place
-from fetchsafe.commands import execute
-from fetchsafe.commands.execute import Outcome
-from fetchsafe.commands.jobs import Job, JobPlanner
-from fetchsafe.commands.plan import Plan
+from fetchsafe.check.results import Checked
+from fetchsafe.commands import execute, hints
 from fetchsafe.commands.recording import Recording
+from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
 from fetchsafe.commands.session import Session
-from fetchsafe.core.errors import FetchsafeError
+from fetchsafe.core.errors import FetchsafeError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Manifest, is_hash
+from fetchsafe.core.model import Digest, Manifest, RepoId, is_hash
 from fetchsafe.core.report import Finding
+from fetchsafe.formats.base import Problem
 from fetchsafe.names.selection import Selection
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.remedies import Fetch, Remedy, RemoveLink, SaveListing, SetAside, WriteHead, WriteNote
+from fetchsafe.stores.store import Store
 
 
 @dataclass
 class Mender:
-    """One repo's failure is noted as an obstacle, and does not stop the rest."""
+    """One store's failure is noted as an obstacle, and does not stop the rest."""
 
     session: Session
-    planner: JobPlanner
+    planner: RepairPlanner
     check_space: bool
     bytes_fetched: int = 0
     bytes_kept: int = 0
@@ -33,18 +36,34 @@ class Mender:
     hint: str | None = None
     _mended: set[Digest] = field(default_factory=set)
 
-    def mend(self, job: Job) -> None:
-        if job.plan and any(task.entry.digest in self._mended for task in job.plan.tasks):
-            self.planner.plan(job)  # a good copy has arrived since
-        session, store, plan, manifest = self.session, job.store, job.plan, job.manifest
-        if not (store and plan and manifest):
+    def fetch(self, repair: RepairPlan) -> None:
+        if repair.plan and any(task.entry.digest in self._mended for task in repair.plan.tasks):
+            repair = self.planner.planned(repair)  # a good copy has arrived since
+        session, identity = self.session, repair.identity
+        destination, plan, listing = repair.destination, repair.plan, repair.listing
+        if not (destination and plan and listing):
             return
         try:
-            outcome = self._carry_out(job, store, manifest, plan)
+            if repair.listing_was_wrong:
+                self._apply(repair.store, SaveListing(listing))
+            outcome = execute.mend(
+                session,
+                destination,
+                listing,
+                plan,
+                obstacle=repair.obstacle,
+                branch=identity.origin.branch,
+                is_locked=identity.origin.witness == "lock",
+                check_space=self.check_space,
+                begin=lambda: _record_origin(repair, destination, listing),
+            )
+            if not destination.holds_one_commit and identity.selected and not (outcome.faults or repair.obstacle):
+                finished = sorted(filter(identity.scan.covers, identity.selected))
+                Recording(destination, listing).finish(finished, Selection(), sound=None)
         except (OSError, Fault, FetchsafeError) as error:
             if session.monitor.callback_failed:
                 raise
-            self.note_obstacle(job.place, error)
+            self.note_obstacle(repair.store, identity.repo, error)
             return
         self.bytes_fetched += outcome.bytes_fetched
         self.bytes_kept += outcome.bytes_kept
@@ -54,53 +73,71 @@ class Mender:
         for need in (need for task in plan.tasks for need in task.needs if need.met):
             entry = need.entries[0]
             self._mended.add(entry.digest)
-            self.planner.donors(job.place).add(entry.digest, need.home)
+            self.planner.local_copies(repair.store).add(entry.digest, need.home)
             if need.published and disk.stat_of(need.home) == need.published:
                 session.hashes.vouch(Wanted(need.home, need.published, entry))
 
-    def fix(self, place: Place) -> None:
-        for finding, fix in place.fixes.items():
+    def put_right(self, checked: Checked) -> int:
+        """Apply the remedies that need no download. Returns how many there were."""
+        remedies = [(checked.finding_of(fault), fault.remedy) for fault in checked.faults if fault.remedy]
+        for comparison in checked.comparisons:
+            for name, _, problem, remedy, *_ in comparison.outcomes:
+                if problem and remedy and not isinstance(remedy, Fetch):
+                    remedies.append((comparison.identity.location.finding(name, problem, "note"), remedy))
+        for finding, remedy in remedies:
             try:
-                moved_to = fix()
+                if moved_to := self._apply(checked.store, remedy):
+                    self.session.set_aside.append((finding.path, moved_to))
+                    self.moved.append(replace(finding, severity="note", moved_to=moved_to))
             except (OSError, FetchsafeError) as error:
-                self.note_obstacle(place, error)
-                continue
-            if moved_to:
-                self.session.set_aside.append((finding.path, moved_to))
-                self.moved.append(replace(finding, severity="note", moved_to=moved_to))
+                self.note_obstacle(checked.store, checked.repo, error)
+        return len(remedies)
 
-    def note_obstacle(self, place: Place, error: OSError | Fault | FetchsafeError) -> None:
-        cause = disk.disk_error(error, place.path) if isinstance(error, OSError) else error
-        detail = cause.detail if isinstance(cause, Fault) else cause.message
-        obstacle = place.finding(".", cause.kind, "unchecked", f"cannot repair: {detail}")
+    def note_obstacle(self, store: Store, repo: RepoId | None, error: OSError | Fault | FetchsafeError) -> None:
+        cause = disk.disk_error(error, store.path) if isinstance(error, OSError) else error
+        problem = Problem(cause.kind, f"cannot repair: {cause.detail if isinstance(cause, Fault) else cause.message}")
+        obstacle = Location(store.path, repo).finding(".", problem, "unchecked")
         if obstacle not in self.obstacles[-1:]:
             self.obstacles.append(obstacle)
         self.hint = self.hint or cause.hint
 
-    def _carry_out(self, job: Job, store: Destination, manifest: Manifest, plan: Plan) -> Outcome:
-        subject = job.subject
-        if job.listing_was_wrong:
-            store.prepare()
-            store.save_listing(manifest)
-        outcome = execute.mend(
-            self.session,
-            store,
-            manifest,
-            plan,
-            obstacle=job.obstacle,
-            branch=subject.branch,
-            is_locked=self.planner.is_locked,
-            check_space=self.check_space,
-            begin=lambda: None if job.place.cache_dir else _record_origin(job, store, manifest),
-        )
-        if job.place.cache_dir and subject.selected and not (outcome.faults or job.obstacle):
-            Recording(store, manifest).finish(sorted(filter(subject.covers, subject.selected)), Selection(), sound=None)
-        return outcome
+    def _apply(self, store: Store, remedy: Remedy) -> str | None:
+        """Returns where a file was set aside, if one was."""
+        match remedy:
+            case RemoveLink(path):
+                gate.give_up(path, gate.is_link)
+            case WriteNote(path, None):
+                gate.give_up(path, gate.is_bookkeeping)
+            case WriteNote(path, bytes(contents)):
+                gate.write_whole(path, contents, disk.long_path(store.path), durable=True)
+            case WriteHead(path, repo, revision, cached):
+                commit = self.session.catalog.head(repo, revision)
+                if commit is None or commit not in cached:
+                    command = hints.to_get(self.session.settings, store, repo, "--revision", revision)
+                    detail = f"nothing tells which of the cached commits refs/{revision} named"
+                    raise NotFoundError(detail, f"to fetch what {revision} is now: {command}")
+                self._apply(store, WriteNote(path, commit.encode("ascii")))
+            case SaveListing(listing):
+                destination = store.destination(listing.repo, listing.commit)
+                destination.prepare()
+                destination.save_listing(listing)
+            case SetAside(path, name, stat, repo, commit, link) if disk.stat_of(path) == stat:
+                destination = store.destination(repo, commit)
+                destination.prepare()
+                moved_to = destination.set_aside(path, name)
+                if link and not os.path.exists(link):
+                    gate.give_up(link, gate.is_link)
+                return moved_to
+        return None
 
 
-def _record_origin(job: Job, store: Destination, manifest: Manifest) -> None:
-    """The folder remembers its origin and what it should hold, where all of it is from this one commit."""
-    subject = job.subject
-    if subject.repo and not (subject.only or subject.unprovable or subject.digests):
-        paths = [name for name in {*subject.files, *job.damaged, *(subject.selected or ())} if name in manifest.entries]
-        Recording(store, manifest).settle(paths, None if is_hash(subject.branch) else subject.branch)
+def _record_origin(repair: RepairPlan, destination: Destination, listing: Manifest) -> None:
+    """A folder remembers its origin and what it should hold, where all of it is from this one commit."""
+    identity, branch = repair.identity, repair.identity.origin.branch
+    if (
+        destination.holds_one_commit
+        and identity.repo
+        and not (identity.scan.only or identity.unknown or identity.digests)
+    ):
+        names = {*identity.scan.files, *repair.damaged, *(identity.selected or ())} & listing.entries.keys()
+        Recording(destination, listing).settle(list(names), None if is_hash(branch) else branch)

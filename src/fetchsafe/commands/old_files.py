@@ -3,10 +3,9 @@
 import contextlib
 import os
 import posixpath
-from dataclasses import replace
 from functools import cached_property
 
-from fetchsafe.check.subject import Subject
+from fetchsafe.check.findings import Location
 from fetchsafe.core.model import Manifest
 from fetchsafe.core.report import Finding
 from fetchsafe.formats.base import Problem
@@ -22,17 +21,17 @@ class OldFiles:
 
     def __init__(self, destination: Destination, manifest: Manifest, verified: list[str], selection: Selection) -> None:
         self._destination, self._manifest, self._verified, self._selection = destination, manifest, verified, selection
-        self._subject = Subject(destination.folder, {}, manifest.repo, manifest.commit)
+        self._location = Location(destination.folder, manifest.repo, manifest.commit)
         self.findings: list[Finding] = []
 
     def note(self, name: str, kind: str, detail: str, moved_to: str | None = None) -> None:
-        self.findings.append(replace(self._subject.finding(name, Problem(kind, detail), "note"), moved_to=moved_to))
+        self.findings.append(self._location.finding(name, Problem(kind, detail), "note", moved_to=moved_to))
 
     def clear(self, names: set[str], why: str) -> set[str]:
         """Sets aside all that may go, and returns those."""
         destination, going = self._destination, names - excluded_by(self._selection, names)
         for name in sorted(filter(self._is_here, going)):
-            path = self._subject.path(name)
+            path = disk.under(self._destination.folder, name)
             if role_of(name) in ("weights", "index") and not self._has_successor(name):
                 going.remove(name)
                 self.note(name, "mixed-commits", "from an earlier commit, and kept until newer weights are fetched")
@@ -57,13 +56,13 @@ class OldFiles:
         return gone
 
     def _from_other_commits(self) -> set[str]:
-        from fetchsafe.stores.folder.origins import downloaded_names
+        from fetchsafe.stores.folder.notes import downloaded_names
 
         is_folder = self._destination.holds_one_commit
         return downloaded_names(self._destination.folder, but_not_at=self._manifest.commit) if is_folder else set()
 
     def _is_here(self, name: str) -> bool:
-        return os.path.isfile(self._subject.path(name))
+        return os.path.isfile(disk.under(self._destination.folder, name))
 
     def _has_successor(self, name: str) -> bool:
         """Or needs none, since the repo has no weights now."""

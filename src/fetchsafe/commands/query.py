@@ -1,8 +1,18 @@
 """What the user has asked a checking command about."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from fetchsafe.runtime.settings import StrPath
+from fetchsafe.commands.arguments import read_repo
+from fetchsafe.commands.session import Session
+from fetchsafe.core.errors import UsageError
+from fetchsafe.names.reference import check_revision, normal_repo_type
+from fetchsafe.names.selection import Selection
+from fetchsafe.runtime.settings import StrPath, absolute
+from fetchsafe.stores.lockfile import read_lock
+
+if TYPE_CHECKING:
+    from fetchsafe.check.targets import Reading, Targets
 
 
 @dataclass(frozen=True)
@@ -17,3 +27,26 @@ class Query:
     cache_dir: StrPath | None = None
     endpoint: str | None = None
     quick: bool = False
+
+
+def targets_of(session: Session, query: Query) -> "Targets":
+    # `get` has no use for the checking side, and its start-up time counts.
+    from fetchsafe.check.context import Context
+    from fetchsafe.check.targets import Targets
+    from fetchsafe.stores.store import Statement
+
+    repo_type = query.repo_type and normal_repo_type(query.repo_type)
+    repo, revision = None, None if query.revision is None else check_revision(query.revision)
+    if query.repo is not None:
+        repo, revision, _ = read_repo(session, query.repo, repo_type, revision, Selection())
+    if query.lock and revision:
+        raise UsageError("a lock file names its own commit", "drop --revision, or --lock")
+    statement = Statement(repo, revision, read_lock(absolute(query.lock)) if query.lock else None)
+    context = Context(session.settings, session.catalog, session.hashes, session.monitor, query.quick)
+    return Targets(context, statement, repo_type)
+
+
+def readings_of(targets: "Targets", query: Query) -> list["Reading"]:
+    """With no names, the whole cache, or what a lock file pins in it."""
+    names = {absolute(name): name for name in query.names}.values()
+    return [reading for name in names for reading in targets.named(name)] if names else targets.whole_cache()

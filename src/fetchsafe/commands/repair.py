@@ -1,101 +1,85 @@
-"""`repair`: judge, mend what is damaged, and judge again. Only the second verdict says what was repaired."""
+"""`repair`: check, apply the remedies, and check again. Only the second check says what was repaired."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
+from fetchsafe.check.context import Context
+from fetchsafe.check.results import Checked, check, hash_ahead
+from fetchsafe.check.targets import Reading
 from fetchsafe.commands import hints
-from fetchsafe.commands.arguments import as_words, targets_of
-from fetchsafe.commands.jobs import Job, JobPlanner
 from fetchsafe.commands.mending import Mender
-from fetchsafe.commands.query import Query
+from fetchsafe.commands.query import Query, readings_of, targets_of
+from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
 from fetchsafe.commands.session import Session
-from fetchsafe.commands.survey import Survey
-from fetchsafe.commands.targets import Reading, Targets
-from fetchsafe.commands.verdicts import Judged, hash_ahead, judge
+from fetchsafe.commands.verify import sum_up
 from fetchsafe.core.model import Digest
 from fetchsafe.core.report import Finding, Repair
 from fetchsafe.stores import disk
+from fetchsafe.stores.scan import UNREADABLE
 
 
-def repair_query(session: Session, q: Query, go_ahead: Callable[[int], bool], *, check_space: bool) -> Repair:
-    words = as_words(
-        q.names,
-        repo=q.repo,
-        revision=q.revision,
-        repo_type=q.repo_type,
-        lock=q.lock,
-        cache_dir=q.cache_dir,
-        endpoint=q.endpoint,
-    )
-    targets = targets_of(session, q.repo, q.revision, q.repo_type, q.lock, q.quick)
-    return Repairer(targets, check_space=check_space).run(q.names, words, go_ahead)
+def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool], *, check_space: bool) -> Repair:
+    targets = targets_of(session, query)
+    context, planner = targets.context, RepairPlanner(session, targets.context)
+    mender = Mender(session, planner, check_space)
+    read = [(reading, reading()) for reading in readings_of(targets, query)]
+    hash_ahead((each for _, stores in read for each in stores), context)
+    before = [(reading, [check(each, context) for each in stores]) for reading, stores in read]
+    report = Repair()
+    sum_up(report, (checked for _, stores in before for checked in stores), query, context)
+    plans = [plan for _, stores in before for checked in stores for plan in planner.plans(checked)]
+    for plan in plans:
+        if plan.obstacle:
+            mender.note_obstacle(plan.store, plan.identity.repo, plan.obstacle)
+    _price(report, plans)
+    is_real = go_ahead(report.bytes_to_fetch)
+    if is_real and report.status == "damaged":
+        for plan in plans:
+            mender.fetch(plan)
+        found, report = report.findings, Repair(bytes_fetched=mender.bytes_fetched, bytes_kept=mender.bytes_kept)
+        after = [checked for reading, stores in before for checked in _finish(reading, stores, mender, context)]
+        sum_up(report, after, query, context)
+        _credit(report, found, mender.moved)
+    damage = [finding for finding in report.findings if finding.severity == "damage"]
+    report.hint = hints.after_check(report, query, is_repair_tried=is_real or bool(mender.hint))
+    if damage:
+        report.findings += mender.obstacles
+    if mender.hint and damage and all(finding.repo for finding in damage):
+        report.hint = mender.hint
+    return report
 
 
-class Repairer:
-    def __init__(self, targets: Targets, *, check_space: bool) -> None:
-        self._targets, self._session = targets, targets.session
-        self._planner = JobPlanner(self._session, is_locked=targets.lock is not None)
-        self._mender = Mender(self._session, self._planner, check_space)
-
-    def run(self, names: Sequence[str], words: Sequence[str], go_ahead: Callable[[int], bool]) -> Repair:
-        session, mender = self._session, self._mender
-        survey = Survey(self._targets, names)
-        groups = [(reading, reading()) for reading in survey.readings]
-        hash_ahead(session, (place for _, places in groups for place in places))
-        before = [(reading, [judge(session, place, quick=False) for place in places]) for reading, places in groups]
-        report = Repair()
-        survey.sum_up(report, (judged for _, verdicts in before for judged in verdicts))
-
-        jobs = [job for _, verdicts in before for judged in verdicts for job in self._planner.jobs(judged)]
-        for job in jobs:
-            if job.obstacle:
-                mender.note_obstacle(job.place, job.obstacle)
-        _price(report, jobs)
-        is_real = go_ahead(report.bytes_to_fetch)
-        if is_real and report.status == "damaged":
-            for job in jobs:
-                mender.mend(job)
-            found, report = report.findings, Repair(bytes_fetched=mender.bytes_fetched, bytes_kept=mender.bytes_kept)
-            after = [judged for reading, verdicts in before for judged in self._look_again(reading, verdicts)]
-            survey.sum_up(report, after, mender.fix)
-            self._credit(report, found)
-
-        damage = [finding for finding in report.findings if finding.severity == "damage"]
-        report.hint = hints.after_check(report, words)
-        if damage:
-            report.findings += mender.obstacles
-        if damage and all(finding.repo for finding in damage) and (is_real or mender.hint):
-            report.hint = mender.hint or "what remains has no good copy to be had; see the lines above"
-        return report
-
-    def _look_again(self, reading: Reading, verdicts: list[Judged]) -> list[Judged]:
-        """Refs and the like are fixed last, and by how things stand once the files are mended."""
-        if not any(finding.severity == "damage" for judged in verdicts for finding in judged.findings):
-            return verdicts
-        verdicts = [judge(self._session, place, quick=False) for place in reading()]
-        if not any(judged.place.fixes for judged in verdicts):
-            return verdicts
-        for judged in verdicts:
-            self._mender.fix(judged.place)
-        return [judge(self._session, place, quick=False) for place in reading()]
-
-    def _credit(self, report: Repair, found: list[Finding]) -> None:
-        left = {_where(finding) for finding in report.findings if finding.severity != "note"}
-        unreadable = {
-            finding.repo for finding in report.findings if (finding.path, finding.kind) == (".", "unreadable")
-        }
-        moved = {_where(finding): finding for finding in self._mender.moved}
-        for finding in found:
-            if finding.severity == "damage" and _where(finding) not in left and finding.repo not in unreadable:
-                report.repaired.append(replace(finding, moved_to=moved.pop(_where(finding), finding).moved_to))
-        report.findings += moved.values()
+def _finish(reading: Reading, stores: list[Checked], mender: Mender, context: Context) -> list[Checked]:
+    """Refs and the like are put right last, and by how things stand once the files are mended."""
+    if not any("damaged" in checked.states() for checked in stores):
+        return stores
+    stores = [check(each, context) for each in reading()]
+    if not sum(map(mender.put_right, stores)):
+        return stores
+    return [check(each, context) for each in reading()]
 
 
-def _price(report: Repair, jobs: list[Job]) -> None:
-    """A plan knows of partials and of copies elsewhere, which a check's estimate does not."""
+def _credit(report: Repair, found: list[Finding], set_aside: list[Finding]) -> None:
+    left = {_where(finding) for finding in report.findings if finding.severity != "note"}
+    whole_folders = {
+        finding.folder
+        for finding in report.findings
+        if finding.path == "." and finding.severity != "note" and not finding.repo
+    }
+    unreadable = {finding.repo for finding in report.findings if (finding.path, finding.kind) == (".", UNREADABLE)}
+    moved = {_where(finding): finding for finding in set_aside}
+    for finding in found:
+        is_seen_again = finding.repo not in unreadable and finding.folder not in whole_folders
+        if finding.severity == "damage" and _where(finding) not in left and is_seen_again:
+            report.repaired.append(replace(finding, moved_to=moved.pop(_where(finding), finding).moved_to))
+    report.findings += moved.values()
+
+
+def _price(report: Repair, plans: list[RepairPlan]) -> None:
+    """A plan knows of copies elsewhere, which a check's estimate does not."""
     costs: dict[tuple[str | None, str], int] = {}
     by_content: dict[tuple[Digest, int], int] = {}
-    for folder, plan in ((disk.plain_path(job.subject.folder), job.plan) for job in jobs if job.plan):
+    for folder, plan in ((disk.plain_path(each.identity.scan.folder), each.plan) for each in plans if each.plan):
         costs |= {(folder, present.entry.path): 0 for present in plan.present}
         for task in plan.tasks:
             cost = by_content[task.entry.digest, task.entry.size] = plan.likely_cost(task)

@@ -19,14 +19,20 @@ def fingerprint(manifest: Manifest, names: list[str]) -> str:
 
 
 def needed_to_load(paths: list[str]) -> list[str]:
-    return sorted(path for path in paths if role_of(path) in ("weights", "index", "config"))
+    """A model's files, and a dataset's."""
+    return sorted(path for path in paths if role_of(path) != "other")
 
 
 def upstream_findings(session: Session, folder: str, manifest: Manifest, names: list[str]) -> list[Finding]:
-    from fetchsafe.check.judge import Judge
-    from fetchsafe.check.subject import Subject
+    # Late, because a rerun with nothing to do has no use for the checking side.
+    from fetchsafe.check.compare import compare
+    from fetchsafe.check.context import Context
+    from fetchsafe.check.identify.identity import Identity
+    from fetchsafe.stores.scan import Origin, Scan
 
     files = {name: stat for name in names if (stat := disk.stat_of(disk.under(folder, name)))}
+    origin = Origin("fetchsafe", manifest.repo, manifest.commit)
     # Files that failed are findings already, and a deliberate subset is none.
-    subject = Subject(folder, files, manifest.repo, manifest.commit, manifest, selected=set(names))
-    return Judge(subject, session.hashes, session.monitor, proven=True).findings()
+    identity = Identity(Scan(folder, files, origin, folder), origin, manifest, frozenset(names))
+    context = Context(session.settings, session.catalog, session.hashes, session.monitor)
+    return compare(identity, context, just_proven=True).findings()

@@ -1,46 +1,68 @@
-"""`verify` and `audit`: judge places and report. Nothing is written."""
+"""`verify` and `audit`: check stores and report. Nothing is written."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from fetchsafe.check.place import Place
+from fetchsafe.check.context import Context
+from fetchsafe.check.identify.steps import Identified
+from fetchsafe.check.results import NOTHING_THERE, Checked, Tally, check, hash_ahead
 from fetchsafe.commands import hints
-from fetchsafe.commands.arguments import as_words, targets_of
-from fetchsafe.commands.query import Query
+from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.session import Session
-from fetchsafe.commands.survey import Survey
-from fetchsafe.commands.targets import Targets
-from fetchsafe.commands.verdicts import hash_ahead, judge, look_for_updates
-from fetchsafe.core.report import Check
+from fetchsafe.core.model import is_hash
+from fetchsafe.core.report import Check, Finding
+from fetchsafe.formats.base import Problem
+from fetchsafe.runtime.settings import absolute
+from fetchsafe.runtime.threads import Background
+from fetchsafe.stores.hf_cache.paths import cache_at
+from fetchsafe.stores.remedies import StoreFault
 
 _MOST_UPDATE_CHECKS = 8
+_UPDATE_PATIENCE = 2.0
 
 
-def verify_targets(targets: Targets, names: Sequence[str], words: Sequence[str]) -> Check:
-    session, quick, survey = targets.session, targets.quick, Survey(targets, names)
-    # A quick check holds one place in memory at a time.
-    places: Iterable[Place] = (place for reading in survey.readings for place in reading())
-    if not quick:
-        places = list(places)
-        wants_news = not (targets.lock or targets.claim.revision)
-        notes = [look_for_updates(session, place) for place in places[:_MOST_UPDATE_CHECKS] if wants_news]
-        hash_ahead(session, places)
-        for add_note in notes:
-            add_note()
+def verify_query(session: Session, query: Query) -> Check:
+    targets = targets_of(session, query)
+    context = targets.context
+    # A quick check holds one store in memory at a time.
+    stores: Iterable[Identified] = (each for reading in readings_of(targets, query) for each in reading())
+    if not query.quick:
+        stores = list(stores)
+        count = 0 if targets.statement.lock or targets.statement.revision else _MOST_UPDATE_CHECKS
+        asking = [_look_for_updates(each, context) for each in stores[:count]]
+        hash_ahead(stores, context)
+        stores = [*(answer() for answer in asking), *stores[count:]]
     report = Check()
-    survey.sum_up(report, (judge(session, place, quick=quick) for place in places))
-    report.hint = hints.after_check(report, words)
+    sum_up(report, (check(each, context) for each in stores), query, context)
+    report.hint = hints.after_check(report, query)
     return report
 
 
-def verify_query(session: Session, q: Query) -> Check:
-    words = as_words(
-        q.names,
-        repo=q.repo,
-        revision=q.revision,
-        repo_type=q.repo_type,
-        lock=q.lock,
-        cache_dir=q.cache_dir,
-        endpoint=q.endpoint,
-    )
-    targets = targets_of(session, q.repo, q.revision, q.repo_type, q.lock, q.quick)
-    return verify_targets(targets, q.names, words)
+def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Context) -> None:
+    tally = Tally(report, quick=context.quick)
+    for checked in stores:
+        tally.add(checked)
+    if not report.ok and all(finding.severity == "note" for finding in report.findings):
+        place = query.names[0] if query.names else context.settings.cache_dir
+        detail = f"there is nothing to check at {place}"
+        if (inner := cache_at(absolute(place))) and inner != absolute(place) and not query.names:
+            detail += f"; there is a cache at {inner}"
+        report.findings.append(Finding(".", NOTHING_THERE, "unchecked", detail, folder=place))
+
+
+def _look_for_updates(identified: Identified, context: Context) -> Callable[[], Identified]:
+    """Asks in the background, and briefly: the answer is only ever a note. Returns the function that adds it."""
+    main = identified.identities[0] if identified.identities and not identified.store.repo else None
+    if context.catalog.unavailable or not (main and main.repo and main.commit and main.origin.branch):
+        return lambda: identified
+    repo, commit, branch = main.repo, main.commit, main.origin.branch
+    asking = Background(lambda: None if is_hash(branch) else context.catalog.head(repo, branch))
+
+    def with_note() -> Identified:
+        now = asking.result() if asking.wait(_UPDATE_PATIENCE) else None
+        if now is None or now == commit:
+            return identified
+        detail = f"{branch} has moved on from {commit[:8]} to {now[:8]}; fetchsafe get would update it"
+        return replace(identified, faults=(*identified.faults, StoreFault(".", Problem("outdated", detail), "note")))
+
+    return with_note

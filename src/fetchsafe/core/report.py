@@ -1,5 +1,6 @@
 """What a command found and did. The exit code, the JSON document and the Python result all come from here."""
 
+from collections.abc import Set
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,16 +10,22 @@ SCHEMA = 1
 Severity = Literal["damage", "upstream", "unchecked", "note"]
 FileState = Literal["fetched", "repaired", "copied", "shared", "hashed", "unchanged", "failed", "to-fetch"]
 
-# Worst first: the first severity present decides.
-_VERDICTS: dict[Severity, tuple[str, int]] = {
-    "damage": ("damaged", 1),
-    "upstream": ("broken-upstream", 4),
-    "unchecked": ("unchecked", 3),
+State = Literal["damaged", "broken-upstream", "unproven", "proven", "sound", "noted"]
+"""What a check says of one file. `sound` is all that `--quick` can show; `noted` has no say in the verdict."""
+
+STATE_OF: dict[Severity, State] = {
+    "damage": "damaged",
+    "upstream": "broken-upstream",
+    "unchecked": "unproven",
+    "note": "noted",
 }
+SEVERITY_OF = {state: severity for severity, state in STATE_OF.items()}
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong, unknown or worth a note."""
+
     path: str
     kind: str
     severity: Severity
@@ -33,10 +40,14 @@ class Finding:
     offset: int | None = None
     bytes_to_fetch: int | None = None
     moved_to: str | None = None
+    unfinished: bool | None = None
+    """True for a file that is absent because its download was interrupted."""
 
 
 @dataclass(frozen=True)
 class FileResult:
+    """What a download did about one file."""
+
     path: str
     size: int
     digest: str
@@ -56,15 +67,26 @@ class Target:
     files: int
     size: int
     status: str
+    listed: bool = True
+    """Whether a listing was compared. Without one, absent files and swapped links may not show."""
 
 
-def verdict(findings: list[Finding], otherwise: str) -> tuple[str, int]:
-    present = {finding.severity for finding in findings}
-    return next((outcome for severity, outcome in _VERDICTS.items() if severity in present), (otherwise, 0))
+def verdict(states: Set[State], success: str) -> tuple[str, int]:
+    """The status and the exit code of every command. Success has to be shown: no fault is not enough."""
+    if "damaged" in states:
+        return "damaged", 1
+    if "broken-upstream" in states:
+        return "broken-upstream", 4
+    enough = {"proven", "sound"} if success == "structure-ok" else {"proven"}
+    if states - enough - {"noted"} or states.isdisjoint(enough):
+        return "unchecked", 3
+    return success, 0
 
 
 @dataclass(kw_only=True)
 class Report:
+    """The part that every command's result has."""
+
     findings: list[Finding] = field(default_factory=list)
     hint: str | None = None
     """The next thing to do, where there is one."""
@@ -72,15 +94,22 @@ class Report:
 
     @property
     def status(self) -> str:
-        return verdict(self.findings, self._success)[0]
+        return self._verdict()[0]
 
     @property
     def exit_code(self) -> int:
-        return verdict(self.findings, self._success)[1]
+        return self._verdict()[1]
 
     @property
     def ok(self) -> bool:
         return self.exit_code == 0
+
+    def _verdict(self) -> tuple[str, int]:
+        return verdict(self._shown() | {STATE_OF[finding.severity] for finding in self.findings}, self._success)
+
+    def _shown(self) -> set[State]:
+        """The states of the files. A command that vouches for none has done its job by coming to its end."""
+        return {"proven"}
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: _plain(value) for name, value in vars(self).items() if not name.startswith("_")}
@@ -101,6 +130,8 @@ def _plain(value: Any) -> Any:
 
 @dataclass(kw_only=True)
 class Download(Report):
+    """One repo's files, and where they are."""
+
     path: Path
     repo: str
     repo_type: str
@@ -114,6 +145,10 @@ class Download(Report):
     def status(self) -> str:
         return "incomplete" if self.exit_code == 3 else super().status
 
+    def _shown(self) -> set[State]:
+        lacking = ("failed",) if self._success == "planned" else ("failed", "to-fetch")
+        return {"unproven" if file.state in lacking else "proven" for file in self.files}
+
 
 @dataclass(kw_only=True)
 class Downloads(Report):
@@ -124,9 +159,15 @@ class Downloads(Report):
 
 @dataclass(kw_only=True)
 class Check(Report):
+    """What was checked, and how it fared."""
+
     targets: list[Target] = field(default_factory=list)
     bytes_to_fetch: int = 0
     """What a repair would fetch, as far as that is known."""
+    _states: set[State] = field(default_factory=set, repr=False)
+
+    def _shown(self) -> set[State]:
+        return self._states
 
 
 @dataclass(kw_only=True)
@@ -140,12 +181,16 @@ class Repair(Check):
 
 @dataclass(frozen=True)
 class LoaderError:
+    """A known error that a log holds."""
+
     name: str
     meaning: str
 
 
 @dataclass(kw_only=True)
 class Explanation(Check):
+    """A check of the files that a log names, and what it means for the log's error."""
+
     answer: list[str] = field(default_factory=list)
     """The verdict in sentences, the main one first."""
     errors: list[LoaderError] = field(default_factory=list)
@@ -153,6 +198,8 @@ class Explanation(Check):
 
 @dataclass(frozen=True)
 class LockChange:
+    """One repo's pin, set against the one before."""
+
     repo: str
     repo_type: str
     commit: str
@@ -166,6 +213,8 @@ class LockChange:
 
 @dataclass(kw_only=True)
 class Locking(Report):
+    """What was written to a lock file."""
+
     path: Path
     repos: list[LockChange] = field(default_factory=list)
 

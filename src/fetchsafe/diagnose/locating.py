@@ -5,19 +5,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fetchsafe.check.cache_scan import cached_repos
-from fetchsafe.check.place import Place
-from fetchsafe.check.structure import is_needed_to_load
-from fetchsafe.check.subject import Subject
+from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.results import Checked
 from fetchsafe.core.model import RepoId
-from fetchsafe.core.text import decode_text
 from fetchsafe.diagnose.logs import CachedPath, Clues, Sought
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
-from fetchsafe.names.roles import role_of
+from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
-from fetchsafe.stores.folder.origins import HFD_FOLDER, from_hf
-from fetchsafe.stores.hf_cache.layout import read_ref, repo_folder
+from fetchsafe.stores.folder.notes import HFD_FOLDER, from_hf
+from fetchsafe.stores.hf_cache.layout import cached_repos, commit_in_ref, repo_folder
 
 _PIPELINE = "model_index.json"
 
@@ -26,8 +23,8 @@ _PIPELINE = "model_index.json"
 class Needed:
     """A file that a loader looks for in a checked model."""
 
-    place: Place
-    subject: Subject
+    place: Checked
+    identity: Identity
     name: str
 
 
@@ -49,7 +46,7 @@ def files_named(clues: Clues) -> set[str]:
     return {text.replace("\\", "/").rpartition("/")[2] for text in texts}
 
 
-def absent_files(clues: Clues, places: list[Place], *, is_told: bool) -> tuple[list[Needed], list[str]]:
+def absent_files(clues: Clues, places: list[Checked], *, is_told: bool) -> tuple[list[Needed], list[str]]:
     """What the log misses in `places`: the files that their repos have, and those that no listing accounts for.
 
     `is_told` says that the user has named the model, which the log may know by another path.
@@ -62,32 +59,33 @@ def absent_files(clues: Clues, places: list[Place], *, is_told: bool) -> tuple[l
     unlisted = []
     for sought in [*clues.sought, *named]:
         meant = [each for path in sought.paths for each in _meant_by(path, places, is_told)]
-        if not meant or any(each.name in each.subject.files or each.name in each.subject.flawed for each in meant):
+        if not meant or any(
+            each.name in each.identity.scan.files or each.name in each.identity.scan.flawed for each in meant
+        ):
             continue
-        if known := [each for each in meant if each.subject.entry(each.name)]:
+        if known := [each for each in meant if each.identity.entry(each.name)]:
             best = min(known, key=lambda each: _preference(each.name))
-            listed[best.subject.folder, best.name] = best
+            listed[best.identity.scan.folder, best.name] = best
         elif names := [each.name for each in meant if _is_unaccounted_for(each, is_told)]:
             unlisted += [names[0]] if sought in clues.sought or is_told else []
     return list(listed.values()), list(dict.fromkeys(unlisted))
 
 
-def lost_weights(places: list[Place]) -> Iterator[Needed]:
+def lost_weights(places: list[Checked]) -> Iterator[Needed]:
     """The top folder's weights, if they were downloaded and all are gone. A subset never had them."""
     for place in places:
-        for subject in place.subjects:
-            entries = subject.manifest.entries if subject.manifest and subject.selected is None else {}
-            if any(map(_is_top_weights, [*subject.files, *subject.flawed])):
+        for identity in place.identities:
+            entries = identity.listing.entries if identity.listing and identity.selected is None else {}
+            if any(map(_is_top_weights, [*identity.scan.files, *identity.scan.flawed])):
                 continue
-            gone = sorted(filter(subject.covers, filter(_is_top_weights, entries)), key=_preference)
-            notes = from_hf(subject.folder) if gone and not place.cache_dir else None
-            linked = {blob for other in place.subjects for blob in other.links.values()}
+            gone = sorted(filter(identity.scan.covers, filter(_is_top_weights, entries)), key=_preference)
+            notes = from_hf(identity.scan.folder) if gone and not place.store.cache_dir else None
+            linked = {blob for other in place.identities for blob in other.scan.links.values()}
             for name in gone:
                 blob = entries[name].digest.hex
-                root = os.path.dirname(os.path.dirname(subject.folder))
-                is_orphan = blob not in linked and os.path.isfile(disk.under(root, f"blobs/{blob}"))
-                if is_orphan if place.cache_dir else notes and name in notes.commits:
-                    yield Needed(place, subject, name)
+                is_orphan = blob not in linked and place.store.bytes_at_hand(entries[name]) == entries[name].size
+                if is_orphan if place.store.cache_dir else notes and name in notes.commits:
+                    yield Needed(place, identity, name)
                     break
 
 
@@ -102,48 +100,48 @@ def _preference(name: str) -> bool:
 
 def _is_not_the_repos(file: Needed) -> bool:
     """A config that the listing lacks is not missing from the download."""
-    listing = file.subject.manifest
+    listing = file.identity.listing
     return bool(listing and listing.whole and role_of(file.name) == "config" and file.name not in listing.entries)
 
 
 def _is_unaccounted_for(file: Needed, is_told: bool) -> bool:
-    if file.subject.manifest and file.subject.manifest.whole:
+    if file.identity.listing and file.identity.listing.whole:
         return _holds_weights(file.name) and not is_told
     return is_needed_to_load(file.name)
 
 
-def _meant_by(path: str, places: list[Place], is_told: bool) -> Iterator[Needed]:
+def _meant_by(path: str, places: list[Checked], is_told: bool) -> Iterator[Needed]:
     """Each file that a path in the log may stand for, whether it is here or not."""
     parts = path.split("/")
     splits = [("/".join(parts[:at]), "/".join(parts[at:])) for at in range(len(parts)) if is_safe("/".join(parts[at:]))]
     for place in places:
-        for subject in place.subjects:
-            names = [name for folder, name in splits if folder and _is_called(place, subject, folder)][-1:]
+        for identity in place.identities:
+            names = [name for folder, name in splits if folder and _is_called(place, identity, folder)][-1:]
             if not names and is_told:
-                names = [name for _, name in splits if subject.entry(name)][:1] or [name for _, name in splits[-1:]]
-            elif not names and (len(parts) == 1 or subject.entry(path)):
+                names = [name for _, name in splits if identity.entry(name)][:1] or [name for _, name in splits[-1:]]
+            elif not names and (len(parts) == 1 or identity.entry(path)):
                 names = [path]
-            for name in filter(subject.covers, names):
-                yield Needed(place, subject, name)
+            for name in filter(identity.scan.covers, names):
+                yield Needed(place, identity, name)
                 if role_of(name) == "weights":  # loaders name the single file, and take an index of shards as well
-                    yield Needed(place, subject, f"{name}.index.json")
+                    yield Needed(place, identity, f"{name}.index.json")
 
 
-def _is_called(place: Place, subject: Subject, folder: str) -> bool:
-    if place.cache_dir and f"/{folder}".endswith(f"/snapshots/{subject.commit}"):
+def _is_called(place: Checked, identity: Identity, folder: str) -> bool:
+    if place.store.cache_dir and f"/{folder}".endswith(f"/snapshots/{identity.commit}"):
         return True
     if local := _local(folder):
-        return os.path.realpath(local) == os.path.realpath(disk.plain_path(subject.folder))
-    if not (place.cache_dir and place.repo and place.repo.id.lower() == folder.lower()):
+        return os.path.realpath(local) == os.path.realpath(disk.plain_path(identity.scan.folder))
+    if not (place.store.cache_dir and place.repo and place.repo.id.lower() == folder.lower()):
         return False
-    main = decode_text(read_ref(repo_folder(place.cache_dir, place.repo), "main") or b"").strip()
-    return main == subject.commit or all(other.commit != main for other in place.subjects)
+    main = commit_in_ref(repo_folder(place.store.cache_dir, place.repo), "main")
+    return main == identity.commit or all(other.commit != main for other in place.identities)
 
 
-def absent_models(clues: Clues, cache_dir: str, checked: list[Place], known: list[Needed]) -> list[str]:
+def absent_models(clues: Clues, cache_dir: str, checked: list[Checked], known: list[Needed]) -> list[str]:
     """What the log calls a model, and no check has covered. Its health says nothing about that of another."""
     absent = []
-    reported = {(file.subject.commit, file.name) for file in known}
+    reported = {(file.identity.commit, file.name) for file in known}
     in_cache = cached_repos(cache_dir) if clues.cached else []
     for cached in clues.cached:
         folder = _snapshot(cached, cache_dir, in_cache)
@@ -152,7 +150,7 @@ def absent_models(clues: Clues, cache_dir: str, checked: list[Place], known: lis
             absent.append(name)
         elif folder and cached.file and _holds_weights(cached.file) and not _local(os.path.join(folder, cached.file)):
             absent += [] if (cached.commit, cached.file) in reported else [f"{cached.file} of {name}"]
-    names = {f"/{name}" for place in checked for subject in place.subjects for name in subject.files}
+    names = {f"/{name}" for place in checked for identity in place.identities for name in identity.scan.files}
     names |= {f"/{file.name}" for file in known}
     repos = {place.repo.id.lower() for place in checked if place.repo}
     for spellings in clues.mentions:

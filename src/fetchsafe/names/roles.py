@@ -47,6 +47,10 @@ def is_torch_name(name: str) -> bool:
     return _TORCH.search(base_name(name)) is not None
 
 
+def is_needed_to_load(name: str) -> bool:
+    return role_of(name) in ("weights", "index", "config")
+
+
 def role_of(name: str) -> Role:
     base, suffix = base_name(name), suffix_of(name)
     if base.startswith("._") or base == "training_args.bin":

@@ -1,16 +1,22 @@
-"""What downloads leave behind: partials, ours and hf's, and files that were set aside."""
+"""What downloads leave behind: partials, ours and other clients', and files that were set aside."""
 
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from fetchsafe.core.model import Entry, Manifest
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.core.units import human_size
+from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import disk, foreign_partials, gate
 from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.state.claims import LONG_SILENT, Claims
-from fetchsafe.stores.state.partial import partials_in
+from fetchsafe.stores.state.partial import PartName, partials_in
 from fetchsafe.stores.state.runs import is_running
 
 PARTIAL = "abandoned-partial"
@@ -19,6 +25,8 @@ SET_ASIDE = "set-aside"
 
 @dataclass(frozen=True)
 class Leftover:
+    """One file that only `clean` has a use for."""
+
     root: str
     name: str
     kind: str
@@ -28,6 +36,10 @@ class Leftover:
     companions: tuple[str, ...] = ()
     stat: disk.Stat | None = None
     """With it, a partial that has been written to since is no longer equal to this one."""
+
+    @property
+    def is_foreign(self) -> bool:
+        return not self.name.startswith(f"{STATE_FOLDER}/")
 
     def remove(self) -> None:
         path = disk.under(self.root, self.name)
@@ -41,10 +53,46 @@ class Leftover:
                 os.rmdir(path)
 
 
+class PartialBytes:
+    """How much of each file the partials in a plain folder, or in a repo's folder in `cache_dir`, hold."""
+
+    def __init__(self, root: str, cache_dir: str | None) -> None:
+        self._root, self._cache_dir = root, cache_dir
+
+    def of(self, entry: Entry) -> int:
+        with contextlib.suppress(OSError):
+            spans = [span for name in self._ours.get(entry.digest.hex, []) for span in name.held(entry.size)]
+            return RangeSet([*spans, (0, min(self._foreign.get(entry.digest.hex, 0), entry.size))]).total
+        return 0
+
+    @cached_property
+    def _ours(self) -> dict[str, list[PartName]]:
+        return partials_in(disk.under(self._root, f"{STATE_FOLDER}/partial"))
+
+    @cached_property
+    def _foreign(self) -> dict[str | None, int]:
+        sized = sorted((_space(path), path) for _, path, _ in _foreign_partials(self._root, self._cache_dir))
+        return {foreign_partials.digest_of(os.path.basename(path)): size for size, path in sized}
+
+
+def as_faults(found: Sequence[Leftover], listings: Iterable[Manifest | None]) -> list[StoreFault]:
+    entries = (entry for listing in listings if listing for entry in listing.entries.values())
+    keys = {each.key for each in found if each.kind == PARTIAL}
+    names: dict[str | None, str] = (
+        {e.digest.hex: f" of {e.path}" for e in entries if e.digest.hex in keys} if keys else {}
+    )
+    return [
+        StoreFault(
+            each.name, Problem(each.kind, human_size(each.size) + names.get(each.key, "")), "note", size=each.size
+        )
+        for each in found
+    ]
+
+
 def is_downloading(root: str, cache_dir: str | None = None) -> bool:
-    """Whether we or hf are at work in this plain folder, or repo's folder in `cache_dir`."""
+    """Whether any client is at work in this plain folder, or repo's folder in `cache_dir`."""
     by_us = is_running(disk.under(root, f"{STATE_FOLDER}/partial"))
-    return by_us or any(is_held for _, _, is_held in _partials_of_hf(root, cache_dir))
+    return by_us or any(is_held for _, _, is_held in _foreign_partials(root, cache_dir))
 
 
 def adopted_files(root: str) -> dict[str, str]:
@@ -69,7 +117,7 @@ def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
             foreign_partials.digest_of(os.path.basename(path)),
             stat=disk.stat_of(path),
         )
-        for name, path, is_held in _partials_of_hf(root, cache_dir)
+        for name, path, is_held in _foreign_partials(root, cache_dir)
         if not is_held
     ]
     state = disk.under(root, STATE_FOLDER)
@@ -106,8 +154,8 @@ def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
                 yield Leftover(root, relative, kind, _space(name.data), key, companions, stat)
 
 
-def _partials_of_hf(root: str, cache_dir: str | None) -> Iterator[tuple[str, str, bool]]:
-    """The name and the path of each, and whether its lock is held."""
+def _foreign_partials(root: str, cache_dir: str | None) -> Iterator[tuple[str, str, bool]]:
+    """The name and the path of each, and whether it is in use."""
     home = "blobs" if cache_dir else f"{HF_HOME}/download"
     for name, item in disk.walk(disk.under(root, home)):
         if not foreign_partials.is_partial(item.name) or not (cache_dir or disk.is_inside(item.path, root)):

@@ -14,6 +14,7 @@ _LABELS = {
     "unchecked": ("unchecked", "yellow"),
     "note": ("note", "cyan"),
 }
+_UNFINISHED = ("unfinished", "yellow")
 _WIDEST_NAME = 44
 _ALIKE_SHOWN = {"damage": 100, "upstream": 20, "unchecked": 5, "note": 5}
 _SUMMED = {"orphan-blob": "orphan blob", "abandoned-partial": "abandoned partial", "set-aside": "set-aside file"}
@@ -28,7 +29,8 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
     rows: list[tuple[tuple[str, str], str, str]] = []
     seen: Counter[tuple[str, str]] = Counter()
     for finding in ranked:
-        key, style = (finding.severity, finding.kind), label or _LABELS[finding.severity]
+        key = finding.severity, finding.kind
+        style = label or (_UNFINISHED if finding.unfinished else _LABELS[finding.severity])
         seen[key] += 1
         most = (
             totals[key] if finding.moved_to or label or finding.kind == "unproven" else _ALIKE_SHOWN[finding.severity]

@@ -1,6 +1,6 @@
 """Each command's report, as lines."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import dropwhile
@@ -10,7 +10,12 @@ from fetchsafe.core.units import counted, human_duration, human_size
 from fetchsafe.ui.findings import finding_lines, grouped_lines, place_name, repo_name, set_aside_lines
 from fetchsafe.ui.screen import Line, hint_line
 
-_STATUS_COLOURS = {"damaged": "bold red", "broken-upstream": "bold magenta", "unchecked": "yellow"}
+_STATUS_COLOURS = {
+    "damaged": "bold red",
+    "broken-upstream": "bold magenta",
+    "unchecked": "yellow",
+    "unfinished": "yellow",
+}
 _STATE_WORDS = {
     "fetched": "fetched",
     "repaired": "repaired",
@@ -76,8 +81,6 @@ def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[
         yield Line("")
     if report.targets:
         yield _summary(report, quick)
-    elif report.ok:
-        yield Line("The cache holds no snapshots, so there was nothing to check.")
     yield from _hint(report)
 
 
@@ -158,13 +161,24 @@ def cleaning_lines(report: Cleaning) -> Iterator[Line]:
 
 def _table(report: Check) -> Iterator[Line]:
     rows = [("VERDICT", "REVISIONS", "SIZE", "REPO")]
+    by_place = defaultdict(list)
+    for finding in report.findings:
+        by_place[place_name(finding.folder, finding.repo, finding.repo_type)].append(finding)
     for target in report.targets:
         name = place_name(target.path, target.repo, target.repo_type)
-        rows.append((target.status, str(len(target.commits)), human_size(target.size), name))
+        is_unfinished = _is_unfinished(by_place[name])
+        rows.append(
+            ("unfinished" if is_unfinished else target.status, str(len(target.commits)), human_size(target.size), name)
+        )
     width = max(len(row[0]) for row in rows) + 2
     for index, (status, revisions, size, name) in enumerate(rows):
         colour = _STATUS_COLOURS.get(status, "green") if index else ""
         yield Line(f"{revisions:>9}  {size:>8}  {name}", status.ljust(width), colour, verbatim=True)
+
+
+def _is_unfinished(findings: list[Finding]) -> bool:
+    """Whether all of the damage is files that an interrupted download has yet to fetch."""
+    return {finding.unfinished for finding in findings if finding.severity == "damage"} == {True}
 
 
 def _summary(report: Check, quick: bool) -> Line:
@@ -180,16 +194,29 @@ def _summary(report: Check, quick: bool) -> Line:
         has_unknowns = any(f.severity == "damage" and f.commit and f.bytes_to_fetch is None for f in report.findings)
         amount = ("at least " if has_unknowns else "") + human_size(report.bytes_to_fetch)
         cost = f"; {amount} to fetch" if is_known and (report.bytes_to_fetch or not has_unknowns) else ""
-        return Line(f"{count('damage'):,} of {counted(max(files, count('damage')), 'file')} damaged{cost}.{not_hashed}")
+        share = f"{count('damage'):,} of {counted(max(files, count('damage')), 'file')}"
+        if _is_unfinished(report.findings):
+            return Line(f"A download is unfinished: {share} not here yet{cost}.{not_hashed}")
+        return Line(f"{share} damaged{cost}.{not_hashed}")
     if report.status == "broken-upstream":
         return Line(
             f"No damage here, but {counted(count('upstream'), 'file')} cannot load on the Hub either.{not_hashed}"
         )
+    if any(finding.kind == "other-model" for finding in report.findings):
+        return Line("Not everything could be checked: some files seem to be another model, or another version.")
     if not report.ok:
         what = "not everything could be checked" if quick else "the contents are unproven"
         return Line(f"No damage found, but {what}.{not_hashed}" if files else "Nothing was checked.")
     if quick:
         return Line(f"{total}: sizes and structure are sound.{not_hashed}", "structure-ok ", "green")
+    if unlisted := sum(not target.listed for target in report.targets):
+        which = (
+            "No listing was compared"
+            if len(report.targets) == 1
+            else f"For {counted(unlisted, 'repo')}, no listing was compared"
+        )
+        limit = f"{which}, so an absent file or two swapped links may not show."
+        return Line(f"{total}, each matching the digest that it was saved under. {limit}", "verified ", "bold green")
     target = report.targets[0]
     is_one = len(report.targets) == len(target.commits) == 1
     source = (

@@ -63,3 +63,27 @@ def blob_path(root: str, name: str) -> str:
 def cached_repos(cache_dir: str) -> list[RepoId]:
     repos = (RepoId.from_cache_folder(name) for name in disk.names_in(disk.long_path(cache_dir)))
     return [repo for repo in repos if repo and os.path.isdir(repo_folder(cache_dir, repo))]
+
+
+def snapshot_names(root: str) -> list[str]:
+    snapshots = disk.under(root, "snapshots")
+    return [name for name in disk.names_in(snapshots) if os.path.isdir(disk.under(snapshots, name))]
+
+
+def blob_linked_by(link: str) -> str:
+    return os.readlink(link).replace("\\", "/").rpartition("/")[2]
+
+
+def markers_in(root: str, commit: str) -> list[str]:
+    """The files that hf has noted as absent from the repo."""
+    return [name for name, _ in disk.walk(disk.under(root, f".no_exist/{commit}")) if not is_litter(name)]
+
+
+def repos_with_commit(cache_dir: str, commit: str) -> list[tuple[RepoId, str | None]]:
+    """The repos that have a trace of it, each with the ref that names it."""
+    found = []
+    for repo in filter(None, map(RepoId.from_cache_folder, disk.readable_names_in(cache_dir))):
+        if has_trace(root := repo_folder(cache_dir, repo), commit):
+            refs = refs_to(root, commit)
+            found.append((repo, "main" if "main" in refs else min(filter(is_safe, refs), default=None)))
+    return found

@@ -6,11 +6,14 @@ import threading
 import time
 from collections.abc import Iterator
 
-from fetchsafe.stores.state.claims import HEARTBEAT, STALE_AFTER, Claims, is_in_this_container
+from fetchsafe.stores.state.claims import HEARTBEAT, STALE_AFTER, Claims, Holder, is_in_this_container
 
 _RUN = "run"
 _BEAT = 0.5
 _LOOK_EVERY = 0.1
+
+_seen_still: set[Holder] = set()
+"""Claims that were watched and did not move, so that one check waits for each only once."""
 
 
 @contextlib.contextmanager
@@ -39,11 +42,12 @@ def running(partials: str) -> Iterator[str]:
 def is_running(partials: str) -> bool:
     """A claim from another machine or container counts only if its date moves, which can take seconds to see."""
     claims, deadline = Claims(partials), time.monotonic() + 1.5 * HEARTBEAT
-    first = {key: holder for key, holder in claims.holders().items() if not holder.is_gone}
+    first = {key: holder for key, holder in claims.holders().items() if not (holder in _seen_still or holder.is_gone)}
     if any(is_in_this_container(each.owner) and time.time() - each.touched < STALE_AFTER for each in first.values()):
         return True
     while first and time.monotonic() < deadline:
         time.sleep(_LOOK_EVERY)
         if any(claims.holder(key) != holder for key, holder in first.items()):
             return True
+    _seen_still.update(first.values())
     return False

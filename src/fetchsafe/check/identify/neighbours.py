@@ -3,16 +3,14 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from fetchsafe.check.structure import is_needed_to_load
-from fetchsafe.check.subject import Subject
-from fetchsafe.commands.candidates import Candidates
-from fetchsafe.names.paths import series_of
-from fetchsafe.names.roles import role_of
-from fetchsafe.stores import hf_files
-from fetchsafe.stores.folder.destination import HF_HOME
-from fetchsafe.stores.folder.origins import Origin
+from fetchsafe.check.identify.candidates import Candidates
+from fetchsafe.check.identify.identity import Identity
+from fetchsafe.names.roles import is_needed_to_load, role_of
+from fetchsafe.names.shards import series_of
+from fetchsafe.stores.scan import Origin
 
 _MODEL_CONFIGS = ("config.json", "model_index.json")
 # Each costs a look through the cache, and may cost a listing.
@@ -20,23 +18,29 @@ _MOST_COMMITS = 8
 
 
 class Neighbour(NamedTuple):
+    """Another repo in the folder."""
+
     origin: Origin
     """Its `commits` names the files that are its own."""
     doubtful: set[str]
     """Files that may just as well be the main repo's, from a history that was rewritten since."""
 
 
-def neighbours_by_hf(candidates: Candidates, main: Subject, recorded: set[str]) -> Iterator[Neighbour]:
-    """`recorded` are the commits of our own records."""
-    if main.files.keys() <= (main.selected or set()):
+def neighbours_by_hf(candidates: Candidates, main: Identity) -> Iterator[Neighbour]:
+    if main.scan.files.keys() <= (main.selected or set()):
         return  # spares reading a note for each file
-    by_hf = candidates.by_hf
-    if not (by_hf and main.repo and main.manifest):
+    by_hf, recorded = candidates.notes.by_hf, candidates.recorded
+    if not (by_hf and main.repo and main.listing):
         return
     main_model = _MainModel(main, by_hf)
     free, strangers_at = set(), defaultdict(set)
     for name, commit in by_hf.commits.items():
-        if commit != main.commit and commit not in recorded and name in main.files and not main_model.includes(name):
+        if (
+            commit != main.commit
+            and commit not in recorded
+            and name in main.scan.files
+            and not main_model.includes(name)
+        ):
             free.add(name)
             if not ((entry := main.entry(name)) and entry.digest == by_hf.digests.get(name)):
                 strangers_at[commit].add(name)
@@ -51,18 +55,27 @@ def neighbours_by_hf(candidates: Candidates, main: Subject, recorded: set[str]) 
         indexes = {name for name in free if by_hf.commits[name] == commit and role_of(name) == "index"}
         names = strangers | indexes | {name for name in free if series_of(name) in series}
         free -= names
-        repo, branch = candidates.traced(commit) or (None, None)
-        origin = Origin("hf", repo, commit, branch, entries=hf_files.usable_tree(main.path(HF_HOME), commit))
-        origin.commits = {name: by_hf.commits[name] for name in names}
-        origin.digests = {name: digest for name, digest in by_hf.digests.items() if name in names}
+        repo, branch = next(iter(candidates.traces(commit)), (None, None))
+        listing = candidates.notes.listing_by_hf(commit)
+        origin = Origin(
+            "hf",
+            repo,
+            commit,
+            branch,
+            listing=replace(listing, repo=repo) if listing and repo else listing,
+            digests={name: digest for name, digest in by_hf.digests.items() if name in names},
+            commits={name: by_hf.commits[name] for name in names},
+        )
         yield Neighbour(origin, set(filter(main.entry, strangers)) if kinship == "disowned" else set())
 
 
 class _MainModel:
     """Files that load together with the main repo's are a mixture if they are not its own, and never a neighbour."""
 
-    def __init__(self, main: Subject, by_hf: Origin) -> None:
-        own = [name for name in main.files if main.entry(name) and by_hf.commits.get(name, main.commit) == main.commit]
+    def __init__(self, main: Identity, by_hf: Origin) -> None:
+        own = [
+            name for name in main.scan.files if main.entry(name) and by_hf.commits.get(name, main.commit) == main.commit
+        ]
         self._main = main
         self._series = set(map(series_of, own)) - {None}
         parts = (name.rpartition("/") for name in own)

@@ -1,0 +1,54 @@
+"""What the steps of one check share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from fetchsafe.check.hashes import Hashes, Wanted
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.runtime.settings import Settings
+from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.scan import Scan
+
+
+class Questions(Protocol):
+    """The part of the catalog that a check uses. Each call blocks."""
+
+    @property
+    def unavailable(self) -> Fault | None: ...
+
+    def listing(self, repo: RepoId, revision: str, *, patient: bool = False) -> Manifest: ...
+
+    def head(self, repo: RepoId, revision: str) -> str | None: ...
+
+    def has_commit(self, repo: RepoId, commit: str) -> bool | None: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """`quick` goes by sizes and structure, and hashes only the odd file whose structure is broken."""
+
+    settings: Settings
+    catalog: Questions
+    hashes: Hashes
+    monitor: Monitor
+    quick: bool = False
+
+    def fits(self, path: str, stat: Stat, entry: Entry) -> bool:
+        """Whether a file is the entry, as far as this check looks."""
+        return stat.size == entry.size and (self.quick or self.hashes.matches(Wanted(path, stat, entry)))
+
+    def commit_of(self, scan: Scan, name: str, listings: Iterable[Manifest]) -> str | None:
+        """The first of these commits that the file is a faithful part of."""
+        having = (listing for listing in listings if name in listing.entries)
+        return next(
+            (one.commit for one in having if self.fits(scan.path(name), scan.files[name], one.entries[name])), None
+        )
+
+    def is_corrupt(self, path: str, stat: Stat, entry: Entry) -> bool:
+        """Unlike one that merely does not fit, such a file could be read."""
+        if self.fits(path, stat, entry):
+            return False
+        return stat.size != entry.size or not self.hashes.of(Wanted(path, stat, entry)).error

@@ -1,0 +1,220 @@
+"""Identifying a plain folder: its files are set against the commit that they fit best."""
+
+import posixpath
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+
+from fetchsafe.check.context import Context
+from fetchsafe.check.identify.candidates import Candidates
+from fetchsafe.check.identify.contradiction import with_contradiction
+from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.identify.neighbours import neighbours_by_hf
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.model import Entry, Manifest
+from fetchsafe.formats.base import Problem
+from fetchsafe.names.paths import is_litter
+from fetchsafe.names.roles import is_needed_to_load, role_of
+from fetchsafe.names.shadowing import SHADOWING, SHADOWING_DETAIL, hidden_by
+from fetchsafe.names.shards import series_of
+from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.folder.notes import WEBUI_NOTES
+from fetchsafe.stores.scan import Notes, Origin, Scan, look_at
+from fetchsafe.stores.store import Statement
+
+_MIXED = Problem("unproven", "it was fetched at another commit than the rest of its set; only a listing can tell")
+
+
+def identify_fitted(scan: Scan, notes: Notes, statement: Statement, context: Context) -> list[Identity]:
+    """The folder's main repo, and then any others that share it."""
+    return _Fitting(scan, notes, statement, context).identities()
+
+
+def closeness(identity: Identity, context: Context) -> tuple[int, int]:
+    """How well the files fit. Each counts for a little more than its size, so that empty ones count too."""
+    scan = identity.scan
+    listed = [entry for name in scan.files if (entry := identity.entry(name))]
+    return sum(e.size + 1 for e in listed if context.fits(scan.path(e.path), scan.files[e.path], e)), len(listed)
+
+
+class _Fitting:
+    """The search for one folder's identities."""
+
+    def __init__(self, scan: Scan, notes: Notes, statement: Statement, context: Context) -> None:
+        self._scan, self._notes, self._statement, self._context = scan, notes, statement, context
+        self._candidates = Candidates(notes, statement, context)
+
+    def identities(self) -> list[Identity]:
+        if pin := self._statement.pin_for(None):
+            locked = Origin("lock", pin.manifest.repo, selected=frozenset(pin.manifest.entries))
+            return [self._with_own_commits(self._identity(locked, pin.manifest))]
+        main, neighbours = self._best_fit(), []
+        for record in self._candidates.latest_records[1:]:
+            if not (record.repo and record.repo.is_same(main.repo)):
+                neighbour = self._identity(record, record.listing)
+                main, neighbour = _divided(main, neighbour, neighbour.selected or frozenset())
+                neighbours.append(neighbour)
+        for origin, doubtful in [] if self._statement.repo else list(neighbours_by_hf(self._candidates, main)):
+            why = f"it is from a commit that {main.repo} does not have; another repo's, or of a rewritten history"
+            main, neighbour = _divided(main, self._identity(origin, origin.listing), frozenset(origin.commits))
+            neighbours.append(_doubting(neighbour, doubtful, Problem("unproven", why)))
+        if not self._context.quick:
+            neighbours = [_doubting_shadows(neighbour, main, self._scan) for neighbour in neighbours]
+        main = with_contradiction(main, self._candidates, self._statement, self._context)
+        return [self._with_own_commits(identity) for identity in (main, *neighbours)]
+
+    def _best_fit(self) -> Identity:
+        tried: list[Identity] = []
+        unlisted: Identity | None = None
+        for origin in self._candidates.in_order():
+            fault = None
+            try:
+                for listing in self._candidates.listings(origin):
+                    tried.append(self._identity(origin, listing))
+                    if self._fits(tried[-1]):
+                        return tried[-1]
+            except Fault as caught:
+                if origin.witness == "user" and not self._context.catalog.unavailable:
+                    raise
+                fault = caught
+            unlisted = unlisted or self._identity(origin, None, fault)
+        if tried:
+            newer = list(filter(self._candidates.supersedes, tried))
+            return self._with_rivals(max(newer or tried, key=lambda each: closeness(each, self._context)), tried)
+        return unlisted or self._identity(Origin("nobody", None), None)
+
+    def _identity(self, origin: Origin, listing: Manifest | None, obstacle: Fault | None = None) -> Identity:
+        entries, selected = listing.entries if listing else {}, origin.selected
+        if selected:
+            selected = (selected.intersection(entries) if listing else selected) - self._scan.left_to_nested
+        # With a listing, hf's notes on other files are of other commits.
+        noted = {} if listing and origin.commits else origin.digests
+        why = "the repo does not have it" if origin.repo else "its repo is not known"
+        identity = Identity(
+            self._scan_for(entries, selected or frozenset()),
+            origin,
+            listing,
+            selected,
+            digests={name: digest for name, digest in noted.items() if name not in entries},
+            why_unknown=f"no listing could be had ({obstacle.detail})" if obstacle else why,
+            obstacle=obstacle,
+            git_may_convert_text=self._notes.by_git is not None,
+        )
+        if not listing:
+            return _doubting(identity, self._mixed_by_notes(origin), _MIXED)
+        return self._allowing_for_updates(identity) if origin.witness == "webui" else identity
+
+    def _scan_for(self, entries: dict[str, Entry], selected: frozenset[str]) -> Scan:
+        scan = self._scan
+        noise = {name for name in scan.files if is_litter(name) or name in (WEBUI_NOTES, ".git")} - entries.keys()
+        # The disk may spell a name in another case or Unicode form.
+        absent = {name: look_at(scan.path(name)) for name in selected - scan.files.keys() if scan.covers(name)}
+        if not (noise or any(absent.values())):
+            return scan
+        files = {name: stat for name, stat in (*scan.files.items(), *absent.items()) if isinstance(stat, Stat)}
+        flawed = {name: problem for name, problem in absent.items() if isinstance(problem, Problem)}
+        return replace(scan, files={n: s for n, s in files.items() if n not in noise}, flawed={**scan.flawed, **flawed})
+
+    def _mixed_by_notes(self, origin: Origin) -> list[str]:
+        """Single weight files from many repos often share a folder, but then it has no config."""
+
+        def model_of(name: str) -> object:
+            config = posixpath.join(posixpath.dirname(name), "config.json")
+            return config if config in origin.commits and is_needed_to_load(name) else series_of(name)
+
+        @cache
+        def may_be_same_repo(commit: str) -> bool:
+            listing = self._notes.listing_by_hf(commit)
+            return listing is None or any(name in listing.entries or series_of(name) for name in newest)
+
+        newest = [name for name, commit in origin.commits.items() if commit == origin.commit]
+        current = set(map(model_of, newest)) - {None}
+        older = {name: commit for name, commit in origin.commits.items() if commit != origin.commit}
+        return [name for name, commit in older.items() if model_of(name) in current and may_be_same_repo(commit)]
+
+    def _allowing_for_updates(self, identity: Identity) -> Identity:
+        """text-generation-webui notes no commit, and only the LFS files' digests."""
+        self._hash(identity)
+        scan, noted = identity.scan, identity.origin.digests
+        differing = {name: w for name in scan.files if (w := identity.wanted(name)) and not self._context.fits(*w)}
+        older = {
+            name: noted[name] for name, w in differing.items() if noted.get(name, w.entry.digest) != w.entry.digest
+        }
+        # Where the weights are current, only another size suggests that a small file was revised on the Hub.
+        unknown = frozenset(
+            name
+            for name, (_, stat, entry) in differing.items()
+            if name not in noted and (older or (not entry.digest.is_lfs and 0 < stat.size != entry.size))
+        )
+        why = "it differs from the Hub's present file, and the commit that it came from was not noted"
+        return replace(identity, digests={**identity.digests, **older}, unknown=unknown, why_unknown=why)
+
+    def _hash(self, identity: Identity) -> None:
+        if not self._context.quick:
+            self._context.hashes.compute(identity.hashes_wanted())
+
+    def _fits(self, identity: Identity) -> bool:
+        """A file that the commit lacks may be a sign of a later one, the more so where the commit is a guess."""
+        self._hash(identity)
+        may_be_users_own = identity.is_listed_whole and not identity.origin.commit_is_hint
+        return all(
+            self._context.fits(*wanted)
+            if (wanted := identity.wanted(name))
+            else may_be_users_own and role_of(name) == "other"
+            for name in identity.scan.files
+        )
+
+    def _with_rivals(self, identity: Identity, tried: list[Identity]) -> Identity:
+        """For a folder that fits no one commit: what the other commits, and hf's notes, say about its files."""
+        scan = identity.scan
+        rivals = [other.listing for other in tried if other.listing and other.commit != identity.commit]
+        if identity.listing and (by_hf := self._notes.by_hf):
+            parts: dict[str, dict[str, Entry]] = {}
+            for name in by_hf.digests.keys() & scan.files.keys():
+                entry = Entry(name, scan.files[name].size, by_hf.digests[name])
+                parts.setdefault(by_hf.commits[name], {})[name] = entry
+            rivals += [Manifest(identity.listing.repo, commit, part, whole=False) for commit, part in parts.items()]
+        others, digests = tuple(rival for rival in rivals if rival.commit != identity.commit), dict(identity.digests)
+        for name in [name for name in scan.files if not identity.expected(name) and scan.covers(name)]:
+            noted = [rival.entries[name].digest for rival in rivals if name in rival.entries]
+            if noted and not self._context.commit_of(scan, name, others):
+                digests[name] = noted[0]
+        return replace(identity, other_commits=others, digests=digests)
+
+    def _with_own_commits(self, identity: Identity) -> Identity:
+        records = (record.listing for record in self._notes.records if record.commit != identity.commit)
+        own = tuple(listing for listing in records if listing and listing.repo.is_same(identity.repo))
+        return replace(identity, own_commits=own, other_commits=identity.other_commits + own)
+
+
+def _divided(main: Identity, neighbour: Identity, own: frozenset[str]) -> tuple[Identity, Identity]:
+    """Hand the files `own` to the neighbour. Those that the main repo has asked for remain its files too."""
+    given = own - (main.selected or frozenset())
+    kept = _narrowed(main, {*main.scan.files, *main.scan.flawed, *main.digests} - given)
+    neighbour = _narrowed(neighbour, own)
+    return kept, replace(neighbour, scan=replace(neighbour.scan, partials=()))
+
+
+def _narrowed(identity: Identity, names: frozenset[str] | set[str]) -> Identity:
+    scan = identity.scan
+    files = {name: stat for name, stat in scan.files.items() if name in names}
+    flawed = {name: problem for name, problem in scan.flawed.items() if name in names}
+    digests = {name: digest for name, digest in identity.digests.items() if name in names}
+    return replace(identity, scan=replace(scan, files=files, flawed=flawed), digests=digests)
+
+
+def _doubting(identity: Identity, names: Iterable[str], doubt: Problem) -> Identity:
+    return replace(
+        identity, doubts={**identity.doubts, **{name: doubt for name in names if name in identity.scan.files}}
+    )
+
+
+def _doubting_shadows(neighbour: Identity, main: Identity, whole: Scan) -> Identity:
+    """Weights of an earlier repo in the same folder may load in place of the main one's, however faithful they are."""
+
+    def hides_main(name: str) -> bool:
+        return any(
+            other in main.scan.files and main.entry(other) for other in hidden_by(name, whole.files.__contains__)
+        )
+
+    return _doubting(neighbour, filter(hides_main, neighbour.scan.files), Problem(SHADOWING, SHADOWING_DETAIL))

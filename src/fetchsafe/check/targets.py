@@ -1,0 +1,158 @@
+"""What a target names: a folder, a file, a store of some kind, or a cached repo's id."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fetchsafe.check.context import Context
+from fetchsafe.check.identify.fitted import closeness
+from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.identify.steps import Identified, identify
+from fetchsafe.core.errors import NotFoundError, UsageError
+from fetchsafe.core.model import Manifest
+from fetchsafe.formats.base import Problem
+from fetchsafe.names.reference import parse_reference
+from fetchsafe.runtime.settings import absolute
+from fetchsafe.stores import kinds
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.folder.notes import has_notes
+from fetchsafe.stores.folder.store import Folder
+from fetchsafe.stores.hf_cache import paths as hf_cache
+from fetchsafe.stores.hf_cache.layout import cached_repos
+from fetchsafe.stores.leftovers import adopted_files
+from fetchsafe.stores.remedies import StoreFault
+from fetchsafe.stores.store import Statement, Store, ancestors
+
+Reading = Callable[[], list[Identified]]
+"""Scans and identifies afresh each time, so that a repair can look again."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Turns the user's names into readings."""
+
+    context: Context
+    statement: Statement
+    repo_type: str | None = None
+
+    def whole_cache(self) -> list[Reading]:
+        return self._readings(hf_cache.whole_cache(self.context.settings.cache_dir, self.statement))
+
+    def named(self, target: str) -> list[Reading]:
+        path = absolute(target)
+        if not os.path.lexists(path) and os.path.lexists(stripped := absolute(target.strip() or target)):
+            path = stripped
+        if not (os.path.lexists(path) or _is_on_its_way(path)):
+            return self._readings([self._by_id(target)])
+        stores = kinds.stores_at(path, self.statement)
+        return [partial(self._folder, path)] if stores is None else self._readings(stores)
+
+    def read(self, target: str) -> list[Identified]:
+        return [identified for reading in self.named(target) for identified in reading()]
+
+    def _readings(self, stores: list[Store]) -> list[Reading]:
+        def read(store: Store) -> list[Identified]:
+            return [identify(store, self.statement, self.context)]
+
+        return [partial(read, store) for store in stores]
+
+    def _by_id(self, target: str) -> Store:
+        settings = self.context.settings
+        nowhere = NotFoundError(f"{target} is not a file or folder", "check the path")
+        try:
+            reference = parse_reference(target, settings.endpoint, self.repo_type)
+        except UsageError:
+            raise nowhere from None
+        repos = sorted(cached_repos(settings.cache_dir), key=lambda repo: repo != reference.repo)
+        repo = next(filter(reference.repo.is_same, repos), None)
+        if repo is None and self.repo_type is None:
+            repo = next((other for other in repos if other.id == reference.repo.id), None)
+        if repo is None and not self.statement.lock:
+            hint = "check the path; if it is a repo's id, download it first, with get"
+            raise NotFoundError(f"{nowhere.message}, nor a repo in the cache at {settings.cache_dir}", hint)
+        revision = self.statement.revision or reference.revision
+        return hf_cache.named_repo(settings.cache_dir, repo or reference.repo, revision, reference.path, self.statement)
+
+    def _folder(self, path: str) -> list[Identified]:
+        found = self._below_notes(path) or self._without_notes(path)
+        if not found.identities:
+            return [found]
+        nested = [each for folder in found.identities[0].scan.nested for each in self.read(folder)]
+        is_bare = not any(each.scan.files or each.scan.flawed or each.repo for each in found.identities)
+        if nested and is_bare:
+            return nested
+        return [found if self.context.quick else _doubting_passed_over(found, nested), *nested]
+
+    def _identify(self, root: str, only: str | None) -> Identified:
+        store = Folder(root, only, self.context.settings.endpoint, is_one_model=self.statement != Statement())
+        return identify(store, self.statement, self.context)
+
+    def _below_notes(self, path: str) -> Identified | None:
+        """The nearest folder with a downloader's notes is the root, unless its repo knows nothing of the path."""
+        for root, below in ancestors(path):
+            if os.path.isdir(root) and has_notes(root, self.context.settings.endpoint):
+                found = self._identify(root, "/".join(below) or None)
+                is_own_folder = not below or (len(below) == 1 and not os.path.isdir(path))
+                return found if is_own_folder or any(map(_knows_any, found.identities)) else None
+        return None
+
+    def _without_notes(self, path: str) -> Identified:
+        """A lone file or folder may be from one of the repo's subfolders. Its path suggests which; its bytes decide."""
+        alone = self._identify(path, None) if os.path.isdir(path) else self._identify(*os.path.split(path))
+        main = next(iter(alone.identities), None)
+        if not (main and main.listing):
+            return alone
+        entries, choices = main.listing.entries, [alone]
+        for root, below in ancestors(path):
+            inside = "/".join(below)
+            if inside != main.scan.only and (
+                inside in entries or any(name.startswith(inside + "/") for name in entries)
+            ):
+                choices.insert(0, self._identify(root, inside))
+
+        def fit(choice: Identified) -> tuple[int, int]:
+            return closeness(choice.identities[0], self.context) if choice.identities else (0, 0)
+
+        best = max(choices, key=fit) if choices[1:] else alone
+        if best is not alone and any(fit(best)):
+            return best
+        return replace(alone, identities=(self._with_namesake(main, main.listing), *alone.identities[1:]))
+
+    def _with_namesake(self, identity: Identity, listing: Manifest) -> Identity:
+        """For a file that was moved out of its subfolder."""
+        scan, name = identity.scan, identity.scan.only
+        if name is None or name not in scan.files or name in listing.entries:
+            return identity
+        namesakes = [entry for path, entry in listing.entries.items() if path.endswith("/" + name)]
+        # Part of a listing cannot show that the repo has no other file of this name.
+        is_sure = len(namesakes) == 1 and (
+            listing.whole
+            or (not self.context.quick and self.context.fits(scan.path(name), scan.files[name], namesakes[0]))
+        )
+        return replace(identity, digests={**identity.digests, name: namesakes[0].digest}) if is_sure else identity
+
+
+def _doubting_passed_over(found: Identified, nested: list[Identified]) -> Identified:
+    """A selected file was left to a download in its subfolder, which may take it for an extra."""
+    main, others = found.identities[0], [identity for each in nested for identity in each.identities]
+    passed_over = {other.scan.path(name) for other in others for name in other.scan.files if other.is_extra(name)}
+    problem = Problem("unproven", "a download into its subfolder replaced it, and no listing there has it")
+    names = sorted(main.scan.left_to_nested & (main.origin.selected or frozenset()))
+    faults = (StoreFault(name, problem, "unchecked") for name in names if main.scan.path(name) in passed_over)
+    return replace(found, faults=(*found.faults, *faults))
+
+
+def _is_on_its_way(path: str) -> bool:
+    """Whether an absent file is one that aria2c has begun, or that an interrupted repair has taken over."""
+    with contextlib.suppress(OSError):
+        is_adopted = any("/".join(below) in adopted_files(root) for root, below in ancestors(path) if below)
+        return is_adopted or os.path.isfile(path + ARIA2_SUFFIX)
+    return False
+
+
+def _knows_any(identity: Identity) -> bool:
+    scan = identity.scan
+    names = (*scan.files, *scan.flawed, *scan.adopted, *(identity.selected or ()))
+    return any(scan.covers(name) and identity.expected(name) for name in names)

@@ -1,0 +1,114 @@
+"""What a repair will fetch for each folder or snapshot. Working that out writes nothing."""
+
+from dataclasses import dataclass, replace
+
+from fetchsafe.check.compare import compare
+from fetchsafe.check.context import Context
+from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.outcomes import Comparison
+from fetchsafe.check.results import Checked
+from fetchsafe.commands.local_copies import LocalCopies
+from fetchsafe.commands.plan import Plan, Planner
+from fetchsafe.commands.session import Session
+from fetchsafe.core.errors import NotFoundError
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.model import Entry, Manifest
+from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.remedies import Fetch
+from fetchsafe.stores.scan import look_at
+from fetchsafe.stores.store import Store
+
+_NO_REPO = Fault("no-source", "the repo or commit that it came from is not known", final=True, error=NotFoundError)
+
+
+@dataclass(frozen=True)
+class RepairPlan:
+    """The files of one identity that are to go through the download path."""
+
+    store: Store
+    identity: Identity
+    damaged: tuple[str, ...]
+    listing: Manifest | None
+    destination: Destination | None = None
+    plan: Plan | None = None
+    obstacle: Fault | None = None
+    """Why the endpoint will not supply them."""
+    listing_was_wrong: bool = False
+
+
+class RepairPlanner:
+    """Turns `Fetch` remedies into plans."""
+
+    def __init__(self, session: Session, context: Context) -> None:
+        self._session, self._context = session, context
+        self._copies: dict[str, LocalCopies] = {}
+
+    def local_copies(self, store: Store) -> LocalCopies:
+        cache_dir = store.cache_dir or self._session.settings.cache_dir
+        return self._copies.setdefault(cache_dir, LocalCopies(cache_dir))
+
+    def plans(self, checked: Checked) -> list[RepairPlan]:
+        plans = []
+        for comparison in checked.comparisons:
+            identity, damaged = comparison.identity, _to_fetch(comparison)
+            if damaged:
+                listing = identity.listing or self._from_blob_names(checked.store, identity, damaged)
+                repair = self.planned(RepairPlan(checked.store, identity, damaged, listing))
+                is_listed = listing and all(name in listing.entries for name in damaged)
+                is_local = is_listed and repair.plan and not any(task.to_fetch for task in repair.plan.tasks)
+                plans.append(repair if is_local else self._confirmed(repair))
+        return plans
+
+    def planned(self, repair: RepairPlan) -> RepairPlan:
+        identity, listing = repair.identity, repair.listing
+        if listing is None:
+            return repair
+        destination = repair.store.destination(listing.repo, listing.commit)
+        # A file with a digest of its own is from another commit, and a repair does not update it.
+        listed = (listing.entries[name] for name in repair.damaged if name in listing.entries)
+        entries = [entry for entry in listed if identity.digests.get(entry.path, entry.digest) == entry.digest]
+        planner = Planner(self._session, destination, self._earlier_versions(identity), self.local_copies(repair.store))
+        return replace(repair, destination=destination, plan=planner.plan(entries, trust_stamps=False, force=False))
+
+    def _earlier_versions(self, identity: Identity) -> list[Manifest]:
+        """Only what this very repo has at another commit may be replaced without a copy."""
+        repo, own = identity.repo, identity.own_commits
+        rivals = (other for other in identity.other_commits if other.whole and other not in own)
+        return [*own, *(other for other in rivals if repo and self._context.catalog.has_commit(repo, other.commit))]
+
+    def _from_blob_names(self, store: Store, identity: Identity, damaged: tuple[str, ...]) -> Manifest | None:
+        """With no listing, a link still names its digest, and a blob of that name elsewhere may be good."""
+        entries = {}
+        for name in identity.digests.keys() & damaged:
+            digest = identity.digests[name]
+            for path in self.local_copies(store).blobs_named(digest.hex):
+                stat = look_at(path)
+                if isinstance(stat, disk.Stat) and self._context.fits(path, stat, Entry(name, stat.size, digest)):
+                    entries[name] = Entry(name, stat.size, digest)
+                    break
+        return Manifest(identity.repo, identity.commit, entries, False) if identity.repo and identity.commit else None
+
+    def _confirmed(self, repair: RepairPlan) -> RepairPlan:
+        """Asks the Hub before any fetch, so that a repo that is gated or gone is left exactly as it is."""
+        identity, catalog = repair.identity, self._context.catalog
+        if not (identity.repo and identity.commit):
+            return replace(repair, obstacle=identity.obstacle or _NO_REPO)
+        if identity.origin.witness == "lock":
+            return replace(repair, obstacle=catalog.unavailable)
+        try:
+            listing = catalog.listing(identity.repo, identity.commit, patient=True)
+        except Fault as fault:
+            return replace(repair, obstacle=fault)
+        if repair.listing and hf_files.same_files(repair.listing.entries, listing.entries):
+            return repair
+        digests = {name: digest for name, digest in identity.digests.items() if name not in listing.entries}
+        relisted = replace(identity, listing=listing, digests=digests)
+        damaged = _to_fetch(compare(relisted, self._context))
+        return self.planned(
+            RepairPlan(repair.store, relisted, damaged, listing, listing_was_wrong=identity.is_listed_whole)
+        )
+
+
+def _to_fetch(comparison: Comparison) -> tuple[str, ...]:
+    return tuple(outcome.name for outcome in comparison.outcomes if isinstance(outcome.remedy, Fetch))

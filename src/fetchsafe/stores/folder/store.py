@@ -1,0 +1,112 @@
+"""Reading a plain folder. What cannot be listed or followed is noted as a flaw, and stops nothing."""
+
+import os
+from collections.abc import Sequence
+
+from fetchsafe.core.model import Entry, RepoId
+from fetchsafe.formats.base import Problem
+from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.stores import disk, leftovers
+from fetchsafe.stores.folder import notes
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, FolderDestination
+from fetchsafe.stores.hf_cache.layout import is_cached_repo
+from fetchsafe.stores.remedies import StoreFault
+from fetchsafe.stores.scan import Scan, look_at, unreadable
+from fetchsafe.stores.state.records import recorded_commits
+from fetchsafe.stores.store import IsCorrupt, Listed
+
+_NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER)
+
+
+class Folder:
+    """A `Store` with one scan. `only` is the one file or subfolder of `root` to look at.
+
+    With `is_one_model`, subfolders that have notes of their own are taken for parts of this one.
+    """
+
+    def __init__(self, root: str, only: str | None, endpoint: str, *, is_one_model: bool) -> None:
+        self._root, self._only, self._endpoint, self._is_one_model = disk.long_path(root), only, endpoint, is_one_model
+        self.path, self.is_named = disk.plain_path(disk.under(self._root, only)) if only else root, True
+        self.cache_dir: str | None = None
+        self.repo: RepoId | None = None
+        self._partials = leftovers.PartialBytes(self._root, None)
+
+    def scan(self) -> list[Scan]:
+        root, only = self._root, self._only
+        self._partials = leftovers.PartialBytes(root, None)
+        was_downloading = leftovers.is_downloading(root)
+        witnesses = notes.FolderNotes(root, self._endpoint)
+        nested: list[str] = []
+        if only and not os.path.isdir(disk.under(root, only)):
+            found = {name: look_at(disk.under(root, name)) for name in (only, only + ARIA2_SUFFIX)}
+        else:
+            found = self._walk(nested)
+        # One may have begun since the first look, and recorded files that were not here yet.
+        is_downloading = was_downloading or leftovers.is_downloading(root)
+        token = Problem("token-on-disk", notes.TOKEN_WARNING)
+        scan = Scan(
+            root,
+            {name: stat for name, stat in found.items() if isinstance(stat, disk.Stat)},
+            witnesses,
+            disk.under(root, STATE_FOLDER),
+            only,
+            {name: problem for name, problem in found.items() if isinstance(problem, Problem)},
+            is_downloading=is_downloading,
+            partials=() if only or is_downloading else tuple(self._abandoned()),
+            adopted={} if is_downloading else leftovers.adopted_files(root),
+            nested=tuple(disk.plain_path(disk.under(root, name)) for name in nested),
+            left_to_nested=frozenset(name for folder in nested for name in self._fetched_into(folder)),
+            faults=(*witnesses.faults, *(StoreFault(n, token, "note") for n in notes.hfd_files_with_token(root))),
+        )
+        return [scan]
+
+    def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
+        return [] if self._only else leftovers.as_faults(self._abandoned(), (each.listing for each in listed))
+
+    def bytes_at_hand(self, entry: Entry) -> int:
+        return self._partials.of(entry)
+
+    def destination(self, repo: RepoId, commit: str) -> FolderDestination:
+        return FolderDestination(self._root, repo, commit)
+
+    def _abandoned(self) -> list[leftovers.Leftover]:
+        return [each for each in leftovers.leftovers_in(self._root, None) if each.kind == leftovers.PARTIAL]
+
+    def _walk(self, nested: list[str]) -> dict[str, disk.Stat | Problem | None]:
+        found: dict[str, disk.Stat | Problem | None] = {}
+        # Each folder goes with the real places that links have led to on the way there, which rules out a loop.
+        waiting = [(self._only or "", [self._root])]
+        while waiting:
+            folder, entered = waiting.pop()
+            try:
+                with os.scandir(here := disk.under(self._root, folder)) as listing:
+                    items = list(listing)
+            except OSError as error:
+                found[folder or "."] = unreadable(error)
+                continue
+            for item in items:
+                name = f"{folder}/{item.name}" if folder else item.name
+                if not (item.is_dir(follow_symlinks=False) or (item.is_symlink() and os.path.isdir(item.path))):
+                    found[name] = look_at(item.path)
+                    continue
+                is_bookkeeping = item.name in _NOT_CONTENT or f"/{name}".endswith(f"/{HF_HOME}")
+                if is_bookkeeping or (
+                    item.is_symlink() and any(disk.is_inside(p, item.path) for p in (*entered, here))
+                ):
+                    continue
+                if self._stands_alone(item.path):
+                    nested.append(name)
+                else:
+                    waiting.append((name, [*entered, item.path] if item.is_symlink() else entered))
+        return found
+
+    def _stands_alone(self, path: str) -> bool:
+        return not self._is_one_model and (is_cached_repo(path) or notes.has_notes(path, self._endpoint))
+
+    def _fetched_into(self, subfolder: str) -> list[str]:
+        """Such as a pipeline's VAE, replaced by a download of another repo into its subfolder."""
+        folder = disk.under(self._root, subfolder)
+        # Only with a record of ours would the subfolder miss an absent file itself.
+        has_record = bool(recorded_commits(disk.under(folder, STATE_FOLDER)))
+        names = notes.downloaded_names(folder)
+        return [f"{subfolder}/{name}" for name in names if has_record or os.path.lexists(disk.under(folder, name))]

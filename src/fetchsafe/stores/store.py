@@ -1,0 +1,74 @@
+"""What a check needs from a place that holds files. A kind of store is one package, and one line in `kinds.py`."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.lockfile import Lock, LockedRepo
+from fetchsafe.stores.remedies import StoreFault
+from fetchsafe.stores.scan import Scan
+
+IsCorrupt = Callable[[str, Stat, Entry], bool]
+"""Whether the file at a path is shown to differ from an entry."""
+
+
+@dataclass(frozen=True)
+class Statement:
+    """What the user says that the files are: `--repo`, `--revision` and `--lock`."""
+
+    repo: RepoId | None = None
+    revision: str | None = None
+    lock: Lock | None = None
+
+    def pin_for(self, repo: RepoId | None) -> LockedRepo | None:
+        return self.lock.only(self.repo or repo) if self.lock else None
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One scan, with what it has turned out to be."""
+
+    scan: Scan
+    commit: str | None
+    listing: Manifest | None
+    selected: frozenset[str] | None
+    saved_listing_flaw: str | None = None
+    locked_revision: str | None = None
+
+
+class Store(Protocol):
+    """One row of a report: a folder, a file or a cached repo. Nothing here writes."""
+
+    path: str
+    repo: RepoId | None
+    """Where the path itself tells it."""
+    cache_dir: str | None
+    """The cache that it is a part of."""
+    is_named: bool
+    """False if it was merely met in a look through a whole cache, where it may be empty or still downloading."""
+
+    def scan(self) -> list[Scan]:
+        """Raises OSError if nothing can be read."""
+
+    def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
+        """What is wrong with the layout, and what lies about unused, now that the scans are identified."""
+
+    def bytes_at_hand(self, entry: Entry) -> int:
+        """How much of an absent file is here under other names, such as a partial's."""
+
+    def destination(self, repo: RepoId, commit: str) -> Destination: ...
+
+
+def ancestors(path: str) -> Iterator[tuple[str, list[str]]]:
+    """The path and each folder above it, with the names that lead back down."""
+    below: list[str] = []
+    while True:
+        yield path, below
+        parent, name = os.path.split(path)
+        if parent == path:
+            return
+        path, below = parent, [name, *below]
