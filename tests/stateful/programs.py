@@ -135,4 +135,4 @@ def _environment(home):
     kept = {k: v for k, v in os.environ.items() if not (k.startswith(foreign) or k.upper().endswith("_PROXY"))}
     places = dict.fromkeys(("HOME", "USERPROFILE", "HF_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"), str(home))
     off = ("XET", "TELEMETRY", "UPDATE_CHECK", "PROGRESS_BARS")
-    return kept | places | {f"HF_HUB_DISABLE_{name}": "1" for name in off}
+    return kept | places | {"PYTHONHASHSEED": "0"} | {f"HF_HUB_DISABLE_{name}": "1" for name in off}

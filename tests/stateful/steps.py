@@ -71,6 +71,8 @@ def copy(world, repo, revision, folder, with_hfd_notes):
     had_notes = any(target.glob(".*"))
     for name, data in commit.files.items():
         _replace(target / name, data)
+        if had_notes:
+            _date_later(target / name)
     if with_hfd_notes:
         hub, published = world.programs.hub, world.programs.repos[repo]
         write_notes(target, hub, published, commit.files, revision=revision or "main")

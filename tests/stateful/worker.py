@@ -22,6 +22,9 @@ _DISK_CALLS = ("pwrite", "write", "fsync", "rename", "replace", "symlink", "link
 def hf(**options):
     from huggingface_hub import snapshot_download
 
+    # A new process would not remember the listings, and would save them again.
+    if listings := sys.modules.get("huggingface_hub._tree_cache"):
+        listings._IN_MEMORY_TREE_CACHE.clear()
     try:
         snapshot_download(max_workers=1, **options)
     except Exception as error:
