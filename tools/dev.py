@@ -17,8 +17,11 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# Caches that were made by the 0.x client are still everywhere, so the tests make some with it.
-OLD_CLIENT = "huggingface_hub==0.36.*"
+# Older clients, and the caches that they made, are still everywhere. The tests find each through its variable.
+OLDER_CLIENTS = {
+    "FETCHSAFE_TEST_OLD_PYTHON": (".venv-hub0", "huggingface_hub==0.36.*"),
+    "FETCHSAFE_TEST_HUB1_PYTHON": (".venv-hub1", "huggingface_hub==1.*"),
+}
 
 
 def python_in(folder: Path) -> str:
@@ -68,7 +71,7 @@ def lowest(arguments: list[str]) -> None:
 def run_tests(python: str, arguments: list[str]) -> None:
     # Where PYTHONDONTWRITEBYTECODE is set, each of the tests' children would compile the source afresh.
     call(python, "-m", "compileall", "-q", "src", cwd=ROOT)
-    variables = os.environ | {"FETCHSAFE_TEST_OLD_PYTHON": environment(".venv-hub0", OLD_CLIENT)}
+    variables = os.environ | {name: environment(*client) for name, client in OLDER_CLIENTS.items()}
     # The tests wait on sockets and children for much of their time, so there are more workers than cores.
     workers = str(min((os.cpu_count() or 1) + 2, 12))
     call(python, "-m", "pytest", "-q", "-n", workers, "--dist", "worksteal", *arguments, cwd=ROOT, env=variables)
