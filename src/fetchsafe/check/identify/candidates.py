@@ -104,6 +104,15 @@ class Candidates:
         is_whole = all(by_hf.commits.get(entry.path) == commit for entry in listed)
         return is_whole and self.kinship(commit, latest.repo) in ("same", "unknown")
 
+    def overwrote_record(self, unlisted: Identity) -> bool:
+        """Whether hf has since replaced recorded files with those of a commit that we have no listing of."""
+        latest, by_hf = self.latest, unlisted.origin
+        if not (latest and latest.listing and by_hf.witness == "hf" and self._hf_came_after(latest)):
+            return False
+        recorded, names = latest.listing.entries, by_hf.digests.keys() & unlisted.scan.files.keys()
+        newest = (name for name in names if by_hf.commits[name] == by_hf.commit and name in recorded)
+        return any(by_hf.digests[name] != recorded[name].digest for name in newest)
+
     def _hf_came_after(self, latest: Origin) -> bool:
         by_hf = self.notes.by_hf
         return by_hf is not None and by_hf.commit != latest.commit and by_hf.noted_at > latest.noted_at

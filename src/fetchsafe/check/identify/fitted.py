@@ -8,7 +8,7 @@ from functools import cache
 from fetchsafe.check.context import Context
 from fetchsafe.check.identify.candidates import Candidates
 from fetchsafe.check.identify.contradiction import with_contradiction
-from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.identify.identity import Identity, listing_gap
 from fetchsafe.check.identify.neighbours import neighbours_by_hf
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest
@@ -65,9 +65,9 @@ class _Fitting:
 
     def _best_fit(self) -> Identity:
         tried: list[Identity] = []
-        unlisted: Identity | None = None
+        unlisted: list[Identity] = []
         for origin in self._candidates.in_order():
-            fault = None
+            fault, count = None, len(tried)
             try:
                 for listing in self._candidates.listings(origin):
                     tried.append(self._identity(origin, listing))
@@ -77,11 +77,15 @@ class _Fitting:
                 if origin.witness == "user" and not self._context.catalog.unavailable:
                     raise
                 fault = caught
-            unlisted = unlisted or self._identity(origin, None, fault)
+            if len(tried) == count:
+                unlisted.append(self._identity(origin, None, fault))
+        if overwritten := next(filter(self._candidates.overwrote_record, unlisted), None):
+            fault = overwritten.obstacle
+            return replace(overwritten, gap=listing_gap(fault) if fault else None)
         if tried:
             newer = list(filter(self._candidates.supersedes, tried))
             return self._with_rivals(max(newer or tried, key=lambda each: closeness(each, self._context)), tried)
-        return unlisted or self._identity(Origin("nobody", None), None)
+        return unlisted[0] if unlisted else self._identity(Origin("nobody", None), None)
 
     def _identity(self, origin: Origin, listing: Manifest | None, obstacle: Fault | None = None) -> Identity:
         entries, selected = listing.entries if listing else {}, origin.selected

@@ -11,6 +11,10 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.stores.scan import Origin, Scan
 
 
+def listing_gap(fault: Fault) -> Problem:
+    return Problem(fault.kind, f"the Hub's listing was needed, and did not come: {fault.detail}")
+
+
 @dataclass(frozen=True)
 class Identity:
     """One repo at one commit, set against the files of a scan that are its to answer for."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fetchsafe.check.compare import compare
 from fetchsafe.check.context import Context
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.identify.identity import Identity, listing_gap
 from fetchsafe.check.identify.unfinished import may_be_unfinished
 from fetchsafe.check.outcomes import WITHOUT_FAULT
 from fetchsafe.core.faults import Fault
@@ -93,9 +93,10 @@ def _ask_hub(identity: Identity, context: Context) -> Identity:
     try:
         listing = context.catalog.listing(origin.repo, origin.commit)
     except Fault as fault:
-        gap = Problem(fault.kind, f"the Hub's listing was needed, and did not come: {fault.detail}")
         why = f"{identity.why_unknown}, nor has the Hub ({fault.detail})"
-        return replace(identity, obstacle=fault, why_unknown=why, gap=None if identity.is_listed_whole else gap)
+        return replace(
+            identity, obstacle=fault, why_unknown=why, gap=None if identity.is_listed_whole else listing_gap(fault)
+        )
     is_wrong = saved and _rests_on_hf(identity) and not hf_files.same_files(saved.entries, listing.entries)
     flaw = "it differs from the Hub's listing" if is_wrong else identity.saved_listing_flaw
     return replace(_listed_by(identity.scan, origin, listing), saved_listing_flaw=flaw)

@@ -1,0 +1,88 @@
+"""What holds for every kind of store. A new kind adds one function to `MAKERS`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import fetchsafe
+from fetchsafe.stores import kinds
+from fetchsafe.stores.folder.store import Folder
+from fetchsafe.stores.store import Statement
+from tests.support.builders import KIB, safetensors_bytes
+from tests.support.origins import flip, state_of
+
+WEIGHTS = safetensors_bytes(96 * KIB)
+FILES = {"config.json": b"{}", "model.safetensors": WEIGHTS}
+
+
+@dataclass
+class Filled:
+    """A store that holds one healthy model."""
+
+    path: Path
+    weights: Path
+    """The real file that has the model's weights."""
+
+
+def hf_cache(hub, tmp_path):
+    snapshot = fetchsafe.get(hub.add_repo("org/model", FILES).id, cache_dir=tmp_path / "cache").path
+    return Filled(tmp_path / "cache", (snapshot / "model.safetensors").resolve())
+
+
+def our_folder(hub, tmp_path):
+    folder = fetchsafe.get(hub.add_repo("org/model", FILES).id, local_dir=tmp_path / "model").path
+    return Filled(folder, folder / "model.safetensors")
+
+
+MAKERS = [hf_cache, our_folder]
+
+
+@pytest.fixture(params=MAKERS, ids=lambda maker: maker.__name__)
+def filled(request, hub, tmp_path):
+    return request.param(hub, tmp_path)
+
+
+def stores_of(filled):
+    path = str(filled.path)
+    return kinds.stores_at(path, Statement()) or [Folder(path, None, "https://huggingface.co", is_one_model=False)]
+
+
+def test_a_scan_finds_the_weights_with_no_network_and_no_write(hub, filled):
+    before = state_of(filled.path)
+    hub.log.clear()
+    scans = [scan for store in stores_of(filled) for scan in store.scan()]
+    assert filled.weights in {Path(scan.path(name)).resolve() for scan in scans for name in scan.files}
+    assert (hub.log.requests(), state_of(filled.path)) == ([], before)
+
+
+def test_a_healthy_store_is_proven_offline(filled):
+    report = fetchsafe.verify(filled.path, offline=True)
+    assert (report.status, report.findings) == ("verified", [])
+    assert report.targets[0].size >= filled.weights.stat().st_size
+
+
+@pytest.mark.parametrize("spoil", [flip, os.unlink, lambda path: os.truncate(path, path.stat().st_size // 2)])
+def test_damage_is_found_offline_and_mended(filled, spoil):
+    right = filled.weights.read_bytes()
+    spoil(filled.weights)
+    before = state_of(filled.path)
+    report = fetchsafe.verify(filled.path, offline=True)
+    assert state_of(filled.path) == before
+    assert report.exit_code == 1
+    assert fetchsafe.repair(filled.path).status == "verified"
+    assert filled.weights.read_bytes() == right
+
+
+def test_what_may_be_an_edit_outlives_the_repair(filled):
+    flip(filled.weights)
+    edited = filled.weights.read_bytes()
+    (repaired,) = fetchsafe.repair(filled.path).repaired
+    assert Path(repaired.moved_to).read_bytes() == edited
+
+
+def test_a_cut_file_costs_only_its_tail(filled):
+    size = filled.weights.stat().st_size
+    os.truncate(filled.weights, size - 1000)
+    assert fetchsafe.repair(filled.path).bytes_fetched == 1000
