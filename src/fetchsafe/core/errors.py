@@ -7,6 +7,8 @@ if TYPE_CHECKING:
 
 
 class FetchsafeError(Exception):
+    """A failure that stops a command."""
+
     kind = "error"
     exit_code = 3
 

@@ -7,6 +7,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class ActiveFile:
+    """One of the files that are being worked on."""
+
     path: str
     done: int
     total: int
@@ -14,6 +16,8 @@ class ActiveFile:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a phase has got, in bytes and in files."""
+
     phase: Literal["hashing", "downloading"]
     done: int
     total: int
@@ -26,6 +30,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Notice:
+    """A line for the user."""
+
     kind: Literal["info", "warning", "retry", "wait"]
     message: str
 

@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 from random import Random
+from typing import Protocol
 
 from fetchsafe.core.errors import FetchsafeError, NetworkError
 
-PATIENCE = 30.0
-LONGEST_PATIENCE = 600.0
 LONGEST_WAIT = 900.0
-_FIRST_PAUSE = 0.25
-_LONGEST_PAUSE = 8.0
 _FEWEST_TRIES = 4
 
 
 class Fault(Exception):
-    """`kind` is the finding's word. A `final` fault is not retried; `wait` is a pause that the server asked for."""
+    """A request that failed.
+
+    `kind` is the finding's word. A `final` fault is not retried; `wait` is a pause that the server asked for.
+    """
 
     def __init__(
         self,
@@ -34,12 +34,24 @@ class Fault(Exception):
         self.wait = wait
         self.error = error
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.kind, self.detail), vars(self)
+
     @property
     def slows_everyone(self) -> bool:
         return self.kind == "rate-limited" or self.wait is not None
 
     def as_error(self) -> FetchsafeError:
         return self.error(self.detail, self.hint)
+
+
+class Pauses(Protocol):
+    """The shortest and the longest pause between two tries, in seconds."""
+
+    @property
+    def first_pause(self) -> float: ...
+    @property
+    def longest_pause(self) -> float: ...
 
 
 @dataclass
@@ -54,9 +66,9 @@ class Backoff:
     not_before: float = 0.0
     counted_at: float = float("-inf")
 
-    def fail(self, now: float, took: float, asked: float | None, jitter: Random) -> None:
-        pause = min(_FIRST_PAUSE * 2 ** min(self.failures, 10), _LONGEST_PAUSE) * jitter.uniform(0.5, 1)
-        pause = max(pause, (asked or 0) + jitter.uniform(0, _FIRST_PAUSE))
+    def fail(self, now: float, took: float, asked: float | None, jitter: Random, pauses: Pauses) -> None:
+        pause = min(pauses.first_pause * 2 ** min(self.failures, 10), pauses.longest_pause) * jitter.uniform(0.5, 1)
+        pause = max(pause, (asked or 0) + jitter.uniform(0, pauses.first_pause))
         self.failures += 1
         self.spent += took + pause
         self.counted_at = now

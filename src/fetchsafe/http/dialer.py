@@ -1,77 +1,84 @@
-"""Opening a connection to an origin: proxies, name lookup and whom to trust."""
+"""Opening a connection to an origin: name lookup, the race among its addresses, proxies and TLS."""
 
-import base64
+import contextlib
 import itertools
 import os
 import socket
 import ssl
-import sys
-import threading
-import urllib.request
-from collections.abc import Callable
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
 
+import anyio
 import httpx
 
-from fetchsafe.core.faults import Fault
-from fetchsafe.http.pipes import Pipe, SocketPipe, TlsPipe, Watch
-from fetchsafe.runtime.threads import Background
-from fetchsafe.runtime.turns import TURNS
+from fetchsafe.http import pipes, proxies, trust
+from fetchsafe.http.origins import Origin, origin_of
+from fetchsafe.http.pipes import Pipe, SocketPipe, TlsPipe
+from fetchsafe.runtime.workers import task_group, workers
 
-Origin = tuple[str, str, int]
+Address = tuple[socket.AddressFamily, Any]
 
-_DEFAULT_PORTS = {"http": 80, "https": 443}
-_SOCKS_SCHEMES = ("socks4", "socks4a", "socks5", "socks5h", "socks")
-_NEXT_ADDRESS_AFTER = 2.0
-PROXY_HINT = "check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"
+_NEXT_ADDRESS_AFTER = 0.25
+_ADDRESSES_KEPT_FOR = 10.0
 
 
-def origin_of(url: httpx.URL) -> Origin:
-    return url.scheme, url.raw_host.decode("ascii"), url.port or _DEFAULT_PORTS.get(url.scheme, 1080)
-
-
-def basic_credentials(url: httpx.URL) -> bytes:
-    return b"Basic " + base64.b64encode(f"{url.username}:{url.password}".encode())
-
-
-def _trust() -> ssl.SSLContext:
-    names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
-    variable = next((name for name in names if os.environ.get(name)), None)
-    folder = os.environ.get("SSL_CERT_DIR") or None
-    if not (variable or folder) and sys.platform in ("darwin", "win32"):
-        import truststore
-
-        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if variable or folder:
-        try:
-            context.load_verify_locations(os.environ[variable] if variable else None, folder)
-        except OSError as error:
-            detail = f"{variable or 'SSL_CERT_DIR'} names no usable certificates: {error.strerror}"
-            raise Fault("certificate", detail, hint="point it at a PEM file, or unset it", final=True) from None
-        return context
-    context.set_default_verify_paths()
-    if not context.cert_store_stats()["x509"]:
-        import certifi  # a bare container has no store of its own
-
-        context.load_verify_locations(certifi.where())
-    return context
-
-
-def _connect(host: str, port: int, timeout: float) -> socket.socket:
-    # Alternating the families keeps a dead IPv6 route from using up the time.
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    first_family = [address for address in found if address[0] == found[0][0]]
+def _look_up(host: str, port: int, flags: int = 0) -> list[Address]:
+    """The two families alternate, so that a dead IPv6 route costs one delay only."""
+    found = [(info[0], info[4]) for info in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)]
+    first = [address for address in found if address[0] == found[0][0]]
     others = [address for address in found if address[0] != found[0][0]]
-    addresses = [address for pair in itertools.zip_longest(first_family, others) for address in pair if address]
-    for address in addresses[:-1]:
+    return [address for pair in itertools.zip_longest(first, others) for address in pair if address]
+
+
+async def _connect(address: Address) -> socket.socket:
+    connecting = socket.socket(address[0], socket.SOCK_STREAM)
+    try:
+        connecting.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            connecting.connect(address[1])
+        await anyio.wait_writable(connecting)
+        if code := connecting.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        connecting.close()
+        raise
+    return connecting
+
+
+async def connect_to_any(addresses: list[Address]) -> socket.socket:
+    """Start the next address when one has failed or is slow, and keep the first that connects (RFC 8305).
+
+    anyio's own `connect_tcp` does the same, but gives a stream that only the loop may read.
+    """
+    connected: list[socket.socket] = []
+    errors: list[OSError] = []
+
+    async def attempt(address: Address, failed: anyio.Event) -> None:
         try:
-            return socket.create_connection((str(address[4][0]), port), max(_NEXT_ADDRESS_AFTER, timeout / 3))
-        except OSError:
-            continue
-    return socket.create_connection((str(addresses[-1][4][0]), port), timeout)
+            connected.append(await _connect(address))
+            group.cancel_scope.cancel()
+        except OSError as error:
+            errors.append(error)
+            failed.set()
+
+    try:
+        async with task_group() as group:
+            for address in addresses:
+                group.start_soon(attempt, address, failed := anyio.Event())
+                with anyio.move_on_after(_NEXT_ADDRESS_AFTER):
+                    await failed.wait()
+        if not connected:
+            raise errors[-1]
+        return connected.pop(0)
+    finally:
+        for spare in connected:
+            spare.close()
 
 
-def _connect_by_socks(proxy: httpx.URL, host: str, port: int, timeout: float) -> socket.socket:
+def _connect_by_socks(proxy: httpx.URL, origin: Origin, timeout: float) -> socket.socket:
     import python_socks
     from python_socks.sync import Proxy
 
@@ -81,72 +88,68 @@ def _connect_by_socks(proxy: httpx.URL, host: str, port: int, timeout: float) ->
     remote_lookup = proxy.scheme != "socks4"
     tunnel = Proxy(kind, proxy_host, proxy_port, proxy.username or None, proxy.password or None, remote_lookup)
     try:
-        connected: socket.socket = tunnel.connect(host, port, timeout)
+        connected: socket.socket = tunnel.connect(origin.host, origin.port, timeout)
     except python_socks.ProxyError as error:
         raise ConnectionError(f"the SOCKS proxy refused: {error}") from None
     return connected
 
 
 class Dialer:
+    """Opens connections, and remembers the proxies, addresses and TLS context that they need."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._context: ssl.SSLContext | None = None
+        self._loading_context = anyio.Lock()
         self._proxies: dict[Origin, httpx.URL | None] = {}
+        self._addresses: dict[Origin, tuple[float, list[Address]]] = {}
+        self._looking_up: defaultdict[Origin, anyio.Lock] = defaultdict(anyio.Lock)
 
     def proxy_for(self, origin: Origin) -> httpx.URL | None:
         if origin not in self._proxies:
-            scheme, host, port = origin
-            configured = urllib.request.getproxies()
-            text = (configured.get(scheme) or configured.get("all") or "").strip()
-            bypassed = not text or urllib.request.proxy_bypass(f"{host}:{port}") or urllib.request.proxy_bypass(host)
-            self._proxies[origin] = None if bypassed else _proxy_url(text)
+            self._proxies[origin] = proxies.proxy_for(origin)
         return self._proxies[origin]
 
     def forwarding_proxy(self, origin: Origin) -> httpx.URL | None:
         """The proxy that takes this origin's requests whole, rather than through a tunnel."""
         proxy = self.proxy_for(origin)
-        return proxy if proxy and origin[0] == "http" and proxy.scheme not in _SOCKS_SCHEMES else None
+        return proxy if proxy and origin.scheme == "http" and proxy.scheme not in proxies.SOCKS_SCHEMES else None
 
-    def dial(self, origin: Origin, watch: Watch, tunnel: Callable[[Pipe, httpx.URL], None]) -> Pipe:
-        scheme, host, port = origin
+    async def dial(self, origin: Origin, silence: float, tunnel: Callable[[Pipe, httpx.URL], Awaitable[None]]) -> Pipe:
         proxy = self.proxy_for(origin)
-        socks = proxy if proxy and proxy.scheme in _SOCKS_SCHEMES else None
-        first_scheme, first_host, first_port = origin_of(proxy) if proxy else origin
-
-        def connect() -> socket.socket:
-            if socks:
-                return _connect_by_socks(socks, host, port, watch.silence)
-            return _connect(first_host, first_port, watch.silence)
-
-        # A name lookup cannot be interrupted, so it gets a thread that can be left behind.
-        with TURNS.lent():
-            connecting = Background(connect)
-            context = self._tls_context() if "https" in (scheme, first_scheme) else None
-            watch.heard()
-            pipe: Pipe = SocketPipe(connecting.result(watch.check_silence))
+        first = origin_of(proxy) if proxy else origin
+        context = await self._tls_context() if "https" in (origin.scheme, first.scheme) else None
+        if proxy and proxy.scheme in proxies.SOCKS_SCHEMES:
+            connect = partial(_connect_by_socks, proxy, origin, silence)
+            pipe: Pipe = SocketPipe(await workers().run("connect", connect, abandon=True))
+            proxy = None
+        else:
+            with anyio.fail_after(silence):
+                pipe = SocketPipe(await connect_to_any(await self._addresses_of(first)))
         try:
-            if proxy and not socks:
-                if context and first_scheme == "https":
-                    pipe = TlsPipe(pipe, context, first_host, watch)
-                if scheme == "https":
-                    tunnel(pipe, proxy)
-            return TlsPipe(pipe, context, host, watch) if context and scheme == "https" else pipe
+            if proxy and context and first.scheme == "https":
+                pipe = await TlsPipe(pipe, context, first.host).shake_hands(silence)
+            if context and origin.scheme == "https":
+                if proxy:
+                    await tunnel(pipe, proxy)
+                pipe = await TlsPipe(pipe, context, origin.host).shake_hands(silence)
         except BaseException:
-            pipe.close()
+            pipes.close(pipe)
             raise
+        return pipe
 
-    def _tls_context(self) -> ssl.SSLContext:
-        with self._lock:
-            if self._context is None:
-                self._context = _trust()
-            return self._context
+    async def _addresses_of(self, origin: Origin) -> list[Address]:
+        with contextlib.suppress(socket.gaierror):
+            return _look_up(origin.host, origin.port, socket.AI_NUMERICHOST)
+        async with self._looking_up[origin]:
+            until, addresses = self._addresses.get(origin, (0.0, []))
+            if not addresses or time.monotonic() > until:
+                # A lookup cannot be interrupted, so its thread may be left behind.
+                addresses = await workers().run("connect", partial(_look_up, origin.host, origin.port), abandon=True)
+                self._addresses[origin] = time.monotonic() + _ADDRESSES_KEPT_FOR, addresses
+            return addresses
 
-
-def _proxy_url(text: str) -> httpx.URL:
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-        if url.host and url.scheme in (*_DEFAULT_PORTS, *_SOCKS_SCHEMES):
-            return url
-    except (httpx.InvalidURL, ValueError):
-        pass
-    raise Fault("proxy", "the proxy setting is not an http, https or socks URL", hint=PROXY_HINT, final=True)
+    async def _tls_context(self) -> ssl.SSLContext:
+        if self._context is None:
+            async with self._loading_context:
+                self._context = self._context or await workers().run("connect", trust.tls_context)
+        return self._context

@@ -1,16 +1,17 @@
 """The channel between a running command and its caller: events go out, a request to stop comes in."""
 
+import contextlib
+import queue
+import sys
 import threading
-from collections import deque
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Literal
 
 from fetchsafe.core.events import Event, Notice, OnEvent
 
 TICK = 0.1
-
-STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
-"""Set by an async caller, which cannot interrupt the thread that the command runs on."""
+# Windows delivers Ctrl-C only between waits.
+_LONGEST_WAIT = TICK if sys.platform == "win32" else 1.0
 
 
 class Stopped(BaseException):
@@ -18,19 +19,19 @@ class Stopped(BaseException):
 
 
 class Monitor:
-    """Any thread may emit. The callback only ever runs on the thread that started the command."""
+    """Takes events from any thread, and runs the callback on the thread that started the command."""
 
     def __init__(self, callback: OnEvent | None, stop: threading.Event | None = None) -> None:
-        self.stop = stop or STOP.get() or threading.Event()
+        self.stop = stop or threading.Event()
         self.callback_failed = False
         self._callback = callback
         self._home = threading.get_ident()
-        self._waiting: deque[Event] = deque()
+        self._inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._said: set[str] = set()
 
     def emit(self, event: Event) -> None:
         if self._callback is not None:
-            self._waiting.append(event)
+            self._inbox.put(event)
             self.deliver()
 
     def say(self, kind: Literal["info", "warning", "retry", "wait"], message: str) -> None:
@@ -42,19 +43,38 @@ class Monitor:
             self.say(kind, message)
 
     def deliver(self) -> None:
-        if self._callback is not None and threading.get_ident() == self._home:
-            while self._waiting:
-                self.callback_failed = True
-                self._callback(self._waiting.popleft())
-                self.callback_failed = False
+        while self.runs_callback_here() and not self._inbox.empty():
+            self._call_back(self._inbox.get())
+
+    def runs_callback_here(self) -> bool:
+        return threading.get_ident() == self._home
+
+    def deliver_until(self, is_done: Callable[[], bool]) -> None:
+        """Block the starting thread. Whoever makes `is_done` true must then call `wake`."""
+        while not is_done():
+            event = None
+            with contextlib.suppress(queue.Empty):
+                event = self._inbox.get(timeout=_LONGEST_WAIT)
+            self._call_back(event)
+        self.deliver()
+
+    def wake(self) -> None:
+        self._inbox.put(None)
 
     def check(self) -> None:
         if self.stop.is_set():
             raise Stopped
 
     def sleep(self, seconds: float) -> None:
-        # In slices, because Windows delivers Ctrl-C only between waits.
         while seconds > 0:
-            self.stop.wait(min(seconds, TICK))
+            self.stop.wait(min(seconds, _LONGEST_WAIT))
             self.check()
-            seconds -= TICK
+            seconds -= _LONGEST_WAIT
+
+    def _call_back(self, event: Event | None) -> None:
+        if event and self._callback and not self.callback_failed:
+            try:
+                self._callback(event)
+            except Exception:
+                self.callback_failed = True
+                raise

@@ -8,9 +8,10 @@ from typing import Any
 
 from fetchsafe.core.errors import AccessError, UsageError
 from fetchsafe.runtime.config import CHECKS, read_config
+from fetchsafe.runtime.tuning import TUNING, Tuning
 
 HUB = "https://huggingface.co"
-DEFAULT_CONNECTIONS = 32
+DEFAULT_CONNECTIONS = 64
 
 StrPath = str | os.PathLike[str]
 
@@ -21,11 +22,17 @@ def env_flag(name: str) -> bool:
     return os.environ.get(name, "").strip().upper() in ("1", "ON", "YES", "TRUE")
 
 
+def _env_offline() -> bool:
+    """As in hf, the first of the two that is set decides, so `HF_HUB_OFFLINE=0` overrides the other."""
+    return env_flag("HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE")
+
+
 def _env_seconds(name: str) -> float:
-    text = os.environ.get(name, "").strip() or "10"
+    """As in hf, 0 means the default."""
+    text = os.environ.get(name, "").strip() or "0"
     if not (text.isascii() and text.isdigit()):
         raise UsageError(f"{name} is {text!r}, not a whole number of seconds", f"correct or unset {name}")
-    return max(float(text), 1.0)
+    return float(text) or 10.0
 
 
 def absolute(path: StrPath) -> str:
@@ -36,6 +43,8 @@ def absolute(path: StrPath) -> str:
 
 @dataclass(frozen=True)
 class Settings:
+    """What one command was told, with the defaults filled in."""
+
     endpoint: str
     mirrors: tuple[str, ...]
     connections: int
@@ -47,6 +56,7 @@ class Settings:
     given_token: str | bool | None = field(repr=False)
     connections_per_file: int = 0
     """0 is no cap."""
+    tuning: Tuning = field(default_factory=TUNING.get)
 
     @classmethod
     def load(
@@ -74,7 +84,7 @@ class Settings:
                 raise UsageError(f"{labels[name]}: {error}", f"correct {labels[name]}") from None
         return cls(
             **values,
-            offline=offline or env_flag("HF_HUB_OFFLINE") or env_flag("TRANSFORMERS_OFFLINE"),
+            offline=offline or _env_offline(),
             api_timeout=_env_seconds("HF_HUB_ETAG_TIMEOUT"),
             read_timeout=_env_seconds("HF_HUB_DOWNLOAD_TIMEOUT"),
             given_cache_dir=None if cache_dir is None else absolute(cache_dir),
@@ -89,8 +99,8 @@ class Settings:
 
         return absolute(constants.HF_HUB_CACHE)
 
-    @cached_property
-    def token(self) -> str | None:
+    def read_token(self) -> str | None:
+        """Asks afresh each time, since a login or an OIDC token expires. It may block."""
         given = self.given_token
         if given is False or (given is None and env_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN")):
             return None

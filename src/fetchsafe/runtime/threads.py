@@ -1,20 +1,45 @@
-"""Threads that never keep a stopped command alive, as the standard executor's would."""
+"""How many threads this process can afford, and blocking work spread over them."""
 
+import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
+from fetchsafe.core.units import MIB
 from fetchsafe.runtime.monitor import TICK
 
 T = TypeVar("T")
+
+# Address space: a stack, and the heap that glibc reserves for each thread.
+_THREAD_SIZE = 72 * MIB
+_MOST_THREADS = 96
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def soft_limit(name: str) -> int:
+    """What `ulimit` allows of a resource, such as "NOFILE"."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ImportError, AttributeError):
+            import resource
+
+            if (soft := resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0]) > 0:
+                return soft
+    return sys.maxsize
+
+
+def thread_allowance() -> int:
+    """Worker threads may take a third of `ulimit -u` and of `ulimit -v`, which login nodes set low."""
+    return max(min(soft_limit("NPROC") // 3, soft_limit("AS") // 3 // _THREAD_SIZE, _MOST_THREADS), 1)
+
+
 class Background(Generic[T]):
+    """Work in a thread that never keeps a stopped command alive, as the standard executor's would."""
+
     def __init__(self, work: Callable[[], T]) -> None:
         self._outcome: tuple[T] | BaseException | None = None
         self._done = threading.Event()
@@ -40,18 +65,25 @@ class Background(Generic[T]):
 
 
 def on_all_cores(items: Sequence[T], work: Callable[[T], object], meanwhile: Callable[[], object]) -> None:
+    """Uses as many threads as the system grants, and this one if it grants none."""
     waiting = list(reversed(items))
 
-    def drain() -> None:
+    def drain(between: Callable[[], object] = lambda: None) -> None:
         while True:
             try:
                 item = waiting.pop()
             except IndexError:
                 return
             work(item)
+            between()
 
+    threads: list[Background[None]] = []
     try:
-        for thread in [Background(drain) for _ in range(min(usable_cores(), len(items)))]:
+        with contextlib.suppress(RuntimeError):
+            while len(threads) < min(usable_cores(), thread_allowance(), len(items)):
+                threads.append(Background(drain))
+        for thread in threads:
             thread.result(meanwhile)
+        drain(meanwhile)
     finally:
         waiting.clear()

@@ -6,7 +6,6 @@ A wrong guess here costs bandwidth and never correctness: the digest has the las
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import httpx
 
@@ -17,9 +16,8 @@ from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB, part_of
 from fetchsafe.formats.standins import identify
 from fetchsafe.names.roles import role_of
-from fetchsafe.sources.site import body_of
-
-ReadInto = Callable[[memoryview], int]
+from fetchsafe.http.body import body_of
+from fetchsafe.sources.protocols import Reader, Reply
 
 _CONTENT_RANGE = re.compile(r"bytes[ =]*(\d{1,20})-(\d{1,20})(?:/(\d{1,20}|\*))?", re.IGNORECASE)
 _SNIFF = 4 * KIB
@@ -27,26 +25,18 @@ _STAND_IN_HINT = "a proxy, captive portal or mirror answers in the file's place:
 _MARKUP_NAMES = (".html", ".htm", ".xhtml", ".xml", ".svg", ".md")
 
 
-@dataclass
-class Reply:
-    start: int
-    """The file offset of the body's first byte."""
-    runs_on: bool
-    """The body goes past the end of what was wanted."""
-    ignores_range: bool
-    read_into: ReadInto
-    close: Callable[[], None]
+def is_gzipped(response: httpx.Response) -> bool:
+    return "gzip" in response.headers.get("content-encoding", "").lower()
 
 
-def read_reply(response: httpx.Response, entry: Entry, asked: Span | None, redact: Callable[[str], str]) -> Reply:
-    body, host = body_of(response), response.url.host
-    read_into: ReadInto = body.read_into
-    length = body.length
+async def read_reply(response: httpx.Response, entry: Entry, asked: Span | None, redact: Callable[[str], str]) -> Reply:
+    body: Reader = body_of(response)
+    host, length = response.url.host, body_of(response).length
     # An object store may label a .gz file itself as gzip-encoded.
     stored_gzip = entry.path.endswith(("gz", ".svgz")) and (length == entry.size or response.status_code == 206)
-    is_packed = "gzip" in response.headers.get("content-encoding", "").lower() and not stored_gzip
+    is_packed = is_gzipped(response) and not stored_gzip
     if is_packed:
-        read_into, length = _gunzipped(read_into, host), None
+        body, length = Gunzipped(body, host, "bad-range"), None
     first, last = asked or (0, entry.size)
     stated = _CONTENT_RANGE.match(response.headers.get("content-range", ""))
 
@@ -61,7 +51,9 @@ def read_reply(response: httpx.Response, entry: Entry, asked: Span | None, redac
     if size != entry.size and stated and is_packed:
         raise Fault("bad-range", f"{host} sent a range of the compressed file")
     if size != entry.size or (length is None and not stated and start == 0):
-        head, read_into = _peek(read_into)
+        buffer = memoryview(bytearray(_SNIFF))
+        head = bytes(buffer[: await body.read_into(buffer, linger=0.1)])
+        body = _Prefixed(head, body)
         stand_in = identify(head, length)
         if stand_in and (size != entry.size or _cannot_begin(entry, head, stand_in.kind)):
             detail = f"{host} sent {redact(stand_in.detail)} (HTTP {response.status_code})"
@@ -73,7 +65,7 @@ def read_reply(response: httpx.Response, entry: Entry, asked: Span | None, redac
     if not start <= first < end:
         raise Fault("bad-range", f"{host} sent bytes from offset {start:,} when asked for {first:,}")
     whole = start == 0 and end >= entry.size
-    return Reply(start, end > last or asked is None, asked is not None and whole, read_into, response.close)
+    return Reply(body, start, end > last or asked is None, whole and (first, last) != (0, entry.size))
 
 
 def _cannot_begin(entry: Entry, head: bytes, kind: str) -> bool:
@@ -87,36 +79,49 @@ def _cannot_begin(entry: Entry, head: bytes, kind: str) -> bool:
     return kind == "web-page" and not entry.path.lower().endswith(_MARKUP_NAMES) and entry.digest.is_lfs
 
 
-def _peek(read_into: ReadInto) -> tuple[bytes, ReadInto]:
-    """The first bytes to arrive, and a reader that still begins with them."""
-    buffer = memoryview(bytearray(_SNIFF))
-    pending = buffer[: read_into(buffer)]
+class _Prefixed:
+    """A body whose first bytes have been looked at, and are handed over again."""
 
-    def read_again(into: memoryview) -> int:
-        nonlocal pending
-        if not pending:
-            return read_into(into)
-        count = min(len(into), len(pending))
-        into[:count], pending = pending[:count], pending[count:]
+    def __init__(self, head: bytes, rest: Reader) -> None:
+        self._head, self._rest = head, rest
+
+    async def read_into(self, buffer: memoryview, linger: float = 0.0) -> int:
+        return self.take(buffer) if self._head else await self._rest.read_into(buffer, linger)
+
+    def take(self, buffer: memoryview) -> int:
+        if not self._head:
+            return self._rest.take(buffer)
+        count = min(len(buffer), len(self._head))
+        buffer[:count], self._head = self._head[:count], self._head[count:]
         return count
 
-    return bytes(pending), read_again
+    def close(self) -> None:
+        self._rest.close()
 
 
-def _gunzipped(read_into: ReadInto, host: str) -> ReadInto:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
-    packed = memoryview(bytearray(64 * KIB))
+class Gunzipped:
+    """Unpacks a body. Broken gzip is a fault of the given kind."""
 
-    def read_plain(into: memoryview) -> int:
-        while not inflater.eof:
-            data = inflater.unconsumed_tail or packed[: read_into(packed)]
+    def __init__(self, packed: Reader, host: str, kind: str) -> None:
+        self._packed, self._host, self._kind = packed, host, kind
+        self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        self._buffer = memoryview(bytearray(64 * KIB))
+
+    async def read_into(self, buffer: memoryview, linger: float = 0.0) -> int:
+        while not self._inflater.eof:
+            data = self._inflater.unconsumed_tail or self._buffer[: await self._packed.read_into(self._buffer, linger)]
             try:
-                plain = inflater.decompress(data, len(into))
+                plain = self._inflater.decompress(data, len(buffer))
             except zlib.error:
-                raise Fault("bad-range", f"{host} sent gzip that cannot be unpacked") from None
+                raise Fault(self._kind, f"{self._host} sent gzip that cannot be unpacked") from None
             if plain or not data:
-                into[: len(plain)] = plain
+                buffer[: len(plain)] = plain
                 return len(plain)
+        self._packed.take(self._buffer)  # reading the end of a chunked body keeps the connection
         return 0
 
-    return read_plain
+    def take(self, buffer: memoryview) -> int:
+        return 0
+
+    def close(self) -> None:
+        self._packed.close()

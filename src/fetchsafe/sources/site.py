@@ -1,89 +1,43 @@
-"""GET requests to the endpoint or to a mirror. This is the only place that sends the token."""
+"""Requests to one server, with its redirects followed. This is the only place that sends a token."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 
+import anyio
 import httpx
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.units import KIB
-from fetchsafe.core.version import __version__
-from fetchsafe.http.dialer import basic_credentials, origin_of
-from fetchsafe.http.pipes import Watch
-from fetchsafe.http.transport import Body, Transport
+from fetchsafe.http.body import body_of
+from fetchsafe.http.client import REDIRECTS, Client, Form, skim
+from fetchsafe.http.origins import basic_credentials, origin_of
+from fetchsafe.runtime.workers import workers
 
 _MOST_REDIRECTS = 10
-_REDIRECTS = (301, 302, 303, 307, 308)
-_SMALL_BODY = 64 * KIB
+
+ReadToken = Callable[[], str | None]
 
 
-class Client:
-    """What `httpx.Client` adds to a transport, less its cost: it takes longer over a request than a small file does."""
-
-    def __init__(self) -> None:
-        agent = f"fetchsafe/{__version__}"
-        origin = os.environ.get("HF_HUB_USER_AGENT_ORIGIN", "").strip()
-        if origin and origin.isascii() and origin.isprintable():
-            agent += f"; origin/{origin}"
-        self._headers = {"User-Agent": agent, "Accept": "*/*"}
-        self._transport = Transport()
-        self._cookies: httpx.Cookies | None = None
-
-    def get(self, url: httpx.URL, headers: dict[str, str], watch: Watch) -> httpx.Response:
-        request = httpx.Request("GET", url, headers=self._headers | headers, extensions={"watch": watch})
-        if self._cookies is not None:
-            self._cookies.set_cookie_header(request)
-        response = self._transport.handle_request(request)
-        response.request = request
-        # Some company gateways sign a client in with a redirect and a cookie.
-        if response.status_code in _REDIRECTS and "set-cookie" in response.headers:
-            self._cookies = httpx.Cookies() if self._cookies is None else self._cookies
-            self._cookies.extract_cookies(response)
-        return response
-
-    def close(self) -> None:
-        self._transport.close()
-
-
-def body_of(response: httpx.Response) -> Body:
-    body: Body = response.extensions["body"]
-    return body
-
-
-def skim(response: httpx.Response) -> bytes:
-    """The start of a body that is not wanted. Reading a short one to its end keeps the connection."""
-    buffer, filled = memoryview(bytearray(_SMALL_BODY)), 0
-    try:
-        for _ in range(8):
-            if not (count := body_of(response).read_into(buffer[filled:])):
-                break
-            filled += count
-    except Fault:
-        pass
-    finally:
-        response.close()
-    return bytes(buffer[:filled])
-
-
-@dataclass
 class Site:
-    client: Client
-    base: str = field(repr=False)
-    token: str | None = field(default=None, repr=False)
-    has_answered: bool = False
+    """A base URL and the credentials that belong to it. `read_token` may block, and is asked again after a 401."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, client: Client, address: str, read_token: ReadToken | None = None) -> None:
         try:
-            url = httpx.URL(self.base)
+            url = httpx.URL(address)
         except (httpx.InvalidURL, ValueError):
             raise UsageError("the endpoint or a mirror is not a valid URL", "check --endpoint and --mirror") from None
-        self._origin = origin_of(url)
-        self._secrets = [secret for secret in (self.token, url.password) if secret]
-        bearer = self.token and f"Bearer {self.token}"
-        self._authorization = basic_credentials(url).decode("ascii") if url.userinfo else bearer
         self.base = str(url.copy_with(userinfo=b"")).rstrip("/")
+        self.has_answered = False
+        self._client, self._origin = client, origin_of(url)
+        self._secrets = {url.password} if url.password else set()
+        self._password = basic_credentials(url).decode("ascii") if url.userinfo else None
+        self._read_token = None if url.userinfo else read_token
+        self._token: str | None = None
+        self._token_reads = 0
+        self._reading_token = anyio.Lock()
+
+    @property
+    def has_token(self) -> bool:
+        return self._token is not None
 
     def is_own(self, url: httpx.URL) -> bool:
         return origin_of(url) == self._origin
@@ -94,28 +48,57 @@ class Site:
             text = text.replace(secret, "***")
         return text
 
-    def get(
-        self, url: httpx.URL, watch: Watch, headers: Mapping[str, str], redirected: Mapping[str, str] | None = None
+    async def request(
+        self,
+        url: httpx.URL,
+        silence: float,
+        headers: Mapping[str, str] | Callable[[httpx.URL], Mapping[str, str]],
+        form: Form | None = None,
     ) -> httpx.Response:
-        """Follow redirects, with the headers `redirected` once they have led to another origin."""
+        """`headers` may depend on where the redirects have led. The caller closes the response's body."""
+        has_renewed = False
         for _ in range(_MOST_REDIRECTS):
-            own = self.is_own(url)
-            sent = dict(headers if own or redirected is None else redirected)
-            if own and self._authorization:
-                sent["Authorization"] = self._authorization
-            response = self.client.get(url, sent, watch)
+            is_own, sent = self.is_own(url), dict(headers(url) if callable(headers) else headers)
+            if is_own and self._read_token and not self._token_reads:
+                await self._renew_token(0)
+            token, reads = self._token, self._token_reads
+            if is_own and (authorization := self._password or (token and f"Bearer {token}")):
+                sent["Authorization"] = authorization
+            response = await self._client.send(url, sent, silence, form)
             self.has_answered = True
-            if response.status_code not in _REDIRECTS or "location" not in response.headers:
+            if response.status_code == 401 and is_own and token and not has_renewed:
+                has_renewed = True
+                try:
+                    await self._renew_token(reads)
+                finally:
+                    if self._token != token or self._token_reads == reads:
+                        body_of(response).close()
+                if self._token != token:
+                    continue
+            if response.status_code not in REDIRECTS or "location" not in response.headers:
                 return response
-            skim(response)
-            try:
-                # A signed URL is used as it is; joining would tidy its path.
-                target = httpx.URL(response.headers["location"])
-                url = target if target.is_absolute_url else url.join(target)
-                url = url.copy_with(userinfo=b"") if url.userinfo else url
-                is_valid = url.scheme in ("http", "https") and origin_of(url)[1] and origin_of(url)[2] < 2**16
-            except (httpx.InvalidURL, ValueError):
-                is_valid = False
-            if not is_valid:
-                raise Fault("server", f"{response.url.host} redirected to an address that is invalid or not HTTP")
+            await skim(response)
+            url = _redirected(response)
         raise Fault("server", f"{url.host} redirects in a loop")
+
+    async def _renew_token(self, reads: int) -> None:
+        """When a token expires, every connection finds out at once; one of them asks for all."""
+        async with self._reading_token:
+            if self._read_token and self._token_reads == reads:
+                self._token = await workers().run("connect", self._read_token, abandon=True)
+                self._token_reads += 1
+                if self._token:
+                    self._secrets.add(self._token)
+
+
+def _redirected(response: httpx.Response) -> httpx.URL:
+    try:
+        # A signed URL is used as it is; joining would tidy its path.
+        target = httpx.URL(response.headers["location"])
+        url = target if target.is_absolute_url else response.url.join(target)
+        url = url.copy_with(userinfo=b"") if url.userinfo else url
+        if url.scheme in ("http", "https") and origin_of(url).host and origin_of(url).port < 2**16:
+            return url
+    except (httpx.InvalidURL, ValueError):
+        pass
+    raise Fault("server", f"{response.url.host} redirected to an address that is invalid or not HTTP")

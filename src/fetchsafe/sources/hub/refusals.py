@@ -12,8 +12,9 @@ from fetchsafe.core.errors import AccessError, NotFoundError
 from fetchsafe.core.faults import LONGEST_WAIT, Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.units import human_duration
-from fetchsafe.http.dialer import PROXY_HINT
-from fetchsafe.sources.site import Site, skim
+from fetchsafe.http.client import skim
+from fetchsafe.http.proxies import PROXY_HINT
+from fetchsafe.sources.site import Site
 
 _LOG_IN = "hf auth login (or set HF_TOKEN)"
 
@@ -33,17 +34,17 @@ def _asked_wait(headers: httpx.Headers) -> float | None:
     return max(waits, default=None)
 
 
-def _server_message(response: httpx.Response) -> str:
-    body = skim(response)
+async def _server_message(response: httpx.Response) -> str:
+    body = await skim(response)
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         return response.headers.get("x-error-message") or str(json.loads(body)["error"])
     return str(response.headers.get("x-error-message", ""))
 
 
-def refusal(response: httpx.Response, site: Site, repo: RepoId, revision: str) -> Fault:
+async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Response) -> Fault:
     status, code = response.status_code, response.headers.get("x-error-code", "")
     host = response.url.netloc.decode("ascii")
-    message = site.redact(_server_message(response))[:200]
+    message = site.redact(await _server_message(response))[:200]
     answer = f"{host} answered HTTP {status}" + (f": {message}" if message else "")
 
     def denied(kind: str, detail: str, hint: str) -> Fault:
@@ -57,11 +58,13 @@ def refusal(response: httpx.Response, site: Site, repo: RepoId, revision: str) -
         if wait is not None and wait > LONGEST_WAIT:
             answer += f", and asks for a wait of {human_duration(wait)}"
         if status == 429:
-            hint = "try again later" + ("" if site.token else f"; logging in raises the limit: {_LOG_IN}")
+            hint = "try again later" + ("" if site.has_token else f"; logging in raises the limit: {_LOG_IN}")
             return Fault("rate-limited", f"rate limit: {answer}", hint=hint, wait=wait)
         return Fault("server", answer, wait=wait)
     if code == "GatedRepo":
-        return gated(site, repo)
+        return gated(site, repo, response.url)
+    if site.has_token and not site.is_own(response.url) and (status in (401, 403) or code == "RepoNotFound"):
+        return _token_dropped(site, repo, response.url)
     if code == "RevisionNotFound":
         return absent("no-revision", f"{repo} has no revision {revision!r}", "check --revision against the repo's page")
     if code == "EntryNotFound":
@@ -72,11 +75,11 @@ def refusal(response: httpx.Response, site: Site, repo: RepoId, revision: str) -
         return Fault("proxy", "the proxy wants a user name and password", hint=PROXY_HINT, final=True)
     if "is disabled" in message:
         return denied("access", f"{repo} has been disabled on the Hub", "look for another upload of it")
-    if status == 401 and site.token and re.search(r"invalid (credentials|.*token)|expired", message, re.IGNORECASE):
+    if status == 401 and site.has_token and re.search(r"invalid (credentials|.*token)|expired", message, re.IGNORECASE):
         return denied("bad-token", f"{host} rejected the token as invalid or expired", _LOG_IN)
     if code == "RepoNotFound" or status == 401:
-        private = "the token has no access to it" if site.token else "no token was given"
-        hint = "check the name and --repo-type" + ("" if site.token else f"; for a private repo: {_LOG_IN}")
+        private = "the token has no access to it" if site.has_token else "no token was given"
+        hint = "check the name and --repo-type" + ("" if site.has_token else f"; for a private repo: {_LOG_IN}")
         return absent("no-repo", f"{repo.type} {repo.id} was not found, or it is private and {private}", hint)
     if status == 403:
         return denied("access", f"access to {repo} is denied ({answer})", "check the name, and the token's permissions")
@@ -86,7 +89,16 @@ def refusal(response: httpx.Response, site: Site, repo: RepoId, revision: str) -
     return Fault("server", answer, hint="check --endpoint and any proxy", final=True)
 
 
-def gated(site: Site, repo: RepoId) -> Fault:
-    why = "the token's account has not been granted access" if site.token else "no token was given"
-    hint = f"accept its terms at https://huggingface.co/{repo}" + ("" if site.token else f", then: {_LOG_IN}")
+def _token_dropped(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
+    other = f"{answered_by.scheme}://{answered_by.netloc.decode('ascii')}"
+    detail = f"{site.base} redirected to {other}, which is not sent the token, and refuses {repo} without it"
+    hint = "if you trust that server with the token, name it with --endpoint"
+    return Fault("token-dropped", detail, hint=hint, final=True, error=AccessError)
+
+
+def gated(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
+    if site.has_token and not site.is_own(answered_by):
+        return _token_dropped(site, repo, answered_by)
+    why = "the token's account has not been granted access" if site.has_token else "no token was given"
+    hint = f"accept its terms at https://huggingface.co/{repo}" + ("" if site.has_token else f", then: {_LOG_IN}")
     return Fault("gated", f"{repo} is gated, and {why}", hint=hint, final=True, error=AccessError)

@@ -1,0 +1,58 @@
+"""The time spans and sizes that shape a download. None of them bears on what counts as verified."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from fetchsafe.core.units import KIB, MIB
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The defaults suit real networks; tests pass smaller ones. Times are in seconds."""
+
+    tick: float = 0.1
+    """Between two progress reports, and the longest that received bytes wait to be written."""
+    first_pause: float = 0.25
+    longest_pause: float = 8.0
+
+    api_patience: float = 30.0
+    brief_patience: float = 6.0
+    """For an answer that the command can do without."""
+    news_patience: float = 2.0
+    """For asking whether a branch has moved."""
+    api_silence: float = 10.0
+
+    patience: float = 30.0
+    """For a file that keeps failing. It grows with the time that the download has run well."""
+    longest_patience: float = 600.0
+    silence: float = 5.0
+    silent_patiences: float = 4
+    """Silence is slow to detect, so a source has a limit of its own for it, as a multiple of the patience."""
+    set_aside_for: float = 30.0
+    """How long a failing source is first left out."""
+
+    smallest_lease: int = 256 * KIB
+    first_lease: int = MIB
+    largest_lease: int = 32 * MIB
+    small_body: int = 64 * KIB
+    """Up to this size, bytes are written by the event loop itself."""
+    replaces_slow: bool = True
+    """Whether slow connections are replaced, and their ranges shared out."""
+    slow_factor: float = 6
+    rate_window: float = 1.5
+
+    ask_again_after: float = 0.25
+    """For a file that another process has claimed."""
+    stale_after: float = 15.0
+    """A claim whose heartbeat has stood still for this long is taken over."""
+    unwritten_after: float = 2.0
+    """The same, for a claim that names no owner."""
+    hf_idle_limit: float = 30.0
+    worth_adopting: int = 64 * MIB
+    """A smaller unfinished file is copied, and so stays in place until its successor is whole."""
+    wind_down: float = 0.6
+    """How long an interrupted blocking call waits for its work to stop."""
+
+
+TUNING: ContextVar[Tuning] = ContextVar("tuning", default=Tuning())  # noqa: B039 (it is frozen)
+"""What `Settings.load` takes. It is no argument of the public functions."""

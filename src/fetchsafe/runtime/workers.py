@@ -1,0 +1,106 @@
+"""The bounded set of threads that do an event loop's blocking work, and the task group that the rest is run in."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Literal, TypeVar
+
+import anyio
+import anyio.abc
+import anyio.lowlevel
+import anyio.to_thread
+
+from fetchsafe.runtime.monitor import Stopped
+from fetchsafe.runtime.threads import thread_allowance, usable_cores
+
+T = TypeVar("T")
+Kind = Literal["command", "check", "connect", "receive", "hash", "gather", "sync"]
+
+_QUICK_DISK = 0.002
+_NO_THREAD_PAUSE = 0.02
+_NO_THREAD_TRIES = 3000
+
+_workers: "anyio.lowlevel.RunVar[Workers]" = anyio.lowlevel.RunVar("fetchsafe workers")
+
+
+def workers() -> "Workers":
+    """Those of the running loop, which all its commands share."""
+    try:
+        return _workers.get()
+    except LookupError:
+        _workers.set(Workers())
+        return _workers.get()
+
+
+class Workers:
+    """Runs functions in threads. Each kind of work has its own limit, so that none can starve another."""
+
+    def __init__(self) -> None:
+        cores, share = usable_cores(), max(thread_allowance() // 5, 1)
+        wanted: dict[Kind, int] = {
+            "command": 8,
+            "check": 8,
+            "connect": 8,
+            "receive": min(max(cores, 2), 8),
+            "hash": min(cores, 16),
+            "gather": 8,
+            "sync": 4,
+        }
+        self._limiters = {kind: anyio.CapacityLimiter(min(count, share)) for kind, count in wanted.items()}
+        self._brief_seconds = 0.0
+
+    def limit(self, kind: Kind) -> int:
+        return int(self._limiters[kind].total_tokens)
+
+    async def run(self, kind: Kind, work: Callable[[], T], *, abandon: bool = False) -> T:
+        """When cancelled, this waits for `work`, which should raise Stopped soon; with `abandon`, it does not."""
+        began, tries = False, 0
+
+        def begin() -> T:
+            nonlocal began
+            began = True
+            return work()
+
+        while True:
+            try:
+                return await anyio.to_thread.run_sync(begin, abandon_on_cancel=abandon, limiter=self._limiters[kind])
+            except Stopped:
+                await anyio.sleep_forever()  # until the cancellation that stopped it arrives here
+            except RuntimeError:
+                if began or (tries := tries + 1) > _NO_THREAD_TRIES:
+                    raise
+                await anyio.sleep(_NO_THREAD_PAUSE)  # the system refused a thread: wait for one of ours
+
+    async def run_brief(self, work: Callable[[], T]) -> T:
+        """For a few system calls. A local disk answers sooner than a thread can be woken; a network disk does not."""
+
+        def timed() -> T:
+            began = time.perf_counter()
+            try:
+                return work()
+            finally:
+                self._brief_seconds += (min(time.perf_counter() - began, 5 * _QUICK_DISK) - self._brief_seconds) / 16
+
+        if self._brief_seconds > _QUICK_DISK:
+            return await self.run("gather", timed)
+        try:
+            return timed()
+        except Stopped:
+            await anyio.sleep_forever()
+            raise
+
+
+@contextlib.asynccontextmanager
+async def task_group() -> AsyncIterator[anyio.abc.TaskGroup]:
+    """A task group that raises its first error as it is, and not inside a group of errors."""
+    try:
+        async with anyio.create_task_group() as group:
+            yield group
+        return
+    except BaseException as caught:
+        error = caught
+        while members := getattr(error, "exceptions", None):
+            error = members[0]
+        if error is caught:
+            raise
+    raise error

@@ -1,0 +1,71 @@
+"""Reading the entries of the Hub's listings."""
+
+from typing import Any
+
+from fetchsafe.core.errors import ListingError
+from fetchsafe.core.model import Digest, Entry, RepoId, is_hash
+from fetchsafe.names.paths import refuse_unsafe
+
+LARGEST_FILE = 2**50
+# hf takes `unknown`, which is what a git submodule gets, for a folder too.
+_NOT_FILES = ("directory", "unknown")
+
+
+def incomplete(repo: RepoId, why: str) -> ListingError:
+    hint = "list from another --endpoint; --mirror URL can still supply the bytes"
+    return ListingError(f"the listing of {repo} is unusable or incomplete: {why}", hint)
+
+
+class Tree:
+    """The entries that have been read so far."""
+
+    def __init__(self, repo: RepoId) -> None:
+        self.repo = repo
+        self.entries: dict[str, Entry] = {}
+        self.masked: dict[str, int] = {}
+        self.folders: set[str] = set()
+
+    def __contains__(self, path: str) -> bool:
+        return path in self.entries or path in self.masked or path in self.folders
+
+    def merge(self, other: "Tree") -> None:
+        self.entries.update(other.entries)
+        self.masked.update(other.masked)
+        self.folders.update(other.folders)
+
+    def copy(self) -> "Tree":
+        copy = Tree(self.repo)
+        copy.merge(self)
+        return copy
+
+    def add(self, items: list[Any], *, may_repeat: bool = False) -> None:
+        for item in items:
+            if not isinstance(item, dict) or not isinstance(path := item.get("path"), str):
+                raise incomplete(self.repo, "an entry has no name")
+            if path in self and not may_repeat:
+                raise incomplete(self.repo, f"the endpoint repeats a page of it, or lists {path!r} twice")
+            if item.get("type") in _NOT_FILES:
+                self.folders.add(path)
+            else:
+                self._add_file(path, item)
+
+    def _add_file(self, path: str, item: dict[str, Any]) -> None:
+        refuse_unsafe([path])
+        lfs = item.get("lfs")
+        facts = lfs if isinstance(lfs, dict) else item
+        size, digest = facts.get("size", item.get("size")), facts.get("oid")
+        if item.get("type") != "file" or type(size) is not int or not 0 <= size <= LARGEST_FILE:
+            raise incomplete(self.repo, f"the entry {path!r} has no valid type or size")
+        if isinstance(digest, str) and digest and not digest.strip("*"):
+            self.masked[path] = size
+            return
+        try:
+            parsed = Digest.of(digest, lfs=facts is lfs)
+        except ValueError:
+            raise incomplete(self.repo, f"it has no digest for {path!r}") from None
+        pointer_id, xet_hash = (item.get("oid"), item.get("xetHash")) if parsed.is_lfs else (None, None)
+        self.entries[path] = Entry(path, size, parsed, _hash_or_none(pointer_id), _hash_or_none(xet_hash))
+
+
+def _hash_or_none(value: Any) -> str | None:
+    return value if is_hash(value) else None

@@ -1,0 +1,30 @@
+"""The kinds of source, by the scheme of their address. A new kind is one package and one line here."""
+
+import importlib
+from typing import Protocol, cast
+
+from fetchsafe.core.model import RepoId
+from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.runtime.settings import Settings
+from fetchsafe.sources.network import Network
+from fetchsafe.sources.protocols import ByteSource, Registry
+
+PACKAGES = {
+    "http": "fetchsafe.sources.hub",
+    "https": "fetchsafe.sources.hub",
+}
+
+
+class Kind(Protocol):
+    """What such a package provides. One that only has bytes leaves `registry` out."""
+
+    def registry(self, network: Network, address: str, settings: Settings, monitor: Monitor) -> Registry: ...
+
+    def byte_source(
+        self, network: Network, address: str, repo: RepoId, ref: str, token_from: Settings | None
+    ) -> ByteSource:
+        """`token_from` is given only where `address` is the repo's own registry."""
+
+
+def kind_of(address: str) -> Kind:
+    return cast(Kind, importlib.import_module(PACKAGES[address.partition("://")[0].lower()]))

@@ -1,0 +1,118 @@
+"""What every source provides. A registry is trusted for names and digests; a byte source is never trusted.
+
+Every failure is a Fault, or for a listing that cannot be relied on, a ListingError.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.ranges import Span
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The commit that a revision named when it was asked about."""
+
+    commit: str
+    ref: str
+    """What to call it in requests: the commit, or its branch at a registry that serves only branches."""
+    restricted: bool = False
+    """Gated or private: no mirror can have it."""
+    some_files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Subset:
+    """The part of a repo that a command needs listed."""
+
+    names: frozenset[str] = frozenset()
+    """Each may be a file, a folder or absent."""
+    folders: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A commit's files. Unless the manifest is whole, it speaks only of its entries and of `folders`."""
+
+    manifest: Manifest
+    folders: frozenset[str] = frozenset()
+    """Those that are listed in full."""
+    masked: dict[str, int] = field(default_factory=dict)
+    """Sizes of the files whose digests the registry withholds."""
+    why_masked: Fault | None = None
+
+
+class Patience(NamedTuple):
+    """How long to go on trying an API call."""
+
+    seconds: float
+    waits_out_limits: bool = True
+    """Whether a longer pause that the server asks for is sat out."""
+
+
+class Registry(Protocol):
+    """Says which commit a revision names, and which files that commit has."""
+
+    @property
+    def name(self) -> str:
+        """Its address, without credentials."""
+
+    async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin: ...
+
+    async def listing(self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None) -> Listing:
+        """At least `subset`, and without one, everything."""
+
+
+class Reader(Protocol):
+    """A body, which is read by one task or thread at a time."""
+
+    async def read_into(self, buffer: memoryview, linger: float = 0.0) -> int:
+        """Wait for a byte, and for up to `linger` seconds more to fill `buffer`. 0 is the end."""
+
+    def take(self, buffer: memoryview) -> int:
+        """For a worker thread: what can be had without waiting on the network, which may always be nothing."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Reply:
+    """The bytes that a source sends, which need not be just those that were asked for."""
+
+    body: Reader
+    start: int
+    """The file offset of the body's first byte."""
+    runs_on: bool = False
+    """The body goes past the end of what was wanted."""
+    ignores_range: bool = False
+
+
+class Silences(NamedTuple):
+    """How many seconds may pass without a byte."""
+
+    before_answer: float
+    in_body: float
+
+
+class FileHandle(Protocol):
+    """One file at one source. It keeps what requests share, such as a signed URL, and serves several at once."""
+
+    async def open(self, span: Span | None, silences: Silences) -> Reply:
+        """The bytes of `span`. None asks for the whole file in the plainest way, after ranges have gone wrong."""
+
+
+class ByteSource(Protocol):
+    """A place that may have the bytes of one commit's files."""
+
+    @property
+    def name(self) -> str:
+        """Its address, without credentials."""
+
+    @property
+    def has_answered(self) -> bool:
+        """Until it has, its silence is not borne for long."""
+
+    def file(self, entry: Entry) -> FileHandle | None:
+        """None if it is known to lack the file. This must not block."""
