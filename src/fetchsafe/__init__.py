@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fetchsafe.core.version import __version__
 
 if TYPE_CHECKING:
-    from fetchsafe.api import aget, audit, explain, get, lock, repair, verify
+    from fetchsafe.api import aaudit, aget, arepair, audit, averify, explain, get, lock, repair, verify
     from fetchsafe.core.errors import (
         AccessError,
         BrokenUpstreamError,
@@ -41,8 +41,11 @@ __all__ = [
     "Report",
     "UsageError",
     "__version__",
+    "aaudit",
     "aget",
+    "arepair",
     "audit",
+    "averify",
     "explain",
     "get",
     "lock",

@@ -1,25 +1,20 @@
 """The public functions. Arguments mean what the flags of the same names mean; docs/python.md has the details."""
 
-import threading
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
 
 from fetchsafe.commands.arguments import Paths, Texts, as_tuple, read_repo, selection_of
-from fetchsafe.commands.get import Request, fetch
+from fetchsafe.commands.calls import InThread, OnLoop, awaitable, blocking
 from fetchsafe.commands.query import Query
-from fetchsafe.commands.session import open_session
+from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.events import Event, OnEvent
+from fetchsafe.core.events import OnEvent
 from fetchsafe.core.report import Check, Download, Explanation, Locking, Repair
-from fetchsafe.runtime.monitor import STOP, Stopped
+from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.settings import Settings, StrPath, absolute
 from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def get(
+def _get(
     repo: str,
     files: Texts = None,
     *,
@@ -43,66 +38,32 @@ def get(
     connections: int | None = None,
     limit_rate: int | str | None = None,
     progress: OnEvent | None = None,
-) -> Download:
+) -> OnLoop[Download]:
     """Download, resume and verify. Returns only if every selected file is proven, and raises FetchsafeError if not."""
+    from fetchsafe.commands.get import Request, fetch
+
     settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
-    with open_session(settings, progress) as session:
-        selection = selection_of(files, include, exclude, weights, variant)
-        repo_id, revision, selection = read_repo(session, repo, repo_type, revision, selection)
+    selection = selection_of(files, include, exclude, weights, variant)
+
+    def request(session: Session) -> Request:
+        repo_id, wanted, chosen = read_repo(session, repo, repo_type, revision, selection)
         locked = None
         if lock is not None:
             pin = read_lock(absolute(lock)).only(repo_id)
-            if revision not in (None, pin.revision, pin.manifest.commit):
-                raise UsageError(f"{repo_id} is locked at {pin.revision!r}, not {revision!r}", "drop --revision")
-            locked, revision, repo_id = pin.manifest, pin.revision, pin.manifest.repo
+            if wanted not in (None, pin.revision, pin.manifest.commit):
+                raise UsageError(f"{repo_id} is locked at {pin.revision!r}, not {wanted!r}", "drop --revision")
+            locked, wanted, repo_id = pin.manifest, pin.revision, pin.manifest.repo
         folder = None if local_dir is None else absolute(local_dir)
         options = force_download, dry_run, allow_broken_upstream, space_check
-        return fetch(session, Request(repo_id, revision or "main", selection, folder, *options, locked))
+        return Request(repo_id, wanted or "main", chosen, folder, *options, locked)
+
+    async def work(session: Session) -> Download:
+        return await fetch(session, await in_thread(lambda: request(session)))
+
+    return OnLoop(settings, progress, work)
 
 
-def _awaitable(blocking: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
-    async def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        """`get` for async code. `progress` is called on the event loop, and cancelling keeps what has arrived."""
-        import anyio
-        import anyio.from_thread
-        import anyio.to_thread
-
-        stop, ended = threading.Event(), threading.Event()
-        callback: Any = kwargs.get("progress")
-
-        def on_loop(event: Event) -> None:
-            if not stop.is_set():
-                anyio.from_thread.run_sync(callback, event)
-
-        def run() -> R | None:
-            STOP.set(stop)
-            try:
-                return blocking(*args, **kwargs)
-            except Stopped:
-                return None
-            finally:
-                ended.set()
-
-        if callback:
-            kwargs["progress"] = on_loop
-        try:
-            result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
-        finally:
-            stop.set()
-            if not ended.is_set():
-                with anyio.CancelScope(shield=True):
-                    await anyio.to_thread.run_sync(ended.wait, 2)
-        assert result is not None
-        return result
-
-    call.__name__ = call.__qualname__ = f"a{blocking.__name__}"
-    return call
-
-
-aget = _awaitable(get)
-
-
-def verify(
+def _verify(
     target: Paths = None,
     *,
     repo: str | None = None,
@@ -115,7 +76,7 @@ def verify(
     endpoint: str | None = None,
     offline: bool = False,
     progress: OnEvent | None = None,
-) -> Check:
+) -> InThread[Check]:
     """Check folders, files or cached repos. Damage is a finding in the result, not an exception."""
     from fetchsafe.commands.verify import verify_query
 
@@ -123,11 +84,11 @@ def verify(
     if not names and lock is None:
         raise UsageError("name a folder, a file or a cached repo", "fetchsafe audit checks the whole cache")
     query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, quick)
-    with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
-        return verify_query(session, query)
+    settings = Settings.load(endpoint, token, offline, cache_dir)
+    return InThread(settings, progress, lambda session: verify_query(session, query))
 
 
-def audit(
+def _audit(
     cache_dir: StrPath | None = None,
     *,
     quick: bool = False,
@@ -135,15 +96,16 @@ def audit(
     endpoint: str | None = None,
     offline: bool = False,
     progress: OnEvent | None = None,
-) -> Check:
+) -> InThread[Check]:
     """Check every repo and revision in the cache."""
     from fetchsafe.commands.verify import verify_query
 
-    with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
-        return verify_query(session, Query(cache_dir=cache_dir, endpoint=endpoint, quick=quick))
+    query = Query(cache_dir=cache_dir, endpoint=endpoint, quick=quick)
+    settings = Settings.load(endpoint, token, offline, cache_dir)
+    return InThread(settings, progress, lambda session: verify_query(session, query))
 
 
-def repair(
+def _repair(
     target: Paths = None,
     *,
     repo: str | None = None,
@@ -151,7 +113,7 @@ def repair(
     repo_type: str | None = None,
     lock: StrPath | None = None,
     dry_run: bool = False,
-    confirm: Callable[[int], bool] | None = None,
+    confirm: Callable[[int], bool | Awaitable[bool]] | None = None,
     space_check: bool = True,
     cache_dir: StrPath | None = None,
     token: str | bool | None = None,
@@ -161,7 +123,7 @@ def repair(
     connections: int | None = None,
     limit_rate: int | str | None = None,
     progress: OnEvent | None = None,
-) -> Repair:
+) -> InThread[Repair]:
     """Mend what `verify` finds; with no target, what `audit` finds. `confirm` is given the bytes to fetch first."""
     from fetchsafe.commands.repair import repair_query
 
@@ -170,10 +132,20 @@ def repair(
         raise UsageError("--repo and --revision describe a folder, and none is named", "fetchsafe repair DIR --repo …")
     settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
     query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint)
-    with open_session(settings, progress) as session:
-        return repair_query(
-            session, query, lambda cost: not dry_run and (not confirm or confirm(cost)), check_space=space_check
-        )
+
+    def work(session: Session) -> Repair:
+        def go_ahead(cost: int) -> bool:
+            return not dry_run and (not confirm or session.loop.awaited(confirm(cost)))
+
+        return repair_query(session, query, go_ahead, check_space=space_check)
+
+    return InThread(settings, progress, work)
+
+
+get, aget = blocking(_get), awaitable(_get)
+verify, averify = blocking(_verify), awaitable(_verify)
+audit, aaudit = blocking(_audit), awaitable(_audit)
+repair, arepair = blocking(_repair), awaitable(_repair)
 
 
 def explain(

@@ -1,28 +1,32 @@
-"""The one answer to: which commit, which files, and from which sources."""
+"""The one answer to: which commit, which files, and from which sources.
 
-import contextlib
-from dataclasses import dataclass, field
-from functools import cached_property
+The network stack is imported only once the endpoint is asked.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from fetchsafe.core.errors import AccessError, ListingError, NotFoundError
-from fetchsafe.core.faults import PATIENCE, Fault
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.hf_cache.layout import commit_in_ref, has_trace, repo_folder
-from fetchsafe.stores.state.records import Record, recorded_commits, usable_record, usable_records
+from fetchsafe.sources.protocols import ByteSource, Listing, Patience, Pin, Registry, Subset
+from fetchsafe.sources.subsets import is_covered
+from fetchsafe.stores import disk
+from fetchsafe.stores.hf_cache.layout import repo_folder
+from fetchsafe.stores.saved_listings import saved_listing, selected_earlier
+from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 
 if TYPE_CHECKING:
-    from fetchsafe.sources.hub import Hub
-    from fetchsafe.sources.site import Client
+    from fetchsafe.sources.network import Network
 
-# For a look at the Hub that the command can do without.
-BRIEF_PATIENCE = 6.0
-_NEWS_PATIENCE = 2.0
 _OUT_OF_REACH = ("connection", "stalled", "certificate", "proxy")
+_MOST_NAMES = 2000
 
 
 @dataclass(frozen=True)
@@ -33,181 +37,246 @@ class Access:
     """The commit, or its branch at an endpoint that refuses commits."""
     restricted: bool = False
     unavailable: Fault | None = None
+    branch: str | None = None
+    """The revision that led to the commit."""
 
 
 @dataclass
 class Found:
-    manifest: Manifest
+    """A listing to download by, and where it came from."""
+
+    listing: Listing
     access: Access
     endpoint: str | None = None
-    masked: dict[str, int] = field(default_factory=dict)
     record: Record | None = None
     """The destination's own record of this commit, if it has been read."""
+    was_hasty: bool = field(default=False, kw_only=True)
+    """The listing is from the disk, and the endpoint might have answered with more patience."""
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.listing.manifest
 
 
 class Catalog:
-    """Asks the endpoint, remembers its answers for one command, and stops asking when it is out of reach."""
+    """Asks the endpoint, remembers its answers for one command, and stops asking after a limit or an outage."""
 
-    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+    def __init__(self, settings: Settings, monitor: Monitor, network: "Network | None" = None) -> None:
         self._settings, self._monitor = settings, monitor
-        self._manifests: dict[tuple[RepoId, str], Manifest] = {}
+        self._network, self._owns_network = network, network is None
+        self._patient = Patience(settings.tuning.api_patience)
+        self._brief = Patience(settings.tuning.brief_patience, waits_out_limits=False)
+        self._pins: dict[tuple[RepoId, str], Pin] = {}
+        self._has_news = True
+        self._may_wait = False
+        self.manifests: dict[tuple[RepoId, str], Manifest] = {}
         self.unavailable: Fault | None = None
         """Why the endpoint is not to be asked again in this call."""
         if settings.offline:
             hint = "run again without --offline, and with HF_HUB_OFFLINE unset"
             self.unavailable = Fault("offline", "working offline", hint=hint, final=True)
 
+    @property
+    def network(self) -> "Network":
+        if self._network is None:
+            from fetchsafe.sources.network import Network
+
+            self._network = Network()
+        return self._network
+
     @cached_property
-    def client(self) -> "Client":
-        from fetchsafe.sources.site import Client
+    def _registry(self) -> Registry:
+        return self._registry_that_tells(self._monitor)
 
-        return Client()
+    def _registry_that_tells(self, monitor: Monitor) -> Registry:
+        from fetchsafe.sources.kinds import kind_of
 
-    @cached_property
-    def hub(self) -> "Hub":
-        from fetchsafe.sources.hub import Hub
-        from fetchsafe.sources.site import Site
-
-        site = Site(self.client, self._settings.endpoint, self._settings.token)
-        return Hub(site, self._monitor, self._settings.api_timeout)
+        endpoint = self._settings.endpoint
+        return kind_of(endpoint).registry(self.network, endpoint, self._settings, monitor)
 
     def close(self) -> None:
-        if "client" in vars(self):
-            self.client.close()
+        if self._network and self._owns_network:
+            self._network.close()
 
-    def listing(self, repo: RepoId, revision: str, *, patient: bool = False) -> Manifest:
-        """The endpoint's own, for the checking commands, which must not wait out a dead network for each repo.
+    def refusal(self, *, patient: bool) -> Fault | None:
+        """Why not to ask. A rate limit that was not waited out is no reason for one who cannot do without."""
+        return None if patient and self._may_wait else self.unavailable
 
-        Raises Fault. `patient` is for a listing that the command cannot do without.
-        """
-        if known := self._manifests.get((repo, revision)):
-            return known
-        if self.unavailable:
-            raise self.unavailable
-        patience = PATIENCE if patient else BRIEF_PATIENCE
+    async def listing(self, repo: RepoId, revision: str, patient: bool, branch: str | None) -> Manifest:
+        """The endpoint's own whole listing. Raises Fault."""
+        patience = self._patient if patient else self._brief
         try:
-            listing = self.hub.listing(repo, self.hub.pin(repo, revision, patience), patience=patience)
-            if listing.masked:
-                raise self.hub.gated(repo)
+            pin = await self._pin(repo, revision, patience, branch)
+            listing = (await self._list(repo, revision, pin, patience))[1]
+            if listing.why_masked:
+                raise listing.why_masked
         except Fault as fault:
-            if fault.kind in _OUT_OF_REACH:
-                self.unavailable = fault
+            self._stop_asking_after(fault, patience)
             raise
         except ListingError as error:
             raise Fault(error.kind, error.message, hint=error.hint, final=True, error=ListingError) from None
-        self._manifests[repo, revision] = self._manifests[repo, listing.manifest.commit] = listing.manifest
+        self.unavailable, self._may_wait = None, False
+        self.manifests[repo, revision] = self.manifests[repo, listing.manifest.commit] = listing.manifest
         return listing.manifest
 
-    def head(self, repo: RepoId, revision: str) -> str | None:
-        """The commit that a revision names now, if the endpoint says so quickly. Any thread may ask."""
-        with contextlib.suppress(Fault, ListingError, AccessError):
-            quiet = Catalog(self._settings, Monitor(None, self._monitor.stop))
-            with contextlib.closing(quiet):
-                return None if self.unavailable else quiet.hub.pin(repo, revision, _NEWS_PATIENCE).commit
+    async def head(self, repo: RepoId, revision: str) -> str | None:
+        """The commit that a revision names now, if the endpoint says so quickly."""
+        patience = self._brief._replace(seconds=self._settings.tuning.news_patience)
+        try:
+            if self._has_news and not self.unavailable:
+                return (await self._registry_that_tells(Monitor(None)).pin(repo, revision, patience)).commit
+        except Fault as fault:
+            self._has_news = self._has_news and not _is_outage(fault)
+        except (ListingError, AccessError):
+            pass
         return None
 
-    def has_commit(self, repo: RepoId, commit: str) -> bool | None:
-        """By the cache or by the endpoint. None if neither can tell."""
-        if (repo, commit) in self._manifests or has_trace(repo_folder(self._settings.cache_dir, repo), commit):
-            return True
+    async def has_commit(self, repo: RepoId, commit: str) -> bool | None:
+        """None if the endpoint cannot tell."""
         try:
-            return None if self.unavailable else self.hub.pin(repo, commit, BRIEF_PATIENCE).commit == commit
+            return (await self._pin(repo, commit, self._brief, None)).commit == commit
         except Fault as fault:
-            if fault.kind in _OUT_OF_REACH:
-                self.unavailable = fault
+            self._stop_asking_after(fault, self._brief)
             return False if fault.kind == "no-revision" else None
         except ListingError:
             return None
 
+    async def is_restricted(self, repo: RepoId, commit: str, branch: str | None) -> bool:
+        return (self._pins.get((repo, commit)) or await self._pin(repo, commit, self._patient, branch)).restricted
+
     def can_fetch(self, obstacle: Fault | None) -> bool:
-        """Mirrors may well answer where the endpoint does not, but not for a repo that it denies to us."""
-        if obstacle is None:
+        """Files have an allowance apart from the API's. Mirrors may answer too, but not for a repo that is denied."""
+        if obstacle is None or obstacle.kind == "rate-limited":
             return True
-        is_outage = (
-            obstacle is self.unavailable or not obstacle.final or obstacle.kind in ("no-revision", "rate-limited")
-        )
+        is_outage = obstacle is self.unavailable or not obstacle.final or obstacle.kind == "no-revision"
         return bool(self._settings.mirrors) and is_outage and not self._settings.offline
 
-    def mirrors_for(self, repo: RepoId, access: Access) -> list[str]:
-        if self._settings.mirrors and access.restricted:
-            why = "is gated or private, and mirrors never get the token: its files come from the endpoint"
-            self._monitor.say("info", f"{repo} {why}")
-            return []
-        return [mirror for mirror in self._settings.mirrors if mirror != self._settings.endpoint]
+    def sources(self, repo: RepoId, access: Access) -> list[ByteSource]:
+        """The endpoint first. It alone gets the token."""
+        from fetchsafe.sources.kinds import kind_of
 
-    def look_up(self, repo: RepoId, revision: str, folder: str | None, *, afresh: bool = False) -> Found:
+        settings = self._settings
+        mirrors = [mirror for mirror in settings.mirrors if mirror != settings.endpoint]
+        if mirrors and access.restricted:
+            why = "is gated or private, and mirrors never get the token: its files come from the endpoint"
+            self._monitor.say_once("info", f"{repo} {why}")
+            mirrors = []
+        addresses = [(settings.endpoint, settings), *((mirror, None) for mirror in mirrors)]
+        return [kind_of(at).byte_source(self.network, at, repo, access.ref, token_from) for at, token_from in addresses]
+
+    async def look_up(
+        self,
+        repo: RepoId,
+        revision: str,
+        folder: str | None,
+        subset: Subset | None = None,
+        *,
+        afresh: bool = False,
+        patient: bool = False,
+    ) -> Found:
+        """For a download: from the endpoint, or failing that from the disk. `afresh` uses nothing from the disk."""
         root = disk.long_path(folder) if folder else repo_folder(self._settings.cache_dir, repo)
         state = disk.under(root, STATE_FOLDER)
-        fault = self.unavailable
+        fault, was_hasty = self.unavailable, False
         if fault is None:
             # With a copy that may be whole, a Hub that is down is not worth a long wait.
-            is_brief = not afresh and bool(recorded_commits(state))
+            was_hasty = not (afresh or patient) and bool(await in_thread(partial(recorded_commits, state)))
             try:
-                return self._from_hub(
-                    repo, revision, None if afresh else state, BRIEF_PATIENCE if is_brief else PATIENCE
-                )
+                pin = await self._registry.pin(repo, revision, self._brief if was_hasty else self._patient)
+                was_hasty = False
+                if not afresh and (found := await self._recorded(repo, revision, pin, state, subset)):
+                    return found
+                if subset and folder:
+                    # What the folder holds must be listed too, or it would look as if the repo had dropped it.
+                    names = subset.names | await in_thread(partial(selected_earlier, state, repo))
+                    subset = replace(subset, names=names)
+                subset = subset if subset and len(subset.names) <= _MOST_NAMES else None
+                pin, listing = await self._list(repo, revision, pin, self._patient, subset, afresh=afresh)
+                return Found(listing, Access(pin.commit, pin.restricted, branch=revision), self._registry.name)
             except Fault as caught:
                 if caught.error in (AccessError, NotFoundError) or afresh:
                     raise
-                fault = caught
-            found = self._from_disk(repo, revision, state if folder else None, fault)
-            if is_brief and not fault.final and not (found and _was_finished(state, found.manifest.commit)):
-                try:
-                    return self._from_hub(repo, revision, state, PATIENCE - BRIEF_PATIENCE)
-                except Fault as caught:
-                    if caught.error in (AccessError, NotFoundError):
-                        raise
-                    fault = caught
-        if found := self._from_disk(repo, revision, state if folder else None, fault):
-            return found
+                fault, was_hasty = caught, was_hasty and not caught.final
+        cache_dir, is_enough = self._settings.cache_dir, partial(_is_enough, subset)
+        if record := await in_thread(partial(saved_listing, cache_dir, folder and state, repo, revision, is_enough)):
+            access = Access(record.manifest.commit, unavailable=fault, branch=revision)
+            return Found(Listing(record.manifest, record.folders), access, record.endpoint, was_hasty=was_hasty)
+        if was_hasty:
+            return await self.look_up(repo, revision, folder, subset, patient=True)
         if self._settings.offline:
             raise NotFoundError(f"working offline, and no listing of {repo} at {revision!r} is on disk", fault.hint)
         raise fault
 
-    def _from_hub(self, repo: RepoId, revision: str, state: str | None, patience: float) -> Found:
-        hub = self.hub
-        pin = hub.pin(repo, revision, patience)
-        access = Access(pin.commit, pin.restricted)
-        # A commit never changes, so the listing that this endpoint gave before still holds.
-        record = usable_record(state, pin.commit) if state else None
-        if record and record.endpoint == hub.site.base and record.manifest.whole:
-            return Found(Manifest(repo, pin.commit, record.manifest.entries), access, hub.site.base, record=record)
+    async def _recorded(self, repo: RepoId, revision: str, pin: Pin, state: str, subset: Subset | None) -> Found | None:
+        """A commit never changes, so the listing that this endpoint gave before still holds."""
+        record = await in_thread(partial(usable_record, state, pin.commit))
+        if not (record and record.endpoint == self._registry.name and _is_enough(subset, record)):
+            return None
+        listing = Listing(replace(record.manifest, repo=repo), record.folders)
+        return Found(listing, Access(pin.commit, pin.restricted, branch=revision), record.endpoint, record)
+
+    async def _pin(self, repo: RepoId, revision: str, patience: Patience, branch: str | None) -> Pin:
+        """At an endpoint that serves only branches, a commit is found by the branch that is at it."""
         try:
-            listing = hub.listing(repo, pin, patience=PATIENCE)
+            pin = await self._registry.pin(repo, revision, patience)
         except Fault as fault:
-            if fault.error is not NotFoundError or is_hash(revision):
+            if fault.kind != "no-revision" or not is_hash(revision):
                 raise
-            # The commit has just been rewritten, or this endpoint knows branches only.
-            pin = hub.pin(repo, revision, PATIENCE)
-            listing = hub.listing(repo, pin, revision, PATIENCE)
-            if hub.pin(repo, revision, PATIENCE).commit != pin.commit:
+            for name in branches_to_try(branch):
+                if await self.head(repo, name) == revision:
+                    pin = replace(await self._registry.pin(repo, name, patience), ref=name)
+                    if pin.commit == revision:
+                        break
+            else:
                 raise
-            access = Access(pin.commit, pin.restricted)
-        return Found(listing.manifest, access, hub.site.base, listing.masked, record)
+        self._pins[repo, pin.commit] = replace(pin, some_files=())
+        return pin
 
-    def _from_disk(self, repo: RepoId, revision: str, folder_state: str | None, fault: Fault) -> Found | None:
-        def fits(record: Record) -> bool:
-            manifest = record.manifest
-            return repo.is_same(manifest.repo) and manifest.whole and revision in (manifest.commit, *record.revisions)
+    async def _list(
+        self,
+        repo: RepoId,
+        revision: str,
+        pin: Pin,
+        patience: Patience,
+        subset: Subset | None = None,
+        *,
+        afresh: bool = False,
+    ) -> tuple[Pin, Listing]:
+        registry, network = self._registry, self.network
+        key = registry.name, self._settings.given_token, repo, pin.commit
+        async with network.listing_locks[key]:
+            if not afresh and (kept := network.kept_listing(key)):
+                return pin, kept
+            try:
+                listing = await registry.listing(repo, pin, patience, subset)
+            except Fault as fault:
+                if fault.error is not NotFoundError or is_hash(revision):
+                    raise
+                # The commit has just been rewritten, or this endpoint knows branches only.
+                pin = replace(await registry.pin(repo, revision, patience), ref=revision)
+                listing = await registry.listing(repo, pin, patience, subset)
+            if pin.ref != pin.commit and (await registry.pin(repo, pin.ref, patience)).commit != pin.commit:
+                detail, hint = f"{pin.ref!r} of {repo} moved while it was listed", "run the same command again"
+                raise Fault("no-revision", detail, hint=hint, final=True, error=NotFoundError)
+            if listing.manifest.whole:
+                network.keep_listing((*key[:-1], pin.commit), listing)
+        return pin, listing
 
-        def found(manifest: Manifest, record: Record | None) -> Found:
-            endpoint = record.endpoint if record else None
-            return Found(manifest, Access(manifest.commit, unavailable=fault), endpoint)
-
-        if folder_state and (record := next(filter(fits, usable_records(folder_state)), None)):
-            return found(record.manifest, record)
-        root = repo_folder(self._settings.cache_dir, repo)
-        state = disk.under(root, STATE_FOLDER)
-        commit = revision if is_hash(revision) else commit_in_ref(root, revision)
-        if commit:
-            if (record := usable_record(state, commit)) and record.manifest.whole:
-                return found(record.manifest, record)
-            if (entries := hf_files.usable_tree(root, commit)) is not None:
-                return found(Manifest(repo, commit, entries), None)
-        record = next(filter(fits, usable_records(state)), None)
-        return found(record.manifest, record) if record else None
+    def _stop_asking_after(self, fault: Fault, patience: Patience) -> None:
+        if _is_outage(fault):
+            if not self.unavailable:
+                self._monitor.say("warning", f"{fault.detail}; going on without the endpoint")
+            self.unavailable = fault
+            self._may_wait = fault.kind == "rate-limited" and not (fault.final or patience.waits_out_limits)
 
 
-def _was_finished(state: str, commit: str) -> bool:
-    record = usable_record(state, commit)
-    return record is not None and not record.pending
+def branches_to_try(branch: str | None) -> Sequence[str]:
+    return ["main"] if branch is None else [] if is_hash(branch) else [branch]
+
+
+def _is_outage(fault: Fault) -> bool:
+    return not fault.final or fault.kind in (*_OUT_OF_REACH, "rate-limited")
+
+
+def _is_enough(subset: Subset | None, record: Record) -> bool:
+    return record.manifest.whole or is_covered(subset, record.manifest.entries, record.folders)

@@ -5,12 +5,12 @@ import hashlib
 
 import httpx
 import pytest
+from fetchsafe.sources.files import Address, FileSource
+from fetchsafe.sources.refusals import _asked_wait
 
 from fetchsafe import AccessError, NetworkError, NotFoundError
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.http.pipes import Watch
-from fetchsafe.sources.files import Address, FileSource
-from fetchsafe.sources.refusals import _asked_wait
 from fetchsafe.sources.site import Client, Site
 from mock_hub import Virtual, faults
 from tests.support.builders import KIB, random_bytes

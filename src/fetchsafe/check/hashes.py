@@ -28,12 +28,16 @@ class Wanted(NamedTuple):
 
 
 class Hashed(NamedTuple):
+    """What reading a file gave."""
+
     hex: str | None
     block_sums: bytes = b""
     error: OSError | None = None
 
 
 class Hashes:
+    """The digests that one command has computed."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._known: dict[Hashable, Hashed] = {}

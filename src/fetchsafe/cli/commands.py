@@ -149,7 +149,7 @@ def hfd(run: Run, options: Options) -> Report:
 
     def work() -> Download:
         with open_session(settings, run.display) as session:
-            return get_as_hfd(session, options["repo"], selection, **where)
+            return session.loop.call(partial(get_as_hfd, session, options["repo"], selection, **where))
 
     return run.download(work)
 

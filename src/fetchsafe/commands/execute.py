@@ -4,8 +4,9 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from fetchsafe.catalog import Access
+from fetchsafe.catalog import Access, branches_to_try
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.commands.plan import Plan
@@ -17,6 +18,7 @@ from fetchsafe.core.report import FileResult, FileState, Finding
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import refuse_unwritable
+from fetchsafe.runtime.loop import in_thread
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
@@ -37,10 +39,9 @@ class Outcome:
 
 
 def require_space(plan: Plan, destination: Destination) -> None:
-    free = destination.free_space() if plan.space > 0 else 0
-    if plan.space > free:
+    if (space := plan.space) and space > (free := destination.free_space()):
         place = disk.plain_path(destination.root)
-        detail = f"not enough disk space at {place}: {human_size(plan.space)} needed, {human_size(free)} free"
+        detail = f"not enough disk space at {place}: {human_size(space)} needed, {human_size(free)} free"
         raise DiskError(detail, "free some, or choose fewer files; --no-space-check goes ahead anyway")
 
 
@@ -61,10 +62,9 @@ def mend(
     `obstacle` is why the endpoint gave no listing, and `branch` the revision that the copy was fetched by. `begin` is
     called once the destination is prepared, before any file is touched.
     """
-    catalog, unavailable = session.catalog, obstacle or session.catalog.unavailable
+    catalog, unavailable = session.async_catalog, obstacle or session.catalog.unavailable
     if not catalog.can_fetch(obstacle):
         plan.tasks = [task for task in plan.tasks if not task.to_fetch]
-        plan.space = sum(task.entry.size for task in plan.tasks)
     if not (plan.tasks or plan.present):
         return Outcome()
     names = (entry.path for task in plan.tasks for need in task.needs for entry in need.entries)
@@ -72,18 +72,33 @@ def mend(
     if check_space:
         require_space(plan, destination)
     uses_mirrors = bool(session.settings.mirrors) and any(task.to_fetch for task in plan.tasks)
-    is_listed_by_hub = not (unavailable or is_locked)
-    restricted = uses_mirrors and is_listed_by_hub and catalog.hub.pin(manifest.repo, manifest.commit).restricted
+    asks = uses_mirrors and not (unavailable or is_locked)
+    restricted = asks and session.loop.call(catalog.is_restricted, manifest.repo, manifest.commit, branch)
+    access = Access(manifest.commit, restricted, unavailable, branch)
     destination.prepare()
     with running(destination.partials):
         begin()
-        outcome = carry_out(session, destination, manifest, plan, Access(manifest.commit, restricted, unavailable))
+        outcome = session.loop.call(carry_out, session, destination, manifest, plan, access, check_space)
     destination.finish([])
     return outcome
 
 
-def carry_out(session: Session, destination: Destination, manifest: Manifest, plan: Plan, access: Access) -> Outcome:
+async def carry_out(
+    session: Session, destination: Destination, manifest: Manifest, plan: Plan, access: Access, check_space: bool
+) -> Outcome:
+    if plan.present:
+        await in_thread(partial(_link_present, session, destination, manifest, plan))
+    wrong_senders = await _transfer(session, destination, plan.tasks, access, check_space) if plan.tasks else {}
+    outcome = await in_thread(partial(_tidy_up, destination, manifest, plan))
+    location = Location(destination.folder, manifest.repo, manifest.commit)
+    for source, name in wrong_senders.items():
+        outcome.findings.append(location.finding(name, Problem("bad-source", f"{source} sent wrong bytes"), "note"))
+    return outcome
+
+
+def _link_present(session: Session, destination: Destination, manifest: Manifest, plan: Plan) -> None:
     for present in plan.present:
+        session.monitor.check()
         if present.state == "hashed":
             sums = session.hashes.of(Wanted(present.path, present.stat, present.entry)).block_sums
             destination.stamp(present.entry, present.path, present.stat)
@@ -91,7 +106,8 @@ def carry_out(session: Session, destination: Destination, manifest: Manifest, pl
         destination.link(present.entry, in_place=present.in_place)
         _remove_control_file(destination, manifest, present.entry)
 
-    liars = _transfer(session, destination, plan.tasks, access) if plan.tasks else {}
+
+def _tidy_up(destination: Destination, manifest: Manifest, plan: Plan) -> Outcome:
     for task in plan.tasks:
         for need in task.needs:
             if need.met:
@@ -99,11 +115,7 @@ def carry_out(session: Session, destination: Destination, manifest: Manifest, pl
                     _remove_control_file(destination, manifest, entry)
         if not task.failure:
             destination.remove_leftovers(task.entry)
-    outcome = describe(destination, manifest, plan, done=True)
-    location = Location(destination.folder, manifest.repo, manifest.commit)
-    for source, name in liars.items():
-        outcome.findings.append(location.finding(name, Problem("bad-source", f"{source} sent wrong bytes"), "note"))
-    return outcome
+    return describe(destination, manifest, plan, done=True)
 
 
 def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: bool) -> Outcome:
@@ -147,30 +159,34 @@ def _result(entry: Entry, state: FileState, fetched: int = 0, to_fetch: int = 0)
     return FileResult(entry.path, entry.size, str(entry.digest), state, fetched, to_fetch)
 
 
-def _transfer(session: Session, destination: Destination, tasks: list[Task], access: Access) -> dict[str, str]:
+async def _transfer(
+    session: Session, destination: Destination, tasks: list[Task], access: Access, check_space: bool
+) -> dict[str, str]:
     """Returns the sources that sent wrong bytes."""
-    from fetchsafe.sources.files import FileSource
-    from fetchsafe.sources.site import Site
     from fetchsafe.transfer.engine import Engine
 
-    settings, catalog = session.settings, session.catalog
-    sites = [
-        catalog.hub.site,
-        *(Site(catalog.client, mirror) for mirror in catalog.mirrors_for(destination.repo, access)),
-    ]
-    sources = [FileSource(site, destination.repo, access.ref) for site in sites]
-    unavailable = None if len(sources) > 1 and catalog.can_fetch(access.unavailable) else access.unavailable
-    engine = Engine(tasks, destination, sources, settings, session.monitor, unavailable)
+    catalog, repo = session.async_catalog, destination.repo
+
+    async def run(tasks: list[Task], ref: str) -> dict[str, str]:
+        engine = Engine(tasks, destination, session.settings, session.monitor, check_space=check_space)
+        sources, fault = catalog.sources(repo, replace(access, ref=ref)), access.unavailable
+        is_worth_asking = catalog.can_fetch(fault) and (len(sources) > 1 or (fault and fault.kind == "rate-limited"))
+        for source in sources:
+            engine.add_source(source, None if is_worth_asking else fault)
+        return await engine.run()
+
     try:
-        engine.run()
+        wrong_senders = await run(tasks, access.ref)
+        refused = [task for task in tasks if task.failure and task.failure.kind == "no-revision"]
+        for branch in branches_to_try(access.branch) if refused else ():
+            if await catalog.head(repo, branch) == destination.commit:  # the endpoint serves only branches
+                wrong_senders |= await run(refused, branch)
+        return wrong_senders
     except OSError as error:
-        if session.monitor.callback_failed:
-            raise
         raise disk.disk_error(error, destination.root) from error
     finally:
         needs = (need for task in tasks for need in task.needs)
         session.set_aside += [(need.entries[0].path, need.moved_to) for need in needs if need.moved_to]
-    return {sites[index].base: name for index, name in engine.liars.items()}
 
 
 def _remove_control_file(destination: Destination, manifest: Manifest, entry: Entry) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from fetchsafe.catalog import Access, Found
@@ -10,7 +11,7 @@ from fetchsafe.check.findings import Location
 from fetchsafe.commands import upstream
 from fetchsafe.commands.execute import Outcome, carry_out, describe, require_space
 from fetchsafe.commands.local_copies import LocalCopies
-from fetchsafe.commands.plan import Planner
+from fetchsafe.commands.plan import Plan, Planner
 from fetchsafe.commands.recheck import no_longer_right
 from fetchsafe.commands.recording import Recording
 from fetchsafe.commands.session import Session
@@ -20,8 +21,11 @@ from fetchsafe.core.report import Download
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import refuse_unwritable
-from fetchsafe.names.selection import Selection, select
+from fetchsafe.names.selection import Selection, excluded_by, select
 from fetchsafe.names.weights import auto_saving
+from fetchsafe.runtime.loop import in_thread
+from fetchsafe.sources.protocols import Listing
+from fetchsafe.sources.subsets import subset_for
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder.destination import FolderDestination
@@ -34,6 +38,8 @@ _SAVING_WORTH_A_WORD = 100 * MIB
 
 @dataclass(frozen=True)
 class Request:
+    """What to download, and where to."""
+
     repo: RepoId
     revision: str
     selection: Selection
@@ -51,78 +57,120 @@ def destination_for(session: Session, manifest: Manifest, folder: str | None) ->
     return CacheDestination(session.settings.cache_dir, manifest.repo, manifest.commit)
 
 
-def choose(session: Session, found: Found, selection: Selection) -> list[str]:
-    selected = select(selection, found.manifest.sizes() | found.masked)
+def choose(session: Session, listing: Listing, selection: Selection) -> list[str]:
+    manifest = listing.manifest
+    if not manifest.whole:  # an exclusion may well match outside what is listed
+        idle = [
+            word for word in selection.exclude if not excluded_by(replace(selection, exclude=(word,)), manifest.entries)
+        ]
+        selection = replace(selection, exclude=tuple(word for word in selection.exclude if word not in idle))
+    selected = select(selection, manifest.sizes() | listing.masked if listing.masked else manifest.sizes())
     for warning in selected.warnings:
         session.monitor.say_once("warning", warning)
-    if any(path in found.masked for path in selected.paths):
-        raise session.catalog.hub.gated(found.manifest.repo)
+    if listing.why_masked and any(path in listing.masked for path in selected.paths):
+        raise listing.why_masked
     if not selected.paths:
-        raise UsageError(f"{found.manifest.repo} has no files at this revision", "check --revision")
+        raise UsageError(f"{manifest.repo} has no files at this revision", "check --revision")
     return selected.paths
 
 
-def fetch(session: Session, request: Request) -> Download:
+async def fetch(session: Session, request: Request) -> Download:
+    catalog, subset = session.async_catalog, subset_for(request.selection)
+    look_up = partial(catalog.look_up, request.repo, request.revision, request.folder, subset)
     if request.locked:
-        found = Found(request.locked, Access(request.locked.commit, unavailable=session.catalog.unavailable))
+        access = Access(request.locked.commit, unavailable=catalog.unavailable, branch=request.revision)
+        found = Found(Listing(request.locked), access)
     else:
-        found = session.catalog.look_up(request.repo, request.revision, request.folder, afresh=request.force)
+        found = await look_up(afresh=request.force)
+    attempt = await in_thread(partial(_plan, session, request, found))
+    # A commit's saved listing is as good as a new one. What a branch was at is not, once there is something to fetch.
+    is_settled = is_hash(request.revision) and catalog.can_fetch(found.access.unavailable)
+    if found.was_hasty and attempt.to_fetch and not (is_settled or request.dry_run):
+        attempt = await in_thread(partial(_plan, session, request, await look_up(patient=True)))
     fetched_before = 0
     for restarts_left in reversed(range(_MOST_RESTARTS + 1)):
-        download, outcome = _attempt(session, request, found)
+        download, outcome = await _carry_out(session, request, attempt)
         download.bytes_fetched = fetched_before = fetched_before + download.bytes_fetched
         vanished = any(fault.kind in ("no-revision", "not-found") for fault in outcome.faults)
         if not vanished or not restarts_left or request.locked or is_hash(request.revision):
             break
-        # The history was rewritten, or the endpoint serves branches only. Partials are keyed by digest, and carry over.
-        again = session.catalog.look_up(request.repo, request.revision, request.folder, afresh=True)
-        if again.manifest.commit != found.manifest.commit:
-            gone, now = found.manifest.commit[:8], again.manifest.commit[:8]
-            session.monitor.say("warning", f"commit {gone} is gone; {request.revision} is now at {now}")
-        elif found.access.ref != request.revision and any(fault.kind == "no-revision" for fault in outcome.faults):
-            again.access = replace(again.access, ref=request.revision)
-        else:
+        # The history may have been rewritten. Partials are keyed by digest, and carry over.
+        found = await look_up(afresh=True)
+        if found.manifest.commit == download.commit:
             break
-        found = again
+        gone, now = download.commit[:8], found.manifest.commit[:8]
+        session.monitor.say("warning", f"commit {gone} is gone; {request.revision} is now at {now}")
+        attempt = await in_thread(partial(_plan, session, request, found))
     _raise_unless_proven(download, outcome)
     return download
 
 
-def _attempt(session: Session, request: Request, found: Found) -> tuple[Download, Outcome]:
+@dataclass(frozen=True)
+class _Attempt:
+    """The plan for one commit, and what it was made from."""
+
+    found: Found
+    paths: list[str]
+    destination: Destination
+    recording: Recording
+    plan: Plan
+    to_fetch: int
+    read_only: DiskError | None
+
+    def bookkeeping(self) -> contextlib.AbstractContextManager[None]:
+        """A finished copy on a read-only disk is as good as any, although nothing can be noted about it."""
+        return contextlib.nullcontext() if self.plan.tasks else contextlib.suppress(OSError)
+
+
+def _plan(session: Session, request: Request, found: Found) -> _Attempt:
     manifest = found.manifest
-    paths = choose(session, found, request.selection)
+    paths = choose(session, found.listing, request.selection)
     destination = destination_for(session, manifest, request.folder)
     refuse_unwritable(paths, folds_case=destination.folds_case(), windows=disk.WINDOWS)
-    recording = Recording(destination, manifest, found.record)
+    recording = Recording(destination, manifest, found.record, found.listing.folders)
     read_only = None if request.dry_run else _prepare(destination, found.access)
     planner = Planner(session, destination, recording.earlier_manifests, LocalCopies(session.settings.cache_dir))
     plan = planner.plan([manifest.entries[path] for path in paths], trust_stamps=True, force=request.force)
     to_fetch = sum(task.to_fetch for task in plan.tasks)
     _mention_saving(session, request.selection, manifest, to_fetch)
+    return _Attempt(found, paths, destination, recording, plan, to_fetch, read_only)
 
+
+async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> tuple[Download, Outcome]:
+    destination, found, plan = attempt.destination, attempt.found, attempt.plan
     if request.dry_run:
-        outcome = describe(destination, manifest, plan, done=False)
+        outcome = await in_thread(partial(describe, destination, found.manifest, plan, done=False))
         return _download(request, destination, outcome, "planned"), outcome
-    if to_fetch and found.access.unavailable and not session.catalog.can_fetch(found.access.unavailable):
-        fault = found.access.unavailable
+    fault = found.access.unavailable
+    if attempt.to_fetch and fault and not session.async_catalog.can_fetch(fault):
         lacking = sum(len(need.entries) for task in plan.tasks if task.to_fetch for need in task.needs)
         raise fault.error(f"{fault.detail}, and the copy on disk lacks {counted(lacking, 'file')}", fault.hint)
-    if plan.tasks and read_only:
-        raise read_only
+    if plan.tasks and attempt.read_only:
+        raise attempt.read_only
+    with contextlib.ExitStack() as run:
+        await in_thread(partial(_begin, request, attempt, run))
+        outcome = await carry_out(session, destination, found.manifest, plan, found.access, request.check_space)
+    await in_thread(partial(_conclude, session, request, attempt, outcome))
+    return _download(request, destination, outcome, "verified"), outcome
+
+
+def _begin(request: Request, attempt: _Attempt, run: contextlib.ExitStack) -> None:
+    destination, manifest = attempt.destination, attempt.found.manifest
     if request.check_space:
-        require_space(plan, destination)
-
-    # A finished copy on a read-only disk is as good as any, although nothing can be noted about it.
-    def bookkeeping() -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if plan.tasks else contextlib.suppress(OSError)
-
-    with bookkeeping():
+        require_space(attempt.plan, destination)
+    with attempt.bookkeeping():
         destination.prepare()
-    with running(destination.partials) if plan.tasks else contextlib.nullcontext() as run:
-        with bookkeeping():
-            recording.begin(paths, request.revision, found.endpoint, _left_out(request.selection, manifest), run)
-            destination.save_listing(manifest)
-        outcome = carry_out(session, destination, manifest, plan, found.access)
+    key = run.enter_context(running(destination.partials)) if attempt.plan.tasks else None
+    with attempt.bookkeeping():
+        unwanted = _left_out(request.selection, manifest)
+        attempt.recording.begin(attempt.paths, request.revision, attempt.found.endpoint, unwanted, key)
+        destination.save_listing(manifest)
+
+
+def _conclude(session: Session, request: Request, attempt: _Attempt, outcome: Outcome) -> None:
+    """Look at the files once more, and if all is well, record that and write the ref."""
+    found, destination, recording, plan = attempt.found, attempt.destination, attempt.recording, attempt.plan
+    manifest = found.manifest
     location = Location(destination.folder, manifest.repo, manifest.commit)
     if lost := no_longer_right(session, destination, plan):
         problem = Problem("changing", "another program removed or changed it during the download")
@@ -139,13 +187,12 @@ def _attempt(session: Session, request: Request, found: Found) -> tuple[Download
         is_allowed = request.allow_broken_upstream and flaw.severity == "upstream"
         outcome.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
     if not (outcome.faults or lost):
-        with bookkeeping():
-            outcome.findings += recording.finish(paths, request.selection, sound=None if flaws else fingerprint)
+        with attempt.bookkeeping():
+            outcome.findings += recording.finish(attempt.paths, request.selection, sound=None if flaws else fingerprint)
         destination.finish([request.revision])
     if found.access.unavailable and not session.settings.offline and not outcome.faults:
         detail = f"could not look for updates ({found.access.unavailable.detail})"
         outcome.findings.append(location.finding(".", Problem("no-update-check", detail), "note"))
-    return _download(request, destination, outcome, "verified"), outcome
 
 
 def _prepare(destination: Destination, access: Access) -> DiskError | None:

@@ -12,7 +12,7 @@ from fetchsafe.stores import disk
 from fetchsafe.stores.folder import origins
 
 
-def get_as_hfd(
+async def get_as_hfd(
     session: Session,
     text: str,
     selection: Selection,
@@ -32,6 +32,8 @@ def get_as_hfd(
     for name in exposed:
         session.monitor.say("warning", f"{name}: {origins.TOKEN_WARNING}")
     request = Request(repo, revision or "main", selection, folder)
-    download = fetch(session, replace(request, allow_broken_upstream=allow_broken_upstream, check_space=space_check))
+    download = await fetch(
+        session, replace(request, allow_broken_upstream=allow_broken_upstream, check_space=space_check)
+    )
     download.findings += [Finding(name, "token-on-disk", "note", origins.TOKEN_WARNING) for name in exposed]
     return download

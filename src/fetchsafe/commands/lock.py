@@ -1,6 +1,7 @@
 """Writing and updating a lock file, from listings alone."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from fetchsafe.commands.get import choose
@@ -9,6 +10,7 @@ from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Manifest, RepoId
 from fetchsafe.core.report import LockChange, Locking
 from fetchsafe.names.selection import Selection
+from fetchsafe.sources.subsets import subset_for
 from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, update_lock
 
 Wish = tuple[RepoId, str | None, Selection]
@@ -33,8 +35,9 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
             new = old
         else:
             wanted = old.manifest.commit if old and is_pinned else revision
-            found = session.catalog.look_up(repo, wanted, None, afresh=not session.settings.offline)
-            entries = {name: found.manifest.entries[name] for name in choose(session, found, selection)}
+            subset, afresh = subset_for(selection), not session.settings.offline
+            found = session.loop.call(partial(session.async_catalog.look_up, repo, wanted, None, subset, afresh=afresh))
+            entries = {name: found.manifest.entries[name] for name in choose(session, found.listing, selection)}
             new = LockedRepo(Manifest(repo, found.manifest.commit, entries, whole=False), revision, selection)
         pins.append(new)
         report.repos.append(_change(old.manifest if old else None, new.manifest))

@@ -1,6 +1,7 @@
 """From what is on disk to a list of tasks. Making a plan writes nothing."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,16 +13,13 @@ from fetchsafe.commands.session import Session
 from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import FileState
-from fetchsafe.core.units import MIB
 from fetchsafe.formats.base import Problem
 from fetchsafe.stores import disk, gate, hf_lock
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.state.partial import partials_in, written_parts
-from fetchsafe.transfer.task import Need, Seed, Task
+from fetchsafe.transfer.task import Need, Seed, Task, least_space
 
-# Below this, copying an unfinished file costs next to nothing, and leaves it in place until its successor is whole.
-_WORTH_ADOPTING = 64 * MIB
 _MOST_NOTED_COMMITS = 8
 
 
@@ -38,20 +36,27 @@ class Present:
 
 @dataclass
 class Plan:
+    """What is here already, and the tasks for the rest."""
+
     present: list[Present] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
     problems: dict[str, Problem] = field(default_factory=dict)
     """What is wrong with the files that are here and are to be replaced."""
-    space: int = 0
-    """Bytes of disk that the tasks will take."""
     long_shots: set[Digest] = field(default_factory=set)
     """Files whose damage could not be located. A cheap guess is tried first."""
+
+    @property
+    def space(self) -> int:
+        """The free bytes of disk that the tasks need."""
+        return least_space(self.tasks)
 
     def likely_cost(self, task: Task) -> int:
         return task.entry.size if task.to_fetch and task.entry.digest in self.long_shots else task.to_fetch
 
 
 class Planner:
+    """Makes one plan for one destination."""
+
     def __init__(
         self, session: Session, destination: Destination, earlier: Sequence[Manifest], local_copies: LocalCopies
     ) -> None:
@@ -63,7 +68,7 @@ class Planner:
         )
         self._plan = Plan()
         self._noted_commits: dict[str, bool] = {}
-        self._adoptable: list[Seed] = []
+        self._adoptable: set[int] = set()
         self._seen: dict[str, Stat | None] = {}
 
     def plan(self, entries: list[Entry], *, trust_stamps: bool, force: bool) -> Plan:
@@ -126,12 +131,16 @@ class Planner:
             resumed = [] if force else [name.held(entry.size) for name in partials.get(entry.digest.hex, [])]
             held = RangeSet(span for spans in [*resumed, *(seed.spans for seed in task.seeds)] for span in spans)
             task.to_fetch = entry.size - held.total
-            plan.space += entry.size * len(task.needs) - max((spans.total for spans in resumed), default=0)
-        in_use = {id(seed) for task in plan.tasks for seed in task.seeds[:1]}
-        is_tight = plan.space > destination.free_space()
-        for seed in self._adoptable:
-            seed.adopt = id(seed) in in_use and (seed.adopt or is_tight) and self._spare_unlisted_data(seed)
-            plan.space -= seed.spans.total if seed.adopt else 0
+            task.space = entry.size * len(task.needs) - max((spans.total for spans in resumed), default=0)
+            task.frees = sum(need.seen.size for need in task.needs if need.seen and not os.path.islink(need.home))
+        is_tight = sum(task.space for task in plan.tasks) > destination.free_space()
+        for task in plan.tasks:
+            for index, seed in enumerate(task.seeds):
+                is_offered = index == 0 and id(seed) in self._adoptable and (seed.adopt or is_tight)
+                seed.adopt = is_offered and self._spare_unlisted_data(seed)
+                if seed.adopt:
+                    task.space = max(task.space - seed.spans.total, 0)
+                    task.frees -= sum(need.seen.size for need in task.needs if need.seen and need.home == seed.path)
 
     def _spare_unlisted_data(self, seed: Seed) -> bool:
         """Widen a seed until only zeros are left to overwrite. False if the rest is not mostly holes.
@@ -225,8 +234,8 @@ class Planner:
     def _offer_for_adoption(self, seed: Seed, stat: Stat) -> None:
         with contextlib.suppress(OSError):
             if disk.is_inside(seed.path, self._destination.root) and gate.can_be_adopted(seed.path):
-                seed.adopt = stat.size >= _WORTH_ADOPTING
-                self._adoptable.append(seed)
+                seed.adopt = stat.size >= self._session.settings.tuning.worth_adopting
+                self._adoptable.add(id(seed))
 
 
 def readable_stat(path: str) -> Stat | None:

@@ -1,4 +1,4 @@
-"""A download can take hours, and exit 0 speaks of the disk as it is at the end."""
+"""Re-check every file after a download, in case another program changed it."""
 
 from fetchsafe.check.hashes import Hashes, Wanted
 from fetchsafe.commands.plan import Plan
@@ -17,7 +17,10 @@ def no_longer_right(session: Session, destination: Destination, plan: Plan) -> s
 
     hf replaces a file or a link by deleting it first, under its lock. So a loss counts only once hf is done.
     """
-    watch, lost = HfWatch(destination, session.monitor), _lost(session.hashes, destination, plan)
+    watch, lost = (
+        HfWatch(destination, session.monitor, session.settings.tuning.hf_idle_limit),
+        _lost(session.hashes, destination, plan),
+    )
     for _ in range(_MOST_LOOKS if lost else 0):
         _wait_for_hf(session.monitor, destination, watch, lost)
         # Fresh hashes, because a read that fell into the gap is remembered as an error.

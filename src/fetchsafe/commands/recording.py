@@ -30,10 +30,20 @@ _EARLIER_COMMITS_KEPT = 3
 
 
 class Recording:
-    """A cache has a record for each snapshot. A folder holds one commit of a repo at a time: its newest record's."""
+    """Updates a destination's records.
 
-    def __init__(self, destination: Destination, manifest: Manifest, known: Record | None = None) -> None:
-        self._destination, self._manifest = destination, manifest
+    A cache has a record for each snapshot. A folder holds one commit of a repo at a time: its newest record's.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        manifest: Manifest,
+        known: Record | None = None,
+        folders: frozenset[str] = frozenset(),
+    ) -> None:
+        """`folders` are those that a partial manifest has in full."""
+        self._destination, self._manifest, self._folders = destination, manifest, folders
         self._path = record_path(destination.state, destination.commit)
         self._read(known)
         # A record that was read earlier serves to plan by, and may have changed since.
@@ -104,6 +114,8 @@ class Recording:
         revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
         selected = asked | carried
         record = Record(manifest, endpoint, revisions, selected, selected - finished, self.sound)
+        if not manifest.whole:
+            record.folders = self._folders.union(saved.folders if saved else ())
         self._take_from_neighbours(asked)
         if record != saved or latest is not saved:
             self._write(record, latest)

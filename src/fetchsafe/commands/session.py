@@ -2,42 +2,98 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from fetchsafe.catalog import Catalog
 from fetchsafe.check.hashes import Hashes
 from fetchsafe.core.events import OnEvent
 from fetchsafe.core.faults import Fault
+from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
+from fetchsafe.stores.hf_cache.layout import has_trace, repo_folder
+
+if TYPE_CHECKING:
+    from fetchsafe.sources.network import Network
+
+
+class BlockingCatalog:
+    """The catalog, for any thread but the loop's. What is known already is answered without a loop."""
+
+    def __init__(self, catalog: Catalog, loop: Loop, settings: Settings) -> None:
+        self._catalog, self._loop, self._settings = catalog, loop, settings
+
+    @property
+    def unavailable(self) -> Fault | None:
+        """Why the endpoint is not to be asked again in this call."""
+        return self._catalog.unavailable
+
+    def listing(self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None) -> Manifest:
+        """The endpoint's own. Raises Fault.
+
+        `patient` is for a listing that the command cannot do without. Where the endpoint serves only branches, a
+        commit is looked for at `branch`, or without one at main.
+        """
+        if known := self._catalog.manifests.get((repo, revision)):
+            return known
+        if refusal := self._catalog.refusal(patient=patient):
+            raise refusal
+        return self._loop.call(self._catalog.listing, repo, revision, patient, branch)
+
+    def head(self, repo: RepoId, revision: str) -> str | None:
+        """The commit that a revision names now, if the endpoint says so quickly."""
+        return None if self.unavailable else self._loop.call(self._catalog.head, repo, revision)
+
+    def has_commit(self, repo: RepoId, commit: str) -> bool | None:
+        """By the cache or by the endpoint. None if neither can tell."""
+        if (repo, commit) in self._catalog.manifests or has_trace(repo_folder(self._settings.cache_dir, repo), commit):
+            return True
+        return None if self.unavailable else self._loop.call(self._catalog.has_commit, repo, commit)
 
 
 class Session:
-    """The settings, the progress channel, the catalog and the digests found so far."""
+    """The settings, the progress channel, the catalog and the digests found so far.
 
-    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+    Sessions that are given one `network` share its connections and listings, and it outlives them.
+    """
+
+    def __init__(self, settings: Settings, monitor: Monitor, loop: Loop, network: "Network | None" = None) -> None:
         self.settings = settings
         self.monitor = monitor
+        self.loop = loop
         self.hashes = Hashes(monitor)
-        self.catalog = Catalog(settings, monitor)
+        self.async_catalog = Catalog(settings, monitor, network)
+        self.catalog = BlockingCatalog(self.async_catalog, loop, settings)
         self.set_aside: list[tuple[str, str]] = []
         """Names of files, and where they were moved to."""
+
+    @contextlib.contextmanager
+    def with_own_errors(self) -> Iterator[None]:
+        """Foreign exceptions end here: callers see only our own, and their callback's."""
+        try:
+            yield
+            self.set_aside.clear()  # the report tells of them
+        except Fault as fault:
+            raise fault.as_error() from None
+        except OSError as error:
+            if self.monitor.callback_failed:
+                raise
+            raise disk.disk_error(error, "the destination") from error
+        finally:
+            for name, moved_to in self.set_aside:
+                self.monitor.say("warning", f"{name} was set aside, as {moved_to}")
 
 
 @contextlib.contextmanager
 def open_session(settings: Settings, progress: OnEvent | None) -> Iterator[Session]:
-    """Foreign exceptions end here: callers see only our own."""
-    session = Session(settings, Monitor(progress))
+    """For blocking code. No event loop is started until one is needed."""
+    monitor = Monitor(progress and (lambda event: loop.awaited(progress(event))))
+    loop = Loop(monitor, settings.tuning.wind_down)
+    session = Session(settings, monitor, loop)
     try:
-        yield session
-        session.set_aside.clear()  # the report tells of them
-    except Fault as fault:
-        raise fault.as_error() from None
-    except OSError as error:
-        if session.monitor.callback_failed:
-            raise
-        raise disk.disk_error(error, "the destination") from error
+        with session.with_own_errors():
+            yield session
     finally:
-        session.catalog.close()
-        for name, moved_to in [] if session.monitor.callback_failed else session.set_aside:
-            session.monitor.say("warning", f"{name} was set aside, as {moved_to}")
+        loop.close(session.async_catalog.close)

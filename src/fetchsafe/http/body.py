@@ -34,7 +34,13 @@ class Body(httpx.AsyncByteStream):
     """The rest of a response. Closing it at its end gives the connection to `keep`."""
 
     def __init__(
-        self, pipe: Pipe, parser: h11.Connection, head: h11.Response, host: str, silence: float, keep: Callable[[], None]
+        self,
+        pipe: Pipe,
+        parser: h11.Connection,
+        head: h11.Response,
+        host: str,
+        silence: float,
+        keep: Callable[[], None],
     ) -> None:
         headers = dict(head.headers)
         framed = b"content-length" in headers and b"transfer-encoding" not in headers

@@ -120,7 +120,7 @@ class Dialer:
         context = await self._tls_context() if "https" in (origin.scheme, first.scheme) else None
         if proxy and proxy.scheme in proxies.SOCKS_SCHEMES:
             connect = partial(_connect_by_socks, proxy, origin, silence)
-            pipe: Pipe = SocketPipe(await workers().run("connect", connect, abandon=True))
+            pipe: Pipe = SocketPipe(await workers().run("other", connect, abandon=True))
             proxy = None
         else:
             with anyio.fail_after(silence):
@@ -144,12 +144,12 @@ class Dialer:
             until, addresses = self._addresses.get(origin, (0.0, []))
             if not addresses or time.monotonic() > until:
                 # A lookup cannot be interrupted, so its thread may be left behind.
-                addresses = await workers().run("connect", partial(_look_up, origin.host, origin.port), abandon=True)
+                addresses = await workers().run("other", partial(_look_up, origin.host, origin.port), abandon=True)
                 self._addresses[origin] = time.monotonic() + _ADDRESSES_KEPT_FOR, addresses
             return addresses
 
     async def _tls_context(self) -> ssl.SSLContext:
         if self._context is None:
             async with self._loading_context:
-                self._context = self._context or await workers().run("connect", trust.tls_context)
+                self._context = self._context or await workers().run("other", trust.tls_context)
         return self._context

@@ -51,7 +51,9 @@ class Transport(httpx.AsyncBaseTransport):
             pipes.close(pipe)
             raise Fault("proxy", f"the proxy at {proxy.host} rejected its password", hint=PROXY_HINT, final=True)
         body = Body(pipe, parser, head, host, silence, lambda: self._idle[origin].append((pipe, time.monotonic())))
-        return httpx.Response(head.status_code, headers=head.headers.raw_items(), stream=body, extensions={"body": body})
+        return httpx.Response(
+            head.status_code, headers=head.headers.raw_items(), stream=body, extensions={"body": body}
+        )
 
     def close(self) -> None:
         for idle in self._idle.values():
@@ -64,7 +66,9 @@ class Transport(httpx.AsyncBaseTransport):
     async def _send(self, origin: Origin, message: h11.Request, content: bytes, silence: float) -> tuple[Pipe, Answer]:
         reused = self._take_idle(origin)
         while True:
-            pipe = reused or await self._dialer.dial(origin, silence, lambda to, by: self._tunnel(to, by, origin, silence))
+            pipe = reused or await self._dialer.dial(
+                origin, silence, lambda to, by: self._tunnel(to, by, origin, silence)
+            )
             try:
                 return pipe, await self._exchange(pipe, message, content, silence)
             except BaseException as error:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """For the steps of a command that read or write the disk. `work` must not call into the loop."""
+    """For the steps of a command that read or write the disk. `work` must not wait for another such step."""
     from fetchsafe.runtime.workers import workers
 
     return await workers().run("command", work)

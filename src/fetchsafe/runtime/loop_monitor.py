@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Awaitable
+from concurrent.futures import CancelledError
 
 import anyio
 from anyio.from_thread import BlockingPortal
@@ -26,8 +27,8 @@ class LoopMonitor(Monitor):
             return
         if threading.get_ident() != self._home:
             try:
-                self._portal.start_task_soon(self.emit, event)
-            except RuntimeError:
+                self._portal.call(self.emit, event)
+            except (RuntimeError, CancelledError):
                 raise Stopped from None  # the caller has left
             return
         last = self._waiting[-1] if self._waiting else None

@@ -28,7 +28,7 @@ class Tuning:
     silence: float = 5.0
     silent_patiences: float = 4
     """Silence is slow to detect, so a source has a limit of its own for it, as a multiple of the patience."""
-    set_aside_for: float = 30.0
+    left_out_for: float = 30.0
     """How long a failing source is first left out."""
 
     smallest_lease: int = 256 * KIB

@@ -14,7 +14,7 @@ from fetchsafe.runtime.monitor import Stopped
 from fetchsafe.runtime.threads import thread_allowance, usable_cores
 
 T = TypeVar("T")
-Kind = Literal["command", "check", "connect", "receive", "hash", "gather", "sync"]
+Kind = Literal["command", "check", "receive", "hash", "copy", "sync", "other"]
 
 _QUICK_DISK = 0.002
 _NO_THREAD_PAUSE = 0.02
@@ -40,17 +40,14 @@ class Workers:
         wanted: dict[Kind, int] = {
             "command": 8,
             "check": 8,
-            "connect": 8,
+            "other": 8,
             "receive": min(max(cores, 2), 8),
             "hash": min(cores, 16),
-            "gather": 8,
+            "copy": 8,
             "sync": 4,
         }
         self._limiters = {kind: anyio.CapacityLimiter(min(count, share)) for kind, count in wanted.items()}
         self._brief_seconds = 0.0
-
-    def limit(self, kind: Kind) -> int:
-        return int(self._limiters[kind].total_tokens)
 
     async def run(self, kind: Kind, work: Callable[[], T], *, abandon: bool = False) -> T:
         """When cancelled, this waits for `work`, which should raise Stopped soon; with `abandon`, it does not."""
@@ -82,7 +79,7 @@ class Workers:
                 self._brief_seconds += (min(time.perf_counter() - began, 5 * _QUICK_DISK) - self._brief_seconds) / 16
 
         if self._brief_seconds > _QUICK_DISK:
-            return await self.run("gather", timed)
+            return await self.run("copy", timed)
         try:
             return timed()
         except Stopped:

@@ -15,8 +15,8 @@ from fetchsafe.core.model import Entry
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB, part_of
 from fetchsafe.formats.standins import identify
-from fetchsafe.names.roles import role_of
 from fetchsafe.http.body import body_of
+from fetchsafe.names.roles import role_of
 from fetchsafe.sources.protocols import Reader, Reply
 
 _CONTENT_RANGE = re.compile(r"bytes[ =]*(\d{1,20})-(\d{1,20})(?:/(\d{1,20}|\*))?", re.IGNORECASE)

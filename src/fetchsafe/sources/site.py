@@ -85,7 +85,7 @@ class Site:
         """When a token expires, every connection finds out at once; one of them asks for all."""
         async with self._reading_token:
             if self._read_token and self._token_reads == reads:
-                self._token = await workers().run("connect", self._read_token, abandon=True)
+                self._token = await workers().run("other", self._read_token, abandon=True)
                 self._token_reads += 1
                 if self._token:
                     self._secrets.add(self._token)

@@ -1,230 +1,273 @@
 """Running a list of tasks to its end.
 
-The calling thread conducts: ten times a second it reviews the leases, adapts the number of connections, and reports.
-Each connection is a thread that reads and writes in large pieces. Hashing and publishing have threads of their own.
+All decisions are made on the event loop, so the scheduler needs no lock. Whenever something ends, `_dispatch` starts
+whatever can start: opening a task, or carrying out a lease. A timer reviews the leases, adapts the number of
+connections and reports progress. Worker threads get only bytes and files, never the scheduler.
 """
 
-import heapq
-import sys
+import threading
 import time
-from collections.abc import Callable
+from functools import partial
+from random import Random
+
+import anyio
+import anyio.lowlevel
 
 from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.units import KIB
-from fetchsafe.runtime.monitor import TICK, Monitor, Stopped
+from fetchsafe.core.units import KIB, human_duration
+from fetchsafe.runtime.monitor import Monitor, Stopped
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.runtime.threads import Background, usable_cores
-from fetchsafe.runtime.turns import TURNS
-from fetchsafe.sources.files import FileSource
+from fetchsafe.runtime.threads import soft_limit
+from fetchsafe.runtime.workers import task_group, workers
+from fetchsafe.sources.protocols import ByteSource
 from fetchsafe.stores.destination import Destination
-from fetchsafe.transfer.board import Board
-from fetchsafe.transfer.connection import Connection
-from fetchsafe.transfer.intake import Busy, Intake
-from fetchsafe.transfer.pacer import Pacer
-from fetchsafe.transfer.scheduling.leases import Lease
-from fetchsafe.transfer.scheduling.scheduler import FIRST_LEASE
-from fetchsafe.transfer.sealer import Sealer
+from fetchsafe.stores.state.claims import HEARTBEAT
+from fetchsafe.transfer.backlog import Backlog
+from fetchsafe.transfer.finishing import Finisher, shelve
+from fetchsafe.transfer.open_task import OpenTask
+from fetchsafe.transfer.opening import Busy, Opener
+from fetchsafe.transfer.receiving import Receiver
+from fetchsafe.transfer.scheduling.concurrency import START, Concurrency
+from fetchsafe.transfer.scheduling.leases import Lease, Route
+from fetchsafe.transfer.scheduling.scheduler import Scheduler
 from fetchsafe.transfer.task import Task
 
-_ASK_AGAIN_AFTER = 0.25
-_WIND_DOWN = 0.6
 # A finished request counts as this many bytes of throughput, so that small files raise the connection count too.
-_REQUEST_WORTH = 32 * KIB
-
-
-def _most_flights(connections: int) -> int:
-    """A flight holds three files open, and macOS allows a process 256 by default."""
-    allowed = 2048
-    if sys.platform != "win32":
-        try:
-            import resource
-
-            soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            allowed = soft if soft > 0 else allowed
-        except ImportError:
-            pass
-    return max(min(64 + 2 * connections, (allowed - 2 * connections - 48) // 3), 4)
+_REQUEST_WORTH = 128 * KIB
+_IDLE_TICK = 1.0
+# Faults that suggest too many connections, unlike one file's own trouble.
+_OVERLOAD = ("rate-limited", "server", "connection", "stalled")
 
 
 class Engine:
-    """Sources after the first are mirrors. With `unavailable`, only what needs no network is done."""
+    """Fetches tasks into one destination. The first source is the endpoint, whose fault a failed file reports."""
 
     def __init__(
-        self,
-        tasks: list[Task],
-        destination: Destination,
-        sources: list[FileSource],
-        settings: Settings,
-        monitor: Monitor,
-        unavailable: Fault | None = None,
+        self, tasks: list[Task], destination: Destination, settings: Settings, monitor: Monitor, *, check_space: bool
     ) -> None:
-        self._sources, self._settings, self._monitor = sources, settings, monitor
-        self._board = board = Board(sorted(tasks, key=lambda task: task.entry.size), len(sources), settings, monitor)
-        for source in board.scheduler.sources:
-            source.dead = unavailable
-        self._intake = Intake(destination, len(sources), monitor, board.check)
-        self._sealer = Sealer(board, destination, [source.site.base for source in sources])
-        self._pacer = Pacer(settings.limit_rate) if settings.limit_rate else None
-        self._threads: list[Background[None]] = []
-        self._connections = 0
-        self._beginning = 0
-        self._beginning_bytes = 0
-        self._deferred: list[tuple[float, int, Task, str]] = []
-        self._most_flights = _most_flights(settings.connections)
-        self._total = sum(task.entry.size for task in tasks)
-        self._task_count = len(tasks)
-        self.liars = self._sealer.liars
+        self._tasks, self._destination, self._monitor, self._tuning = tasks, destination, monitor, settings.tuning
+        self._sources: list[ByteSource] = []
+        self._scheduler = Scheduler(0, Random(), self._tuning, settings.limit_rate, settings.connections_per_file)
+        self._scheduler.backlog = sum(task.to_fetch for task in tasks)
+        # A connection may have two sockets and an open task has three files. macOS allows 256 in all by default.
+        descriptors = max(soft_limit("NOFILE") - 48, 16)
+        connections = min(settings.connections, descriptors // 6)
+        self._most_open = min(64 + 2 * connections, (descriptors - 2 * connections) // 3)
+        self._concurrency = Concurrency(connections, 2 if settings.limit_rate else START)
+        self._backlog = Backlog(tasks, destination.free_space, check_space=check_space)
+        self._receiver = Receiver(self._scheduler, self._sources, settings, self._dispatch, self._follow)
+        self._opener = Opener(destination, self._tuning, monitor, self._check)
+        self._open: dict[OpenTask, None] = {}
+        self._opening = self._opening_bytes = self._requests = 0
+        self._unfinished, self._total = len(tasks), sum(task.entry.size for task in tasks)
+        self._workers = workers()
+        self._ended, self._stopped = anyio.Event(), threading.Event()
+        self._is_running = False
 
-    def run(self) -> None:
-        """The outcome is left on each task. Raises what stops the whole download, such as a full disk."""
-        board, sealer = self._board, self._sealer
+    def add_source(self, source: ByteSource, unavailable: Fault | None = None) -> None:
+        """Before or during the run, on its loop. One that is `unavailable` is never asked."""
+        self._sources.append(source)
+        self._scheduler.add_source().dead = unavailable
+        self._concurrency.sources = len(self._sources)
+        for file in self._open:
+            self._add_routes(file)
+        self._dispatch()
+
+    async def run(self) -> dict[str, str]:
+        """Returns the sources that sent wrong bytes, each with a file. The outcome is left on each task.
+
+        Raises what stops the whole download, such as a full disk.
+        """
         try:
-            for work in [sealer.hash_fronts] * min(usable_cores(), 16) + [sealer.seal_finished] * 4:
-                self._start(work)
-            self._start(sealer.sync_ahead)
-            self._conduct()
-            while not board.over.wait(TICK):
-                self._monitor.check()
-                self._conduct()
+            async with task_group() as self._group:
+                self._finisher = Finisher(
+                    *(self._group, self._scheduler, self._sources, self._destination, self._monitor, self._check),
+                    small=self._tuning.small_body,
+                    on_mismatch=self._on_mismatch,
+                    on_taken=self._on_taken,
+                    on_end=self._on_end,
+                )
+                self._group.start_soon(self._keep_claims_alive)
+                self._is_running = True
+                try:
+                    await self._supervise()
+                finally:
+                    self._is_running = False
+                    self._stopped.set()
+                    self._group.cancel_scope.cancel()
         finally:
-            board.over.set()
-            # A thread that is stuck in the disk must not delay Ctrl-C. The journals are complete without it.
-            Background(self._wind_down).wait(_WIND_DOWN)
-        if board.error:
-            raise board.error
+            for file in self._open:
+                shelve(file)
         self._report_sources(at_end=True)
         self._monitor.emit(self._progress())
+        return {self._sources[index].name: path for index, path in self._finisher.wrong_senders.items()}
 
-    def _start(self, work: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                work()
-            except Stopped:
-                pass
-            except BaseException as error:
-                self._board.fail(error)
+    def _check(self) -> None:
+        if self._stopped.is_set():
+            raise Stopped
 
-        self._threads.append(Background(guarded))
-
-    def _wind_down(self) -> None:
-        board = self._board
-        with board.lock:
-            board.lock.notify_all()
-        for _ in self._threads:
-            board.to_hash.put(None)
-            board.to_seal.put(None)
-        for thread in self._threads:
-            thread.result()
-        for flight in board.flights:
-            flight.partial.shelve()
-            flight.release()
-
-    def _conduct(self) -> None:
-        board, scheduler, now = self._board, self._board.scheduler, time.monotonic()
-        with board.lock:
-            scheduler.review(now, held_back=self._is_held_back())
-            latency = max(source.latency for source in scheduler.sources)
-            work = board.received + board.requests * _REQUEST_WORTH
-            board.concurrency.observe(now, work, len(scheduler.leases) + self._beginning, latency)
-            board.lock.notify_all()
-            progress = self._progress()
-            awaited = self._deferred[0] if self._deferred and not (board.queued or board.flights) else None
-        while self._connections < board.concurrency.limit:
-            self._connections += 1
-            self._start(self._work)
-        self._intake.claims.heartbeat()
-        if awaited:
-            self._monitor.say_once("wait", f"waiting for {awaited[3]}, which is fetching {awaited[2].entry.path}")
-        self._report_sources()
-        self._monitor.emit(progress)
-
-    def _is_held_back(self) -> bool:
-        return self._pacer is not None and self._pacer.is_holding_back
-
-    def _work(self) -> None:
-        connection = Connection(self._board, self._sources, self._settings, self._pacer)
+    async def _keep_claims_alive(self) -> None:
         while True:
-            work = self._next_work()
-            if isinstance(work, Lease):
-                with TURNS.taken_for(work.job.size):
-                    connection.carry(work)
-            else:
-                with TURNS.taken_for(work.entry.size):
-                    self._begin(work)
+            await anyio.sleep(HEARTBEAT)
+            await self._workers.run("other", self._opener.claims.touch)
 
-    def _next_work(self) -> Lease | Task:
-        board, scheduler = self._board, self._board.scheduler
-        with board.lock:
-            while True:
-                board.check()
-                now, limit = time.monotonic(), board.concurrency.limit
-                is_full = len(scheduler.leases) + self._beginning >= limit
-                # After the limit has shrunk, one source's long leases must not leave another with none.
-                if not is_full or len(self._sources) > 1:
-                    work = scheduler.lease(now, limit, idle_only=is_full) or (None if is_full else self._next_task(now))
-                    if not (work or board.queued or self._is_held_back()):
-                        work = scheduler.share(now, idle_only=is_full)
-                    if work:
-                        return work
-                board.lock.wait()
+    async def _supervise(self) -> None:
+        scheduler, tick = self._scheduler, self._tuning.tick
+        while self._unfinished:
+            now = time.monotonic()
+            scheduler.review(now, held_back=self._receiver.is_held_back)
+            self._receiver.stop_revoked()
+            work = self._receiver.received + self._requests * _REQUEST_WORTH
+            latency = max(source.latency for source in scheduler.sources)
+            self._concurrency.observe(now, work, len(scheduler.leases) + self._opening, latency)
+            self._dispatch()
+            if (awaited := self._backlog.awaited) and not (self._backlog.queued or self._open):
+                self._monitor.say_once("wait", f"waiting for {awaited[1]}, which is fetching {awaited[0].entry.path}")
+            self._report_sources()
+            self._monitor.emit(self._progress())
+            is_paused = not (scheduler.leases or self._opening or awaited) and len(self._open) == len(scheduler.files)
+            with anyio.move_on_after(
+                min(max(scheduler.paused_until(now) - now, tick), _IDLE_TICK) if is_paused else tick
+            ):
+                await self._ended.wait()
+
+    def _dispatch(self) -> None:
+        while work := self._next_work():
+            self._group.start_soon(self._work, work)
+
+    async def _work(self, work: Lease | Task | None) -> None:
+        while work:
+            await (self._carry(work) if isinstance(work, Lease) else self._open_task(work))
+            if work := self._next_work():
+                self._dispatch()
+
+    def _next_work(self) -> Lease | Task | None:
+        scheduler, limit = self._scheduler, self._concurrency.limit
+        is_full = len(scheduler.leases) + self._opening >= limit
+        # After the limit has shrunk, one source's long leases must not leave another with none.
+        if not self._is_running or (is_full and len(self._sources) == 1):
+            return None
+        now = time.monotonic()
+        work = scheduler.lease(now, limit, idle_only=is_full) or (None if is_full else self._next_task(now))
+        if work or (self._backlog.queued and not self._backlog.waits_for_space) or self._receiver.is_held_back:
+            return work
+        return scheduler.share(now, idle_only=is_full)
 
     def _next_task(self, now: float) -> Task | None:
         """Files are claimed only when connections would idle, which leaves the rest to other processes."""
-        board = self._board
-        coming = board.scheduler.awaited_bytes(now) + self._beginning_bytes
-        if len(board.flights) + self._beginning >= self._most_flights:
+        if len(self._open) + self._opening >= self._most_open:
             return None
-        if coming >= board.concurrency.limit * FIRST_LEASE // 2:
+        coming = self._scheduler.awaited_bytes(now) + self._opening_bytes
+        if coming >= self._concurrency.limit * self._tuning.first_lease // 2 or not (task := self._backlog.take(now)):
             return None
-        if board.queued:
-            task = board.queued.popleft()
-        elif self._deferred and self._deferred[0][0] <= now:
-            task = heapq.heappop(self._deferred)[2]
-        else:
-            return None
-        self._beginning += 1
-        self._beginning_bytes += self._quick_share(task)
+        self._opening += 1
+        self._opening_bytes += self._quick_share(task)
         return task
 
     def _quick_share(self, task: Task) -> int:
         """What a task will offer the connections at once. One that copies seeds first offers nothing yet."""
-        return 0 if task.seeds else self._board.scheduler.lendable(max(task.to_fetch - FIRST_LEASE, 0))
+        return 0 if task.seeds else self._scheduler.lendable(max(task.to_fetch - self._tuning.first_lease, 0))
 
-    def _begin(self, task: Task) -> None:
-        board, scheduler = self._board, self._board.scheduler
-        share, flight, holder = self._quick_share(task), None, None
-        hopeless = scheduler.sources[0].dead if task.to_fetch and all(s.dead for s in scheduler.sources) else None
+    async def _open_task(self, task: Task) -> None:
+        sources, share, file, holder = self._scheduler.sources, self._quick_share(task), None, None
+        failure = sources[0].dead if task.to_fetch and all(source.dead for source in sources) else None
+        failure = failure or self._backlog.lack_of_space(task)
         try:
-            flight = None if hopeless else self._intake.begin(task)
+            if not failure and task.entry.size <= self._tuning.small_body and not task.seeds:
+                file = await self._workers.run_brief(partial(self._opener.open, task))
+            elif not failure:
+                file = await self._workers.run("copy", partial(self._opener.open, task))
         except Busy as busy:
             holder = str(busy)
-        with board.lock:
-            self._beginning -= 1
-            self._beginning_bytes -= share
-            if holder:
-                heapq.heappush(self._deferred, (time.monotonic() + _ASK_AGAIN_AFTER, id(task), task, holder))
-                return
-            scheduler.backlog -= task.to_fetch
-            if flight:
-                board.schedule(flight)
+        if file:
+            self._open[file] = None
+            self._add_routes(file)
+        else:
+            await anyio.lowlevel.checkpoint()
+        self._opening -= 1
+        self._opening_bytes -= share
+        if holder:
+            self._backlog.put_off(task, holder, time.monotonic() + self._tuning.ask_again_after)
+            return
+        self._scheduler.backlog -= task.to_fetch
+        if file:
+            self._schedule(file)
+        else:
+            self._conclude(task, failure)
+
+    def _add_routes(self, file: OpenTask) -> None:
+        for source in self._sources[len(file.routes) :]:
+            file.handles.append(handle := source.file(file.task.entry))
+            absent = None if handle else Fault("not-found", f"{source.name} does not have it", final=True)
+            file.routes.append(Route(dead=absent))
+
+    async def _carry(self, lease: Lease) -> None:
+        file, scheduler = lease.file, self._scheduler
+        assert isinstance(file, OpenTask)
+        fault = await self._receiver.carry(lease, file)
+        now = time.monotonic()
+        scheduler.release(lease, now, fault)
+        self._requests += fault is None and file.size <= _REQUEST_WORTH
+        if fault and not lease.received and fault.kind in _OVERLOAD and len(self._sources) == 1:
+            self._concurrency.refused(now, rate_limited=fault.kind == "rate-limited")
+        self._collect()
+        if fault and not fault.final:
+            if fault.slows_everyone and (pause := scheduler.sources[lease.source].backoff.not_before - now) > 0:
+                self._monitor.say("wait", f"{fault.detail}; waiting {human_duration(pause)}")
             else:
-                board.conclude(task, hopeless)
+                self._monitor.say("retry", f"{file.task.entry.path}: {fault.detail}")
+
+    def _schedule(self, file: OpenTask) -> None:
+        self._scheduler.add(file)
+        self._follow(file)
+        self._collect()
+
+    def _follow(self, file: OpenTask) -> None:
+        self._finisher.follow(file)
+
+    def _collect(self) -> None:
+        while self._scheduler.settled:
+            file = self._scheduler.settled.popleft()
+            assert isinstance(file, OpenTask)
+            self._finisher.finish(file)
+
+    def _on_mismatch(self, file: OpenTask) -> None:
+        self._schedule(file)
+        self._dispatch()
+
+    def _on_taken(self, file: OpenTask) -> None:
+        del self._open[file]
+        self._scheduler.backlog += file.task.to_fetch
+        self._backlog.put_back(file.task)
+        self._dispatch()
+
+    def _on_end(self, file: OpenTask) -> None:
+        del self._open[file]
+        self._conclude(file.task, file.failure)
+        self._dispatch()
+
+    def _conclude(self, task: Task, failure: Fault | None) -> None:
+        task.failure = failure
+        self._backlog.done_with(task)
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._ended.set()
 
     def _progress(self) -> Progress:
-        board = self._board
-        missing = board.scheduler.backlog + sum(flight.size - flight.held.total for flight in board.flights)
-        active = tuple(ActiveFile(f.task.entry.path, f.held.total, f.size) for f in list(board.flights)[:8])
-        files_done = self._task_count - board.unfinished
-        done = self._total - missing
-        return Progress("downloading", done, self._total, files_done, self._task_count, board.received, active)
+        missing = self._scheduler.backlog + sum(file.size - file.held.total for file in self._open)
+        active = tuple(ActiveFile(file.task.entry.path, file.held.total, file.size) for file in list(self._open)[:8])
+        files, moved = len(self._tasks), self._receiver.received
+        return Progress(
+            "downloading", self._total - missing, self._total, files - self._unfinished, files, moved, active
+        )
 
     def _report_sources(self, *, at_end: bool = False) -> None:
-        for index, state in enumerate(self._board.scheduler.sources if len(self._sources) > 1 else []):
-            name = self._sources[index].site.base
-            if index in self.liars:
-                self._monitor.say_once("warning", f"{name} sent wrong bytes for {self.liars[index]}, and is dropped")
-            elif state.benchings:
+        for index, state in enumerate(self._scheduler.sources if len(self._sources) > 1 else []):
+            name = self._sources[index].name
+            if path := self._finisher.wrong_senders.get(index):
+                self._monitor.say_once("warning", f"{name} sent wrong bytes for {path}, and is dropped")
+            elif state.times_left_out:
                 self._monitor.say_once("warning", f"{name} is set aside: {state.complaint}")
-            elif at_end and (state.strikes or state.has_lost_any):
+            elif at_end and (state.failures or state.has_lost_any):
                 self._monitor.say_once("warning", f"{name} did not deliver: {state.complaint}")

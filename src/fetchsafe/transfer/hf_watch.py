@@ -7,13 +7,14 @@ from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 
-HF_IDLE_LIMIT = 30.0
 LOCK_HOLDER = "hf, or another program that holds the file's lock"
 
 
 class HfWatch:
-    def __init__(self, destination: Destination, monitor: Monitor) -> None:
-        self._destination, self._monitor = destination, monitor
+    """Remembers how far hf had got with each file."""
+
+    def __init__(self, destination: Destination, monitor: Monitor, idle_limit: float) -> None:
+        self._destination, self._monitor, self._idle_limit = destination, monitor, idle_limit
         self._progress: dict[str, tuple[int, float]] = {}
 
     def is_working_on(self, entry: Entry) -> bool:
@@ -24,7 +25,7 @@ class HfWatch:
         seen, since = self._progress.get(key, (None, now))
         if seen != progress:
             self._progress[key] = progress, now
-        elif now - since > HF_IDLE_LIMIT:
+        elif now - since > self._idle_limit:
             self._monitor.say_once("warning", f"the holder of the lock on {entry.path} makes no progress; going ahead")
             return False
         return True

@@ -10,7 +10,7 @@ from fetchsafe.stores.aside import is_expendable
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.state.partial import Partial
-from fetchsafe.transfer.flight import Flight
+from fetchsafe.transfer.open_task import OpenTask
 from fetchsafe.transfer.task import Need, Task
 
 
@@ -23,16 +23,18 @@ def keep_adopted(destination: Destination, task: Task, partial: Partial, check: 
 
 
 class Publisher:
+    """Renames and links verified files."""
+
     def __init__(self, destination: Destination, check: Callable[[], None]) -> None:
         self._destination, self._check = destination, check
 
-    def publish(self, flight: Flight) -> None:
+    def publish(self, file: OpenTask) -> None:
         """Call with the partial synced and its digest confirmed."""
-        entry, partial = flight.task.entry, flight.partial
+        entry, partial = file.task.entry, file.partial
         had_journal = partial.journal.is_on_disk
         partial.close()  # Windows cannot rename an open file
-        self._destination.stamps.add_block_sums(entry.digest, flight.hash.block_sums)
-        *others, last = [need for need in flight.task.needs if not need.met]
+        self._destination.stamps.add_block_sums(entry.digest, file.hash.block_sums)
+        *others, last = [need for need in file.task.needs if not need.met]
         for need in others:
             self._place_copy(partial, need)
         self._place(partial.name.data, last)

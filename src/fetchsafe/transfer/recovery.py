@@ -14,7 +14,7 @@ from fetchsafe.core.units import KIB
 from fetchsafe.formats.standins import identify
 from fetchsafe.stores.state.journal import spans_of
 from fetchsafe.stores.state.partial import written_parts
-from fetchsafe.transfer.flight import Flight
+from fetchsafe.transfer.open_task import OpenTask
 from fetchsafe.transfer.scheduling.leases import Standing
 
 TRIES = 3
@@ -22,18 +22,18 @@ _MOST_LOCAL_REMEDIES = 8
 _DEAR = 4
 
 
-def partly_wrong(flight: Flight, trusted: dict[int, Standing], check: Callable[[], None]) -> RangeSet | None:
+def partly_wrong(file: OpenTask, trusted: dict[int, Standing], check: Callable[[], None]) -> RangeSet | None:
     """Bytes to fetch again before the whole file is doubted. `trusted` are the live sources not known to lie."""
-    partial, pieces = flight.partial, flight.partial.journal.pieces
+    partial, pieces = file.partial, file.partial.journal.pieces
     if changed := partial.differing(pieces, check):
-        if flight.mismatches > _MOST_LOCAL_REMEDIES:
+        if file.mismatches > _MOST_LOCAL_REMEDIES:
             detail = "the disk keeps returning other bytes than were written"
             raise Fault("disk", detail, hint="test the disk and the memory", error=DiskError)
         return spans_of(changed)
 
     def first_time(remedy: str) -> bool:
-        is_new = remedy not in flight.remedies_tried
-        flight.remedies_tried.add(remedy)
+        is_new = remedy not in file.remedies_tried
+        file.remedies_tried.add(remedy)
         return is_new
 
     def read_at(offset: int, length: int) -> bytes:
@@ -54,43 +54,43 @@ def partly_wrong(flight: Flight, trusted: dict[int, Standing], check: Callable[[
         for source in (index for index in order if trusted[index] == best):
             if fetched and first_time(f"the new part, from source {source}"):
                 dropped = [piece for piece in fetched if piece.origin != source] or fetched
-                flight.suspects += dropped
-                flight.only, flight.stand_ins = source, order
+                file.dropped += dropped
+                file.only, file.fallbacks = source, order
                 return spans_of(dropped)
     return seeded or inherited or None
 
 
-def next_source(flight: Flight, viable: dict[int, Standing], distrusted: set[int], names: list[str]) -> RangeSet:
+def next_source(file: OpenTask, viable: dict[int, Standing], distrusted: set[int], names: list[str]) -> RangeSet:
     """Choose the one source to try next, and return the bytes to drop. Raises when all have had their tries."""
-    pieces = flight.partial.journal.pieces
+    pieces = file.partial.journal.pieces
     origins = {piece.origin for piece in pieces}
     if len(origins) == 1:
-        flight.wrong_digests[min(origins)].append(flight.hash.result())
-    tries = flight.wrong_digests
+        file.wrong_digests[min(origins)].append(file.hash.result())
+    tries = file.wrong_digests
     order = [source for source in viable if len(tries[source]) < TRIES]
     order.sort(key=lambda source: (len(tries[source]), source in distrusted, source not in origins))
     best = min(order, key=viable.__getitem__, default=None)
     # A try that mixes sources counts against none of them: one before each is pinned, and one if its pin moves.
-    most_mismatches = _MOST_LOCAL_REMEDIES + (TRIES + 2) * len(flight.routes)
-    if best is None or not origins or flight.mismatches > most_mismatches:
-        raise _verdict(flight, names)
+    most_mismatches = _MOST_LOCAL_REMEDIES + (TRIES + 2) * len(file.routes)
+    if best is None or not origins or file.mismatches > most_mismatches:
+        raise _verdict(file, names)
 
     if origins & distrusted and origins - distrusted:
         dropped = [piece for piece in pieces if piece.origin in distrusted]
     else:
         dropped = [piece for piece in pieces if piece.origin != best or len(origins) == 1]
-    flight.suspects += dropped
-    flight.only, flight.stand_ins = best, order
+    file.dropped += dropped
+    file.only, file.fallbacks = best, order
     # The last try sends no Range at all, which defeats a proxy that lies about ranges in any way.
-    flight.in_one_piece = len(tries[best]) == TRIES - 1
+    file.in_one_piece = len(tries[best]) == TRIES - 1
     return spans_of(dropped)
 
 
-def _verdict(flight: Flight, names: list[str]) -> Fault:
-    digests = max(flight.wrong_digests.values(), key=len, default=[])
-    stand_in = identify(flight.partial.file.read_at(0, 4 * KIB), flight.size)
+def _verdict(file: OpenTask, names: list[str]) -> Fault:
+    digests = max(file.wrong_digests.values(), key=len, default=[])
+    stand_in = identify(file.partial.file.read_at(0, 4 * KIB), file.size)
     what = f"wrong bytes ({stand_in.detail})" if stand_in else "wrong bytes"
-    if senders := [names[source] for source, seen in sorted(flight.wrong_digests.items()) if seen]:
+    if senders := [names[source] for source, seen in sorted(file.wrong_digests.items()) if seen]:
         what += f" from {' and '.join(senders)}"
     if len(set(digests)) < len(digests) or not digests:
         detail = f"{what}: the same wrong digest repeats, so the source's copy is bad"

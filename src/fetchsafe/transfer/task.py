@@ -38,9 +38,15 @@ class Seed:
 
 @dataclass(slots=True, eq=False)
 class Task:
+    """One content to fetch, and what came of it."""
+
     needs: list[Need]
     seeds: list[Seed] = field(default_factory=list)
     to_fetch: int = 0
+    space: int = 0
+    """Bytes of disk that it takes, until the files that it replaces are gone."""
+    frees: int = 0
+    """What those files give back, unless they are set aside."""
     from_scratch: bool = False
     fetched: int = 0
     failure: Fault | None = None
@@ -48,3 +54,17 @@ class Task:
     @property
     def entry(self) -> Entry:
         return self.needs[0].entries[0]
+
+
+def in_order_of_space(tasks: list[Task]) -> list[Task]:
+    """The order that needs the least free space: first those that make room, then those that give most back."""
+    return sorted(tasks, key=lambda task: (0, task.space) if task.frees >= task.space else (1, -task.frees))
+
+
+def least_space(tasks: list[Task]) -> int:
+    """The free space in which the tasks can be done, one at a time."""
+    taken = peak = 0
+    for task in in_order_of_space(tasks):
+        peak = max(peak, taken + task.space)
+        taken += task.space - task.frees
+    return peak

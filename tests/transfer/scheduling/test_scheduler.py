@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fetchsafe.core.faults import PATIENCE, Backoff, Fault
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import KIB, MIB
-from fetchsafe.transfer.scheduling.leases import Job
+from fetchsafe.transfer.scheduling.leases import FileSchedule
 from fetchsafe.transfer.scheduling.scheduler import Scheduler
 
 PASSING = [Fault(kind, kind) for kind in ("connection", "stalled", "bad-range", "server", "rate-limited")]
@@ -25,18 +25,18 @@ class World:
     def __init__(self, files, sources, connections, per_file, seed):
         self.rng, self.connections, self.per_file, self.now = Random(seed), connections, per_file, 0.0
         self.scheduler = Scheduler(sources, Random(seed), per_file=per_file)
-        self.jobs = [Job(size, RangeSet(RangeSet(held).within(0, size)), sources) for size, held in files]
+        self.files = [FileSchedule(size, RangeSet(RangeSet(held).within(0, size)), sources) for size, held in files]
         self.offsets = {}
         self.requests = 0
-        for job in self.jobs:
-            self.scheduler.add(job)
+        for file in self.files:
+            self.scheduler.add(file)
 
     def run(self, fault_for):
         """`fault_for(lease)` may end a lease at any of its steps."""
         scheduler = self.scheduler
         for _ in range(50_000):
-            if not scheduler.jobs:
-                assert sorted(map(id, scheduler.settled)) == sorted(map(id, self.jobs))
+            if not scheduler.files:
+                assert sorted(map(id, scheduler.settled)) == sorted(map(id, self.files))
                 return
             if len(scheduler.leases) < self.connections:
                 lease = scheduler.lease(self.now, self.connections) or scheduler.share(self.now)
@@ -62,41 +62,41 @@ class World:
             start, end = scheduler.accept(lease, self.offsets[lease], count)
             if end > start:
                 assert self.offsets[lease] <= start and end <= self.offsets[lease] + count
-                assert not list(lease.job.held.within(start, end))
+                assert not list(lease.file.held.within(start, end))
                 scheduler.stored(lease, (start, end))
             self.offsets[lease] = min(self.offsets[lease] + count, lease.end)
         else:
             scheduler.release(lease, self.now, None)
 
     def check(self):
-        for job in self.jobs:
-            parts = [*job.held, *job.free, *((lease.position, lease.end) for lease in job.leases)]
-            assert sum(end - start for start, end in parts) == job.size
-            assert RangeSet(parts) == RangeSet([(0, job.size)])
-            assert not self.per_file or len(job.leases) <= self.per_file
+        for file in self.files:
+            parts = [*file.held, *file.free, *((lease.position, lease.end) for lease in file.leases)]
+            assert sum(end - start for start, end in parts) == file.size
+            assert RangeSet(parts) == RangeSet([(0, file.size)])
+            assert not self.per_file or len(file.leases) <= self.per_file
 
 
 @given(worlds, st.floats(0, 0.6))
 def test_held_free_and_leased_bytes_never_overlap_and_every_job_ends(setup, odds):
     world = World(*setup)
     world.run(lambda _: world.rng.choice(PASSING * 5 + FINAL) if world.rng.random() < odds else None)
-    assert all(job.complete != bool(job.failure) for job in world.jobs)
+    assert all(file.complete != bool(file.failure) for file in world.files)
 
 
 @given(worlds, st.lists(st.sampled_from(PASSING), max_size=6))
 def test_finite_faults_end_in_done(setup, faults):
     world = World(*setup)
     world.run(lambda _: faults.pop() if faults and world.rng.random() < 0.5 else None)
-    assert all(job.complete and not job.failure for job in world.jobs)
+    assert all(file.complete and not file.failure for file in world.files)
 
 
 @given(worlds, st.lists(st.sampled_from(PASSING + FINAL), min_size=1, max_size=3))
 def test_endless_faults_end_in_giving_up(setup, faults):
     world = World(*setup)
-    held = [job.held.total for job in world.jobs]
+    held = [file.held.total for file in world.files]
     world.run(lambda _: world.rng.choice(faults))
-    assert [job.held.total for job in world.jobs] == held
-    assert all(job.complete or job.failure in faults for job in world.jobs)
+    assert [file.held.total for file in world.files] == held
+    assert all(file.complete or file.failure in faults for file in world.files)
     assert world.now < 20 * PATIENCE
 
 
@@ -106,7 +106,7 @@ def test_one_good_source_is_enough(setup, fault):
     world = World(files, sources + 1, *rest)
     good = world.rng.randrange(sources + 1)
     world.run(lambda lease: None if lease.source == good else fault)
-    assert all(job.complete for job in world.jobs)
+    assert all(file.complete for file in world.files)
 
 
 def test_a_silent_source_is_given_up_without_trying_every_file_to_its_end():
@@ -117,13 +117,13 @@ def test_a_silent_source_is_given_up_without_trying_every_file_to_its_end():
         return Fault("stalled", "silent") if world.now - lease.issued_at > 5 else None
 
     world.run(silence)
-    assert all(job.failure for job in world.jobs)
+    assert all(file.failure for file in world.files)
     assert world.now < 6 * PATIENCE
 
 
 def started(size=64 * MIB, connections=4, sources=1):
-    scheduler, job = Scheduler(sources, Random(0)), Job(size, RangeSet(), sources)
-    scheduler.add(job)
+    scheduler, file = Scheduler(sources, Random(0)), FileSchedule(size, RangeSet(), sources)
+    scheduler.add(file)
     leases = []
     for _ in range(connections):
         leases.append(scheduler.lease(0, connections))
@@ -136,8 +136,8 @@ def receive(scheduler, lease, count):
 
 
 def test_a_file_gets_one_lease_until_it_has_answered_and_then_the_lowest_bytes_first():
-    scheduler, job = Scheduler(1, Random(0)), Job(500 * 10**9, RangeSet([(0, 60 * 10**9)]), 1)
-    scheduler.add(job)
+    scheduler, file = Scheduler(1, Random(0)), FileSchedule(500 * 10**9, RangeSet([(0, 60 * 10**9)]), 1)
+    scheduler.add(file)
     first = scheduler.lease(0, 8)
     assert (first.position, scheduler.lease(0, 8)) == (60 * 10**9, None)
     scheduler.answered(first, 0.1, ignores_range=False)
@@ -185,7 +185,7 @@ def test_past_the_limit_only_an_idle_source_gets_a_lease():
 
 def test_a_rate_limit_pauses_every_file_for_as_long_as_asked():
     scheduler, leases = started()
-    scheduler.add(Job(KIB, RangeSet(), 1))
+    scheduler.add(FileSchedule(KIB, RangeSet(), 1))
     for lease in leases:
         scheduler.release(lease, 1, Fault("rate-limited", "429", wait=300))
     assert scheduler.lease(300.9, 8) is None
@@ -209,10 +209,10 @@ def test_pauses_grow_and_are_jittered():
     assert pauses(1)[-1] > 8 * pauses(1)[0]
 
 
-def pinned(stand_ins):
-    scheduler, job = Scheduler(3, Random(0)), Job(64 * MIB, RangeSet(), 3)
-    job.only, job.stand_ins = 0, stand_ins
-    scheduler.add(job)
+def pinned(fallbacks):
+    scheduler, file = Scheduler(3, Random(0)), FileSchedule(64 * MIB, RangeSet(), 3)
+    file.only, file.fallbacks = 0, fallbacks
+    scheduler.add(file)
     return scheduler
 
 
@@ -226,44 +226,44 @@ def pinned(stand_ins):
     ],
     ids=["away", "benched", "silent", "trickling"],
 )
-@pytest.mark.parametrize("stand_ins", [[], [2]])
-def test_a_pin_moves_from_a_source_that_holds_it_up_to_a_stand_in_and_stays(faults, stand_ins):
-    scheduler = pinned(stand_ins)
+@pytest.mark.parametrize("fallbacks", [[], [2]])
+def test_a_pin_moves_from_a_source_that_holds_it_up_to_a_stand_in_and_stays(faults, fallbacks):
+    scheduler = pinned(fallbacks)
     for step, fault in enumerate(faults):
         lease = scheduler.lease(2 * step, 8)
         assert lease.source == 0
         scheduler.release(lease, 2 * step, fault)
-    if stand_ins:
+    if fallbacks:
         moved = scheduler.lease(6, 8)
         assert moved.source == 2
         scheduler.answered(moved, 6, ignores_range=False)
-    assert scheduler.lease(700, 8).source == (2 if stand_ins else 0)
+    assert scheduler.lease(700, 8).source == (2 if fallbacks else 0)
 
 
 @given(worlds, st.sampled_from(PASSING + FINAL))
 def test_one_good_source_is_enough_for_a_pinned_job(setup, fault):
     files, sources, *rest = setup
     world = World(files, sources + 1, *rest)
-    for job in world.jobs:
-        job.only, *job.stand_ins = world.rng.sample(range(sources + 1), world.rng.randint(1, sources + 1))
+    for file in world.files:
+        file.only, *file.fallbacks = world.rng.sample(range(sources + 1), world.rng.randint(1, sources + 1))
     good = world.rng.randrange(sources + 1)
     world.run(lambda lease: None if lease.source == good else fault)
-    assert all(job.complete for job in world.jobs)
+    assert all(file.complete for file in world.files)
 
 
 def test_a_stream_does_not_idle_while_the_source_with_ranges_is_away():
-    scheduler, job = Scheduler(2, Random(0)), Job(8 * MIB, RangeSet([(0, MIB)]), 2)
-    job.routes[1].mode = "stream"
-    scheduler.add(job)
+    scheduler, file = Scheduler(2, Random(0)), FileSchedule(8 * MIB, RangeSet([(0, MIB)]), 2)
+    file.routes[1].mode = "stream"
+    scheduler.add(file)
     scheduler.release(scheduler.lease(0, 8), 0, Fault("rate-limited", "429", wait=600))
     assert scheduler.lease(1, 8).source == 1
 
 
 @pytest.mark.parametrize(("stream_rate", "is_revoked"), [(50 * MIB, True), (4 * KIB, False)])
 def test_a_trickle_gives_way_to_an_idle_source_that_ignores_range(stream_rate, is_revoked):
-    scheduler, job = Scheduler(2, Random(0)), Job(MIB, RangeSet([(0, KIB)]), 2)
-    job.routes[0].mode, scheduler.sources[0].rate = "stream", stream_rate
-    scheduler.add(job)
+    scheduler, file = Scheduler(2, Random(0)), FileSchedule(MIB, RangeSet([(0, KIB)]), 2)
+    file.routes[0].mode, scheduler.sources[0].rate = "stream", stream_rate
+    scheduler.add(file)
     lease = scheduler.lease(0.0, 1)
     scheduler.answered(lease, 0.0, ignores_range=False)
     scheduler.accept(lease, KIB, 2 * KIB)

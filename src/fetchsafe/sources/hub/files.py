@@ -62,7 +62,11 @@ class HubFile:
         while True:
             known = self._url
             # A URL that keeps failing may name a server that is gone.
-            if known and self._failures < _FAILURES_OF_ONE_URL and (reply := await self._reuse(known, span, ranged, silences)):
+            if (
+                known
+                and self._failures < _FAILURES_OF_ONE_URL
+                and (reply := await self._reuse(known, span, ranged, silences))
+            ):
                 return reply
             # When a URL expires, every connection finds out at once; one of them resolves for all.
             while self._resolving:
@@ -79,7 +83,9 @@ class HubFile:
             self._resolving = None
             resolving.set()
 
-    async def _reuse(self, url: httpx.URL, span: Span | None, ranged: dict[str, str], silences: Silences) -> Reply | None:
+    async def _reuse(
+        self, url: httpx.URL, span: Span | None, ranged: dict[str, str], silences: Silences
+    ) -> Reply | None:
         try:
             response = await self._site.request(url, silences.before_answer, ranged)
             if response.status_code not in _URL_REFUSED:

@@ -62,7 +62,9 @@ class HubRegistry:
             raise incomplete(repo, f"the repo has {unlisted!r}, and the listing lacks it")
         is_whole = not (self._leave_out_reserved(tree) or tree.masked) and folders is None
         why_masked = gated(self._site, repo, pages.answered_by) if tree.masked else None
-        return Listing(Manifest(repo, pin.commit, tree.entries, is_whole), folders or frozenset(), tree.masked, why_masked)
+        return Listing(
+            Manifest(repo, pin.commit, tree.entries, is_whole), folders or frozenset(), tree.masked, why_masked
+        )
 
     def url(self, repo: RepoId, route: str, revision: str, folder: str = "") -> httpx.URL:
         path = f"api/{repo.type}s/{quote(repo.id)}/{route}/{quote(revision, safe='')}"
@@ -71,7 +73,9 @@ class HubRegistry:
     async def ask_for_list(
         self, url: httpx.URL, repo: RepoId, pin: Pin, patience: Patience, form: Form | None = None
     ) -> tuple[list[Any], httpx.Response]:
-        return await self._calls.ask(Question(url, list, partial(refusal, self._site, repo, pin.commit), form), patience)
+        return await self._calls.ask(
+            Question(url, list, partial(refusal, self._site, repo, pin.commit), form), patience
+        )
 
     async def _list_subset(self, tree: Tree, pin: Pin, patience: Patience, subset: Subset) -> frozenset[str] | None:
         """Add the subset to `tree`, and return the folders listed in full. None if the endpoint cannot list parts."""

@@ -15,13 +15,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fetchsafe.core.units import KIB
+from fetchsafe.runtime.tuning import TUNING, Tuning
 from fetchsafe.stores import disk, gate
 
 HEARTBEAT = 2.0
-STALE_AFTER = 15.0
+STALE_AFTER = Tuning.stale_after
 # By the file's own date, which another machine's clock may have set.
 LONG_SILENT = 120.0
-_UNWRITTEN_AFTER = 2.0
 _RETRY_AFTER = 0.01
 
 
@@ -60,6 +60,8 @@ def is_provably_dead(owner: str, last_write: float) -> bool:
 
 @dataclass(frozen=True)
 class Holder:
+    """Who has a claim, and when they last touched it."""
+
     owner: str
     label: str
     touched: float
@@ -70,14 +72,16 @@ class Holder:
 
 
 class Claims:
-    def __init__(self, folder: str) -> None:
+    """The claims in one folder, as one owner sees them."""
+
+    def __init__(self, folder: str, tuning: Tuning | None = None) -> None:
+        self._tuning = tuning or TUNING.get()
         self.folder = folder
         self.owner = "-".join([*_whereabouts(), str(os.getpid()), os.urandom(3).hex()])
         label = f"fetchsafe (pid {os.getpid()} on {socket.gethostname()})"
         self._content = json.dumps({"version": 1, "owner": self.owner, "label": label}).encode("ascii")
         self._mine: set[str] = set()
         self._watched: dict[str, tuple[Holder, float]] = {}
-        self._last_heartbeat = time.monotonic()
         self.taken_over: set[str] = set()
 
     def holder(self, key: str) -> Holder | None:
@@ -136,12 +140,7 @@ class Claims:
         finally:
             self.release(key)
 
-    def heartbeat(self) -> None:
-        if time.monotonic() - self._last_heartbeat >= HEARTBEAT:
-            self.touch()
-
     def touch(self) -> None:
-        self._last_heartbeat = time.monotonic()
         for key in list(self._mine):
             with contextlib.suppress(OSError):
                 os.utime(self._path(key))
@@ -160,7 +159,7 @@ class Claims:
         if seen != holder:
             self._watched[key] = holder, time.monotonic()
             return False
-        return time.monotonic() - since > (STALE_AFTER if holder.owner else _UNWRITTEN_AFTER)
+        return time.monotonic() - since > (self._tuning.stale_after if holder.owner else self._tuning.unwritten_after)
 
     def _path(self, key: str) -> str:
         return disk.under(self.folder, f"{key}.claim")

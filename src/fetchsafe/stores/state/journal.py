@@ -29,6 +29,8 @@ _SLOT = _FIELDS.size + 4
 
 @dataclass(eq=False)
 class Piece:
+    """One stretch of bytes that came from one place."""
+
     start: int
     end: int
     checksum: int
@@ -48,6 +50,8 @@ def spans_of(pieces: list[Piece]) -> RangeSet:
 
 
 class Journal:
+    """The pieces of one partial, in memory and on disk."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.pieces: list[Piece] = []

@@ -1,7 +1,8 @@
 """A file on its way: `<digest>.<id>.<owner>.part`, beside `<digest>.<id>.journal`.
 
 Only the owner in the name ever writes to it. One whose owner has finished with it, or is provably dead, is taken over
-by renaming it; any other by copying it. So whatever is published has had one writer at a time.
+by renaming it; any other is moved into a new file, piece by piece. So whatever is published has had one writer at a
+time.
 """
 
 import contextlib
@@ -23,11 +24,15 @@ from fetchsafe.stores.state.claims import is_provably_dead
 from fetchsafe.stores.state.journal import EARLIER_RUN, SEEDED, Adoption, Journal, Piece, spans_of
 
 IDLE = "idle"
+# The owner of a partial that is being moved. Its writer may be alive, so it is never free, and never published.
+_MOVING = "moving"
 _LARGEST_PIECE = 4 * MIB
 _HOLE = bytes(512)
 
 
 class PartName(NamedTuple):
+    """The names of one partial's two files."""
+
     folder: str
     key: str
     id: str
@@ -94,6 +99,8 @@ def written_parts(file: disk.File, spans: Iterable[Span], check: Callable[[], No
 
 
 class Partial:
+    """The partial that this process writes."""
+
     def __init__(self, folder: str, key: str, size: int, owner: str) -> None:
         self.size = size
         self.name = PartName(folder, key, os.urandom(4).hex(), owner)
@@ -115,8 +122,12 @@ class Partial:
 
     def resume(self, earlier: list[PartName], check: Callable[[], None]) -> None:
         """Gather what earlier runs left. The first is taken whole, so one with the user's bytes goes first."""
-        for old in sorted(earlier, key=lambda name: (not name.adoption(), -name.held(self.size).total)):
+        for old in sorted(
+            earlier, key=lambda name: (not name.adoption(), not name.is_free(), -name.held(self.size).total)
+        ):
             if self._file is None and old.is_free() and self._take_by_rename(old):
+                continue
+            if not old.may_be_users() and self._take_by_moving(old, check):
                 continue
             journal = old.read_journal(self.size, Journal(old.journal))
             if journal.adoption and self.journal.pieces:
@@ -245,6 +256,42 @@ class Partial:
         self.journal = mine.read_journal(self.size, Journal(mine.journal))
         return True
 
+    def _take_by_moving(self, old: PartName, check: Callable[[], None]) -> bool:
+        """Copy from the end, and cut off what is copied, so that the disk never holds the bytes twice.
+
+        The rename comes first: a writer that is alive may have hashed those bytes, and must not find its file again.
+        """
+        moving = old._replace(owner=_MOVING)
+        try:
+            if os.lstat(old.data).st_nlink > 1:
+                return False
+            source = disk.File(old.data, writable=True)
+        except OSError:
+            return False
+        with source:
+            try:
+                if old != moving:
+                    gate.give_up(old.data, gate.is_own_partial, becomes=moving.data)
+            except OSError:
+                return False
+            self.create()
+            pieces = moving.read_journal(self.size, Journal(moving.journal)).pieces
+            held, parts = self.held(), [part for piece in pieces for part in _in_steps(piece)]
+            parts = sorted((rest for part in parts for rest in _outside(part, held)), key=lambda part: -part.end)
+            for part in parts:
+                if source.size() > part.end:
+                    source.truncate(part.end)
+                self._copy_piece(source, part, check)
+        moving.remove()
+        return True
+
+    def _copy_piece(self, source: disk.File, piece: Piece, check: Callable[[], None]) -> bool:
+        end = self.file.copy_from(source, piece.start, min(piece.end, self.size), check)
+        if end > piece.start:
+            self.unsynced += end - piece.start
+            self.journal.note(Piece(piece.start, end, piece.checksum, piece.origin if end == piece.end else SEEDED))
+        return end == piece.end
+
     def _copy(self, path: str, pieces: list[Piece], check: Callable[[], None]) -> bool:
         """Returns whether all the pieces could be read."""
         held, is_whole = self.held(), True
@@ -258,12 +305,7 @@ class Partial:
                 if held and self.journal.adoption and piece.origin == SEEDED:
                     self._fill_hole(source, piece, check)
                     continue
-                end = self.file.copy_from(source, piece.start, min(piece.end, self.size), check)
-                is_whole &= end == piece.end
-                if end > piece.start:
-                    self.unsynced += end - piece.start
-                    origin = piece.origin if end == piece.end else SEEDED
-                    self.journal.note(Piece(piece.start, end, piece.checksum, origin))
+                is_whole &= self._copy_piece(source, piece, check)
         return is_whole
 
     def _fill_hole(self, source: disk.File, piece: Piece, check: Callable[[], None]) -> None:
@@ -273,6 +315,14 @@ class Partial:
             check()
             if data := source.read_at(offset, min(BLOCK, end - offset)):
                 write(offset, memoryview(data))
+
+
+def _in_steps(piece: Piece) -> list[Piece]:
+    """Only a piece without a checksum can be longer than a step."""
+    if piece.origin != SEEDED:
+        return [piece]
+    starts = range(piece.start, piece.end, _LARGEST_PIECE)
+    return [Piece(start, min(start + _LARGEST_PIECE, piece.end), 0, SEEDED) for start in starts]
 
 
 def _outside(piece: Piece, spans: RangeSet) -> list[Piece]:

@@ -18,6 +18,8 @@ LARGEST_LISTING = GIB
 
 @dataclass
 class Record:
+    """What one destination knows of one commit."""
+
     manifest: Manifest
     endpoint: str | None
     """Who supplied the listing. None for one that came from a lock file or from another tool's notes."""
@@ -30,10 +32,12 @@ class Record:
     updated: float = field(default=0.0, compare=False)
     stat: disk.Stat | None = field(default=None, compare=False)
     """Of its file, when it was read."""
+    folders: frozenset[str] = frozenset()
+    """Of a partial listing, the folders that it has in full."""
 
 
 class NewerRecordError(ValueError):
-    pass
+    """The record is in a later format."""
 
 
 def record_path(state: str, commit: str) -> str:
@@ -87,6 +91,7 @@ def write_record(state: str, record: Record) -> None:
         "revisions": record.revisions,
         "updated": record.updated,
         "whole": manifest.whole,
+        "folders": sorted(record.folders),
         "sound": record.sound,
         "selected": sorted(record.selected),
         "pending": sorted(record.pending),
@@ -115,4 +120,7 @@ def _parse(document: dict[str, Any]) -> Record:
     selected, pending = ({entries[path].path for path in document[key]} for key in ("selected", "pending"))
     revisions = [str(revision) for revision in document["revisions"]]
     updated = float(document["updated"])
-    return Record(manifest, document["endpoint"], revisions, selected, pending, document["sound"], updated)
+    folders = frozenset(map(str, document.get("folders", ())))
+    return Record(
+        manifest, document["endpoint"], revisions, selected, pending, document["sound"], updated, None, folders
+    )

@@ -19,9 +19,11 @@ _REST = 3.0
 
 
 class Concurrency:
+    """Keeps `limit`, the number of connections to use now."""
+
     def __init__(self, ceiling: int = CEILING, start: int = START, sources: int = 1) -> None:
         self.ceiling = ceiling
-        self._floor = _FLOOR_PER_SOURCE * sources
+        self.sources = sources
         self.limit = min(start, ceiling)
         self._before_trial: tuple[int, float] | None = None
         self._window: tuple[float, int] | None = None
@@ -66,7 +68,7 @@ class Concurrency:
             self._rest(now, max(self.limit // 2, 1) if rate_limited else self._half(), upward=True)
 
     def _half(self) -> int:
-        return max(self.limit // 2, min(self._floor, self.limit))
+        return max(self.limit // 2, min(_FLOOR_PER_SOURCE * self.sources, self.limit))
 
     def _rest(self, now: float, limit: int, *, upward: bool) -> None:
         self.limit, self._upward = limit, upward

@@ -1,13 +1,11 @@
-"""The scheduler's state: files in flight, the ranges lent out of them, and the sources they come from."""
+"""The scheduler's state: the files being fetched, the ranges lent out of them, and the sources they come from."""
 
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fetchsafe.core.faults import Backoff, Fault
-from fetchsafe.core.ranges import RangeSet
-
-_RATE_WINDOW = 1.5
+from fetchsafe.core.ranges import RangeSet, Span
 
 
 @dataclass(eq=False)
@@ -25,15 +23,17 @@ class Route:
 
 
 @dataclass(eq=False)
-class Source:
+class SourceState:
+    """How one source has been doing."""
+
     backoff: Backoff = field(default_factory=Backoff)
     """The pause that all connections share after a rate limit."""
     dead: Fault | None = None
-    benched_until: float = 0.0
+    left_out_until: float = 0.0
     complaint: str = ""
-    """Why it was first benched; until then, its latest failure."""
-    benchings: int = 0
-    strikes: int = 0
+    """Why it was first left out; until then, its latest failure."""
+    times_left_out: int = 0
+    failures: int = 0
     files_lost: int = 0
     """In a row."""
     has_lost_any: bool = False
@@ -49,12 +49,12 @@ class Standing(NamedTuple):
 
     is_away: bool
     """It has asked for a long pause."""
-    is_benched: bool
+    is_left_out: bool
     passed_over: bool
 
 
-class Job:
-    """`held`, `free` and the unread parts of the leases never overlap, and together they are the file."""
+class FileSchedule:
+    """One file's bytes: `held`, `free` and the unread parts of the leases never overlap, and together they are the file."""
 
     def __init__(self, size: int, held: RangeSet, sources: int) -> None:
         self.size = size
@@ -64,7 +64,7 @@ class Job:
         self.routes = [Route() for _ in range(sources)]
         self.only: int | None = None
         """The one source to use, while wrong bytes are being traced."""
-        self.stand_ins: list[int] = []
+        self.fallbacks: list[int] = []
         """The sources that may take over from `only`, best first."""
         self.in_one_piece = False
         self.failure: Fault | None = None
@@ -82,7 +82,7 @@ class Job:
 class Lease:
     """One connection's sole right to the bytes [position, end). `end` may be moved while it reads."""
 
-    job: Job
+    file: FileSchedule
     source: int
     position: int
     end: int
@@ -92,26 +92,32 @@ class Lease:
     answered_at: float | None = None
     received: int = 0
     stored: int = 0
+    kept_until: int = 0
+    """A thread may be writing up to here, so `end` is not moved below it."""
     revoked: bool = False
     rate: float | None = None
     _marks: deque[tuple[float, int]] = field(default_factory=deque)
 
     @property
     def route(self) -> Route:
-        return self.job.routes[self.source]
+        return self.file.routes[self.source]
+
+    @property
+    def span(self) -> Span:
+        return self.position, self.end
 
     @property
     def remaining(self) -> int:
         return self.end - self.position
 
-    def measure(self, now: float, youngest: float) -> None:
+    def measure(self, now: float, youngest: float, window: float) -> None:
         """Update `rate`, which stays None until the body has flowed for `youngest` seconds."""
         if self.answered_at is None:
             return
         marks = self._marks
         if not marks:
             marks.append((self.answered_at, 0))
-        while len(marks) > 1 and now - marks[1][0] >= max(_RATE_WINDOW, youngest):
+        while len(marks) > 1 and now - marks[1][0] >= max(window, youngest):
             marks.popleft()
         since, received_then = marks[0]
         if now - since >= youngest:

@@ -1,113 +1,129 @@
 """Who fetches which bytes, from where, and when to give up. No I/O and no clock: the caller passes the time.
 
-Every missing byte of a job is either free or in exactly one lease. `lease` lends the lowest free bytes of the oldest
-job, so that the hasher can follow close behind. A connection takes bytes out of its lease with `accept`, reports them
+Every missing byte of a file is either free or in exactly one lease. `lease` lends the lowest free bytes of the oldest
+file, so that the hasher can follow close behind. A connection takes bytes out of its lease with `accept`, reports them
 on disk with `stored`, and ends with `release`, which frees whatever it did not read. So a failure never costs more
 than the bytes that had not arrived.
 
-A route (a job and a source) gets a single lease until it has answered, and again while it is failing. That first
+A route (a file and a source) gets a single lease until it has answered, and again while it is failing. That first
 request resolves the URL for the others and shows whether the source honours Range. One that keeps mishandling Range is
 read as a stream, past what is held; since that is dear, Range gets another chance whenever the stream breaks.
 
 A lease that stored a byte forgives its route's failures; one that stored none spends the route's budget. Bytes are
-finite and so are budgets, so every job ends: complete, or failed once all its routes are dead.
+finite and so are budgets, so every file ends: complete, or failed once all its routes are dead.
 
 Slowness is relative. `review` revokes a lease that is far slower than its peers, and an idle connection takes the far
-part of the lease that would finish last. A link that is slow everywhere has no laggards.
+part of the lease that would finish last. A link that is slow everywhere has no slow leases.
 
-Only the sources in the best standing are asked. A job that is pinned to one source, to trace wrong bytes, moves to a
-stand-in as soon as that one's standing is better. The source that it left is marked, so the pin does not swing back.
+Only the sources in the best standing are asked. A file that is pinned to one source, to trace wrong bytes, moves to a
+fallback as soon as that one's standing is better. The source that it left is marked, so the pin does not swing back.
 """
 
 from collections import deque
 from random import Random
 from statistics import median_high
 
-from fetchsafe.core.faults import LONGEST_PATIENCE, PATIENCE, Fault
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.ranges import Span
-from fetchsafe.core.units import KIB, MIB
-from fetchsafe.transfer.scheduling.leases import Job, Lease, Source, Standing
+from fetchsafe.core.units import KIB
+from fetchsafe.runtime.tuning import Tuning
+from fetchsafe.transfer.scheduling.leases import FileSchedule, Lease, SourceState, Standing
 
-SMALLEST_LEASE = 256 * KIB
-FIRST_LEASE = MIB
-LARGEST_LEASE = 32 * MIB
 _LEASE_SECONDS = 1.5
-_LAGGARD_FACTOR = 6
-_STRIKES = 3
+_FAILURES_IN_A_ROW = 3
 _LACKS_THE_REPO = ("no-repo", "no-revision", "gated", "certificate")
-_BENCH_SECONDS = 30.0
 _RANGE_FAULTS = 3
 # Longer than any pause that we choose ourselves.
 _LONG_PAUSE = 10.0
 # A source that loses this many files in a row is down: the rest of a large repo need not each find that out.
 _FILES_LOST = 100
-# Silence is slow to detect, so it has a limit of its own, as a multiple of the patience for one file.
-_SILENT_PATIENCES = 4
 
 
 class Scheduler:
-    def __init__(self, sources: int, jitter: Random, largest_lease: int = LARGEST_LEASE, per_file: int = 0) -> None:
-        """`per_file` caps the leases of one job; 0 is no cap."""
-        self.sources = [Source() for _ in range(sources)]
-        self.jobs: dict[Job, None] = {}
+    """Lends byte ranges of files to connections, and keeps account of how each source is doing."""
+
+    def __init__(self, sources: int, jitter: Random, tuning: Tuning, rate_limit: int = 0, per_file: int = 0) -> None:
+        """`per_file` caps the leases of one file. For it and for `rate_limit`, 0 is no cap."""
+        self.sources = [SourceState() for _ in range(sources)]
+        self.files: dict[FileSchedule, None] = {}
         self.leases: dict[Lease, None] = {}
-        self.settled: deque[Job] = deque()
-        """Jobs that have left the schedule, complete or failed, for the caller to collect."""
+        self.settled: deque[FileSchedule] = deque()
+        """Files that have left the schedule, complete or failed, for the caller to collect."""
         self.backlog = 0
-        """Bytes of the files that are not jobs yet."""
+        """Bytes of the files that have not been added yet."""
         self._jitter = jitter
-        self._largest_lease = largest_lease
+        self._tuning = tuning
+        # A server sends a whole lease as fast as it can, so under a rate limit leases are small.
+        self._largest_lease = (
+            min(max(rate_limit // 4, 64 * KIB), tuning.largest_lease) if rate_limit else tuning.largest_lease
+        )
         self._per_file = per_file
         self._recent_rates: deque[float] = deque(maxlen=9)
         self._productive_seconds = 0.0
 
-    def add(self, job: Job) -> None:
-        self.jobs[job] = None
-        self._settle(job)
+    def add_source(self) -> SourceState:
+        """The caller gives each file a route to it."""
+        self.sources.append(SourceState())
+        return self.sources[-1]
+
+    def add(self, file: FileSchedule) -> None:
+        self.files[file] = None
+        self._settle(file)
 
     def lease(self, now: float, connections: int, *, idle_only: bool = False) -> Lease | None:
         """Lend the lowest free bytes that some source can serve now; with `idle_only`, one that has no lease."""
-        for job in self.jobs:
-            if job.free and (source := self._choose_source(job, now, idle_only)) is not None:
-                start, end = next(iter(job.free))
-                if not (job.in_one_piece or job.routes[source].mode == "stream"):
+        for file in self.files:
+            if file.free.total and (source := self._choose_source(file, now, idle_only)) is not None:
+                start, end = next(iter(file.free))
+                if not (file.in_one_piece or file.routes[source].mode == "stream"):
                     length = self._lease_length(source, connections)
                     if end - start > length * 3 // 2:
                         end = start + length
-                job.free.remove(start, end)
-                return self._issue(job, source, start, end, now)
+                file.free.remove(start, end)
+                return self._issue(file, source, start, end, now)
         return None
 
     def share(self, now: float, *, idle_only: bool = False) -> Lease | None:
         """Give an idle connection the far part of the lease that would finish last."""
-        slow = [lease for lease in self.leases if lease.rate is not None and lease.remaining >= SMALLEST_LEASE]
-        for victim in sorted(slow, key=self._seconds_left, reverse=True):
-            job = victim.job
-            if victim.revoked or job.in_one_piece or victim.route.mode != "ranges":
+        slow = [
+            lease for lease in self.leases if lease.rate is not None and lease.remaining >= self._tuning.smallest_lease
+        ]
+        for slower in sorted(slow, key=self._seconds_left, reverse=True):
+            file = slower.file
+            if slower.revoked or file.in_one_piece or slower.route.mode != "ranges":
                 continue
-            source = self._choose_source(job, now, idle_only)
-            if source is None or job.routes[source].mode == "stream":
+            source = self._choose_source(file, now, idle_only)
+            if source is None or file.routes[source].mode == "stream":
                 continue
-            latency, slow_rate = self.sources[source].latency, victim.rate or 1.0
+            latency, slow_rate = self.sources[source].latency, slower.rate or 1.0
             # Cutting a lease short costs its connection and the bytes in flight, so it has to win real time.
-            if self._seconds_left(victim) < 0.6 + 4 * latency:
+            if self._seconds_left(slower) < 0.6 + 4 * latency:
                 return None
             new_rate = max(self.sources[source].rate, slow_rate)
-            kept = (victim.remaining + 2 * latency * new_rate) * slow_rate / (slow_rate + new_rate)
-            cut, end = victim.position + int(kept), victim.end
-            if end - cut >= SMALLEST_LEASE // 2:
-                victim.end = cut
-                return self._issue(job, source, cut, end, now)
+            kept = (slower.remaining + 2 * latency * new_rate) * slow_rate / (slow_rate + new_rate)
+            cut, end = max(slower.position + int(kept), slower.kept_until), slower.end
+            if end - cut >= self._tuning.smallest_lease // 2:
+                slower.end = cut
+                return self._issue(file, source, cut, end, now)
         return None
+
+    def paused_until(self, now: float) -> float:
+        """With no lease out, the time before which none can be."""
+        pauses = ((file.routes[index], self.sources[index]) for file in self.files for index in self.viable(file))
+        return min((max(route.backoff.not_before, source.backoff.not_before) for route, source in pauses), default=now)
 
     def awaited_bytes(self, now: float) -> int:
         """Free bytes that will be lent as soon as a first answer, expected any moment, arrives."""
-        probes = (lease for lease in self.leases if lease.answered_at is None and now - lease.issued_at < 1)
-        return sum(self.lendable(lease.job.free.total) for lease in probes if lease.route.mode == "untried")
+        probes = (
+            lease
+            for lease in self.leases
+            if lease.file.free.total and lease.answered_at is None and now - lease.issued_at < 1
+        )
+        return sum(self.lendable(lease.file.free.total) for lease in probes if lease.route.mode == "untried")
 
     def lendable(self, free: int) -> int:
         """How many of one file's free bytes can go to connections other than its first."""
-        return min(free, (self._per_file - 1) * FIRST_LEASE // 2) if self._per_file else free
+        return min(free, (self._per_file - 1) * self._tuning.first_lease // 2) if self._per_file else free
 
     def answered(self, lease: Lease, now: float, *, ignores_range: bool) -> None:
         lease.answered_at = now
@@ -123,18 +139,18 @@ class Scheduler:
 
     def widen(self, lease: Lease) -> None:
         """The body runs past the lease anyway: take the free bytes that follow it."""
-        limit = lease.job.size if lease.is_stream else lease.position + self._largest_lease
-        for start, end in lease.job.free.within(lease.end, limit):
+        limit = lease.file.size if lease.is_stream else lease.position + self._largest_lease
+        for start, end in lease.file.free.within(lease.end, limit):
             if start == lease.end:
-                lease.job.free.remove(start, end)
+                lease.file.free.remove(start, end)
                 lease.end = end
             break
 
     def leap(self, lease: Lease) -> bool:
         """Move a stream that has read its lease on to the next free bytes that it will pass."""
         if lease.is_stream:
-            for start, end in lease.job.free.within(lease.end, lease.job.size):
-                lease.job.free.remove(start, end)
+            for start, end in lease.file.free.within(lease.end, lease.file.size):
+                lease.file.free.remove(start, end)
                 lease.position, lease.end = start, end
                 return True
         return False
@@ -148,7 +164,7 @@ class Scheduler:
         return start, lease.position
 
     def stored(self, lease: Lease, span: Span) -> None:
-        lease.job.held.add(*span)
+        lease.file.held.add(*span)
         lease.stored += span[1] - span[0]
         source = self.sources[lease.source]
         source.files_lost, source.silent_for = 0, 0.0
@@ -156,10 +172,10 @@ class Scheduler:
         lease.route.backoff.forgive()
 
     def release(self, lease: Lease, now: float, fault: Fault | None) -> None:
-        job, source = lease.job, self.sources[lease.source]
+        file, source = lease.file, self.sources[lease.source]
         del self.leases[lease]
-        job.leases.remove(lease)
-        job.free.add(lease.position, lease.end)
+        file.leases.remove(lease)
+        file.free.add(lease.position, lease.end)
         took = now - lease.issued_at
         if lease.stored:
             self._productive_seconds += min(took, 60) / (len(self.leases) + 1)
@@ -168,15 +184,15 @@ class Scheduler:
                 lease.route.range_faults = 0
         if lease.received and (fault is None or lease.revoked):
             # A small body's time is all latency, and says little about the link.
-            rate = lease.received / max(took, 0.001 if lease.received >= SMALLEST_LEASE else 0.25)
+            rate = lease.received / max(took, 0.001 if lease.received >= self._tuning.smallest_lease else 0.25)
             self._recent_rates.append(rate)
             if not lease.revoked:
                 source.rate = rate if not source.rate else 0.7 * source.rate + 0.3 * rate
         if fault is None:
-            source.strikes = 0
+            source.failures = 0
         else:
             self._charge(lease, now, fault)
-        for affected in list(self.jobs) if source.dead else [job]:
+        for affected in list(self.files) if source.dead else [file]:
             self._settle(affected)
 
     def review(self, now: float, *, held_back: bool = False) -> None:
@@ -184,8 +200,9 @@ class Scheduler:
 
         `held_back`: the user's rate limit is what they wait for, so no other connection would do better.
         """
-        for lease in self.leases:
-            lease.measure(now, youngest=min(max(0.5, 10 * self.sources[lease.source].latency), 5.0))
+        for lease in self.leases if self._tuning.replaces_slow else ():
+            youngest = min(max(0.5, 10 * self.sources[lease.source].latency), 5.0)
+            lease.measure(now, youngest, self._tuning.rate_window)
         rates = sorted(lease.rate for lease in self.leases if lease.rate is not None)
         if held_back or not rates:
             return
@@ -195,89 +212,89 @@ class Scheduler:
         for lease in self.leases:
             if lease.rate is not None and len(self.sources) > 1 and self._is_outrun_by_a_stream(lease, now):
                 lease.revoked = True
-            if lease.rate is None or lease.rate * _LAGGARD_FACTOR >= expected:
+            if lease.rate is None or lease.rate * self._tuning.slow_factor >= expected:
                 continue
             # A new stream would have to read its way back to here.
             repeated = lease.position if lease.is_stream and len(self.sources) == 1 else 0
             if self._seconds_left(lease) > 1 + 2 * repeated / expected:
                 lease.revoked = True
 
-    def is_alive(self, job: Job, source: int) -> bool:
-        return not (self.sources[source].dead or job.routes[source].dead)
+    def is_alive(self, file: FileSchedule, source: int) -> bool:
+        return not (self.sources[source].dead or file.routes[source].dead)
 
-    def viable(self, job: Job) -> list[int]:
-        return [index for index in range(len(self.sources)) if self.is_alive(job, index)]
+    def viable(self, file: FileSchedule) -> list[int]:
+        return [index for index in range(len(self.sources)) if self.is_alive(file, index)]
 
-    def standing(self, job: Job, source: int, now: float) -> Standing:
+    def standing(self, file: FileSchedule, source: int, now: float) -> Standing:
         state = self.sources[source]
         is_away = state.backoff.not_before > now + _LONG_PAUSE
-        return Standing(is_away, state.benched_until > now, job.routes[source].passed_over)
+        return Standing(is_away, state.left_out_until > now, file.routes[source].passed_over)
 
     def has_rival(self, lease: Lease, now: float) -> bool:
         """Whether another source in good standing could serve these bytes."""
-        others = (index for index in self._eligible(lease.job) if index != lease.source)
-        return any(not any(self.standing(lease.job, index, now)) for index in others)
+        others = (index for index in self._eligible(lease.file) if index != lease.source)
+        return any(not any(self.standing(lease.file, index, now)) for index in others)
 
     def distrust(self, source: int) -> None:
-        self.sources[source].benched_until = float("inf")
+        self.sources[source].left_out_until = float("inf")
 
     def _is_outrun_by_a_stream(self, lease: Lease, now: float) -> bool:
         """A source without ranges cannot take a share, so it may lie idle although it would read the file sooner."""
-        job = lease.job
-        for index in self._eligible(job):
-            if job.routes[index].mode != "stream" or any(self.standing(job, index, now)):
+        file = lease.file
+        for index in self._eligible(file):
+            if file.routes[index].mode != "stream" or any(self.standing(file, index, now)):
                 continue
             rate, is_idle = self.sources[index].rate, all(other.source != index for other in self.leases)
-            if rate and is_idle and self._seconds_left(lease) > 1 + _LAGGARD_FACTOR * job.size / rate:
+            if rate and is_idle and self._seconds_left(lease) > 1 + self._tuning.slow_factor * file.size / rate:
                 return True
         return False
 
-    def _issue(self, job: Job, source: int, start: int, end: int, now: float) -> Lease:
-        lease = Lease(job, source, start, end, now, is_stream=job.routes[source].mode == "stream")
-        job.leases.append(lease)
+    def _issue(self, file: FileSchedule, source: int, start: int, end: int, now: float) -> Lease:
+        lease = Lease(file, source, start, end, now, is_stream=file.routes[source].mode == "stream")
+        file.leases.append(lease)
         self.leases[lease] = None
         return lease
 
-    def _choose_source(self, job: Job, now: float, idle_only: bool) -> int | None:
-        if (job.in_one_piece and job.leases) or 0 < self._per_file <= len(job.leases):
+    def _choose_source(self, file: FileSchedule, now: float, idle_only: bool) -> int | None:
+        if (file.in_one_piece and file.leases) or 0 < self._per_file <= len(file.leases):
             return None
-        preferred = self._preferred(job, now)
-        ready = [index for index in preferred if self._is_ready(job, index, now)]
-        if len(ready) > 1 or job.held:
+        preferred = self._preferred(file, now)
+        ready = [index for index in preferred if self._is_ready(file, index, now)]
+        if len(ready) > 1 or file.held:
             # A source without ranges has to read its way past what is held, so it is the last resort.
-            ranged = [index for index in preferred if job.routes[index].mode != "stream"]
+            ranged = [index for index in preferred if file.routes[index].mode != "stream"]
             ready = [index for index in ready if index in ranged or not ranged]
         if idle_only:
             ready = [index for index in ready if all(lease.source != index for lease in self.leases)]
-        return max(ready, key=self._appeal) if len(ready) > 1 else next(iter(ready), None)
+        return max(ready, key=self._promise) if len(ready) > 1 else next(iter(ready), None)
 
-    def _eligible(self, job: Job) -> list[int]:
-        pinned = [] if job.only is None else [job.only, *job.stand_ins]
-        return [index for index in pinned if self.is_alive(job, index)] or self.viable(job)
+    def _eligible(self, file: FileSchedule) -> list[int]:
+        pinned = [] if file.only is None else [file.only, *file.fallbacks]
+        return [index for index in pinned if self.is_alive(file, index)] or self.viable(file)
 
-    def _preferred(self, job: Job, now: float) -> list[int]:
-        """The sources in the best standing. A pinned job gets one, to which its pin moves."""
-        eligible = self._eligible(job)
+    def _preferred(self, file: FileSchedule, now: float) -> list[int]:
+        """The sources in the best standing. A pinned file gets one, to which its pin moves."""
+        eligible = self._eligible(file)
         if len(eligible) < 2:
             return eligible
-        standings = {index: self.standing(job, index, now) for index in eligible}
+        standings = {index: self.standing(file, index, now) for index in eligible}
         best = min(eligible, key=standings.__getitem__)
-        if job.only is None:
+        if file.only is None:
             return [index for index in eligible if standings[index] == standings[best]]
-        if best != job.only:
-            job.routes[job.only].passed_over = True
-            job.only, job.in_one_piece = best, False
+        if best != file.only:
+            file.routes[file.only].passed_over = True
+            file.only, file.in_one_piece = best, False
         return [best]
 
-    def _is_ready(self, job: Job, source: int, now: float) -> bool:
-        route = job.routes[source]
+    def _is_ready(self, file: FileSchedule, source: int, now: float) -> bool:
+        route = file.routes[source]
         if now < route.backoff.not_before or now < self.sources[source].backoff.not_before:
             return False
         if route.mode == "ranges" and not route.backoff.failures:
             return True
-        return all(lease.source != source for lease in job.leases)
+        return all(lease.source != source for lease in file.leases)
 
-    def _appeal(self, source: int) -> tuple[bool, float, int]:
+    def _promise(self, source: int) -> tuple[bool, float, int]:
         """Every source keeps one connection, so that its speed stays known; the rest go where they run fastest."""
         busy = [lease for lease in self.leases if lease.source == source]
         flowing = [lease.rate for lease in busy if lease.rate is not None]
@@ -287,10 +304,10 @@ class Scheduler:
 
     def _lease_length(self, source: int, connections: int) -> int:
         state = self.sources[source]
-        by_time = max(int(state.rate * max(_LEASE_SECONDS, 20 * state.latency)), FIRST_LEASE)
+        by_time = max(int(state.rate * max(_LEASE_SECONDS, 20 * state.latency)), self._tuning.first_lease)
         # Towards the end the leases shrink, so that all connections finish together.
-        fair_share = (self.backlog + sum(job.free.total for job in self.jobs)) // connections
-        return min(max(min(by_time, fair_share), SMALLEST_LEASE), self._largest_lease)
+        fair_share = (self.backlog + sum(file.free.total for file in self.files)) // connections
+        return min(max(min(by_time, fair_share), self._tuning.smallest_lease), self._largest_lease)
 
     @staticmethod
     def _seconds_left(lease: Lease) -> float:
@@ -299,18 +316,18 @@ class Scheduler:
     def _charge(self, lease: Lease, now: float, fault: Fault) -> None:
         route, source = lease.route, self.sources[lease.source]
         # A download that has run well for long is worth waiting longer for.
-        patience = min(PATIENCE + self._productive_seconds, LONGEST_PATIENCE)
-        took = min(now - lease.issued_at, PATIENCE)
+        patience = min(self._tuning.patience + self._productive_seconds, self._tuning.longest_patience)
+        took = min(now - lease.issued_at, self._tuning.patience)
         if fault.kind in ("stalled", "slow") or not lease.stored:
-            self._strike(source, now, fault)
-        if fault.kind in ("stalled", "slow") and lease.source == lease.job.only:
-            route.passed_over |= all(other.revoked for other in lease.job.leases)
+            self._count_failure(source, now, fault)
+        if fault.kind in ("stalled", "slow") and lease.source == lease.file.only:
+            route.passed_over |= all(other.revoked for other in lease.file.leases)
         # Requests that were already on their way belong to the failure that was counted.
         is_news = lease.issued_at >= route.backoff.counted_at
         if fault.kind == "stalled" and not lease.stored:
             route.silences += is_news
             source.silent_for += took / (1 + sum(other.source == lease.source for other in self.leases))
-            if source.silent_for > _SILENT_PATIENCES * patience:
+            if source.silent_for > self._tuning.silent_patiences * patience:
                 source.dead = fault
         if lease.is_stream:
             route.mode = "untried"
@@ -319,12 +336,12 @@ class Scheduler:
             if route.range_faults >= _RANGE_FAULTS:
                 route.mode = "stream"
         if fault.slows_everyone:
-            if not lease.job.held:
+            if not lease.file.held:
                 # To the back of the line, in case this file alone is being turned away.
-                self.jobs[lease.job] = self.jobs.pop(lease.job)
+                self.files[lease.file] = self.files.pop(lease.file)
             if not fault.final:
                 if lease.issued_at >= source.backoff.counted_at:
-                    source.backoff.fail(now, took, fault.wait, self._jitter)
+                    source.backoff.fail(now, took, fault.wait, self._jitter, self._tuning)
                 source.backoff.not_before = max(source.backoff.not_before, now + (fault.wait or 0))
             if fault.final or source.backoff.exhausted(patience):
                 source.dead = fault
@@ -332,7 +349,7 @@ class Scheduler:
         if lease.stored and not fault.final:
             return
         if is_news:
-            route.backoff.fail(now, took, None, self._jitter)
+            route.backoff.fail(now, took, None, self._jitter, self._tuning)
         stream_is_next = route.mode == "stream" and not lease.is_stream
         if (fault.final or (route.backoff.exhausted(patience) and not stream_is_next)) and not route.dead:
             route.dead = fault
@@ -341,20 +358,24 @@ class Scheduler:
             if source.files_lost >= _FILES_LOST:
                 source.dead = fault
 
-    def _strike(self, source: Source, now: float, fault: Fault) -> None:
-        source.strikes += _STRIKES if fault.kind in _LACKS_THE_REPO else 1
-        if not source.benchings:
+    def _count_failure(self, source: SourceState, now: float, fault: Fault) -> None:
+        source.failures += _FAILURES_IN_A_ROW if fault.kind in _LACKS_THE_REPO else 1
+        if not source.times_left_out:
             source.complaint = fault.detail
         rivals = [other for other in self.sources if other is not source and not other.dead]
-        if source.strikes >= _STRIKES and source.benched_until <= now and any(r.benched_until <= now for r in rivals):
-            source.benched_until = now + _BENCH_SECONDS * 2 ** min(source.benchings, 6)
-            source.benchings += 1
+        if (
+            source.failures >= _FAILURES_IN_A_ROW
+            and source.left_out_until <= now
+            and any(r.left_out_until <= now for r in rivals)
+        ):
+            source.left_out_until = now + self._tuning.left_out_for * 2 ** min(source.times_left_out, 6)
+            source.times_left_out += 1
 
-    def _settle(self, job: Job) -> None:
-        """A job that no connection holds leaves the schedule when it is complete or has nowhere left to turn."""
-        if job.leases or (job.free and self.viable(job)):
+    def _settle(self, file: FileSchedule) -> None:
+        """A file that no connection holds leaves the schedule when it is complete or has nowhere left to turn."""
+        if file.leases or (file.free and self.viable(file)):
             return
-        if job.free:
-            job.failure = job.routes[0].dead or self.sources[0].dead
-        del self.jobs[job]
-        self.settled.append(job)
+        if file.free:
+            file.failure = file.routes[0].dead or self.sources[0].dead
+        del self.files[file]
+        self.settled.append(file)

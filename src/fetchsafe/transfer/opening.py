@@ -1,4 +1,4 @@
-"""Beginning a task: agree with other processes on who does it, and gather the bytes that are already here."""
+"""Opening a task: agree with other processes on who does it, and gather the bytes that are already here."""
 
 import contextlib
 import time
@@ -6,14 +6,15 @@ from collections.abc import Callable
 
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.runtime.tuning import Tuning
 from fetchsafe.stores import disk, hf_lock
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.state.claims import Claims
 from fetchsafe.stores.state.journal import Adoption
 from fetchsafe.stores.state.partial import Partial, PartName, partials_in
-from fetchsafe.transfer.flight import Flight
 from fetchsafe.transfer.hf_watch import LOCK_HOLDER, HfWatch
+from fetchsafe.transfer.open_task import OpenTask
 from fetchsafe.transfer.publisher import keep_adopted
 from fetchsafe.transfer.task import Need, Seed, Task
 
@@ -24,16 +25,18 @@ class Busy(Exception):
     """Another process is fetching this file. The argument says who."""
 
 
-class Intake:
-    def __init__(self, destination: Destination, sources: int, monitor: Monitor, check: Callable[[], None]) -> None:
-        self.claims = Claims(destination.partials)
-        self._destination, self._sources, self._check = destination, sources, check
-        self._partials = partials_in(destination.partials)
-        self._listed_at = time.monotonic()
-        self._contested: set[str] = set()
-        self._hf = HfWatch(destination, monitor)
+class Opener:
+    """Claims tasks and opens their partials, from any thread."""
 
-    def begin(self, task: Task) -> Flight | None:
+    def __init__(self, destination: Destination, tuning: Tuning, monitor: Monitor, check: Callable[[], None]) -> None:
+        self.claims = Claims(destination.partials, tuning)
+        self._destination, self._check = destination, check
+        self._partials: dict[str, list[PartName]] = {}
+        self._listed_at = float("-inf")
+        self._contested: set[str] = set()
+        self._hf = HfWatch(destination, monitor, tuning.hf_idle_limit)
+
+    def open(self, task: Task) -> OpenTask | None:
         """None if another process has finished the task meanwhile."""
         key = task.entry.digest.hex
         with contextlib.ExitStack() as holding:
@@ -58,7 +61,7 @@ class Intake:
             except BaseException:
                 partial.shelve()
                 raise
-            return Flight(task, partial, self._sources, holding.pop_all().close)
+            return OpenTask(task, partial, holding.pop_all().close)
 
     def _gather(self, task: Task, partial: Partial) -> None:
         earlier = self._earlier_partials(task.entry.digest.hex)

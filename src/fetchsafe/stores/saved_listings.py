@@ -1,0 +1,36 @@
+"""Finding a listing on disk, in our records or in hf's `trees/`."""
+
+from collections.abc import Callable
+
+from fetchsafe.core.model import Manifest, RepoId, is_hash
+from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores.hf_cache.layout import commit_in_ref, repo_folder
+from fetchsafe.stores.state.records import Record, usable_record, usable_records
+
+
+def saved_listing(
+    cache_dir: str, folder_state: str | None, repo: RepoId, revision: str, is_enough: Callable[[Record], bool]
+) -> Record | None:
+    """The newest for a revision: a folder's own, or else the cache's."""
+
+    def fits(record: Record) -> bool:
+        manifest = record.manifest
+        return repo.is_same(manifest.repo) and is_enough(record) and revision in (manifest.commit, *record.revisions)
+
+    if folder_state and (record := next(filter(fits, usable_records(folder_state)), None)):
+        return record
+    root = repo_folder(cache_dir, repo)
+    state = disk.under(root, STATE_FOLDER)
+    if commit := revision if is_hash(revision) else commit_in_ref(root, revision):
+        if (record := usable_record(state, commit)) and is_enough(record):
+            return record
+        if (entries := hf_files.usable_tree(root, commit)) is not None:
+            return Record(Manifest(repo, commit, entries), None)
+    return next(filter(fits, usable_records(state)), None)
+
+
+def selected_earlier(folder_state: str, repo: RepoId) -> set[str]:
+    """The files that a folder holds of this repo, by its records."""
+    records = (record for record in usable_records(folder_state) if repo.is_same(record.manifest.repo))
+    return {path for record in records for path in record.selected}
