@@ -37,11 +37,11 @@ class Connection:
         while line := self._read_line():
             name, _, value = line.partition(":")
             headers[name] = value.strip()
-        if headers.get("Content-Length", "").isdecimal():
-            self._reader.read(int(headers["Content-Length"]))
+        length = headers.get("Content-Length", "")
+        body = self._reader.read(int(length)) if length.isdecimal() else b""
         if words[2] == "HTTP/1.0":
             headers["Connection"] = "close"
-        return Request(self._origin, words[0], words[1], headers, self._number, self._pause)
+        return Request(self._origin, words[0], words[1], headers, self._number, self._pause, body)
 
     def send(self, request: Request, response: Response, count_bytes: Callable[[int], None]) -> None:
         """Raises Hangup if the connection cannot carry another request afterwards."""

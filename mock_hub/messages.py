@@ -55,6 +55,7 @@ class Request:
     connection: int
     pause: Callable[[float], None] = field(repr=False)
     """Sleeps, and raises Hangup once the client has left or the hub stops."""
+    body: bytes = b""
 
     # What the request turned out to be about; filled in by the routes.
     routes: tuple[str, ...] = ("other",)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import parse_qs, quote, unquote, urlencode
 
 from mock_hub import access, listing
 from mock_hub.cdn import Cdn
@@ -15,6 +15,7 @@ _ID = r"(?P<id>[^/]+(?:/[^/]+)??)"
 _PATTERNS = (
     ("content", re.compile(rf"/api/resolve-cache/{_TYPE}/(?P<id>[^/]+/[^/]+)/(?P<revision>[^/]+)/(?P<path>.+)")),
     ("tree", re.compile(rf"/api/{_TYPE}/{_ID}/tree/(?P<revision>[^/]+)(?:/(?P<path>.*))?")),
+    ("paths-info", re.compile(rf"/api/{_TYPE}/{_ID}/paths-info/(?P<revision>[^/]+)")),
     ("revision", re.compile(rf"/api/{_TYPE}/{_ID}(?:/revision/(?P<revision>[^/]+))?")),
     ("resolve", re.compile(rf"/(?:{_TYPE}/)?{_ID}/resolve/(?P<revision>[^/]+)/(?P<path>.+)")),
 )
@@ -64,7 +65,16 @@ class Routes:
             return json_response(listing.revision_document(repo, commit, self.page_size))
         if route == "tree":
             return self._tree(request, repo, commit, path.strip("/"))
+        if route == "paths-info":
+            return self._paths_info(request, repo, commit)
         return access.refuse_files(request, repo) or self._file(request, repo, commit, path)
+
+    def _paths_info(self, request: Request, repo: Repo, commit: Commit) -> Response:
+        if request.method != "POST":
+            return hub_error(405, "Method not allowed")
+        paths = set(parse_qs(request.body.decode()).get("paths", ()))
+        entries = [entry for entry in commit.tree if entry["path"] in paths]
+        return json_response([*map(listing.masked, entries)] if access.refuse_files(request, repo) else entries)
 
     def _tree(self, request: Request, repo: Repo, commit: Commit, folder: str) -> Response:
         recursive = request.query.get("recursive", "").lower() in ("true", "1")

@@ -13,15 +13,27 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.transfer.tuning import SHORT_PAUSES, tune
+from tests.transfer.tuning import SHORT_PAUSES, tuned
 
 # Every call by which fetchsafe changes the disk.
 _STEPS = ("pwrite", "write", "fsync", "rename", "replace", "symlink", "link", "unlink", "mkdir", "ftruncate")
 
 if sys.platform == "linux":
     _context = multiprocessing.get_context("forkserver")
-    _ours = ["api", "sources.hub", "transfer.engine", "cli.main", "cli.commands", "ui.progress", "ui.reports"]
-    _context.set_forkserver_preload([__name__, "pytest", "psutil", "httpx", *(f"fetchsafe.{name}" for name in _ours)])
+    _ours = [
+        "api",
+        "commands.get",
+        "sources.hub",
+        "sources.kinds",
+        "transfer.engine",
+        "cli.main",
+        "cli.commands",
+        "ui.progress",
+        "ui.reports",
+    ]
+    _context.set_forkserver_preload(
+        [__name__, "pytest", "psutil", "httpx", "anyio._backends._asyncio", *(f"fetchsafe.{name}" for name in _ours)]
+    )
 else:
     _context = multiprocessing.get_context("spawn")
 
@@ -64,12 +76,11 @@ def _break_flock(how):
     fcntl.flock = flock
 
 
-def _run(arguments, folder, env, constants, die_at, disk_full_at, flock):
+def _run(arguments, folder, env, tuning, die_at, disk_full_at, flock):
     from fetchsafe.cli.main import main
 
     os.environ.clear()
     os.environ.update(env)
-    tune(setattr, SHORT_PAUSES | constants)
     if die_at is not None:
         _die_at(die_at)
     if disk_full_at is not None:
@@ -79,6 +90,7 @@ def _run(arguments, folder, env, constants, die_at, disk_full_at, flock):
     with (
         open(folder / "stdout", "w", encoding="utf-8") as sys.stdout,
         open(folder / "stderr", "w", encoding="utf-8", buffering=1) as sys.stderr,
+        tuned(**SHORT_PAUSES | tuning),
     ):
         code = main(arguments)
     os._exit(code)
@@ -87,13 +99,13 @@ def _run(arguments, folder, env, constants, die_at, disk_full_at, flock):
 class Get:
     """`fetchsafe get --json …`, running. `flock` may be "no-op" or "unsupported"."""
 
-    def __init__(self, scratch, *arguments, env=(), constants=(), die_at=None, disk_full_at=None, flock=None):
+    def __init__(self, scratch, *arguments, env=(), tuning=(), die_at=None, disk_full_at=None, flock=None):
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         (self._folder / "stderr").touch()
         variables = {**os.environ, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", **dict(env)}
         words = ["get", "--json", *map(str, arguments)]
         faults = die_at, disk_full_at, flock
-        self.process = _context.Process(target=_run, args=(words, self._folder, variables, dict(constants), *faults))
+        self.process = _context.Process(target=_run, args=(words, self._folder, variables, dict(tuning), *faults))
         self.process.start()
 
     def wait(self, timeout=100):

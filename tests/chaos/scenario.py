@@ -18,16 +18,16 @@ KIB = 1024
 HANG = 60
 
 # Small leases make small files go through everything that large ones do.
-_SMALL_SCALE = {"SMALLEST_LEASE": 16 * KIB, "FIRST_LEASE": 64 * KIB, "LARGEST_LEASE": 128 * KIB, "BLOCK": 64 * KIB}
+_SMALL_SCALE = {"smallest_lease": 16 * KIB, "first_lease": 64 * KIB, "largest_lease": 128 * KIB, "small_body": 4 * KIB}
 _IMPATIENT = {
-    "scheduler.PATIENCE": 0.1,
-    "LONGEST_PATIENCE": 0.2,
-    "catalog.PATIENCE": 0.5,
-    "catalog.BRIEF_PATIENCE": 0.25,
-    "SILENCE": 0.1,
-    "_BENCH_SECONDS": 0.1,
+    "patience": 0.1,
+    "longest_patience": 0.2,
+    "api_patience": 0.5,
+    "brief_patience": 0.25,
+    "silence": 0.1,
+    "left_out_for": 0.1,
 }
-_QUICK_TAKEOVER = {"_UNWRITTEN_AFTER": 0.1}
+_QUICK_TAKEOVER = {"unwritten_after": 0.1}
 
 # A trickle that never ends is a slow link, which is rightly waited for.
 _PASSING_FAULTS = [
@@ -103,7 +103,12 @@ class _Scenario:
         self.hubs = [hub]
         if rng.random() < 0.3:
             self.hubs.append(stack.enter_context(MockHub(mirror_of=hub, direct=rng.random() < 0.5)))
-        sizes = {"big.dat": 900 * KIB, "sub/mid.dat": 200 * KIB, "sub/small.dat": 5 * KIB, "notes.txt": 3 * KIB}
+        sizes = {
+            "big.dat": rng.choice([900, 900, 900, 3000]) * KIB,
+            "sub/mid.dat": 200 * KIB,
+            "sub/small.dat": 5 * KIB,
+            "notes.txt": 3 * KIB,
+        }
         files = {name: rng.randbytes(rng.randrange(size // 3, size)) for name, size in sizes.items()}
         files |= {"twin.dat": files["sub/mid.dat"], "empty.txt": b""}
         self.repo = hub.add_repo("org/model", files, lfs=["*.dat"])
@@ -129,7 +134,7 @@ class _Scenario:
                 self._move_branch()
             elif 0 in exits:
                 break
-        last = Get(self.scratch, *self.arguments, constants=_SMALL_SCALE | _QUICK_TAKEOVER)
+        last = Get(self.scratch, *self.arguments, tuning=_SMALL_SCALE | _QUICK_TAKEOVER)
         if self._judge([last]) != [0] or last.json["commit"] != self.repo.head:
             self._violated("unfinished reruns", last.stderr)
         self.tally.counts["runs"] += 1
@@ -152,7 +157,7 @@ class _Scenario:
             *self.arguments,
             *("--connections", rng.choice([1, 4, 32])),
             env={"HF_HUB_DOWNLOAD_TIMEOUT": "1"},
-            constants=_SMALL_SCALE | _IMPATIENT | _QUICK_TAKEOVER,
+            tuning=_SMALL_SCALE | _IMPATIENT | _QUICK_TAKEOVER,
             die_at=rng.randrange(5, 110) if fate < 0.6 else None,
             disk_full_at=rng.randrange(60) if fate > 0.9 else None,
             flock=rng.choice([None, None, "no-op", "unsupported"]),

@@ -35,7 +35,7 @@ def test_everything_goes_through_the_proxy(rig, endpoint, start, credentials, tm
 @EITHER_PROXY
 @pytest.mark.parametrize("endpoint", ["http", "https"], indirect=True)
 def test_a_wrong_proxy_password_blames_the_proxy_and_is_not_shown(rig, endpoint, start, tmp_path):
-    rig.tune({"catalog.PATIENCE": 2.0})
+    rig.tune(api_patience=2.0)
     with start(tmp_path, ("user", "secret")) as proxy:
         rig.set_env({name: url.replace("secret", "mistaken") for name, url in proxy.env.items()})
         error = rig.fails(NetworkError, "proxy")
@@ -44,10 +44,10 @@ def test_a_wrong_proxy_password_blames_the_proxy_and_is_not_shown(rig, endpoint,
 
 
 def test_a_proxy_that_is_down_is_named_and_no_proxy_goes_round_it(rig, dead_endpoint):
-    rig.tune({"catalog.PATIENCE": 1.0})
+    rig.tune(api_patience=1.0)
     rig.set_env({"HTTP_PROXY": dead_endpoint})
     assert "NO_PROXY" in rig.fails(NetworkError, "through the proxy").hint
-    rig.tune({"catalog.PATIENCE": 30.0})
+    rig.tune(api_patience=30.0)
     rig.set_env({"NO_PROXY": "127.0.0.1"})
     rig.succeeds()
 

@@ -3,17 +3,18 @@
 import contextlib
 import hashlib
 
+import anyio
 import httpx
 import pytest
-from fetchsafe.sources.files import Address, FileSource
-from fetchsafe.sources.refusals import _asked_wait
 
 from fetchsafe import AccessError, NetworkError, NotFoundError
 from fetchsafe.core.model import Digest, Entry, RepoId
-from fetchsafe.http.pipes import Watch
-from fetchsafe.sources.site import Client, Site
+from fetchsafe.sources.hub import byte_source
+from fetchsafe.sources.hub.refusals import _asked_wait
+from fetchsafe.sources.network import Network
 from mock_hub import Virtual, faults
-from tests.support.builders import KIB, random_bytes
+from tests.sources.reading import read_span
+from tests.support.builders import KIB, MIB, random_bytes
 from tests.transfer.rig import BIG, HELD_BYTES, REPO, size_of
 
 HUGE = 60 * 10**9
@@ -116,8 +117,10 @@ def test_an_endpoint_that_redirects_to_a_hub_that_signs_ranges(rig, make_hub):
     rig.keep_connections()
     origin = make_hub(mirror_of=rig.hub)
     origin.inject(faults.bind_range())
-    rig.hub.inject(faults.redirect_to(origin.url))
+    rig.hub.inject(faults.redirect_to(origin.url, 308))
     rig.succeeds()
+    assert rig.hub.log.resolves(BIG) == origin.log.resolves(BIG) == 1
+    assert [request for request in origin.log.requests() if request.status == 403] == []
     assert origin.log.bytes_served() == size_of(rig.files)
 
 
@@ -144,12 +147,27 @@ def test_a_cdn_that_serves_only_short_ranges(rig):
     assert rig.succeeds().status == "verified"
 
 
-@pytest.mark.parametrize("code", [400, 403])
-def test_a_huge_file_that_the_cdn_refuses_is_said_to_need_xet(rig, code):
+def test_a_huge_file_that_the_cdn_calls_a_bad_request_is_said_to_need_xet(rig):
     rig.repo.commit({"huge.bin": Virtual(HUGE, sha256=UNHASHED)})
-    rig.hub.inject(faults.cdn_refusal(code), file="huge.bin")
+    rig.hub.inject(faults.cdn_refusal(400), file="huge.bin")
     error = rig.fails(NetworkError, "huge.bin.*60.0 GB.*needs Xet", space_check=False)
     assert "hf download" in error.hint
+
+
+@pytest.mark.parametrize(("size", "code"), [(42 * 10**6, 400), (HUGE, 403)])
+def test_other_refusals_are_no_evidence_of_xet(rig, size, code):
+    rig.repo.commit({"large.bin": Virtual(size, sha256=UNHASHED)})
+    rig.hub.inject(faults.cdn_refusal(code), file="large.bin")
+    error = rig.fails(NetworkError, "the CDN at .* refused", space_check=False)
+    assert "Xet" not in error.message + error.hint
+
+
+def test_a_large_file_is_asked_for_by_a_range_even_when_one_lease_takes_all(rig):
+    rig.tune(first_lease=32 * MIB)
+    rig.succeeds(connections=1)
+    assert [request.headers["Range"] for request in rig.hub.log.requests("content", BIG)] == [
+        f"bytes=0-{len(rig.files[BIG]) - 1}"
+    ]
 
 
 @pytest.mark.parametrize("direct", [False, True])
@@ -157,13 +175,12 @@ def test_offsets_past_50_gb(hub, direct):
     hub.direct = direct
     content = Virtual(HUGE, sha256=UNHASHED)
     repo = hub.add_repo(REPO, {"huge.bin": content})
-    entry, address = Entry("huge.bin", HUGE, Digest("sha256", UNHASHED)), Address()
-    with contextlib.closing(Client()) as client:
-        source = FileSource(Site(client, hub.url), RepoId(REPO), repo.head)
-        for start in (2**32 - 500, 50 * 10**9 + 1, HUGE - 1000):
-            reply = source.open(entry, address, (start, start + 1000), Watch(lambda: None, 60))
-            body, filled = memoryview(bytearray(1000)), 0
-            while count := reply.read_into(body[filled:]):
-                filled += count
-            reply.close()
-            assert (reply.start, bytes(body)) == (start, content.read(start, 1000))
+    entry, starts = Entry("huge.bin", HUGE, Digest("sha256", UNHASHED)), (0, 2**32 - 500, 50 * 10**9 + 1, HUGE - 1000)
+
+    async def read_all():
+        with contextlib.closing(Network()) as network:
+            handle = byte_source(network, hub.url, RepoId(REPO), repo.head, None).file(entry)
+            return [await read_span(handle, (start, start + 1000)) for start in starts]
+
+    assert anyio.run(read_all) == [content.read(start, 1000) for start in starts]
+    assert all("Range" in request.headers for request in hub.log.requests("content"))

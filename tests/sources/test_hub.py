@@ -30,14 +30,14 @@ def test_a_passing_fault_of_the_api_is_retried_and_shown(rig, fault):
 
 
 def test_a_silent_api_is_asked_again_whatever_the_timeout_setting(rig):
-    rig.tune({"_FIRST_SILENCE": 0.3})
+    rig.tune(api_silence=0.3)
     rig.hub.inject(faults.silence(), route="tree", times=1)
     rig.succeeds()
     assert "silent" in rig.said("retry")
 
 
 def test_an_endpoint_that_never_answers(rig):
-    rig.tune({"catalog.PATIENCE": 0.5})
+    rig.tune(api_patience=0.5)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         rig.fails(
             NetworkError, "cannot reach the endpoint.*silent", endpoint=f"http://127.0.0.1:{deaf.getsockname()[1]}"
@@ -107,7 +107,7 @@ def test_a_full_first_page_without_a_link_is_looked_into(rig):
 
 
 def test_a_page_that_cannot_be_had_is_an_error(rig):
-    rig.tune({"catalog.PATIENCE": 0.5})
+    rig.tune(api_patience=0.5)
     rig.hub.page_size = 2
     rig.hub.inject(faults.status(503), route="tree", skip=1)
     rig.fails(NetworkError, "cannot list files")
@@ -196,7 +196,7 @@ def test_between_runs_a_partial_serves_only_the_same_digest(rig, changed):
 def test_with_the_hub_down_only_a_complete_copy_succeeds(rig, into_cache, outage):
     options = {"local_dir": None} if into_cache else {}
     path = rig.succeeds(**options).path
-    rig.tune({"catalog.PATIENCE": 0.4, "catalog.BRIEF_PATIENCE": 0.2})
+    rig.tune(api_patience=0.4, brief_patience=0.2)
     if outage == "refused":
         rig.hub.stop()
     else:
@@ -210,7 +210,7 @@ def test_with_the_hub_down_only_a_complete_copy_succeeds(rig, into_cache, outage
 def test_with_the_hub_down_an_unfinished_copy_fails(rig):
     rig.hub.inject(faults.status(500), route="content", file=BIG)
     rig.fails(NetworkError, "HTTP 500")
-    rig.tune({"catalog.PATIENCE": 0.4, "catalog.BRIEF_PATIENCE": 0.2})
+    rig.tune(api_patience=0.4, brief_patience=0.2)
     rig.hub.inject(faults.status(503))
     rig.fails(NetworkError, "HTTP 503")
     del rig.files[BIG]

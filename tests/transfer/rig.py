@@ -1,5 +1,6 @@
 """A repo, a destination, and a way to download one into the other within the test's process."""
 
+import contextlib
 import functools
 import hashlib
 
@@ -7,10 +8,9 @@ import pytest
 
 import fetchsafe
 from fetchsafe.stores.state.partial import Partial
-from fetchsafe.transfer.scheduling.scheduler import Scheduler
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import assert_holds, read_files
-from tests.transfer.tuning import SHORT_PAUSES, tune
+from tests.transfer.tuning import SHORT_PAUSES, tuned
 
 REPO = "org/model"
 BIG = "model.safetensors"
@@ -38,12 +38,12 @@ def size_of(files):
 
 
 class Rig:
-    def __init__(self, hub, folder, patch):
-        self.hub, self.folder, self._patch = hub, folder, patch
+    def __init__(self, hub, folder, patch, tunings):
+        self.hub, self.folder, self._patch, self._tunings = hub, folder, patch, tunings
         self.files = model()
         self.repo = hub.add_repo(REPO, self.files)
         self.notices = []
-        self.tune(SHORT_PAUSES)
+        self.tune(**SHORT_PAUSES)
         # As users set them. Nothing may come to depend on either.
         self.set_env({"HF_HUB_DOWNLOAD_TIMEOUT": "300", "HF_HUB_ETAG_TIMEOUT": "86400"})
 
@@ -51,8 +51,8 @@ class Rig:
     def partials(self):
         return self.folder / ".fetchsafe" / "partial"
 
-    def tune(self, constants):
-        tune(self._patch.setattr, constants)
+    def tune(self, **fields):
+        self._tunings.enter_context(tuned(**fields))
 
     def set_env(self, variables):
         for name, value in variables.items():
@@ -60,8 +60,7 @@ class Rig:
 
     def keep_connections(self):
         """For exact counts of bytes: on a busy machine a healthy connection can look slow, and be replaced."""
-        self._patch.setattr(Scheduler, "review", lambda *_, **__: None)
-        self.tune({"SILENCE": 100.0})
+        self.tune(replaces_slow=False, silence=100.0)
 
     def publish(self, files, **options):
         self.files = files
@@ -96,8 +95,8 @@ class Rig:
 
     def fails(self, error, cause, **options):
         """Checks the cause, the hint, and that every final name holds right bytes."""
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(error, match=cause) as caught:
-            tune(patch.setattr, {"scheduler.PATIENCE": 0.05, "LONGEST_PATIENCE": 0.1, "_SILENT_PATIENCES": 100})
+        impatient = tuned(patience=0.05, longest_patience=0.1, silent_patiences=100)
+        with impatient, pytest.raises(error, match=cause) as caught:
             self.run(**options)
         assert caught.value.exit_code == 3
         assert caught.value.hint
@@ -110,4 +109,5 @@ class Rig:
 
 @pytest.fixture
 def rig(hub, tmp_path, monkeypatch):
-    return Rig(hub, tmp_path / "out", monkeypatch)
+    with contextlib.ExitStack() as tunings:
+        yield Rig(hub, tmp_path / "out", monkeypatch, tunings)

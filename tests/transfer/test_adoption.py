@@ -15,7 +15,7 @@ from tests.transfer.rig import BIG
 
 @pytest.fixture(autouse=True)
 def small_files_are_adopted(rig):
-    rig.tune({"_WORTH_ADOPTING": 0})
+    rig.tune(worth_adopting=0)
     rig.keep_connections()
     rig.publish({BIG: rig.files[BIG]})
 

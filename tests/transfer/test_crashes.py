@@ -20,13 +20,13 @@ from tests.transfer.rig import BIG, HELD_BYTES, REPO, size_of
 def test_a_kill_before_any_change_to_the_disk_leaves_what_the_next_run_finishes(rig, tmp_path, into_cache):
     data = random_bytes(40 * KIB)
     rig.publish({"a.dat": data, "sub/twin.dat": data}, lfs=["*.dat"])
-    small_leases = {"SMALLEST_LEASE": 16 * KIB, "LARGEST_LEASE": 16 * KIB}
-    rig.tune({"_UNWRITTEN_AFTER": 0.0})
+    small_leases = {"smallest_lease": 16 * KIB, "largest_lease": 16 * KIB}
+    rig.tune(unwritten_after=0.0)
     for step in itertools.count():
         place = tmp_path / str(step)
         flag = "--cache-dir" if into_cache else "--local-dir"
         rig.hub.log.clear()
-        ending = Get(tmp_path, REPO, flag, place, "--connections", 1, constants=small_leases, die_at=step).wait()
+        ending = Get(tmp_path, REPO, flag, place, "--connections", 1, tuning=small_leases, die_at=step).wait()
         root, inspect = (repo_folder(place, rig.repo), bad_in_cache) if into_cache else (place, bad_in_folder)
         assert inspect(root, {rig.repo.head: rig.files}) == [], step
         rig.succeeds(**{"cache_dir": place, "local_dir": None} if into_cache else {"local_dir": place})

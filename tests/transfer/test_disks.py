@@ -46,7 +46,7 @@ def test_free_space_is_checked_first_counts_what_is_held_and_can_be_overridden(r
 
 
 def test_a_real_disk_fills_up_and_a_rerun_continues(rig, remount):
-    rig.tune({"_WIND_DOWN": 60.0})
+    rig.tune(wind_down=60.0)
     rig.fails(DiskError, "not enough disk space")
     rig.fails(DiskError, "disk is full.*progress is kept", space_check=False, connections=1)
     rig.fails(DiskError, "disk is full", space_check=False)
@@ -57,7 +57,7 @@ def test_a_real_disk_fills_up_and_a_rerun_continues(rig, remount):
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
 def test_a_disk_that_fills_up_stops_the_run_and_a_rerun_continues(rig, monkeypatch, code):
     rig.keep_connections()
-    rig.tune({"_WIND_DOWN": 60.0, "LARGEST_LEASE": 256 * KIB})
+    rig.tune(wind_down=60.0, largest_lease=256 * KIB)
     write_at = disk.File.write_at
     with monkeypatch.context() as full:
         full.setattr(disk.File, "write_at", lambda f, at, data: (refuse(code) if at >= MIB else write_at)(f, at, data))
@@ -112,7 +112,7 @@ def test_a_cache_without_symlinks_gets_plain_files(rig, monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="no umask")
 @pytest.mark.parametrize("umask", [0o002, 0o077])
 def test_everything_written_honours_the_umask(rig, cache, umask):
-    rig.tune({"scheduler.PATIENCE": 0.05})
+    rig.tune(patience=0.05)
     before = os.umask(umask)
     try:
         rig.hub.inject(faults.cut(at=HELD_BYTES), file=BIG)
@@ -128,7 +128,6 @@ def test_everything_written_honours_the_umask(rig, cache, umask):
 
 def test_memory_does_not_grow_with_the_file(rig):
     rig.publish({"large.dat": Virtual(48 * MIB)})
-    rig.tune({"usable_cores": lambda: 2})
     tracemalloc.start()
     try:
         assert rig.run(connections=2).ok

@@ -16,7 +16,7 @@ def mirror(rig, make_hub):
 
 @pytest.fixture(params=["one file", "many files"])
 def any_shape(request, rig):
-    rig.tune({"SMALLEST_LEASE": 64 * KIB, "LARGEST_LEASE": 128 * KIB})
+    rig.tune(smallest_lease=64 * KIB, largest_lease=128 * KIB)
     rig.hub.inject(faults.latency(0.02), route="content")  # so that the mirror is sure to get a turn
     if request.param == "one file":
         rig.publish({BIG: rig.files[BIG]})
@@ -35,7 +35,7 @@ def test_the_listing_comes_from_the_endpoint_and_bytes_from_both(rig, mirror, an
 
 @pytest.mark.parametrize("mirror_is_faster", [True, False])
 def test_the_faster_source_gets_more(rig, mirror, mirror_is_faster):
-    rig.tune({"SMALLEST_LEASE": 32 * KIB, "LARGEST_LEASE": 64 * KIB})
+    rig.tune(smallest_lease=32 * KIB, largest_lease=64 * KIB)
     fast, slow = (mirror, rig.hub) if mirror_is_faster else (rig.hub, mirror)
     slow.inject(faults.throttle(300 * KIB, shared=True), file=BIG)
     rig.succeeds(mirrors=[mirror.url])
@@ -58,7 +58,7 @@ USELESS = {
 
 @pytest.mark.parametrize("fault", USELESS.values(), ids=USELESS)
 def test_a_useless_mirror_is_named_and_done_without(rig, mirror, any_shape, fault):
-    rig.tune({"SILENCE": 0.5})
+    rig.tune(silence=0.5)
     rule = mirror.inject(fault)
     rig.succeeds(mirrors=[mirror.url])
     assert rule.hits
@@ -71,7 +71,7 @@ def test_a_mirror_that_is_down(rig, any_shape, dead_endpoint):
 
 
 def test_a_silent_mirror_never_gets_the_long_wait(rig, mirror):
-    rig.tune({"SILENCE": 0.1, "_BENCH_SECONDS": 0.0})
+    rig.tune(silence=0.1, left_out_for=0.0)
     rig.hub.inject(faults.throttle(4 * MIB, shared=True))
     mirror.inject(faults.silence())
     rig.succeeds(mirrors=[mirror.url])
@@ -124,7 +124,7 @@ def test_when_all_sources_lie_all_are_named(rig, mirror):
     "fault", [faults.status(503), faults.hang_up(), faults.silence(), faults.cdn_refusal(403), faults.status(402)]
 )
 def test_the_endpoints_file_service_may_be_down(rig, mirror, fault):
-    rig.tune({"SILENCE": 0.3})
+    rig.tune(silence=0.3)
     rig.publish({BIG: rig.files[BIG]})  # a small file does not come from the CDN, and would clear the endpoint's name
     rig.hub.inject(fault, route="content")
     rig.succeeds(mirrors=[mirror.url])
@@ -153,7 +153,7 @@ def test_a_gated_repo_comes_from_the_endpoint_with_a_line_saying_why(rig, mirror
 
 
 def test_a_mirror_does_not_stand_in_for_the_listing(rig, mirror, dead_endpoint):
-    rig.tune({"catalog.PATIENCE": 1.0})
+    rig.tune(api_patience=1.0)
     error = rig.fails(NetworkError, "cannot reach the endpoint", endpoint=dead_endpoint, mirrors=[mirror.url])
     assert "--endpoint" in error.hint and "on trust" in error.hint
     assert mirror.log.requests() == []
@@ -169,7 +169,7 @@ def test_an_endpoint_and_a_mirror_with_path_prefixes(rig, make_hub):
 
 @pytest.mark.parametrize("kind", ["rate-limited", "failing", "silent", "trickling"])
 def test_wrong_bytes_are_not_traced_through_a_useless_endpoint(rig, mirror, make_hub, kind):
-    rig.tune({"SILENCE": 0.5})
+    rig.tune(silence=0.5)
     honest = make_hub(mirror_of=rig.hub)
     rig.hub.inject(USELESS[kind], route="content")
     mirror.inject(faults.garble())
@@ -203,10 +203,10 @@ def test_a_lying_mirror_does_not_cost_the_endpoint_a_try(rig, mirror):
 
 
 @pytest.mark.parametrize("fault", [faults.status(503), faults.commit_gone()], ids=["failing", "lacking-the-commit"])
-def test_repair_turns_to_a_mirror_when_the_endpoint_cannot_list(rig, mirror, monkeypatch, fault):
+def test_repair_turns_to_a_mirror_when_the_endpoint_cannot_list(rig, mirror, fault):
     rig.succeeds()
     (rig.folder / BIG).unlink()
     rig.hub.inject(fault)
-    monkeypatch.setattr("fetchsafe.catalog.PATIENCE", 0.05)
+    rig.tune(api_patience=0.05)
     assert repair(rig.folder, mirrors=[mirror.url]).ok
     assert_holds(rig.folder, rig.files)

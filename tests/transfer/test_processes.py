@@ -42,8 +42,8 @@ def holder(rig, spawn):
     rig.publish({BIG: rig.files[BIG]})
     resume = threading.Event()
     rig.hub.inject(faults.stall(at=2 * MIB + 1000, until=resume), times=1)
-    constants = {"SILENCE": 100.0, "_LAGGARD_FACTOR": 1e30, "LARGEST_LEASE": 256 * KIB}
-    child = spawn("--local-dir", rig.folder, "--connections", 1, constants=constants)
+    tuning = {"silence": 100.0, "slow_factor": 1e30, "largest_lease": 256 * KIB}
+    child = spawn("--local-dir", rig.folder, "--connections", 1, tuning=tuning)
     wait_until(lambda: any(path.stat().st_size > 2 * MIB for path in rig.partials.glob("*.part")))
     child.resume = resume.set
     return child
@@ -60,7 +60,7 @@ def test_ranks_divide_the_files_and_fetch_each_byte_once(rig, spawn, tmp_path, i
     all_started = threading.Event()
     rig.hub.inject(faults.stall(after=0, until=all_started))
     place = ["--cache-dir", tmp_path / "cache"] if into_cache else ["--local-dir", rig.folder]
-    ranks = [spawn(*place, "--connections", 1, flock=flock, constants={"SILENCE": 100.0}) for _ in range(3)]
+    ranks = [spawn(*place, "--connections", 1, flock=flock, tuning={"silence": 100.0}) for _ in range(3)]
     rig.hub.log.wait_until(lambda: len(rig.hub.log.requests("content")) == 3)
     all_started.set()
     assert [rank.wait() for rank in ranks] == [0, 0, 0], [rank.stderr for rank in ranks]
@@ -90,14 +90,14 @@ def test_a_file_that_appears_while_the_plan_is_made_is_neither_damaged_nor_fetch
 
 
 def test_a_holder_that_is_killed_is_taken_over_with_its_bytes(rig, holder):
-    rig.tune({"STALE_AFTER": 1000.0})
+    rig.tune(stale_after=1000.0)
     assert rig.succeeds(watch=on_waiting(holder.kill)).bytes_fetched < 1.3 * MIB
     assert list(rig.partials.iterdir()) == []
 
 
 @posix_only
 def test_a_frozen_holder_is_taken_over_by_copy_and_does_no_harm_when_it_wakes(rig, holder):
-    rig.tune({"STALE_AFTER": 0.3})
+    rig.tune(stale_after=0.3)
     os.kill(holder.process.pid, signal.SIGSTOP)
     [theirs] = rig.partials.glob("*.part")
     with theirs.open("r+b") as still_open:
@@ -113,7 +113,7 @@ def test_a_frozen_holder_is_taken_over_by_copy_and_does_no_harm_when_it_wakes(ri
 
 def test_processes_that_all_take_each_other_for_dead_still_end_right(rig, spawn):
     rig.hub.inject(faults.throttle(20 * MIB, shared=True))
-    ranks = [spawn("--local-dir", rig.folder, flock="no-op", constants={"STALE_AFTER": 0.0}) for _ in range(3)]
+    ranks = [spawn("--local-dir", rig.folder, flock="no-op", tuning={"stale_after": 0.0}) for _ in range(3)]
     assert [rank.wait() for rank in ranks] == [0, 0, 0], [rank.stderr for rank in ranks]
     assert_holds(rig.folder, rig.files)
 
@@ -137,8 +137,8 @@ def hold_hf_lock(rig, cache, name):
 
 
 def after_the_transfer(monkeypatch, action):
-    def carry_out_and_act(*arguments):
-        outcome = download.carry_out(*arguments)
+    async def carry_out_and_act(*arguments):
+        outcome = await download.carry_out(*arguments)
         action()
         return outcome
 
@@ -192,7 +192,7 @@ def test_a_file_that_hf_fetches_again_is_judged_when_hf_is_done(rig, monkeypatch
 
     after_the_transfer(monkeypatch, start_over)
     if outcome == "hung":
-        rig.tune({"HF_IDLE_LIMIT": 0.2})
+        rig.tune(hf_idle_limit=0.2)
     with finish:
         if outcome == "right":
             rig.succeeds(watch=on_waiting(finish.close))
@@ -206,7 +206,7 @@ def test_hf_waits_for_us(rig, hf, spawn, cache):
     rig.publish({"a.dat": random_bytes(100 * KIB)}, lfs=["*.dat"])
     resume = threading.Event()
     rig.hub.inject(faults.stall(until=resume))
-    ours = spawn("--cache-dir", cache, constants={"SILENCE": 100.0})
+    ours = spawn("--cache-dir", cache, tuning={"silence": 100.0})
     rig.hub.log.wait_for_bytes(1)
     official = hf.spawn("download", REPO)
     wait_until(lambda: rig.hub.log.requests("revision")[1:] or not official.running)
@@ -217,7 +217,7 @@ def test_hf_waits_for_us(rig, hf, spawn, cache):
 
 
 def test_a_lock_whose_holder_makes_no_progress_is_passed(rig, cache):
-    rig.tune({"HF_IDLE_LIMIT": 0.2})
+    rig.tune(hf_idle_limit=0.2)
     unlock = hold_hf_lock(rig, cache, BIG)
     rig.succeeds(local_dir=None)
     unlock()
@@ -229,6 +229,6 @@ def test_a_soft_lock_that_outlived_its_holder_is_passed(rig, spawn, cache):
     locks = cache / ".locks" / repo_folder(cache, rig.repo).name
     locks.mkdir(parents=True)
     (locks / f"{rig.repo.blob(BIG).sha256}.lock.soft").touch()
-    child = spawn("--cache-dir", cache, flock="unsupported", constants={"HF_IDLE_LIMIT": 0.2})
+    child = spawn("--cache-dir", cache, flock="unsupported", tuning={"hf_idle_limit": 0.2})
     assert child.wait() == 0
     assert "makes no progress" in child.stderr

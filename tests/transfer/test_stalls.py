@@ -1,7 +1,5 @@
 """Silent and trickling connections, slow links, and the rate limit. The read timeout is five minutes throughout."""
 
-import time
-
 import pytest
 
 from fetchsafe import NetworkError
@@ -16,7 +14,7 @@ from tests.transfer.rig import BIG, SMALL, size_of
 @pytest.mark.parametrize("fault", [faults.silence(), faults.stall()], ids=["no-answer", "mid-body"])
 def test_a_silent_connection_is_replaced(rig, direct, name, fault):
     rig.hub.direct = direct
-    rig.tune({"SILENCE": 0.3})
+    rig.tune(silence=0.3)
     rule = rig.hub.inject(fault, file=name, times=1)
     assert rig.succeeds().bytes_fetched < size_of(rig.files) + MIB
     assert rule.hits == 1
@@ -25,14 +23,14 @@ def test_a_silent_connection_is_replaced(rig, direct, name, fault):
 
 @pytest.mark.parametrize("count", [3, 9])
 def test_connections_that_fall_silent_together_do_not_bring_on_the_read_timeout(rig, count):
-    rig.tune({"SILENCE": 0.1})
+    rig.tune(silence=0.1)
     rig.hub.inject(faults.silence(), file=BIG, skip=1, times=count)
     rig.succeeds()
     assert "silent for 300" not in rig.said("retry")
 
 
 def test_a_cold_proxy_gets_one_long_wait(rig):
-    rig.tune({"SILENCE": 0.1})
+    rig.tune(silence=0.1)
     rig.hub.inject(faults.silence(2.0), file=SMALL)
     rig.succeeds()
     # On a busy machine, a short try may end before it has followed its redirect.
@@ -40,7 +38,7 @@ def test_a_cold_proxy_gets_one_long_wait(rig):
 
 
 def test_a_file_that_stays_silent_is_given_up(rig):
-    rig.tune({"SILENCE": 0.1})
+    rig.tune(silence=0.1)
     rig.set_env({"HF_HUB_DOWNLOAD_TIMEOUT": "1"})
     rig.hub.inject(faults.silence(), file=BIG)
     rig.fails(NetworkError, "silent")
@@ -69,10 +67,10 @@ def test_a_link_that_is_slow_as_a_whole_is_left_alone(rig):
 def test_the_rate_limit_covers_all_connections_and_is_no_stall(rig, monkeypatch):
     """So low a limit that each connection waits longer for its turn than a stall takes to be noticed."""
     rig.publish({f"{number}.dat": random_bytes(3 * KIB, number) for number in range(4)})
-    rig.tune({"_RATE_WINDOW": 0.1})
-    paid, pay = [], pacer.Pacer.pay
+    rig.tune(rate_window=0.1)
+    paid, pause_after = [], pacer.Pacer.pause_after
     monkeypatch.setattr(
-        pacer.Pacer, "pay", lambda self, count, check: (paid.append((self, count)), pay(self, count, check))
+        pacer.Pacer, "pause_after", lambda self, count: paid.append((self, count)) or pause_after(self, count)
     )
     rig.succeeds(limit_rate="5K")
     assert len({bucket for bucket, _ in paid}) == 1
@@ -99,7 +97,8 @@ def test_the_pacer_keeps_its_rate_and_saves_up_no_burst(monkeypatch, piece):
     for _ in range(2):
         began = clock.now
         for _ in range(10 * MIB // piece):
-            bucket.pay(piece, time.monotonic)
+            if pause := bucket.pause_after(piece):
+                clock.sleep(pause)
         assert clock.now - began == pytest.approx(10, rel=0.05)
         assert bucket.is_holding_back
         clock.sleep(3600)

@@ -118,7 +118,7 @@ def test_a_passing_fault_costs_nothing_that_is_held(rig, either_hub, fault):
 def test_range_faults_that_are_far_apart_do_not_add_up_to_starting_over(rig):
     rig.publish({BIG: rig.files[BIG]})
     rig.keep_connections()
-    rig.tune({"LARGEST_LEASE": 256 * KIB})
+    rig.tune(largest_lease=256 * KIB)
     rule = rig.hub.inject(faults.refuse_range(), every=2)
     assert rig.succeeds(connections=1).bytes_fetched == size_of(rig.files)
     assert rule.hits > 5
@@ -233,7 +233,7 @@ def test_a_cut_that_cannot_be_passed_keeps_the_progress(rig, either_hub, name):
 
 def test_progress_resets_the_budget(rig):
     rig.publish({BIG: rig.files[BIG]})  # of two files that take turns, one would get every refusal
-    rig.tune({"scheduler.PATIENCE": 0.0, "LONGEST_PATIENCE": 0.0})
+    rig.tune(patience=0.0, longest_patience=0.0)
     rig.hub.inject(faults.cut(after=100 * KIB))
     refusals = rig.hub.inject(faults.status(503), route="content", every=2)
     rig.succeeds(connections=1)

@@ -1,21 +1,19 @@
-"""Shrinks fetchsafe's time constants, so that a test of half a minute's patience takes a moment."""
+"""Short time spans, so that a test of half a minute's patience takes a moment."""
 
-import importlib
-import sys
+import contextlib
+from dataclasses import replace
 
-SHORT_PAUSES = {"TICK": 0.02, "_FIRST_PAUSE": 0.004, "_LONGEST_PAUSE": 0.03, "_ASK_AGAIN_AFTER": 0.02}
+from fetchsafe.runtime.tuning import TUNING
 
-_MODULES = ("fetchsafe.api", "fetchsafe.sources.hub", "fetchsafe.transfer.engine")
+SHORT_PAUSES = {"tick": 0.02, "first_pause": 0.004, "longest_pause": 0.03, "ask_again_after": 0.02}
 
 
-def tune(set_attribute, constants):
-    """A bare name is set in every module that has it, and `module.NAME` in that module alone."""
-    for name in _MODULES:
-        importlib.import_module(name)
-    for place, value in constants.items():
-        suffix, _, name = place.rpartition(".")
-        ours = [module for key, module in sys.modules.items() if key.startswith("fetchsafe.") and key.endswith(suffix)]
-        holders = [module for module in ours if name in vars(module)]
-        assert holders, f"fetchsafe has no constant {place}"
-        for module in holders:
-            set_attribute(module, name, value)
+@contextlib.contextmanager
+def tuned(**fields):
+    """Commands that start in this context get these fields of `Tuning` changed."""
+    before = TUNING.get()
+    TUNING.set(replace(before, **fields))
+    try:
+        yield
+    finally:
+        TUNING.set(before)

@@ -14,7 +14,7 @@ _MARGIN = MIB
 
 
 class Backlog:
-    """Hands out tasks, smallest first. On a disk that cannot hold them all, it waits for replaced files to make room."""
+    """Hands out tasks, smallest first. On a tight disk it waits for replaced files to make room."""
 
     def __init__(self, tasks: list[Task], free_space: Callable[[], int], *, check_space: bool) -> None:
         self._free_space, self._check_space = free_space, check_space

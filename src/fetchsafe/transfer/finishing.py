@@ -146,6 +146,7 @@ class Finisher:
         def publish() -> bool:
             self._hash(file, file.size)
             if file.hash.result() != file.task.entry.digest.hex:
+                os.lstat(file.partial.name.data)  # whoever takes a partial over empties it, and that is no mismatch
                 return False
             if len(file.routes) > 1:
                 wrong_senders.update(piece.origin for piece in file.partial.differing(file.dropped, self._check))

@@ -33,7 +33,7 @@ Write = Callable[[int, memoryview], None]
 
 
 class Receiver:
-    """Carries out leases. `on_answer` is called when a lease's file may have work for others, `on_stored` as it grows."""
+    """Carries out leases. It calls `on_answer` when a file has work for others, and `on_stored` as it grows."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Receiver:
 
 
 def _store(body: Reader, buffer: memoryview, count: int, offset: int, span: tuple[int, int], write: Write) -> int:
-    """Write what falls in `span` of the `count` bytes in `buffer`, and of more that are waiting. Returns how many came."""
+    """Write the part in `span` of the `count` bytes in `buffer`, and of those waiting. Returns how many came."""
     first, (start, end) = offset, span
     while count:
         if (low := max(start, offset)) < (high := min(end, offset + count)):

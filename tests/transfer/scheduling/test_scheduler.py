@@ -4,12 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fetchsafe.core.faults import PATIENCE, Backoff, Fault
+from fetchsafe.core.faults import Backoff, Fault
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import KIB, MIB
+from fetchsafe.runtime.tuning import Tuning
 from fetchsafe.transfer.scheduling.leases import FileSchedule
 from fetchsafe.transfer.scheduling.scheduler import Scheduler
 
+TUNING = Tuning()
 PASSING = [Fault(kind, kind) for kind in ("connection", "stalled", "bad-range", "server", "rate-limited")]
 PASSING.append(Fault("server", "busy", wait=2))
 FINAL = [Fault("not-found", "absent", final=True), Fault("rate-limited", "come back tomorrow", wait=86400)]
@@ -24,7 +26,7 @@ class World:
 
     def __init__(self, files, sources, connections, per_file, seed):
         self.rng, self.connections, self.per_file, self.now = Random(seed), connections, per_file, 0.0
-        self.scheduler = Scheduler(sources, Random(seed), per_file=per_file)
+        self.scheduler = Scheduler(sources, Random(seed), TUNING, per_file=per_file)
         self.files = [FileSchedule(size, RangeSet(RangeSet(held).within(0, size)), sources) for size, held in files]
         self.offsets = {}
         self.requests = 0
@@ -97,7 +99,7 @@ def test_endless_faults_end_in_giving_up(setup, faults):
     world.run(lambda _: world.rng.choice(faults))
     assert [file.held.total for file in world.files] == held
     assert all(file.complete or file.failure in faults for file in world.files)
-    assert world.now < 20 * PATIENCE
+    assert world.now < 20 * TUNING.patience
 
 
 @given(worlds, st.sampled_from(PASSING + FINAL))
@@ -118,11 +120,11 @@ def test_a_silent_source_is_given_up_without_trying_every_file_to_its_end():
 
     world.run(silence)
     assert all(file.failure for file in world.files)
-    assert world.now < 6 * PATIENCE
+    assert world.now < 6 * TUNING.patience
 
 
 def started(size=64 * MIB, connections=4, sources=1):
-    scheduler, file = Scheduler(sources, Random(0)), FileSchedule(size, RangeSet(), sources)
+    scheduler, file = Scheduler(sources, Random(0), TUNING), FileSchedule(size, RangeSet(), sources)
     scheduler.add(file)
     leases = []
     for _ in range(connections):
@@ -136,7 +138,7 @@ def receive(scheduler, lease, count):
 
 
 def test_a_file_gets_one_lease_until_it_has_answered_and_then_the_lowest_bytes_first():
-    scheduler, file = Scheduler(1, Random(0)), FileSchedule(500 * 10**9, RangeSet([(0, 60 * 10**9)]), 1)
+    scheduler, file = Scheduler(1, Random(0), TUNING), FileSchedule(500 * 10**9, RangeSet([(0, 60 * 10**9)]), 1)
     scheduler.add(file)
     first = scheduler.lease(0, 8)
     assert (first.position, scheduler.lease(0, 8)) == (60 * 10**9, None)
@@ -203,14 +205,14 @@ def test_a_sleep_of_hours_spends_no_more_than_one_failure():
 def test_pauses_grow_and_are_jittered():
     def pauses(seed):
         backoff, jitter = Backoff(), Random(seed)
-        return [(backoff.fail(100 * n, 0, None, jitter), backoff.not_before - 100 * n)[1] for n in range(6)]
+        return [(backoff.fail(100 * n, 0, None, jitter, TUNING), backoff.not_before - 100 * n)[1] for n in range(6)]
 
     assert pauses(1) != pauses(2)
     assert pauses(1)[-1] > 8 * pauses(1)[0]
 
 
 def pinned(fallbacks):
-    scheduler, file = Scheduler(3, Random(0)), FileSchedule(64 * MIB, RangeSet(), 3)
+    scheduler, file = Scheduler(3, Random(0), TUNING), FileSchedule(64 * MIB, RangeSet(), 3)
     file.only, file.fallbacks = 0, fallbacks
     scheduler.add(file)
     return scheduler
@@ -252,7 +254,7 @@ def test_one_good_source_is_enough_for_a_pinned_job(setup, fault):
 
 
 def test_a_stream_does_not_idle_while_the_source_with_ranges_is_away():
-    scheduler, file = Scheduler(2, Random(0)), FileSchedule(8 * MIB, RangeSet([(0, MIB)]), 2)
+    scheduler, file = Scheduler(2, Random(0), TUNING), FileSchedule(8 * MIB, RangeSet([(0, MIB)]), 2)
     file.routes[1].mode = "stream"
     scheduler.add(file)
     scheduler.release(scheduler.lease(0, 8), 0, Fault("rate-limited", "429", wait=600))
@@ -261,7 +263,7 @@ def test_a_stream_does_not_idle_while_the_source_with_ranges_is_away():
 
 @pytest.mark.parametrize(("stream_rate", "is_revoked"), [(50 * MIB, True), (4 * KIB, False)])
 def test_a_trickle_gives_way_to_an_idle_source_that_ignores_range(stream_rate, is_revoked):
-    scheduler, file = Scheduler(2, Random(0)), FileSchedule(MIB, RangeSet([(0, KIB)]), 2)
+    scheduler, file = Scheduler(2, Random(0), TUNING), FileSchedule(MIB, RangeSet([(0, KIB)]), 2)
     file.routes[0].mode, scheduler.sources[0].rate = "stream", stream_rate
     scheduler.add(file)
     lease = scheduler.lease(0.0, 1)

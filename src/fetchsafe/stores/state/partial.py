@@ -263,7 +263,7 @@ class Partial:
         """
         moving = old._replace(owner=_MOVING)
         try:
-            if os.lstat(old.data).st_nlink > 1:
+            if os.lstat(old.data).st_nlink > 1 or os.path.islink(old.data):
                 return False
             source = disk.File(old.data, writable=True)
         except OSError:
@@ -281,11 +281,14 @@ class Partial:
             for part in parts:
                 if source.size() > part.end:
                     source.truncate(part.end)
-                self._copy_piece(source, part, check)
+                self._copy_piece(source, part, held, check)
         moving.remove()
         return True
 
-    def _copy_piece(self, source: disk.File, piece: Piece, check: Callable[[], None]) -> bool:
+    def _copy_piece(self, source: disk.File, piece: Piece, held: RangeSet, check: Callable[[], None]) -> bool:
+        if held and self.journal.adoption and piece.origin == SEEDED:
+            self._fill_hole(source, piece, check)
+            return True
         end = self.file.copy_from(source, piece.start, min(piece.end, self.size), check)
         if end > piece.start:
             self.unsynced += end - piece.start
@@ -302,10 +305,7 @@ class Partial:
         with source:
             self.create()
             for piece in (rest for whole in pieces for rest in _outside(whole, held)):
-                if held and self.journal.adoption and piece.origin == SEEDED:
-                    self._fill_hole(source, piece, check)
-                    continue
-                is_whole &= self._copy_piece(source, piece, check)
+                is_whole &= self._copy_piece(source, piece, held, check)
         return is_whole
 
     def _fill_hole(self, source: disk.File, piece: Piece, check: Callable[[], None]) -> None:

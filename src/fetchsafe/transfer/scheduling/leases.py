@@ -54,7 +54,7 @@ class Standing(NamedTuple):
 
 
 class FileSchedule:
-    """One file's bytes: `held`, `free` and the unread parts of the leases never overlap, and together they are the file."""
+    """One file's bytes, each of which is in just one of `held`, `free` and the unread parts of the leases."""
 
     def __init__(self, size: int, held: RangeSet, sources: int) -> None:
         self.size = size
