@@ -23,6 +23,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
+    parser.add_argument("--headline", action="store_true", help="only the main workloads, and their closest peers")
     parser.add_argument("--runs", type=int, default=3, metavar="N", help="timed runs after the warm-up (default: 3)")
     parser.add_argument("--dir", type=Path, help="where the tools write (default: tmpfs, if there is one)")
     parser.add_argument("--only", nargs="+", choices=TOOLS, default=TOOLS, metavar="TOOL", help=", ".join(TOOLS))
@@ -45,7 +46,7 @@ def run_and_save(name: str, arguments: argparse.Namespace, store: Path) -> bool:
     outputs = (arguments.dir or default).resolve()
     try:
         outcomes = run_workload(
-            workload, sources=default, outputs=outputs, runs=arguments.runs, scale=arguments.scale, tools=arguments.only
+            workload, sources=default, outputs=outputs, runs=arguments.runs, scale=arguments.scale, tools=arguments.only, labels=(workload.headline or None) if arguments.headline else None
         )
     except RunFailed as failure:
         print(f"{name}: {failure}", file=sys.stderr)
@@ -71,7 +72,7 @@ def main() -> int:
     arguments = parse_arguments()
     # An installed package comes compiled, as the peers do; an editable one may not.
     compileall.compile_dir(_HERE.parent / "src", quiet=1)
-    names = arguments.workloads or list(WORKLOADS)
+    names = arguments.workloads or [name for name, each in WORKLOADS.items() if each.headline or not arguments.headline]
     # Scaled figures must never mix with real ones.
     is_real = arguments.scale == 1
     store = _HERE / "results" / ("results.json" if is_real else f"scale-{arguments.scale:g}.json")
@@ -80,7 +81,7 @@ def main() -> int:
     sections = list(results.sections(results.load(store), WORKLOADS))
     asked = [section for section in sections if section.workload.name in names]
     caveat = "" if is_real else f" Scaled by {arguments.scale:g}: the verdicts mean nothing."
-    print(f"{machine.describe()}.{caveat}", tables.measurements(asked), tables.verdicts(asked), sep="\n\n")
+    print(f"{machine.describe()}.{caveat}", tables.measurements(asked), tables.verdicts(asked, only_measured=arguments.headline), sep="\n\n")
     draw_chart(sections, _HERE.parent / "docs" / "performance.svg" if is_real else store.with_suffix(".svg"))
     return 0 if all(finished) else 1
 

@@ -24,10 +24,12 @@ class Sample:
     cpu: float
     rss: float
     server_cpu: float = 0.0
+    served: float = 0.0
+    """Bytes of files that the server sent, as a share of their size. 0 where it does not count them."""
 
 
-def program(name: str) -> list[str | Path]:
-    return [sys.executable, "-I", "-S", Path(__file__).parent / "programs" / f"{name}.py"]
+def program(name: str, *, with_packages: bool = False) -> list[str | Path]:
+    return [sys.executable, "-I", *([] if with_packages else ["-S"]), Path(__file__).parent / "programs" / f"{name}.py"]
 
 
 def clean_environment(home: Path) -> dict[str, str]:

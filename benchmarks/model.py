@@ -73,6 +73,8 @@ class Workload:
     targets: Sequence[Target]
     too_big_for_memory: bool = False
     """Then it goes to a real disk, and runs once."""
+    headline: Sequence[str] = ()
+    """The contenders that `--headline` runs."""
 
 
 def time_against(peer: str, *, must: float | None = None, aim: float | None = None) -> Target:

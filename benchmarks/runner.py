@@ -17,7 +17,7 @@ _SLOW_PEER_SECONDS = 20
 
 
 def run_workload(
-    workload: Workload, *, sources: Path, outputs: Path, runs: int, scale: float, tools: Collection[str]
+    workload: Workload, *, sources: Path, outputs: Path, runs: int, scale: float, tools: Collection[str], labels: Collection[str] | None = None
 ) -> dict[str, Outcome]:
     with ExitStack() as cleanup:
         source_root, output_root = (
@@ -26,6 +26,8 @@ def run_workload(
         )
         bench = Bench(source_root, output_root, scale, cleanup)
         contenders = [contender for contender in workload.set_up(bench) if contender.tool in tools]
+        if labels is not None:
+            contenders = [contender for contender in contenders if contender.label in labels]
         outcomes = {contender.label: Outcome() for contender in contenders}
         # Interleaved, so that a change in the machine's mood hits every tool alike. Round 0 warms up.
         for round_number in range(1 if workload.too_big_for_memory else runs + 1):
@@ -68,4 +70,4 @@ def _run(contender: Contender, commands: Sequence[Argv], output_root: Path) -> S
         finally:
             if contender.output:
                 shutil.rmtree(contender.output, ignore_errors=True)
-    return replace(sample, server_cpu=server_cpu)
+    return replace(sample, server_cpu=server_cpu, served=server.served() if server else 0)

@@ -20,10 +20,11 @@ def measurements(sections: Sequence[Section]) -> str:
     return _table(["Workload", "Tool", "Wall s", "CPU s", "Peak MB", "Server CPU s", "Runs"], rows)
 
 
-def verdicts(sections: Sequence[Section]) -> str:
+def verdicts(sections: Sequence[Section], *, only_measured: bool = False) -> str:
     rows = []
     for section in sections:
-        for position, target in enumerate(section.workload.targets):
+        targets = [each for each in section.workload.targets if not only_measured or section.value(each) is not None]
+        for position, target in enumerate(targets):
             value = section.value(target)
             measured = "not measured" if value is None else f"{value:.{0 if value >= 30 else 2}f}{target.unit}"
             judged = [_verdict(target, bound, value) for bound in (target.must, target.aim)]

@@ -11,13 +11,14 @@ from benchmarks.model import Bench, Contender
 from benchmarks.servers.base import Server
 from benchmarks.source import REPO_ID, Source
 
-TOOLS = ("fetchsafe", "hf", "aria2c", "sha256", "drain")
+TOOLS = ("fetchsafe", "hf", "aria2c", "floor", "sha256", "drain")
 
 HF_WITH_VERIFY = "hf + cache verify"
 HFD = "aria2c as in hfd"
 ARIA2C = "aria2c at its best"
 ARIA2C_WITH_CHECKSUMS = "aria2c with checksums"
 SHA256 = "sha256 alone"
+FLOOR = "floor (a bare script)"
 
 
 def script(name: str) -> str:
@@ -88,6 +89,24 @@ class Downloads:
             self.aria2c(ARIA2C, best),
             self.aria2c(ARIA2C_WITH_CHECKSUMS, best, checksums=True),
         ]
+
+    def bulk_floor(self) -> Contender:
+        folder = self.bench.output_folder()
+        return self._floor(folder, [*program("floor_bulk"), folder, *map(self.server.file_url, self.source.files)])
+
+    def small_floor(self) -> Contender:
+        folder = self.bench.output_folder()
+        names = folder.with_name("names.txt")
+        names.write_text("\n".join(self.source.files), encoding="utf-8")
+        return self._floor(folder, [*program("floor_small", with_packages=True), folder, self.server.file_url(""), names])
+
+    def _floor(self, folder: Path, command: Argv) -> Contender:
+        def check(stdout: str) -> None:
+            self.source.check_copy(folder)
+            if stdout.split() != [self.source.repo.blob(name).sha256 for name in self.source.files]:
+                raise RunFailed("the digests are wrong")
+
+        return Contender(FLOOR, [command], self.server, check=check, output=folder)
 
     def drain(self) -> Contender:
         def check(stdout: str) -> None:

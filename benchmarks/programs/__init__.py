@@ -1,1 +1,1 @@
-"""Standalone scripts that are run by path and import only the standard library, to stay small."""
+"""Standalone scripts that are run by path and import only the standard library and h11, to stay small."""

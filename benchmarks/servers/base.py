@@ -15,8 +15,10 @@ class Server:
     ca_file: str
     pid: int
     mirror_url: str = ""
-    reset: Callable[[], None] = lambda: None
+    reset: Callable[[], object] = lambda: None
     """Makes every run meet the same sequence of faults."""
+    served: Callable[[], float] = lambda: 0.0
+    """Since the reset, as a share of the repo's size."""
 
     @property
     def env(self) -> dict[str, str]:

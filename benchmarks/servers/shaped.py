@@ -4,6 +4,7 @@ import multiprocessing
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -21,6 +22,8 @@ class Link:
     """The rate of every fourth response."""
     direct: bool = False
     """A file costs one request, with no redirect."""
+    wait: int = 0
+    """The first file that is resolved gets a 429, with this many seconds to wait."""
 
 
 @contextmanager
@@ -32,13 +35,13 @@ def shaped_server(source: Source, link: Link) -> Iterator[Server]:
     process.start()
     theirs.close()
 
-    def reset() -> None:
-        ours.send("reset")
-        ours.recv()
+    def ask(word: str) -> float:
+        ours.send(word)
+        return ours.recv() / sum(path.stat().st_size for path in source.files.values())
 
     try:
         url, ca_file, pid, mirror_url = ours.recv()
-        yield Server(url, ca_file, pid, mirror_url, reset)
+        yield Server(url, ca_file, pid, mirror_url, partial(ask, "reset"), partial(ask, "served"))
     finally:
         ours.close()
         process.join()
@@ -50,15 +53,18 @@ def _serve(files: dict[str, Path], link: Link, harness: Connection) -> None:
     hub.add_repo(REPO_ID, files)
     with hub, mirror, suppress(EOFError, KeyboardInterrupt):
         harness.send((hub.url, str(hub.ca_file), multiprocessing.current_process().pid, mirror.url))
-        while harness.recv():
-            _shape(hub, link)
-            _shape(mirror, link)
-            harness.send("ready")
+        while word := harness.recv():
+            if word == "reset":
+                _shape(hub, link)
+                _shape(mirror, link)
+            harness.send(hub.log.bytes_served() + mirror.log.bytes_served())
 
 
 def _shape(hub: MockHub, link: Link) -> None:
     hub.heal()
     hub.log.clear()
+    if link.wait:
+        hub.inject(faults.status(429, retry_after=link.wait), route="resolve", times=1)
     if link.latency:
         hub.inject(faults.latency(link.latency))
     if link.connection_rate:

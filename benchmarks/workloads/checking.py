@@ -73,7 +73,8 @@ WORKLOADS = [
         "verify",
         "verify of 1 GiB",
         _verify,
-        [time_against("hf", must=0.6), Target(f"time against {SHA256}, start-up aside", _hashing_overhead, aim=1.1)],
+        [time_against("hf", must=0.55), Target(f"time against {SHA256}, start-up aside", _hashing_overhead, aim=1.1)],
+        headline=["fetchsafe", "hf"],
     ),
     Workload("audit", "audit of 4 GiB", _audit, [time_against(SHA256, must=1.25)]),
     Workload(

@@ -4,14 +4,16 @@ from benchmarks.model import Bench, Contender, Medians, Target, Workload, linear
 from benchmarks.servers.shaped import Link, shaped_server
 from benchmarks.servers.static import static_server
 from benchmarks.source import GIB, KIB, MIB, Source
-from benchmarks.tools import ARIA2C, HF_WITH_VERIFY, HFD, Downloads, rerun
+from benchmarks.tools import ARIA2C, FLOOR, HF_WITH_VERIFY, HFD, Downloads, rerun
 
 START_UP = "fetchsafe start-up"
 
 _ONE_STREAM = "fetchsafe --connections 1"
 _ONE_SOURCE = "fetchsafe without the mirror"
 _A_TENTH = "fetchsafe on a tenth"
+_SHORT_WAIT = "fetchsafe told to wait 1 s"
 _LIMITED_SECONDS = 20
+_WAIT_SECONDS = 20
 
 
 def weights(bench: Bench, count: int, size: int, *, sparse: bool = False) -> Source:
@@ -33,7 +35,7 @@ def serve(bench: Bench, source: Source, link: Link | None = None) -> Downloads:
 
 def _fast_link(bench: Bench) -> list[Contender]:
     downloads = serve(bench, weights(bench, 4, 256 * MIB))
-    return [*downloads.everyone(), downloads.hf_with_verify(), downloads.drain()]
+    return [*downloads.everyone(), downloads.hf_with_verify(), downloads.bulk_floor(), downloads.drain()]
 
 
 def _throttled(bench: Bench) -> list[Contender]:
@@ -46,7 +48,17 @@ def _stragglers(bench: Bench) -> list[Contender]:
 
 
 def _small_files(bench: Bench) -> list[Contender]:
-    return serve(bench, small_files(bench, 2000), Link(direct=True)).everyone()
+    downloads = serve(bench, small_files(bench, 2000), Link(direct=True))
+    return [*downloads.everyone(), downloads.small_floor()]
+
+
+def _rate_limited(bench: Bench) -> list[Contender]:
+    """Both runs pause once, so that they differ only in how long."""
+    source = small_files(bench, 200)
+    return [
+        serve(bench, source, Link(direct=True, wait=1 + _WAIT_SECONDS)).fetchsafe(),
+        serve(bench, source, Link(direct=True, wait=1)).fetchsafe(label=_SHORT_WAIT),
+    ]
 
 
 def _rerun(bench: Bench) -> list[Contender]:
@@ -94,6 +106,18 @@ def _rate_error(medians: Medians) -> float:
     return 100 * abs(_LIMITED_SECONDS / (medians["fetchsafe"].wall - medians[START_UP].wall) - 1)
 
 
+def _busy_while_waiting(medians: Medians) -> float:
+    return 100 * (medians["fetchsafe"].cpu - medians[_SHORT_WAIT].cpu) / _WAIT_SECONDS
+
+
+def _cpu_against_floor(medians: Medians) -> float:
+    return medians["fetchsafe"].cpu / medians[FLOOR].cpu
+
+
+def _sent_twice(medians: Medians) -> float:
+    return 100 * (medians["fetchsafe"].served - 1)
+
+
 def _mirror_speed(medians: Medians) -> float:
     return medians[_ONE_SOURCE].wall / medians["fetchsafe"].wall
 
@@ -106,29 +130,35 @@ WORKLOADS = [
         [
             time_against(HF_WITH_VERIFY, must=0.45),
             time_against("hf", must=1),
-            time_against(ARIA2C, aim=1),
+            time_against(FLOOR, must=1.2),
+            time_against(ARIA2C, must=1),
             peak_memory(150),
         ],
+        headline=["fetchsafe", FLOOR, ARIA2C],
     ),
     Workload(
         "throttled",
         "384 MiB, 4 MiB/s a connection, 40 ms a request",
         _throttled,
-        [time_against(HFD, must=0.33), time_against(ARIA2C, aim=1)],
+        [time_against(HFD, must=0.33), time_against(ARIA2C, must=0.65), peak_memory(150)],
+        headline=["fetchsafe", ARIA2C],
     ),
     Workload(
         "stragglers",
         "256 MiB, throttled, every fourth response 16 times slower",
         _stragglers,
-        [time_against(HFD, must=0.33), time_against(ARIA2C, aim=0.5)],
+        [time_against(HFD, must=0.33), time_against(ARIA2C, must=0.5), Target("bytes sent twice", _sent_twice, must=3, unit="%")],
+        headline=["fetchsafe", ARIA2C],
     ),
     Workload(
         "small-files",
         "2,000 files of 8 KiB, 40 ms a request",
         _small_files,
-        [time_against("hf", must=0.25), time_against(ARIA2C, aim=1)],
+        [time_against("hf", must=0.25), time_against(ARIA2C, must=0.65), Target(f"CPU time against {FLOOR}", _cpu_against_floor, aim=1.5)],
+        headline=["fetchsafe", FLOOR, ARIA2C],
     ),
-    Workload("rerun", "Nothing to do, 30 shards, 40 ms a request", _rerun, [time_against("hf", must=0.8, aim=0.5)]),
+    Workload("rerun", "Nothing to do, 30 shards, 40 ms a request", _rerun, [time_against("hf", must=0.43)], headline=["fetchsafe", "hf"]),
+    Workload("rate-limited", f"200 small files, and a 429 that asks for {1 + _WAIT_SECONDS} s", _rate_limited, [Target("use of a core while it waits", _busy_while_waiting, must=2, unit="%")], headline=["fetchsafe", _SHORT_WAIT]),
     Workload("shared-link", "32 MiB over a shared 2 MiB/s link", _shared_link, [time_against(_ONE_STREAM, must=1)]),
     Workload("huge-file", "One 20 GiB file", _huge_file, [peak_memory(150)], too_big_for_memory=True),
     Workload(

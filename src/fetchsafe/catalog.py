@@ -67,6 +67,7 @@ class Catalog:
         self._patient = Patience(settings.tuning.api_patience)
         self._brief = Patience(settings.tuning.brief_patience, waits_out_limits=False)
         self._pins: dict[tuple[RepoId, str], Pin] = {}
+        self._heads: dict[tuple[RepoId, str], str | None] = {}
         self._has_news = True
         self._may_wait = False
         self.manifests: dict[tuple[RepoId, str], Manifest] = {}
@@ -223,7 +224,9 @@ class Catalog:
             if fault.kind != "no-revision" or not is_hash(revision):
                 raise
             for name in branches_to_try(branch):
-                if await self.head(repo, name) == revision:
+                if (repo, name) not in self._heads:
+                    self._heads[repo, name] = await self.head(repo, name)
+                if self._heads[repo, name] == revision:
                     pin = replace(await self._registry.pin(repo, name, patience), ref=name)
                     if pin.commit == revision:
                         break

@@ -126,6 +126,7 @@ def test_an_endpoint_that_redirects_to_a_hub_that_signs_ranges(rig, make_hub):
 
 def test_a_url_whose_server_is_gone_is_resolved_afresh(rig, make_hub):
     node = make_hub(mirror_of=rig.hub, direct=True)
+    node.inject(faults.cut(after=100 * KIB), times=1)
     node.inject(faults.hang_up(), skip=1)
     rig.hub.inject(faults.redirect_to(node.url), file=BIG, times=1)
     rig.succeeds()

@@ -93,7 +93,7 @@ def _token_dropped(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
     other = f"{answered_by.scheme}://{answered_by.netloc.decode('ascii')}"
     detail = f"{site.base} redirected to {other}, which is not sent the token, and refuses {repo} without it"
     hint = "if you trust that server with the token, name it with --endpoint"
-    return Fault("token-dropped", detail, hint=hint, final=True, error=AccessError)
+    return Fault("access", detail, hint=hint, final=True, error=AccessError)
 
 
 def gated(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:

@@ -1,0 +1,171 @@
+"""Small disks, low limits on threads and memory, and forks."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import fetchsafe
+from fetchsafe import DiskError
+from fetchsafe.stores import hf_lock
+from fetchsafe.stores.disk_destination import DiskDestination
+from mock_hub import faults
+from tests.support.builders import KIB, MIB, random_bytes
+from tests.support.folders import assert_holds, read_files
+from tests.transfer.rig import BIG, REPO, size_of
+
+SHARD = 600 * KIB
+
+
+def used(folder):
+    sizes = {}
+    for path in folder.rglob("*"):
+        try:
+            sizes[path.lstat().st_ino] = path.lstat().st_blocks * 512 if path.is_file() else 0
+        except FileNotFoundError:
+            continue
+    return sum(sizes.values())
+
+
+@pytest.fixture
+def shrink_disk(rig, monkeypatch):
+    """Makes the destination's disk this much larger than what it holds. A write past that fails the test."""
+    if sys.platform != "linux":
+        pytest.skip("counts the blocks of sparse files")
+
+    def shrink(room):
+        size, pwrite, copy = used(rig.folder) + room, os.pwrite, os.copy_file_range
+
+        def watched(real):
+            def write(*arguments):
+                count = real(*arguments)
+                assert count < 4 * KIB or used(rig.folder) <= size
+                return count
+
+            return write
+
+        monkeypatch.setattr(DiskDestination, "free_space", lambda _: size - used(rig.folder))
+        monkeypatch.setattr(os, "pwrite", watched(pwrite))
+        monkeypatch.setattr(os, "copy_file_range", watched(copy))
+
+    return shrink
+
+
+def shards(seed):
+    return {f"{number}.dat": random_bytes(SHARD, seed + number) for number in range(10)}
+
+
+def damage_all(rig, fill):
+    rig.publish(shards(0), lfs=["*.dat"])
+    rig.succeeds()
+    for name in rig.files:
+        with open(rig.folder / name, "r+b") as file:
+            file.seek(4 * KIB)
+            file.write(fill * 4 * KIB)
+
+
+@pytest.mark.parametrize("space_check", [True, False])
+def test_ten_damaged_shards_are_mended_with_room_for_two(rig, shrink_disk, space_check):
+    damage_all(rig, b"\0")
+    shrink_disk(2 * SHARD)
+    assert fetchsafe.repair(rig.folder, space_check=space_check).ok
+    assert_holds(rig.folder, rig.files)
+
+
+def test_shards_that_must_be_set_aside_are_mended_as_far_as_there_is_room(rig, shrink_disk):
+    damage_all(rig, b"?")
+    shrink_disk(5 * SHARD // 2)
+    report = fetchsafe.repair(rig.folder)
+    assert sum(data == rig.files[name] for name, data in read_files(rig.folder).items()) == 2
+    assert not report.ok and any("not enough disk space" in finding.detail for finding in report.findings)
+
+
+def test_an_update_works_within_the_room_for_one_file_and_is_refused_with_less(rig, shrink_disk):
+    rig.publish(shards(0), lfs=["*.dat"])
+    rig.succeeds()
+    rig.repo.commit(shards(10))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(DiskError, match="not enough disk space"):
+        patch.setattr(DiskDestination, "free_space", lambda _: SHARD // 2)
+        rig.run()
+    rig.files = shards(10)
+    shrink_disk(3 * SHARD // 2)
+    rig.succeeds()
+
+
+@pytest.mark.parametrize("has_journal", [True, False])
+def test_a_partial_from_another_container_is_continued_without_room_for_a_copy(rig, shrink_disk, has_journal):
+    rig.keep_connections()
+    rig.publish({"big.dat": random_bytes(20 * MIB)}, lfs=["*.dat"])
+    idle = rig.leave_partial([(0, 16 * MIB)], "big.dat")
+    theirs = Path(idle.data).rename(idle._replace(owner="otherhost-otherboot-1-abc").data)
+    if not has_journal:
+        os.unlink(idle.journal)
+    shrink_disk(9 * MIB)
+    with theirs.open("r+b") as still_open:
+        assert rig.succeeds().bytes_fetched == 4 * MIB
+        still_open.write(b"what a living writer might do")
+    assert_holds(rig.folder, rig.files)
+    assert list(rig.partials.iterdir()) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("bash"), reason="needs ulimit")
+def test_it_runs_under_a_login_nodes_limits_on_a_machine_with_many_cores(rig):
+    rig.publish({f"{number}.dat": random_bytes(2 * MIB, number) for number in range(12)}, lfs=["*.dat"])
+    # The system counts all of a user's processes, and spares root, so the threads are counted here.
+    code = """if True:
+        import os, sys, threading, fetchsafe
+        os.sched_getaffinity = lambda _: range(128)
+        start = threading.Thread.start
+        def start_counted(thread):
+            assert threading.active_count() < 14
+            start(thread)
+        threading.Thread.start = start_counted
+        assert fetchsafe.verify(fetchsafe.get(sys.argv[1], local_dir=sys.argv[2]).path).ok
+    """
+    limits = "ulimit -v 1000000; " + ("ulimit -u 20; " if os.geteuid() == 0 else "")
+    subprocess.run(["bash", "-c", limits + 'exec "$@"', "-", sys.executable, "-c", code, REPO, rig.folder], check=True)
+    assert_holds(rig.folder, rig.files)
+
+
+def test_threads_that_the_system_refuses_are_done_without(rig, monkeypatch):
+    start, before = threading.Thread.start, set(threading.enumerate())
+
+    def is_ours(thread):
+        return thread.name.startswith(("fetchsafe", "AnyIO")) and thread not in before
+
+    def start_few(thread):
+        if is_ours(thread) and sum(map(is_ours, threading.enumerate())) >= 3:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_few)
+    assert rig.succeeds().bytes_fetched >= size_of(rig.files)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_during_get_does_not_keep_hfs_locks(rig):
+    lock, children, resume = str(rig.folder / f".cache/huggingface/download/{BIG}.lock"), [], threading.Event()
+    rig.hub.inject(faults.stall(until=resume), file=BIG, times=1)
+
+    def fork_once(_):
+        if not children and hf_lock.is_held(lock):
+            if (child := os.fork()) == 0:
+                time.sleep(120)
+                os._exit(0)
+            children.append(child)
+            resume.set()
+
+    rig.keep_connections()
+    try:
+        rig.succeeds(watch=fork_once)
+        assert children and not hf_lock.is_held(lock)
+    finally:
+        for child in children:
+            os.kill(child, 9)
+            os.waitpid(child, 0)
