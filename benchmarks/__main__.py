@@ -46,7 +46,13 @@ def run_and_save(name: str, arguments: argparse.Namespace, store: Path) -> bool:
     outputs = (arguments.dir or default).resolve()
     try:
         outcomes = run_workload(
-            workload, sources=default, outputs=outputs, runs=arguments.runs, scale=arguments.scale, tools=arguments.only, labels=(workload.headline or None) if arguments.headline else None
+            workload,
+            sources=default,
+            outputs=outputs,
+            runs=arguments.runs,
+            scale=arguments.scale,
+            tools=arguments.only,
+            labels=(workload.headline or None) if arguments.headline else None,
         )
     except RunFailed as failure:
         print(f"{name}: {failure}", file=sys.stderr)
@@ -81,7 +87,12 @@ def main() -> int:
     sections = list(results.sections(results.load(store), WORKLOADS))
     asked = [section for section in sections if section.workload.name in names]
     caveat = "" if is_real else f" Scaled by {arguments.scale:g}: the verdicts mean nothing."
-    print(f"{machine.describe()}.{caveat}", tables.measurements(asked), tables.verdicts(asked, only_measured=arguments.headline), sep="\n\n")
+    print(
+        f"{machine.describe()}.{caveat}",
+        tables.measurements(asked),
+        tables.verdicts(asked, only_measured=arguments.headline),
+        sep="\n\n",
+    )
     draw_chart(sections, _HERE.parent / "docs" / "performance.svg" if is_real else store.with_suffix(".svg"))
     return 0 if all(finished) else 1
 

@@ -17,7 +17,14 @@ _SLOW_PEER_SECONDS = 20
 
 
 def run_workload(
-    workload: Workload, *, sources: Path, outputs: Path, runs: int, scale: float, tools: Collection[str], labels: Collection[str] | None = None
+    workload: Workload,
+    *,
+    sources: Path,
+    outputs: Path,
+    runs: int,
+    scale: float,
+    tools: Collection[str],
+    labels: Collection[str] | None = None,
 ) -> dict[str, Outcome]:
     with ExitStack() as cleanup:
         source_root, output_root = (

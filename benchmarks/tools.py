@@ -98,7 +98,9 @@ class Downloads:
         folder = self.bench.output_folder()
         names = folder.with_name("names.txt")
         names.write_text("\n".join(self.source.files), encoding="utf-8")
-        return self._floor(folder, [*program("floor_small", with_packages=True), folder, self.server.file_url(""), names])
+        return self._floor(
+            folder, [*program("floor_small", with_packages=True), folder, self.server.file_url(""), names]
+        )
 
     def _floor(self, folder: Path, command: Argv) -> Contender:
         def check(stdout: str) -> None:

@@ -74,7 +74,7 @@ def test_a_name_that_a_huge_repo_lacks_costs_no_more(huge):
     assert len(api_calls(huge.hub)) == 3
 
 
-@pytest.mark.parametrize("fault", [faults.status(404), faults.status(405), faults.status(501), faults.login_page()])
+@pytest.mark.parametrize("fault", [faults.status(404), faults.status(405), faults.status(501), faults.hang_up()])
 def test_an_endpoint_without_the_route_is_listed_whole(huge, fault):
     huge.tune(api_patience=0.5)
     rule = huge.hub.inject(fault, route="paths-info")
@@ -139,7 +139,7 @@ def test_a_token_that_expires_in_mid_run_is_asked_for_again(rig, monkeypatch, is
     monkeypatch.setenv("HF_TOKEN", "hf_expiring")
 
     def accept_until_the_first_file(request, response):
-        if request.headers["Authorization"] != "Bearer hf_expiring":
+        if request.headers.get("Authorization") != "Bearer hf_expiring":
             return response
         if request.file:
             monkeypatch.setenv("HF_TOKEN", TOKEN if is_renewed else "hf_expiring")

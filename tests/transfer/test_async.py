@@ -81,7 +81,9 @@ def test_stopping_keeps_what_has_arrived_and_lets_go_of_everything(rig, function
     arguments = {"repo": REPO, "local_dir": rig.folder} if function is fetchsafe.aget else {"target": rig.folder}
 
     def call(stop):
-        return function(**arguments, connections=1, progress=lambda event: getattr(event, "moved", 0) >= 600_000 and stop())
+        return function(
+            **arguments, connections=1, progress=lambda event: getattr(event, "moved", 0) >= 600_000 and stop()
+        )
 
     async def by_scope():
         with anyio.CancelScope() as scope:
@@ -97,7 +99,9 @@ def test_stopping_keeps_what_has_arrived_and_lets_go_of_everything(rig, function
         with pytest.raises(FileNotFoundError):
             await call(partial(open, rig.folder / "the caller's own"))
 
-    anyio.run({"task": by_task, "callback": by_callback}.get(how, by_scope), backend="trio" if how == "trio" else "asyncio")
+    anyio.run(
+        {"task": by_task, "callback": by_callback}.get(how, by_scope), backend="trio" if how == "trio" else "asyncio"
+    )
     assert sorted(path.name.split(".", 2)[-1] for path in rig.partials.iterdir()) == ["idle.part", "journal"]
     assert rig.succeeds().bytes_fetched == size_of(rig.files) - 600_000
 
@@ -148,7 +152,13 @@ def test_results_errors_and_functions_can_be_pickled(rig):
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
     rule.remove()
-    for value in (fetchsafe.repair(rig.folder), rig.succeeds(), fetchsafe.verify(rig.folder), fetchsafe.get, fetchsafe.aaudit):
+    for value in (
+        fetchsafe.repair(rig.folder),
+        rig.succeeds(),
+        fetchsafe.verify(rig.folder),
+        fetchsafe.get,
+        fetchsafe.aaudit,
+    ):
         assert pickle.loads(pickle.dumps(value)) == value
     fault = Fault("server", "busy", hint="wait", wait=2)
     assert vars(pickle.loads(pickle.dumps(fault))) == vars(fault)

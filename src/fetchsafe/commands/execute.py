@@ -62,6 +62,9 @@ def mend(
     `obstacle` is why the endpoint gave no listing, and `branch` the revision that the copy was fetched by. `begin` is
     called once the destination is prepared, before any file is touched.
     """
+    if obstacle and obstacle.kind == "no-revision":
+        heads = [session.catalog.head(manifest.repo, name) for name in branches_to_try(branch)]
+        obstacle = None if manifest.commit in heads else obstacle  # the endpoint serves only branches
     catalog, unavailable = session.async_catalog, obstacle or session.catalog.unavailable
     if not catalog.can_fetch(obstacle):
         plan.tasks = [task for task in plan.tasks if not task.to_fetch]
