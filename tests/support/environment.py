@@ -12,6 +12,7 @@ REAL_HUB = "https://huggingface.co"
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _FOREIGN_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "FETCHSAFE_", "XDG_")
+_APP_PREFIXES = ("OLLAMA_", "LLAMA_", "MODELSCOPE_")
 _TERMINAL_VARIABLES = ("FORCE_COLOR", "NO_COLOR", "COLUMNS", "LINES", "TTY_COMPATIBLE", "TTY_INTERACTIVE")
 
 
@@ -29,7 +30,11 @@ def cache_in(home):
 
 def isolate(patch, home, endpoint):
     for name in list(os.environ):
-        if name.startswith(_FOREIGN_PREFIXES) or name in _TERMINAL_VARIABLES or _is_network_setting(name):
+        if (
+            name.startswith(_FOREIGN_PREFIXES + _APP_PREFIXES)
+            or name in _TERMINAL_VARIABLES
+            or _is_network_setting(name)
+        ):
             patch.delenv(name)
     variables = {
         "HOME": home,
@@ -42,6 +47,9 @@ def isolate(patch, home, endpoint):
         "XDG_STATE_HOME": home / ".local" / "state",
         "WIN_PD_OVERRIDE_APPDATA": home / "AppData" / "Roaming",
         "WIN_PD_OVERRIDE_LOCAL_APPDATA": home / "AppData" / "Local",
+        "LOCALAPPDATA": home / "AppData" / "Local",
+        # Unset, it would let `--all` reach the models of the Linux service.
+        "OLLAMA_MODELS": home / ".ollama" / "models",
         "HF_HOME": home / "hf",
         "HF_HUB_CACHE": cache_in(home),
         "HF_HUB_DISABLE_XET": 1,

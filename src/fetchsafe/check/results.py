@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from fetchsafe.check.compare import IN_PROGRESS, compare
 from fetchsafe.check.context import Context
@@ -17,6 +18,8 @@ from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.store import Listed, Store
 
 NOTHING_THERE = "nothing-there"
+
+Placed = TypeVar("Placed", Finding, Target)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,11 @@ class Checked:
 
     def findings(self) -> list[Finding]:
         of_files = [finding for comparison in self.comparisons for finding in comparison.findings()]
-        return of_files + [self.finding_of(fault) for fault in self.faults]
+        return [labelled(each, self.store) for each in (*of_files, *map(self.finding_of, self.faults))]
+
+
+def labelled(item: Placed, store: Store) -> Placed:
+    return replace(item, app=store.label.app, model=store.label.model) if store.label else item
 
 
 def hash_ahead(stores: Iterable[Identified], context: Context) -> None:
@@ -120,7 +127,7 @@ class Tally:
                 verdict(states, report._success)[0],
                 listed=all(identity.listing and not identity.contradiction for identity in identities),
             )
-            report.targets.append(target)
+            report.targets.append(labelled(target, checked.store))
 
     def _add_cost(self, content: Hashable, cost: int) -> None:
         if content not in self._costed:

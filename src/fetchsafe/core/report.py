@@ -42,6 +42,11 @@ class Finding:
     moved_to: str | None = None
     unfinished: bool | None = None
     """True for a file that is absent because its download was interrupted."""
+    resumable: bool | None = None
+    """For a partial: whether a download can go on from it."""
+    app: str | None = None
+    model: str | None = None
+    """What that app calls the model."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,9 @@ class Target:
     status: str
     listed: bool = True
     """Whether a listing was compared. Without one, absent files and swapped links may not show."""
+    app: str | None = None
+    model: str | None = None
+    """What that app calls the model."""
 
 
 def verdict(states: Set[State], success: str) -> tuple[str, int]:

@@ -20,6 +20,7 @@ _BOOKKEEPING = re.compile(
     r"/\.fetchsafe/(?:stamps\.jsonl|(?:records|blocks)/[^/]+|partial/[^/]+\.journal)$"
     r"|/\.cache/huggingface/(?:trees/[^/]+|download/.+\.metadata)$"
     r"|/[a-z]+s--[^/]+/(?:refs|trees|\.no_exist)/"
+    r"|/blobs/(?:sha256-[0-9a-f]{64}-partial-\d+|[0-9a-f]{2}/[0-9a-f]{64}\.refs)$"
     r"|\.claim$|\.aria2$|/\.[0-9a-f]{16}\.tmp$"
 )
 
@@ -32,7 +33,7 @@ class Refused(OSError):
 
 
 def is_bookkeeping(path: str) -> bool:
-    """Proof for a temporary file of ours, and for the notes that we, hf and aria2c keep."""
+    """Proof for a temporary file of ours, and for the notes that we, hf, Ollama and aria2c keep."""
     return _BOOKKEEPING.search(path.replace(os.sep, "/")) is not None
 
 

@@ -21,6 +21,7 @@ from fetchsafe.stores.state.runs import is_running
 
 PARTIAL = "abandoned-partial"
 SET_ASIDE = "set-aside"
+ORPHAN = "orphan-blob"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Leftover:
     companions: tuple[str, ...] = ()
     stat: disk.Stat | None = None
     """With it, a partial that has been written to since is no longer equal to this one."""
+    is_resumable: bool = False
+    """A partial that a download can go on from."""
 
     @property
     def is_foreign(self) -> bool:
@@ -71,7 +74,7 @@ class PartialBytes:
 
     @cached_property
     def _foreign(self) -> dict[str | None, int]:
-        sized = sorted((_space(path), path) for _, path, _ in _foreign_partials(self._root, self._cache_dir))
+        sized = sorted((space_taken(path), path) for _, path, _ in _foreign_partials(self._root, self._cache_dir))
         return {foreign_partials.digest_of(os.path.basename(path)): size for size, path in sized}
 
 
@@ -113,7 +116,7 @@ def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
             root,
             name,
             PARTIAL,
-            _space(path),
+            space_taken(path),
             foreign_partials.digest_of(os.path.basename(path)),
             stat=disk.stat_of(path),
         )
@@ -128,13 +131,17 @@ def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
         for name, item in disk.walk(aside):
             found.append(
                 Leftover(
-                    root, f"{STATE_FOLDER}/aside/{name}", SET_ASIDE, _space(item.path), stat=disk.stat_of(item.path)
+                    root,
+                    f"{STATE_FOLDER}/aside/{name}",
+                    SET_ASIDE,
+                    space_taken(item.path),
+                    stat=disk.stat_of(item.path),
                 )
             )
     return found
 
 
-def _space(path: str) -> int:
+def space_taken(path: str) -> int:
     """A partial may be sparse, and then takes less than its length."""
     with contextlib.suppress(OSError):
         found = os.lstat(path)
@@ -151,7 +158,7 @@ def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
                 relative = f"{STATE_FOLDER}/partial/{os.path.basename(name.data)}"
                 companions = name.journal, disk.under(folder, f"{key}.claim")
                 kind = SET_ASIDE if name.may_be_users() else PARTIAL  # it may be the only copy of the user's file
-                yield Leftover(root, relative, kind, _space(name.data), key, companions, stat)
+                yield Leftover(root, relative, kind, space_taken(name.data), key, companions, stat)
 
 
 def _foreign_partials(root: str, cache_dir: str | None) -> Iterator[tuple[str, str, bool]]:

@@ -25,7 +25,7 @@ def unreadable(error: OSError) -> Problem:
 class Origin:
     """One witness's word on where some files came from."""
 
-    witness: Literal["fetchsafe", "lock", "hf", "store", "git", "hfd", "webui", "user", "nobody"]
+    witness: Literal["fetchsafe", "lock", "hf", "store", "app", "git", "hfd", "webui", "user", "nobody"]
     repo: RepoId | None
     commit: str | None = None
     branch: str | None = "main"
@@ -44,6 +44,8 @@ class Origin:
     """The names that the commit was fetched by."""
     is_repo_noted: bool = False
     """For the user's word: notes name the same repo, at another commit."""
+    source: str | None = None
+    """The address of the registry that has these files, if that is not the endpoint."""
 
     @classmethod
     def of_record(cls, record: Record) -> "Origin":

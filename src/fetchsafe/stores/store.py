@@ -1,13 +1,15 @@
 """What a check needs from a place that holds files. A kind of store is one package, and one line in `kinds.py`."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.leftovers import Leftover
 from fetchsafe.stores.lockfile import Lock, LockedRepo
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Scan
@@ -40,12 +42,21 @@ class Listed:
     locked_revision: str | None = None
 
 
+class Label(NamedTuple):
+    """Another app's name for a model."""
+
+    app: str
+    model: str
+
+
 class Store(Protocol):
     """One row of a report: a folder, a file or a cached repo. Nothing here writes."""
 
     path: str
     repo: RepoId | None
     """Where the path itself tells it."""
+    label: Label | None
+    """What people call it, where neither the path nor the repo says that."""
     cache_dir: str | None
     """The cache that it is a part of."""
     is_named: bool
@@ -61,6 +72,26 @@ class Store(Protocol):
         """How much of an absent file is here under other names, such as a partial's."""
 
     def destination(self, repo: RepoId, commit: str) -> Destination: ...
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One app's way of keeping models. The defaults suit a plain tree of folders."""
+
+    usual_places: Callable[[Settings], list[str]]
+    """Where `--all` looks. They need not exist."""
+    stores_at: Callable[[str, Statement], list[Store] | None] = lambda path, statement: None
+    """None if the path is not of this kind."""
+    files_by_digest: Callable[[str], Iterable[tuple[str, str]]] | None = None
+    """The digest and the path of each file at a place, on the app's word. Without it, copies are sought by name."""
+    leftovers: Callable[[str], list[Leftover]] = lambda folder: []
+    """For `clean`: unused blobs, and partials of the app's own form. Nothing if the folder is not of this kind."""
+
+
+def place_in(variable: str) -> str | None:
+    """The folder that an environment variable names."""
+    value = os.environ.get(variable, "").strip().strip("\"'")
+    return absolute(value) if value else None
 
 
 def ancestors(path: str) -> Iterator[tuple[str, list[str]]]:

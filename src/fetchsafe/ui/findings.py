@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from fetchsafe.core.model import RepoId
-from fetchsafe.core.report import Finding
+from fetchsafe.core.report import Finding, Target
 from fetchsafe.core.units import counted, human_size
 from fetchsafe.ui.screen import Line
 
@@ -59,7 +59,7 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
 def grouped_lines(findings: list[Finding], *, headings: bool, label: tuple[str, str] | None = None) -> Iterator[Line]:
     groups = defaultdict(list)
     for finding in findings:
-        groups[place_name(finding.folder, finding.repo, finding.repo_type)].append(finding)
+        groups[place_name(finding)].append(finding)
     for place, group in groups.items():
         commits = list(dict.fromkeys(finding.commit for finding in group if finding.commit))
         several = len({finding.folder for finding in group if finding.commit}) > 1
@@ -79,8 +79,11 @@ def set_aside_lines(findings: list[Finding], how_to_keep: str) -> Iterator[Line]
         yield Line(f"A file that differs from the Hub's may be your own work. {how_to_keep}")
 
 
-def place_name(path: str | None, repo: str | None, repo_type: str | None) -> str:
+def place_name(item: Finding | Target) -> str:
     """A cached repo goes by its id, and a folder by its path: two folders may hold the same repo."""
+    if item.model:
+        return f"{item.model} ({item.app})"
+    path, repo, repo_type = item.folder if isinstance(item, Finding) else item.path, item.repo, item.repo_type
     is_cached = repo and (path is None or RepoId(repo, repo_type or "model").cache_folder in path)
     return (repo_name(repo, repo_type) if is_cached else path) or ""
 

@@ -163,9 +163,9 @@ def _table(report: Check) -> Iterator[Line]:
     rows = [("VERDICT", "REVISIONS", "SIZE", "REPO")]
     by_place = defaultdict(list)
     for finding in report.findings:
-        by_place[place_name(finding.folder, finding.repo, finding.repo_type)].append(finding)
+        by_place[place_name(finding)].append(finding)
     for target in report.targets:
-        name = place_name(target.path, target.repo, target.repo_type)
+        name = place_name(target)
         is_unfinished = _is_unfinished(by_place[name])
         rows.append(
             ("unfinished" if is_unfinished else target.status, str(len(target.commits)), human_size(target.size), name)
@@ -217,6 +217,8 @@ def _summary(report: Check, quick: bool) -> Line:
         )
         limit = f"{which}, so an absent file or two swapped links may not show."
         return Line(f"{total}, each matching the digest that it was saved under. {limit}", "verified ", "bold green")
+    if any(target.app for target in report.targets):
+        return Line(f"{total}, each matching the digest that its registry gave.", "verified ", "bold green")
     target = report.targets[0]
     is_one = len(report.targets) == len(target.commits) == 1
     source = (

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from fetchsafe.check.context import Context
+from fetchsafe.check.identify.declared import identify_declared
 from fetchsafe.check.identify.fitted import identify_fitted
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.check.identify.pinned import identify_pinned, second_opinion
@@ -36,7 +37,9 @@ def identify(store: Store, statement: Statement, context: Context) -> Identified
         return Identified(store, (), (StoreFault(".", unreadable(error), "unchecked"),), is_readable=False)
     identities = []
     for scan in scans:
-        if isinstance(scan.origin, Origin):
+        if isinstance(scan.origin, Origin) and scan.origin.witness == "app":
+            identities.append(identify_declared(scan, scan.origin, context))
+        elif isinstance(scan.origin, Origin):
             identities.append(identify_pinned(scan, scan.origin, statement.pin_for(store.repo), context))
         else:
             identities += identify_fitted(scan, scan.origin, statement, context)
@@ -47,7 +50,7 @@ def settled(identity: Identity, context: Context) -> Identity:
     """What can be told only from the files' digests. It comes apart so that all stores can be hashed together."""
     if not context.quick:
         context.hashes.compute(identity.hashes_wanted())
-        if isinstance(identity.scan.origin, Origin):
+        if isinstance(identity.scan.origin, Origin) and identity.origin.witness != "app":
             identity = second_opinion(identity, context)
     if _are_digests_invented(identity, context):
         identity = replace(

@@ -13,7 +13,7 @@ from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Scan, look_at, unreadable
 from fetchsafe.stores.state.records import recorded_commits
-from fetchsafe.stores.store import IsCorrupt, Listed
+from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
 _NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER)
 
@@ -28,6 +28,7 @@ class Folder:
         self._root, self._only, self._endpoint, self._is_one_model = disk.long_path(root), only, endpoint, is_one_model
         self.path, self.is_named = disk.plain_path(disk.under(self._root, only)) if only else root, True
         self.cache_dir: str | None = None
+        self.label: Label | None = None
         self.repo: RepoId | None = None
         self._partials = leftovers.PartialBytes(self._root, None)
 

@@ -14,7 +14,7 @@ from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.remedies import SetAside, StoreFault
 from fetchsafe.stores.scan import Scan
 from fetchsafe.stores.state.records import usable_record
-from fetchsafe.stores.store import IsCorrupt, Listed
+from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
 
 class SharedBlobs:
@@ -23,6 +23,7 @@ class SharedBlobs:
     def __init__(self, cache_dir: str, repos: list[RepoId]) -> None:
         self.path, self._repos, self.is_named = cache_dir, repos, False
         self.cache_dir: str | None = cache_dir
+        self.label: Label | None = None
         self.repo: RepoId | None = None
 
     def scan(self) -> list[Scan]:

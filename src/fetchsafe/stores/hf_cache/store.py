@@ -14,7 +14,7 @@ from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.remedies import StoreFault, WriteNote
 from fetchsafe.stores.scan import Origin, Scan, look_at, unreadable
 from fetchsafe.stores.state.records import NewerRecordError, read_record, record_path, recorded_commits, usable_record
-from fetchsafe.stores.store import IsCorrupt, Listed
+from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
 
 class CachedRepo:
@@ -26,6 +26,7 @@ class CachedRepo:
         self._cache_dir, self._repo, self._commit, self._only = cache_dir, repo, commit, only
         self.path, self.is_named = disk.plain_path(self._root), is_named
         self.cache_dir: str | None = cache_dir
+        self.label: Label | None = None
         self.repo: RepoId | None = repo
         self._partials = leftovers.PartialBytes(self._root, cache_dir)
 
