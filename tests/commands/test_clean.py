@@ -40,8 +40,8 @@ def test_without_an_answer_it_only_lists(root, cache, capsys):
     result = run(capsys, "clean")
     assert result.code == 0 and state_of(cache) == before
     assert result.stdout.splitlines() == [
-        f"partial      2.0 kB  org/model: {BY_HF}",
-        f"partial      1.0 kB  org/model: {OURS}",
+        f"resumable    2.0 kB  org/model: {BY_HF}",
+        f"resumable    1.0 kB  org/model: {OURS}",
         f"set aside     500 B  org/model: {ASIDE}",
         "3 files, 3.5 kB; nothing was removed.",
         "hint: to remove them: fetchsafe clean --yes",

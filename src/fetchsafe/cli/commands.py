@@ -216,11 +216,12 @@ def clean(run: Run, options: Options) -> Report:
         folder = absolute(named) if named else settings.cache_dir
         report = Cleaning(_success="listed")
         if named or os.path.isdir(folder):
-            report = clean(folder, set_aside=options["set_aside"], go_ahead=go_ahead)
-    if report.findings:
-        only_aside = all(finding.kind == "set-aside" for finding in report.findings)
+            report = clean(folder, set_aside=options["set_aside"], orphans=options["orphans"], go_ahead=go_ahead)
+    if removable := [finding for finding in report.findings if finding.kind != "kept-blob"]:
+        only_aside = all(finding.kind == "set-aside" for finding in removable)
         words = [hints.as_argument(named)] if named else []
         words += ["--set-aside"] if only_aside or options["set_aside"] else []
+        words += ["--orphans"] if options["orphans"] else []
         report.hint = f"to remove them: {hints.command('clean', [*words, '--yes'])}"
     return run.report(
         report, [*([] if was_listed else reports.leftover_lines(report, folder)), *reports.cleaning_lines(report)]

@@ -52,6 +52,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--force-download": _switch("fetch everything again"),
     "--dry-run": _switch("show the plan and its cost, and change nothing"),
     "--set-aside": _switch("remove set-aside files too"),
+    "--orphans": _switch("remove blobs that no model uses too"),
     "--yes -y": _switch("do not ask first"),
     "--allow-broken-upstream": _switch("only warn of a file that is unloadable on the Hub"),
     "--no-space-check": {
@@ -117,8 +118,8 @@ _COMMANDS = {
     "clean": (
         "[DIR]",
         "list, then remove, abandoned partial downloads",
-        "--yes --set-aside --cache-dir",
-        "clean\nclean ./model --set-aside --yes",
+        "--yes --set-aside --orphans --cache-dir",
+        "clean\nclean --orphans\nclean ./model --set-aside --yes",
     ),
     "hfd": (
         "REPO",
@@ -138,7 +139,7 @@ _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "repair": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
     "explain": [("log", _value("LOG", "the log (default: standard input)", nargs="?"))],
     "lock": [("repos", _value("REPO", "as for get", nargs="*"))],
-    "clean": [("folder", _value("DIR", "a download folder (default: the cache)", nargs="?"))],
+    "clean": [("folder", _value("DIR", "a download folder or Ollama's (default: the cache)", nargs="?"))],
     "hfd": [
         ("repo", _value("REPO", "saved in ./NAME unless --local-dir is given")),
         ("--include", _value("PATTERN", "hfd's patterns, which match anywhere in a path", nargs="*", action="extend")),

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from fetchsafe.check.findings import Location
 from fetchsafe.core.errors import NotFoundError
@@ -11,27 +12,32 @@ from fetchsafe.core.report import Cleaning, Finding
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
-from fetchsafe.stores import disk, gate
+from fetchsafe.stores import disk, gate, kinds
 from fetchsafe.stores.folder.destination import HF_HOME
-from fetchsafe.stores.hf_cache.layout import is_cached_repo
-from fetchsafe.stores.leftovers import PARTIAL, Leftover, leftovers_in
+from fetchsafe.stores.folder.notes import from_hf
+from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo
+from fetchsafe.stores.leftovers import PARTIAL, SET_ASIDE, Leftover, leftovers_in
 from fetchsafe.stores.scan import unreadable
 
 # Locks may lie, so a partial is removed only once it has been still for this many seconds.
 _STILL_FOR = 2.0
 
 
-def clean(folder: str, *, set_aside: bool, go_ahead: Callable[[Cleaning, list[Finding]], bool]) -> Cleaning:
+def clean(
+    folder: str, *, set_aside: bool, orphans: bool = False, go_ahead: Callable[[Cleaning, list[Finding]], bool]
+) -> Cleaning:
     if not os.path.isdir(folder):
         raise NotFoundError(f"there is no folder at {folder}", "name a download folder or a cache")
-    listed, unread = _leftovers(folder)
+    listed, unread = _leftovers(folder, orphans)
     report = Cleaning(findings=[*listed.values(), *unread], _success="listed")
-    doomed = [leftover for leftover in listed if set_aside or leftover.kind == PARTIAL]
+    doomed = [
+        leftover for leftover in listed if not leftover.kept_because and (set_aside or leftover.kind != SET_ASIDE)
+    ]
     if not doomed or not go_ahead(report, [listed[leftover] for leftover in doomed]):
         return report
     last_write = max((leftover.stat.mtime_ns / 1e9 for leftover in doomed if leftover.stat), default=0)
     time.sleep(min(max(last_write + _STILL_FOR - time.time(), 0), _STILL_FOR))
-    still_abandoned, _ = _leftovers(folder)
+    still_abandoned, _ = _leftovers(folder, orphans)
     for leftover in doomed:
         finding = listed.pop(leftover)
         if leftover in still_abandoned:
@@ -45,18 +51,30 @@ def clean(folder: str, *, set_aside: bool, go_ahead: Callable[[Cleaning, list[Fi
     return report
 
 
-def _leftovers(folder: str) -> tuple[dict[Leftover, Finding], list[Finding]]:
+def _leftovers(folder: str, orphans: bool) -> tuple[dict[Leftover, Finding], list[Finding]]:
     """What was left, and the places that could not be read."""
     found, unread = {}, []
     for place in _destinations(folder):
         try:
             for each in _unused(disk.long_path(place.folder), os.path.dirname(place.folder) if place.repo else None):
-                found[each] = place.finding(
-                    each.name, Problem(each.kind, human_size(each.size)), "note", size=each.size
-                )
+                found[each] = _finding(each)
         except OSError as error:
             unread.append(place.finding(".", unreadable(error), "unchecked"))
+    for find in [kind.partials for kind in kinds.KINDS] + [kind.orphans for kind in kinds.KINDS if orphans]:
+        try:
+            found |= {each: _finding(each) for each in find(folder)}
+        except OSError as error:
+            unread.append(Location(folder).finding(".", unreadable(error), "unchecked"))
     return found, unread
+
+
+def _finding(leftover: Leftover) -> Finding:
+    place = Location(leftover.root, RepoId.from_cache_folder(os.path.basename(leftover.root)))
+    problem = Problem(leftover.kind, human_size(leftover.size))
+    if leftover.kept_because:
+        problem = Problem("kept-blob", leftover.kept_because)
+    finding = place.finding(leftover.name, problem, "note", size=leftover.size)
+    return replace(finding, resumable=leftover.is_resumable if leftover.kind == PARTIAL else None)
 
 
 def _destinations(top: str) -> Iterator[Location]:
@@ -78,4 +96,20 @@ def _unused(root: str, cache_dir: str | None) -> list[Leftover]:
     leftovers = leftovers_in(root, cache_dir)
     snapshots = disk.walk(disk.under(root, "snapshots")) if cache_dir and leftovers else ()
     in_use = {os.path.realpath(item.path) for _, item in snapshots}
-    return [each for each in leftovers if os.path.realpath(disk.under(root, each.name)) not in in_use]
+    unused = [each for each in leftovers if os.path.realpath(disk.under(root, each.name)) not in in_use]
+    noted = from_hf(root) if unused and not cache_dir else None
+    homes = {digest.hex: disk.under(root, name) for name, digest in noted.digests.items()} if noted else {}
+    return [
+        replace(each, is_resumable=_is_resumable(each, blob_path(root, each.key) if cache_dir else homes.get(each.key)))
+        if each.key
+        else each
+        for each in unused
+    ]
+
+
+def _is_resumable(partial: Leftover, home: str | None) -> bool:
+    """It holds something of a file that has not been finished since. `home` is where that file would be."""
+    finished = disk.stat_of(home) if home else None
+    return bool(partial.stat and partial.size) and not (
+        finished and partial.stat and finished.mtime_ns >= partial.stat.mtime_ns
+    )

@@ -1,6 +1,7 @@
 """What downloads leave behind: partials, ours and other clients', and files that were set aside."""
 
 import contextlib
+import errno
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,6 +40,8 @@ class Leftover:
     """With it, a partial that has been written to since is no longer equal to this one."""
     is_resumable: bool = False
     """A partial that a download can go on from."""
+    kept_because: str | None = None
+    """Why an unused blob must stay."""
 
     @property
     def is_foreign(self) -> bool:
@@ -46,6 +49,8 @@ class Leftover:
 
     def remove(self) -> None:
         path = disk.under(self.root, self.name)
+        if self.kept_because:
+            raise gate.Refused(errno.EBUSY, self.kept_because, path)
         proof = gate.Examined(self.stat, "abandoned-partial" if self.kind == PARTIAL else "given-up-by-user")
         gate.give_up(path, gate.is_link if os.path.islink(path) else proof)
         for each in self.companions:

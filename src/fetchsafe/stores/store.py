@@ -84,8 +84,10 @@ class Kind:
     """None if the path is not of this kind."""
     files_by_digest: Callable[[str], Iterable[tuple[str, str]]] | None = None
     """The digest and the path of each file at a place, on the app's word. Without it, copies are sought by name."""
-    leftovers: Callable[[str], list[Leftover]] = lambda folder: []
-    """For `clean`: unused blobs, and partials of the app's own form. Nothing if the folder is not of this kind."""
+    partials: Callable[[str], list[Leftover]] = lambda folder: []
+    """Abandoned ones of the app's own form. Like `orphans`, it gives nothing for a folder of another kind."""
+    orphans: Callable[[str], list[Leftover]] = lambda folder: []
+    """Blobs that no model uses."""
 
 
 def place_in(variable: str) -> str | None:

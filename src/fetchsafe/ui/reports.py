@@ -25,6 +25,12 @@ _STATE_WORDS = {
     "unchanged": "unchanged since last hashed",
     "failed": "failed",
 }
+_LEFTOVER_WORDS = {
+    "set-aside": "set aside",
+    "abandoned-partial": "litter",
+    "orphan-blob": "orphan",
+    "kept-blob": "kept",
+}
 _NAMED_UP_TO = 3
 _CHANGES_SHOWN = 20
 _KEEP = "To keep yours in place, move it back and use get with --exclude."
@@ -143,10 +149,12 @@ def locking_lines(report: Locking) -> Iterator[Line]:
 def leftover_lines(report: Cleaning, named: str) -> Iterator[Line]:
     """`named` is the folder that the user gave, which goes without saying."""
     for finding in [*report.removed, *report.findings]:
-        kind = {"set-aside": "set aside", "abandoned-partial": "partial"}.get(finding.kind, "unchecked")
+        kind = "resumable" if finding.resumable else _LEFTOVER_WORDS.get(finding.kind, "unchecked")
         name = repo_name(finding.repo, finding.repo_type) or (finding.folder if finding.folder != named else None)
         place = f"{name}: " if name else ""
-        yield Line(f"{finding.detail:>9}  {place}{finding.path}", f"{kind:<10}", "yellow", verbatim=True)
+        size = finding.detail if finding.size is None else human_size(finding.size)
+        why = f" ({finding.detail})" if finding.kind == "kept-blob" else ""
+        yield Line(f"{size:>9}  {place}{finding.path}{why}", f"{kind:<10}", "yellow", verbatim=True)
 
 
 def cleaning_lines(report: Cleaning) -> Iterator[Line]:

@@ -3,14 +3,15 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.leftovers import Leftover
 from fetchsafe.stores.ollama import layout
-from fetchsafe.stores.ollama.leftovers import leftovers_in
+from fetchsafe.stores.ollama.leftovers import orphans_in, partials_in
 from fetchsafe.stores.ollama.store import Model, Remainder
 from fetchsafe.stores.store import Kind, Statement, Store, ancestors, place_in
 
@@ -53,9 +54,9 @@ def _locate(path: str) -> tuple[str, list[str]] | None:
     return None
 
 
-def _leftovers(folder: str) -> list[Leftover]:
+def _in_root(find: Callable[[str], list[Leftover]], folder: str) -> list[Leftover]:
     found = _locate(folder)
-    return leftovers_in(disk.long_path(found[0])) if found else []
+    return find(disk.long_path(found[0])) if found else []
 
 
 def _files_by_digest(place: str) -> Iterator[tuple[str, str]]:
@@ -64,4 +65,4 @@ def _files_by_digest(place: str) -> Iterator[tuple[str, str]]:
     return ((match[1], disk.under(folder, match[0])) for match in matches if match)
 
 
-KIND = Kind(_usual_places, _stores_at, _files_by_digest, _leftovers)
+KIND = Kind(_usual_places, _stores_at, _files_by_digest, partial(_in_root, partials_in), partial(_in_root, orphans_in))

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
@@ -101,6 +102,15 @@ def readable_manifests(root: str) -> dict[ModelName, Manifest]:
         with contextlib.suppress(OSError, ValueError):
             found[name] = read_manifest(root, name)
     return found
+
+
+def are_all_manifests(root: str, names: Collection[ModelName]) -> bool:
+    """Whether no other file could be a manifest: an unreadable one, or one under a name that we do not expect."""
+    folder = disk.under(root, "manifests")
+    if has_other_manifests(root) or not os.path.isdir(folder) or len(names) < len(model_names(root)):
+        return False
+    known = {"/".join(name) for name in names}
+    return all(path in known or is_litter(path) for path, _ in disk.walk(folder))
 
 
 def has_other_manifests(root: str) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 
 from fetchsafe.stores import disk, writers
-from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, Leftover, space_taken
+from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, Leftover, is_downloading, space_taken
 from fetchsafe.stores.ollama import layout
 
 _PARTIAL = re.compile(r"(sha256-([0-9a-f]{64})-partial)(?:-\d+)?")
@@ -14,15 +14,12 @@ _PARTIAL = re.compile(r"(sha256-([0-9a-f]{64})-partial)(?:-\d+)?")
 _YOUNG_FOR = 3600
 
 
-def leftovers_in(root: str) -> list[Leftover]:
+def partials_in(root: str) -> list[Leftover]:
     """Whatever is still being written is left out."""
     pulls = defaultdict(list)
     for name in disk.names_in(layout.blob_folder(root)):
         if match := _PARTIAL.fullmatch(name):
             pulls[match[1], match[2]].append(disk.under(root, f"blobs/{name}"))
-    # Nothing records which of the finished blobs belong to an unfinished pull.
-    if not pulls:
-        return _orphans(root)
     found = []
     for (name, key), paths in pulls.items():
         if not any(map(_is_in_use, paths)):
@@ -40,19 +37,23 @@ def _is_in_use(path: str) -> bool:
     return stat is None or not writers.is_at_rest(stat) or writers.is_open_for_writing(path, stat)
 
 
-def _orphans(root: str) -> list[Leftover]:
-    manifests = layout.readable_manifests(root)
-    is_all_read = len(manifests) == len(layout.model_names(root)) and not layout.has_other_manifests(root)
-    if not (is_all_read and os.path.isdir(disk.under(root, "manifests"))):
-        return []
-    folder = layout.blob_folder(root)
+def orphans_in(root: str) -> list[Leftover]:
+    """Raises OSError if some models cannot be listed."""
+    folder, manifests = layout.blob_folder(root), layout.readable_manifests(root)
+    names = disk.names_in(folder)
     used = {os.path.realpath(disk.under(folder, name)) for manifest in manifests.values() for name in manifest.entries}
-    paths = {name: disk.under(folder, name) for name in disk.names_in(folder) if layout.BLOB.fullmatch(name)}
-    unused = {name: disk.stat_of(path) for name, path in paths.items() if os.path.realpath(path) not in used}
-    if any(stat and time.time() - stat.mtime_ns / 1e9 < _YOUNG_FOR for stat in unused.values()):
-        return []
+    paths = {name: disk.under(folder, name) for name in names if layout.BLOB.fullmatch(name)}
+    unused = {
+        n: stat for n, path in paths.items() if os.path.realpath(path) not in used and (stat := disk.stat_of(path))
+    }
+    why = None
+    if not layout.are_all_manifests(root, manifests):
+        why = "a manifest that cannot be read may name it"
+    elif any(time.time() - stat.mtime_ns / 1e9 < _YOUNG_FOR for stat in unused.values()) or is_downloading(root):
+        why = "a download may be running"
+    elif any(map(_PARTIAL.fullmatch, names)):
+        why = "it may be a part of the unfinished pull"
     return [
-        Leftover(root, f"blobs/{name}", ORPHAN, space_taken(paths[name]), stat=stat)
+        Leftover(root, f"blobs/{name}", ORPHAN, space_taken(paths[name]), stat=stat, kept_because=why)
         for name, stat in unused.items()
-        if stat
     ]

@@ -10,7 +10,7 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk, leftovers
 from fetchsafe.stores.ollama import layout
 from fetchsafe.stores.ollama.destination import OllamaDestination
-from fetchsafe.stores.ollama.leftovers import leftovers_in
+from fetchsafe.stores.ollama.leftovers import orphans_in, partials_in
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Origin, Scan, look_at
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
@@ -86,8 +86,7 @@ class Remainder(_Part):
         if self._only:
             return []
         root = self._root
-        layout.model_names(root)  # raises if some models cannot even be listed
-        found = leftovers.as_faults([*leftovers_in(root), *leftovers.leftovers_in(root, None)], ())
+        found = leftovers.as_faults([*orphans_in(root), *partials_in(root), *leftovers.leftovers_in(root, None)], ())
         if layout.has_other_manifests(root):
             unknown = Problem("unproven", "it has manifests in a folder that fetchsafe does not know")
             found.append(StoreFault(".", unknown, "unchecked"))
