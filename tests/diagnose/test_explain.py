@@ -127,9 +127,9 @@ def test_a_log_is_read_from_a_pipe(fetchsafe, folder):
 def test_path_names_the_model_and_overrules_the_log(cli, folder, snapshot, tmp_path):
     write_files(tmp_path, {"error.log": f"Model path: /absent/model\n{ERROR}"})
     flip(folder / SHARD)
-    paths = [None, folder, folder / shard_name(1), "org/model", "absent"]
+    paths = [None, folder, folder / shard_name(1), folder / "config.json", "org/model", "absent"]
     codes = [cli("explain", "error.log", *(["--path", path] if path else [])).code for path in paths]
-    assert codes == [3, 1, 0, 0, 3]
+    assert codes == [3, 1, 1, 3, 0, 3]
     assert cli("explain", "absent.log").code == 2
 
 

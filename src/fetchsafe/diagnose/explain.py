@@ -1,283 +1,242 @@
 """`explain`: the verdict comes from the files. The log only says which files, and what its error usually means."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+import os
+import posixpath
+from collections.abc import Sequence
 from dataclasses import replace
 
-from fetchsafe.check.compare import compare
-from fetchsafe.check.context import Context
-from fetchsafe.check.identify.identity import Identity
-from fetchsafe.check.identify.steps import Identified
-from fetchsafe.check.results import Checked, Tally, check
-from fetchsafe.check.structure import first_damage, inspect_file
-from fetchsafe.check.targets import Targets
+from fetchsafe.check.results import Checked, Tally
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query, targets_of
 from fetchsafe.commands.session import Session
-from fetchsafe.core.faults import Fault
 from fetchsafe.core.report import Explanation, Finding, LoaderError
-from fetchsafe.core.units import human_size
-from fetchsafe.diagnose.locating import Needed, absent_files, absent_models, files_named, lost_weights, models_in
+from fetchsafe.diagnose import answer
+from fetchsafe.diagnose.answer import listed
+from fetchsafe.diagnose.checking import check_cheapest_first, stated_model, stops_a_loader
+from fetchsafe.diagnose.evidence import Cause, as_a_loader_sees, causes, files_of
+from fetchsafe.diagnose.locating import (
+    Needed,
+    absent_files,
+    absent_models,
+    as_patterns,
+    lost_weights,
+    members_beside,
+    models_in,
+    not_in_repo,
+)
 from fetchsafe.diagnose.logs import Clues, read_log
+from fetchsafe.diagnose.search import search
 from fetchsafe.formats.base import Problem
-from fetchsafe.names.roles import is_needed_to_load, is_torch_name, role_of
-from fetchsafe.names.shards import series_of
+from fetchsafe.names.roles import role_of
 from fetchsafe.names.weight_sets import sets_with
 from fetchsafe.stores import disk
 from fetchsafe.stores.store import Statement
 
 _MOST_MODELS = 12
-_MOST_NAMED = 3
 _NOT_FOUND_ERRORS = ("file-not-found", "not-in-cache")
 _ABSENT = Problem("nothing-there", "the repo has this file, and it is not here")
+_ABSENT_SHARD = Problem("missing", "other parts of its set are here")
 _FOREIGN_HINT = "move that file out of the folder, or copy it again from where it came from"
-_UNLISTED_HINT = "check that the repo has the file that the loader asks for; offline, only a saved listing can tell"
+_UNLISTED_HINT = "check that the repo has the file that the loader asks for"
+_UNPROVEN_HINT = "compare that file with the place that it came from; --repo and --revision name another source"
 _PATH_HINT = "add --path with the model's folder, file or repo id; or: fetchsafe audit"
 
 
-def explain_query(session: Session, query: Query, log: bytes) -> Explanation:
-    targets, path = targets_of(session, query), next(iter(query.names), None)
-    clues, cache_dir = read_log(log), session.settings.cache_dir
-    names = [path] if path else models_in(clues, cache_dir)
-    report = Explanation(errors=[LoaderError(error.name, error.meaning) for error in clues.errors])
-    tally = Tally(report, quick=False)
-    places: list[Checked] = []
-    foreign: list[Finding] = []
-    absent: list[Needed] = []
-    stated = _stated_model(targets, names[:_MOST_MODELS])
-    for name in names[:_MOST_MODELS]:
-        status, asked = (report.status if places else None), replace(query, names=(name,))
-        if name != stated:
-            asked = replace(asked, repo=None, revision=None)
-        for checked in _check(targets if name == stated else replace(targets, statement=Statement()), name, clues):
-            foreign += _foreign_damage(checked)
-            tally.add(checked)
-            places.append(checked)
+def explain_query(session: Session, query: Query, log: bytes, used: Sequence[str] = ()) -> Explanation:
+    """`used` are the paths of models that the program is known to have read, the latest first."""
+    return _Explainer(session, query, read_log(log), used).explanation()
+
+
+class _Explainer:
+    """Builds one explanation."""
+
+    def __init__(self, session: Session, query: Query, clues: Clues, used: Sequence[str]) -> None:
+        self._session, self._query, self._clues, self._used = session, query, clues, used
+        self._targets = targets_of(session, query)
+        self._is_told = bool(query.names)
+        errors = [LoaderError(error.name, f"{error.meaning} {error.usually}".rstrip()) for error in clues.errors]
+        self._report = Explanation(errors=errors)
+        self._tally = Tally(self._report, quick=False)
+        self._places: list[Checked] = []
+        self._absent: list[Needed] = []
+        self._notes: list[str] = []
+        self._causes: list[Cause] = []
+
+    def explanation(self) -> Explanation:
+        report, clues, context = self._report, self._clues, self._targets.context
+        names = list(self._query.names) or models_in(clues, context.settings.cache_dir, self._used)
+        stated = stated_model(self._targets, names[:_MOST_MODELS])
+        if not (any(self._check(name, is_stated=name == stated) for name in names[:_MOST_MODELS]) or self._search()):
+            self._account_for_the_rest(names[_MOST_MODELS:])
+        self._mention_foreign_files()
+        self._causes += causes(self._places, clues, context, self._query.endpoint)
+        for cause in self._causes[:1]:
+            self._notes.append(cause.sentence)
+            # Damage that can be repaired comes first.
+            if cause.hint and not any(f.severity == "damage" and f.bytes_to_fetch for f in report.findings):
+                report.hint = cause.hint
+        is_looked_at = self._has_read_its_kind() or report.exit_code in (0, 1, 4)
+        is_sound = is_looked_at and report.exit_code == 3
+        meaning = answer.meaning(
+            report, clues, has_cause=bool(self._causes), is_looked_at=is_looked_at, is_sound=is_sound
+        )
+        report.answer = [answer.verdict(report, clues, [file.name for file in self._absent]), *self._notes, *meaning]
+        return report
+
+    def _check(self, name: str, *, is_stated: bool) -> bool:
+        """Check a model, or a lone shard with the rest of its set. True once the cause is found."""
+        first = len(self._places)
+        if self._check_one(name, is_stated):
+            return True
+        for place in self._places[first:]:
+            for identity in place.identities[:1]:
+                only = identity.scan.only or ""
+                if role_of(only) != "weights":
+                    continue
+                folder, base = os.path.split(disk.plain_path(identity.scan.path(only)))
+                present, absent = members_beside(folder, base)
+                lacking = [Needed(place, identity, posixpath.join(posixpath.dirname(only), each)) for each in absent]
+                if lacking:
+                    self._report.findings += [_absence(file, is_damage=True) for file in lacking]
+                    self._report.hint = self._fetching(lacking)
+                    return True
+                if any(self._check_one(os.path.join(folder, each), is_stated) for each in present):
+                    return True
+        return False
+
+    def _check_one(self, name: str, is_stated: bool) -> bool:
+        report, clues = self._report, self._clues
+        status, asked, targets = (
+            report.status if self._places else None,
+            replace(self._query, names=(name,)),
+            self._targets,
+        )
+        if not is_stated:
+            asked, targets = replace(asked, repo=None, revision=None), replace(targets, statement=Statement())
+        for checked in check_cheapest_first(targets, name, clues):
+            self._places.append(as_a_loader_sees(checked, clues, targets.context))
+            self._tally.add(self._places[-1])
         if report.status != status and not report.ok:
             report.hint = hints.after_check(report, asked)
-        if any(map(_stops_a_loader, report.findings)):
-            break
-    else:
-        absent, unlisted = absent_files(clues, places, is_told=bool(path))
-        elsewhere = [] if path else absent_models(clues, cache_dir, places, absent)
-        gaps = _gaps(names[_MOST_MODELS:], elsewhere or unlisted, places)
+        return any(stops_a_loader(finding, clues) for finding in report.findings)
+
+    def _has_read_its_kind(self) -> bool:
+        """Whether the checked files include one that the error can be about."""
+        error = self._clues.read_error
+        checked = (file.name for file, outcome in files_of(self._places) if outcome.state != "noted")
+        return error is not None and any(map(error.may_be_about, checked))
+
+    def _search(self) -> bool:
+        clues, error = self._clues, self._clues.read_error
+        if self._is_told or error is None or self._has_read_its_kind():
+            return False
+        # A model that the log names by a path, and that is not here, is not to be mistaken for one that is.
+        absent = absent_models(clues, self._session.settings.cache_dir, self._places, [])
+        if any("/" in name or "\\" in name for name in absent):
+            return False
+        found = search(replace(self._targets, statement=Statement()), clues, error)
+        if found is None:
+            self._notes.append("A quick look through the cache and the current folder found no damage that fits.")
+            return False
+        self._notes.append(f"The log gives no path. Of the models whose damage fits its error, {found} was used last.")
+        return self._check(found, is_stated=not self._places)
+
+    def _account_for_the_rest(self, skipped: list[str]) -> None:
+        """No damage explains the error. Whatever else the log is about keeps the verdict from being a success."""
+        report, clues, places = self._report, self._clues, self._places
+        absent, unlisted = absent_files(clues, places, is_told=self._is_told)
+        elsewhere = [] if self._is_told else absent_models(clues, self._session.settings.cache_dir, places, absent)
+        details = [f"the log names {name}, which is not here" for name in elsewhere or unlisted]
+        details += [f"the log names {listed(skipped)} too: more than are checked at once"] if skipped else []
+        details = details or ([] if places else ["the log names no model that is here"])
         bare = _without_weights(places, clues)
-        absent = absent or ([] if bare else list(lost_weights(places)))
-        if absent or gaps:
-            if report.exit_code in (0, 3) and absent:
-                report.hint = _fetching(absent, session, query)
-            elif report.exit_code in (0, 3):
-                report.hint = _UNLISTED_HINT if unlisted and not elsewhere else _PATH_HINT
-            report.findings += [*map(_absence, absent), *gaps]
+        self._absent = absent or ([] if bare else list(lost_weights(places)))
+        if not (details or self._absent or bare) and clues.read_error and not self._has_read_its_kind():
+            details = [f"the error is from reading a {clues.read_error.reads} file, and none is among those checked"]
+        if self._absent or details:
+            if report.exit_code in (0, 3):
+                advice = _UNLISTED_HINT if unlisted and not elsewhere else _PATH_HINT
+                report.hint = self._fetching(self._absent) if self._absent else advice
+            report.findings += [_absence(file, is_damage=False) for file in self._absent]
+            report.findings += [Finding(".", "nothing-there", "unchecked", detail) for detail in details]
         elif report.ok and bare:
             detail = f"none of the weights of {bare.repo} is here"
             report.findings.append(Finding(".", "no-weights", "unchecked", detail, folder=bare.store.path))
             assert bare.repo
-            report.hint = hints.to_get(
-                session.settings, bare.store, bare.repo, "--weights", "auto", endpoint=query.endpoint
-            )
-    notes = _zip_roots(session, places, clues)
-    if foreign:
-        notes.insert(0, f"Not among the repo's files, so no repair can fetch it: {_listed([f.path for f in foreign])}.")
-        if all(finding in foreign for finding in report.findings if finding.severity == "damage"):
-            report.hint = _FOREIGN_HINT
-    report.answer = [_verdict(report, clues, [file.name for file in absent]), *notes, *_meaning(report, clues)]
-    return report
+            settings, endpoint = self._session.settings, self._query.endpoint
+            report.hint = hints.to_get(settings, bare.store, bare.repo, "--weights", "auto", endpoint=endpoint)
+        elif report.exit_code == 3 and _is_only_foreign_files(places):
+            report.hint = _UNPROVEN_HINT
+        if not self._absent:
+            self._causes += _wrong_requests(clues, places, is_told=self._is_told)
+
+    def _mention_foreign_files(self) -> None:
+        foreign = [
+            finding
+            for place in self._places
+            for comparison in place.comparisons
+            for finding in comparison.findings()
+            if finding.severity == "damage"
+            and finding.size is not None
+            and comparison.identity.is_foreign(finding.path)
+        ]
+        if foreign:
+            names = listed([finding.path for finding in foreign])
+            self._notes.insert(0, f"Not among the repo's files, so no repair can fetch it: {names}.")
+            if all(finding in foreign for finding in self._report.findings if finding.severity == "damage"):
+                self._report.hint = _FOREIGN_HINT
+
+    def _fetching(self, absent: list[Needed]) -> str:
+        """The command that adds the first model's absent files to it, at its commit, each with the rest of its set."""
+        place, identity = absent[0].place, absent[0].identity
+        names = {file.name for file in absent if file.identity is identity}
+        if identity.listing:
+            names |= sets_with(names, identity.listing.sizes()) - identity.scan.files.keys()
+        if identity.repo is None:
+            where = f"nothing says where {place.store.path} came from"
+            return f"{where}: add --repo and the id of its repo, and this prints the command that fetches the rest"
+        words = [*as_patterns(names), *(["--revision", identity.commit] if identity.commit else [])]
+        folder, settings = disk.plain_path(identity.scan.folder), self._session.settings
+        return hints.to_get(settings, place.store, identity.repo, *words, folder=folder, endpoint=self._query.endpoint)
 
 
-def _foreign_damage(checked: Checked) -> list[Finding]:
-    return [
-        finding
-        for comparison in checked.comparisons
-        for finding in comparison.findings()
-        if finding.severity == "damage" and finding.size is not None and comparison.identity.is_foreign(finding.path)
-    ]
+def _absence(file: Needed, *, is_damage: bool) -> Finding:
+    entry, location = file.identity.entry(file.name), file.identity.location
+    size = entry.size if entry else None
+    if is_damage:
+        return location.finding(file.name, _ABSENT_SHARD, "damage", expected_size=size)
+    return location.finding(file.name, _ABSENT, "unchecked", expected_size=size)
 
 
-def _absence(file: Needed) -> Finding:
-    entry = file.identity.entry(file.name)
-    return file.identity.location.finding(file.name, _ABSENT, "unchecked", expected_size=entry.size if entry else None)
+def _is_only_foreign_files(places: list[Checked]) -> bool:
+    """Whether the repo has answered for all that is unproven, so that asking again would change nothing."""
+    unproven = [file for file, outcome in files_of(places) if outcome.state == "unproven"]
+    return bool(unproven) and all(file.identity.is_foreign(file.name) for file in unproven)
 
 
-def _fetching(absent: list[Needed], session: Session, query: Query) -> str:
-    """The command that adds the first model's absent files to it, at its commit, each with the rest of its set."""
-    place, identity = absent[0].place, absent[0].identity
-    names = {file.name for file in absent if file.identity is identity}
-    if identity.listing:
-        names |= sets_with(names, identity.listing.sizes()) - identity.scan.files.keys()
-    # A name is also read as a glob.
-    patterns = {re.sub(r"\d+(?=-of-\d)", "*", re.sub(r"[\[*?]", r"[\g<0>]", name)) for name in names}
-    if identity.repo is None:
-        return (
-            f"nothing says where {place.store.path} came from: fetch the file with get, --local-dir and its repo's id"
-        )
-    words = [*sorted(patterns), "--revision", str(identity.commit)]
-    return hints.to_get(
-        session.settings,
-        place.store,
-        identity.repo,
-        *words,
-        folder=disk.plain_path(identity.scan.folder),
-        endpoint=query.endpoint,
-    )
+def _wrong_requests(clues: Clues, places: list[Checked], *, is_told: bool) -> list[Cause]:
+    """Where the loader asks for what was never there to download."""
+    found = []
+    for file in not_in_repo(clues, places, is_told=is_told):
+        assert file.identity.listing
+        weights = [name for name in sorted(file.identity.listing.entries) if role_of(name) == "weights"]
+        has = f"Its weights are {listed(weights)}." if weights else "It has no weights at all."
+        sentence = f"{file.identity.repo} has no {file.name} at this commit, so no download can bring it. {has}"
+        found.append(Cause(sentence, "ask the loader for a file that the repo has, or name another repo"))
+    is_about_weights = any(role_of(name) == "weights" for sought in clues.sought for name in sought.names)
+    if is_about_weights and places and len(_bare(places)) == len(places):
+        found.append(Cause(f"{places[0].store.path} holds no weights."))
+    return found
 
 
-def _glancing(targets: Targets) -> Targets:
-    return replace(targets, context=replace(targets.context, quick=True))
-
-
-def _stated_model(targets: Targets, names: list[str]) -> str | None:
-    """--repo and --revision describe one model: of several, the first that does not say where it came from."""
-    if names[1:] and targets.statement.repo:
-        glance = replace(_glancing(targets), statement=Statement())
-        return next((name for name in names if not all(place.repo for place in glance.read(name))), names[0])
-    return names[0] if names else None
-
-
-def _stops_a_loader(finding: Finding) -> bool:
-    return finding.severity == "damage" and is_needed_to_load(finding.path)
-
-
-def _check(targets: Targets, name: str, clues: Clues) -> list[Checked]:
-    """Sizes and headers first, then the shard that was being loaded, then every byte."""
-    context = targets.context
-    for place in _read_without_hashing(targets, name):
-        # Without a listing, damage cannot be told from a fault upstream.
-        if all(identity.listing for identity in place.identities):
-            for checked in _early_verdicts(context, place, clues):
-                if any(map(_stops_a_loader, checked.findings())):
-                    return [checked]
-    return [check(_doubting_extras(context, place, files_named(clues)), context) for place in targets.read(name)]
-
-
-def _read_without_hashing(targets: Targets, name: str) -> list[Identified]:
-    """A full reading hashes a whole folder to learn its commit, and a quick one has a listing only for a named repo."""
-    quick = _glancing(targets)
-    places = quick.read(name)
-    if all(place.store.cache_dir for place in places):
-        return targets.read(name)
-    if len(places) == 1 and places[0].repo and not places[0].identities[0].listing:
-        return replace(quick, statement=replace(targets.statement, repo=places[0].repo)).read(name)
-    return places
-
-
-def _early_verdicts(context: Context, place: Identified, clues: Clues) -> Iterator[Checked]:
-    glance = check(place, replace(context, quick=True))
-    yield glance
-    for index, comparison in enumerate(glance.comparisons):
-        identity = comparison.identity
-        for name in filter(identity.scan.covers, _shards_in_hand(list(identity.scan.files), clues)):
-            if place.store.cache_dir or _is_current(context, identity, name):
-                shard = compare(replace(identity, scan=replace(identity.scan, only=name)), context)
-                damaged = {outcome.name: outcome for outcome in shard.outcomes if outcome.state == "damaged"}
-                outcomes = tuple(damaged.get(outcome.name, outcome) for outcome in comparison.outcomes)
-                comparisons = list(glance.comparisons)
-                comparisons[index] = replace(comparison, outcomes=outcomes)
-                yield replace(glance, comparisons=tuple(comparisons))
-
-
-def _is_current(context: Context, identity: Identity, name: str) -> bool:
-    """Sizes alone chose this commit. A shard that has changed since may rightly differ from it."""
-    entry = identity.entry(name)
-    if not (entry and identity.repo and identity.origin.branch):
-        return False
-    try:
-        newest = context.catalog.listing(identity.repo, identity.origin.branch).entries.get(name)
-    except Fault:
-        return False
-    return newest is not None and newest.digest == entry.digest
-
-
-def _shards_in_hand(names: list[str], clues: Clues) -> list[str]:
-    if clues.shards_loaded is None:
-        return []
-    loaded, total = clues.shards_loaded
-    series = defaultdict(list)
-    for name in sorted(names):
-        series[series_of(name)].append(name)
-    return [shards[loaded] for key, shards in series.items() if key and loaded < len(shards) == total]
-
-
-def _doubting_extras(context: Context, place: Identified, named: set[str]) -> Identified:
-    """A loader does not care whether a file belongs to the repo."""
-
-    def matters(identity: Identity, name: str) -> bool:
-        if not identity.listing or identity.expected(name) or not is_needed_to_load(name):
-            return False
-        is_named = name.rpartition("/")[2] in named
-        return is_named or first_damage(inspect_file(name, identity.scan.path(name), context.monitor)) is not None
-
-    identities = (
-        replace(each, unknown=each.unknown | {name for name in each.scan.files if matters(each, name)})
-        for each in place.identities
-    )
-    return replace(place, identities=tuple(identities))
-
-
-def _gaps(skipped: list[str], absent: list[str], places: list[Checked]) -> list[Finding]:
-    """What keeps the verdict on `places` from being one on the log's model."""
-    details = [f"the log names {name}, which is not here" for name in absent]
-    details += [f"the log names {_listed(skipped)} too: more than are checked at once"] if skipped else []
-    details = details or ([] if places else ["the log names no model that is here"])
-    return [Finding(".", "nothing-there", "unchecked", detail) for detail in details]
+def _bare(places: list[Checked]) -> list[Checked]:
+    return [p for p in places if not any(s.scan.only or "weights" in map(role_of, s.scan.files) for s in p.identities)]
 
 
 def _without_weights(places: list[Checked], clues: Clues) -> Checked | None:
     """A download that stopped after the configs is faithful, and of no use, unless it only lends its tokenizer."""
-    bare = [p for p in places if not any(s.scan.only or "weights" in map(role_of, s.scan.files) for s in p.identities)]
+    bare = _bare(places)
     if len(bare) < len(places) and not any(error.name in _NOT_FOUND_ERRORS for error in clues.errors):
         return None
     listings = ((place, s.listing.entries) for place in bare for s in place.identities if s.listing)
     return next((place for place, entries in listings if "weights" in map(role_of, entries)), None)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else "")
-
-
-def _verdict(report: Explanation, clues: Clues, absent: list[str]) -> str:
-    def named(severity: str) -> str:
-        return _listed([finding.path for finding in report.findings if finding.severity == severity])
-
-    if report.status == "damaged":
-        short = [f for f in report.findings if f.kind == "truncated" and f.expected_size and f.size is not None]
-        lacking = sum((f.expected_size or 0) - (f.size or 0) for f in short)
-        amount = f", {human_size(lacking)} short" + (f" ({lacking:,} bytes)" if lacking >= 1000 else "")
-        sentence = f"The files are damaged: {named('damage')}{amount if lacking > 0 else ''}."
-        if clues.blames_files and any(map(_stops_a_loader, report.findings)):
-            return f"{sentence} It is not memory, nor the GPU."
-        return f"{sentence} The error may have another cause as well."
-    if report.status == "broken-upstream":
-        return f"Your copy is faithful, but the Hub's own is broken: {named('upstream')}."
-    if not report.targets:
-        return "No files were checked, so this says nothing about the download."
-    if absent:
-        return f"The download is incomplete: it lacks {_listed(absent)}, which the repo has."
-    if not report.ok:
-        return "No damage was found, but the files that the loader needs are not proven right."
-    return "The files are intact: they match the Hub's digests, so downloading again will not help."
-
-
-def _zip_roots(session: Session, places: list[Checked], clues: Clues) -> list[str]:
-    assumed, _, record = (clues.missing_record or "").partition("/")
-    if assumed == "data" or not record:
-        return []
-    named = files_named(clues)
-    for identity in (identity for place in places for identity in place.identities):
-        checkpoints = [
-            name for name in sorted(identity.scan.files) if is_torch_name(name) and role_of(name) == "weights"
-        ]
-        for name in [name for name in checkpoints if name.rpartition("/")[2] in named] or checkpoints:
-            found = inspect_file(name, identity.scan.path(name), session.monitor)
-            if found.zip_root and (root := found.zip_root.rstrip("/")) != assumed and not first_damage(found):
-                return [f"The root folder inside {name} is {root}/, and the loader assumes another: {assumed}/."]
-    return []
-
-
-def _meaning(report: Explanation, clues: Clues) -> list[str]:
-    if not clues.errors:
-        quoted = f" ({clues.last_exception})" if clues.last_exception else ""
-        return [f"The error in the log is not one that fetchsafe knows{quoted}."]
-    cause = clues.errors[0]
-    return [f"About the error: {cause.meaning}", *([cause.when_intact] if report.ok and cause.when_intact else [])]

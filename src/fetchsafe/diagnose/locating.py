@@ -2,21 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.check.results import Checked
 from fetchsafe.core.model import RepoId
+from fetchsafe.diagnose.known_error import is_blob_name
 from fetchsafe.diagnose.logs import CachedPath, Clues, Sought
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.names.roles import is_needed_to_load, role_of
+from fetchsafe.names.shards import parse_shard
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import HFD_FOLDER, from_hf
 from fetchsafe.stores.hf_cache.layout import cached_repos, commit_in_ref, repo_folder
+from fetchsafe.stores.hf_cache.paths import cache_at
 
 _PIPELINE = "model_index.json"
+_LARGEST_SET = 10_000
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,26 @@ class Needed:
     name: str
 
 
-def models_in(clues: Clues, cache_dir: str) -> list[str]:
+def models_in(clues: Clues, cache_dir: str, used: Sequence[str] = ()) -> list[str]:
     """Paths to check, the likeliest first."""
     found: list[str] = []
-    for path in _candidates(clues, cache_dir):
+    for path in [*used, *_candidates(clues, cache_dir)]:
         if not any(_is_within(path, known) for known in found):
             # A folder takes the place of the files that were named in it.
             inside = [known for known in found if _is_within(known, path)]
             found.insert(found.index(inside[0]) if inside else len(found), path)
             found = [known for known in found if known not in inside]
     return found
+
+
+def model_of(path: str) -> str:
+    """The folder of the model that a file belongs to, or the file, if it stands alone."""
+    return next(_model_at(path, is_surely_one=True), path)
+
+
+def as_patterns(names: Iterable[str]) -> list[str]:
+    """For a `get` command, which also reads a name as a glob. One pattern stands for all the shards of a set."""
+    return sorted({re.sub(r"\d+(?=-of-\d)", "*", re.sub(r"[\[*?]", r"[\g<0>]", name)) for name in names})
 
 
 def files_named(clues: Clues) -> set[str]:
@@ -69,6 +83,15 @@ def absent_files(clues: Clues, places: list[Checked], *, is_told: bool) -> tuple
         elif names := [each.name for each in meant if _is_unaccounted_for(each, is_told)]:
             unlisted += [names[0]] if sought in clues.sought or is_told else []
     return list(listed.values()), list(dict.fromkeys(unlisted))
+
+
+def not_in_repo(clues: Clues, places: list[Checked], *, is_told: bool) -> Iterator[Needed]:
+    """The files that the log misses, and that a whole listing lacks too."""
+    for sought in clues.sought:
+        meant = [each for path in sought.paths for each in _meant_by(path, places, is_told)]
+        is_known = any(each.identity.entry(each.name) or each.name in each.identity.scan.files for each in meant)
+        if meant and not is_known and meant[0].identity.is_listed_whole and is_needed_to_load(meant[0].name):
+            yield meant[0]
 
 
 def lost_weights(places: list[Checked]) -> Iterator[Needed]:
@@ -167,7 +190,7 @@ def absent_models(clues: Clues, cache_dir: str, checked: list[Checked], known: l
 
 
 def _candidates(clues: Clues, cache_dir: str) -> Iterator[str]:
-    in_cache = cached_repos(cache_dir) if clues.cached or clues.repo_ids else []
+    in_cache = cached_repos(cache_dir) if clues.cached else []
     yield from filter(None, (_snapshot(cached, cache_dir, in_cache) for cached in clues.cached))
     mentioned = [text for spellings in clues.mentions for text in spellings]
     for text in dict.fromkeys([*clues.paths, *mentioned]):
@@ -178,10 +201,12 @@ def _candidates(clues: Clues, cache_dir: str) -> Iterator[str]:
             yield from _model_that_lacks(path)
     # A log that gives the commit has said which of the repo's revisions it means.
     pinned = [cached.repo for cached in clues.cached if cached.commit]
-    for name in clues.repo_ids:
-        for repo in filter(RepoId(name).is_same, in_cache):
-            if not any(map(repo.is_same, pinned)):
-                yield disk.plain_path(repo_folder(cache_dir, repo))
+    caches = {cache: cached_repos(cache) for cache in caches_in(clues, cache_dir)} if clues.repo_ids else {}
+    types = ("model", "dataset") if clues.read_error and clues.read_error.reads == "parquet" else ("model",)
+    for named in (RepoId(name, type_) for name in clues.repo_ids for type_ in types):
+        copies = [repo_folder(cache, repo) for cache, repos in caches.items() for repo in repos if named.is_same(repo)]
+        if copies and not any(map(named.is_same, pinned)):
+            yield disk.plain_path(copies[0])
 
 
 def _is_within(path: str, folder: str) -> bool:
@@ -216,6 +241,7 @@ def _model_at(text: str, *, is_surely_one: bool) -> Iterator[str]:
         return
     parent, name = os.path.split(text.replace("\\", "/"))
     if role_of(name.removeprefix("._")) == "other":
+        yield from [path] if path and is_surely_one and is_blob_name(name) else []
         return
     # The file that a loader names is often only the first of a set, or the one that is missing from it.
     folder = os.path.dirname(path) if path else _local(parent) if parent else None
@@ -225,6 +251,27 @@ def _model_at(text: str, *, is_surely_one: bool) -> Iterator[str]:
         yield folder
     elif path and (os.path.isfile(path) or not os.path.exists(path)) and (_holds_weights(name) or is_surely_one):
         yield path
+    elif not parent and role_of(name) == "weights":  # an absent split, in a folder that holds much else
+        yield from [os.path.abspath(other) for other in members_beside(os.curdir, name)[0][:1]]
+
+
+def members_beside(folder: str, name: str) -> tuple[list[str], list[str]]:
+    """The other shards of a file's set, going by the names: those that are in the folder, and those that are not."""
+    shard = parse_shard(name)
+    if not (shard and shard.implies_others and shard.total <= _LARGEST_SET):
+        return [], []
+    names = set(disk.readable_names_in(folder))
+    first = 0 if shard.number == 0 or shard.series.member(0, shard.width) in names else 1
+    members = [shard.series.member(number, shard.width) for number in range(first, shard.total + 1)]
+    # Counted from zero, a set may end at its total or just before.
+    absent = [member for member in members[: shard.total] if member not in names and member != name]
+    return [member for member in members if member in names and member != name], absent
+
+
+def caches_in(clues: Clues, cache_dir: str) -> list[str]:
+    """The caches that the log names, then ours."""
+    named = (cache_at(path) for path in map(_local, clues.paths) if path)
+    return list(dict.fromkeys([*filter(None, named), cache_dir]))
 
 
 def _model_that_lacks(path: str) -> Iterator[str]:

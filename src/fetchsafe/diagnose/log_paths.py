@@ -13,7 +13,7 @@ TELLING_WORDS = (
     *(".safetensors", ".gguf", ".bin", ".pt", ".ckpt", ".onnx", "config.json", "s--", "from_pretrained", "/resolve/"),
     *("--model", "odel path", "odel_path", "odel_dir", "odel_name", "odel_id", "odel=", "odel:", "odel from"),
     *("odels/", "odels\\", "MODEL", "repo_id", "huggingface.co/", "模型", "路径"),
-    *("No such file", "file named"),
+    *("No such file", "file named", ".parquet", "sha256-", 'Loading "', "directory specified"),
 )
 """What marks a line in the middle of a long log as worth reading."""
 
@@ -39,6 +39,7 @@ _LABEL = re.compile(
     r"[\"']? ?[:=：]"
     r"|(?:model|checkpoint|weights|tokenizer)(?: file)? (?:from|at|for|in directory) |loading (?:model|weights file) "
     r"|loading (?:from )?(?=[\"']?(?:[A-Za-z]:|[.~]{0,2})[\\/])"
+    r"|in model (?=')"
     r"|(?:模型|权重|路径|目录)[:：=]) {0,40}(?:\w{0,7}Path\()?(?:r?[\"'`“‘「])?",
     re.IGNORECASE,
 )
@@ -52,8 +53,12 @@ _OUTPUT_LABEL = re.compile(
 _ROOTED = re.compile(r"(?<![A-Za-z0-9_./\\~%-])(?:[A-Za-z]:[\\/]|\\\\|\.{1,2}[\\/]|~[\\/]|/(?=[\w.]))")
 _MODEL_FILE_END = re.compile(
     r"(?:\.(?:safetensors|gguf|bin|pth?|ckpt|onnx|h5|msgpack)(?:\.index(?:\.\w{1,12})?\.json)?"
-    r"|(?:config|tokenizer|model_index|vocab)\.json|tokenizer\.model)(?![A-Za-z0-9_(]|\.[A-Za-z])"
+    r"|(?:config|tokenizer|model_index|vocab)\.json|(?:tokenizer|spiece|sentencepiece\.bpe)\.model"
+    r"|(?<=blobs[\\/])sha256-[0-9a-f]{64})(?![A-Za-z0-9_(]|\.[A-Za-z])"
 )
+_DATA_FILE_END = re.compile(r"\.parquet(?=[\"'`:,]|\.? |\.?$)")
+# text-generation-webui names a model by its folder under models/.
+_WEBUI_MODEL = re.compile(r"""\bLoading "?(\w[\w.-]{0,200}?)(?:"|\.{3}|…|\s*$)""")
 _WORD_BREAK = re.compile(r"[ ,;()\[\]{}=（）]|:(?![\\/])|(?<=[a-z0-9])(?=[\u4e00-\u9fff])")
 _URL = re.compile(r"(?:https?|hf)://[^\s\"'<>)，。]{1,600}")
 _FRAME = re.compile(r'File \\?"[^"]{1,600}", line [0-9]+')
@@ -71,7 +76,8 @@ _FILE_NAMES = rf"\(?'?{_FILE_NAME.pattern}(?:'?(?:,? or |, )'?{_FILE_NAME.patter
 _COMPLAINT = re.compile(
     rf"no file named (?P<before>{_FILE_NAMES}),? found in directory "
     rf"| does not appear to have (?:a file|files) named (?P<after>{_FILE_NAMES})"
-    r"|(?P<config>Unrecognized model in )|(?P<tokenizer>Can't load tokenizer for ')"
+    r"|(?P<config>Unrecognized model in |Invalid repository ID or local directory specified: ')"
+    r"|(?P<tokenizer>Can't load tokenizer for ')"
 )
 _CONFIG_ADVICE = re.compile(r"Should have a .?model_type.? key in its config\.json")
 _IMPLIED_NAMES = {"config": "config.json", "tokenizer": "tokenizer.json tokenizer.model vocab.json vocab.txt"}
@@ -157,6 +163,23 @@ def find_places(lines: list[str]) -> tuple[list[str], list[CachedPath], list[str
         list(dict.fromkeys(cached))[:_MOST_REPOS],
         list(islice(filter(is_repo_id, _best_first(ids)), _MOST_REPOS)),
     )
+
+
+def find_data_files(lines: list[str]) -> list[Spellings]:
+    """The Parquet files that the log's errors name, outside a cache."""
+    found = (
+        tuple(text + ending[0] for text in _beginnings(line, ending.start()) if text)
+        for line in map(_prose, map(_unescape, lines))
+        if _FAILURE.search(line)
+        for ending in islice(_DATA_FILE_END.finditer(line), _MOST_PER_LINE)
+    )
+    kept = (each for each in found if each and "}" not in each[0] and not _CACHED.search(each[0]))
+    return list(dict.fromkeys(kept))[:_MOST_PATHS]
+
+
+def find_webui_models(lines: list[str]) -> list[str]:
+    names = (match[1] for line in lines if (match := _WEBUI_MODEL.search(line)))
+    return [f"{root}/{name}" for name in islice(names, _MOST_REPOS) for root in ("models", "user_data/models")]
 
 
 def find_outputs(lines: list[str]) -> list[str]:

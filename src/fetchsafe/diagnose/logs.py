@@ -9,16 +9,19 @@ from dataclasses import dataclass
 
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import MIB
-from fetchsafe.diagnose.loader_errors import KnownError, find_known_errors, squeezed
+from fetchsafe.diagnose.known_error import KnownError
+from fetchsafe.diagnose.loader_errors import find_known_errors, squeezed
 from fetchsafe.diagnose.log_paths import (
     TELLING_WORDS,
     CachedPath,
     Sought,
     Spellings,
+    find_data_files,
     find_mentions,
     find_outputs,
     find_places,
     find_sought,
+    find_webui_models,
     is_output_file,
 )
 from fetchsafe.diagnose.log_text import excerpt, line_around, positions_from_end, readings
@@ -62,7 +65,12 @@ class Clues:
 
     @property
     def blames_files(self) -> bool:
-        return any(error.blames_files for error in self.errors)
+        return any(error.is_about_files for error in self.errors)
+
+    @property
+    def read_error(self) -> KnownError | None:
+        """The first error that came from reading a file."""
+        return next((error for error in self.errors if error.reads), None)
 
 
 def read_log(data: bytes) -> Clues:
@@ -73,8 +81,12 @@ def read_log(data: bytes) -> Clues:
     paths, cached, repo_ids = find_places(lines)
     mentions, outputs = _mentions(excerpts), find_outputs(lines)
     errors = find_known_errors(squeezed(texts[0]))
+    # A training log names its data too, which matters only if that is what could not be read.
+    data_files = find_data_files(lines) if any(error.reads == "parquet" for error in errors) else []
+    paths = [*(text for spellings in data_files for text in spellings), *paths, *find_webui_models(lines)]
+    mentions = [*data_files, *mentions]
     # What a program failed to write is no download, but what it wrote and then failed to read may be the cause.
-    if any(error.blames_files for error in errors):
+    if any(error.is_about_files for error in errors):
         paths += outputs
     else:
         paths = [text for text in paths if not is_output_file(text, outputs)]
