@@ -224,7 +224,7 @@ def _mentions(line: str) -> Iterator[list[str]]:
         before = line[max(0, start - _LONGEST_MESSAGE) : start].rpartition("|")[2]
         if spellings and "}" not in spellings[0] and not _JOINED_ON.search(before):
             # A traceback quotes code, which names files that it only might read. Loaders also try optional configs.
-            is_read = _has_folder(spellings[0]) and ending[0].startswith(".")
+            is_read = _has_folder(spellings[0]) and ending[0].startswith((".", "sha256-"))
             yield spellings if is_read or _FAILURE.search(before + spellings[0]) else []
     for raised in islice(_RAISED.finditer(line), _MOST_PER_LINE):
         for root in islice(_ROOTED.finditer(line, raised.end(), raised.end() + _LONGEST_MESSAGE), _MOST_CUTS):
