@@ -228,6 +228,13 @@ def clean(run: Run, options: Options) -> Report:
     )
 
 
+def serve(run: Run, options: Options) -> Report:
+    from fetchsafe.cli.serving import serve_until_stopped
+
+    serve_until_stopped(options, as_json=run.json, quiet=run.quiet)
+    raise SystemExit(0)  # its result was printed when it began
+
+
 COMMANDS: dict[str, Callable[[Run, Options], Report]] = {
-    command.__name__: command for command in (get, hfd, verify, audit, repair, explain, lock, clean)
+    command.__name__: command for command in (get, hfd, verify, audit, repair, explain, lock, serve, clean)
 }

@@ -66,6 +66,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--offline": _switch("use no network (HF_HUB_OFFLINE)"),
     "--connections --max-workers": _value("N", "the most at once (default: adapts, up to 32)"),
     "--limit-rate": _value("RATE", "a cap on all connections together, such as 5M"),
+    "--host": _value("HOST", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1"),
+    "--port": _value("N", "default: 8090; 0 takes any that is free", default=8090, type=int),
+    "--key-file": _value("FILE", "holds the key that clients must send as HF_TOKEN"),
+    "--open": _switch("let everyone who can connect read the whole cache"),
+    "--tls-cert": _value("FILE", "a PEM certificate chain, to serve HTTPS"),
+    "--tls-key": _value("FILE", "its private key, unless that is in the same file"),
     "--json": _switch("print one JSON document on stdout"),
     "--quiet -q": _switch("no progress and no summary"),
 }
@@ -120,6 +126,12 @@ _COMMANDS = {
         "list, then remove, abandoned partial downloads",
         "--yes --set-aside --orphans --cache-dir",
         "clean\nclean --orphans\nclean ./model --set-aside --yes",
+    ),
+    "serve": (
+        "",
+        "serve the cache's proven files as a read-only Hub; prints its URL",
+        "--cache-dir --host --port --key-file --open --tls-cert --tls-key",
+        "serve\nserve --host 0.0.0.0 --key-file serve.key",
     ),
     "hfd": (
         "REPO",

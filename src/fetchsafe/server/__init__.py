@@ -1,0 +1,1 @@
+"""`fetchsafe serve`: a read-only Hub over the cache. It needs the extra `serve`."""

@@ -1,0 +1,125 @@
+"""Answers a request for a file's bytes, with only bytes that are proven."""
+
+import asyncio
+import contextlib
+import os
+from typing import BinaryIO
+
+from aiohttp import HttpVersion11, web
+
+from fetchsafe.core.model import Entry
+from fetchsafe.core.units import KIB, MIB
+from fetchsafe.server import refusals
+from fetchsafe.server.proofs import Proofs
+from fetchsafe.server.refusals import Refusal
+from fetchsafe.server.snapshots import Snapshot
+from fetchsafe.stores import disk
+from fetchsafe.stores.disk import Stat
+
+# Clients give up after 5 or 10 s of silence, and some after 100 interim answers.
+INTERIM_GAP = 3.0
+MOST_INTERIMS = 90
+_SENT_AT_ONCE = 8 * MIB
+_COPIED_AT_ONCE = 256 * KIB
+_LONGEST_STALL = 300.0
+
+
+async def send_file(request: web.Request, snapshot: Snapshot, name: str, proofs: Proofs) -> web.StreamResponse:
+    entry, path = await asyncio.to_thread(snapshot.locate, name)
+    with contextlib.closing(await asyncio.to_thread(_open, path)) as file:
+        stat = _stat(file)
+        start, end = _span(request, entry)
+        proof = proofs.of(path, stat, entry)
+        await _keep_waiting(request, proof)
+        if await asyncio.to_thread(disk.stat_of, path) != stat:
+            raise web.HTTPTemporaryRedirect(request.rel_url)  # what was hashed may not be what is open
+        if not proof.result():
+            raise snapshot.damaged(entry)
+        response = _head(snapshot.commit, entry, start, end, is_partial="Range" in request.headers)
+        await response.prepare(request)
+        try:
+            if request.method != "HEAD":
+                await _send_body(request, response, file, stat, start, end)
+        except (OSError, asyncio.TimeoutError):
+            if request.transport:  # it is too late for a status, and a body that is cut short is an error too
+                request.transport.abort()
+        return response
+
+
+def _open(path: str) -> BinaryIO:
+    return open(path, "rb", buffering=0)
+
+
+def _stat(file: BinaryIO) -> Stat:
+    found = os.fstat(file.fileno())
+    return Stat(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+
+
+def _span(request: web.Request, entry: Entry) -> tuple[int, int]:
+    try:
+        start, end, _ = request.http_range.indices(entry.size)
+    except ValueError:
+        raise refusals.bad_request("ask for one range, such as bytes=0-99") from None
+    if "Range" in request.headers and start >= end:
+        headers = {"Content-Range": f"bytes */{entry.size}"}
+        raise Refusal(416, "BadRange", "the range lies outside the file", headers=headers)
+    return start, end
+
+
+async def _keep_waiting(request: web.Request, proof: "asyncio.Future[bool]") -> None:
+    """Hashing may take minutes. An interim answer restarts the client's timeout, and a redirect its count of them."""
+    for _ in range(MOST_INTERIMS):
+        if proof.done() or (await asyncio.wait([proof], timeout=INTERIM_GAP))[0]:
+            return
+        if request.transport is None:
+            raise ConnectionResetError
+        if request.version >= HttpVersion11:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # http.client skips no other status
+    raise web.HTTPTemporaryRedirect(request.rel_url)
+
+
+def _head(commit: str, entry: Entry, start: int, end: int, *, is_partial: bool) -> web.StreamResponse:
+    headers = {
+        "Content-Type": "application/octet-stream",
+        "X-Content-Type-Options": "nosniff",
+        "Content-Length": str(end - start),
+        "Accept-Ranges": "bytes",
+        "ETag": f'"{entry.digest.hex}"',
+        "X-Repo-Commit": commit,
+    }
+    if is_partial:
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{entry.size}"
+    return web.StreamResponse(status=206 if is_partial else 200, headers=headers)
+
+
+async def _send_body(
+    request: web.Request, response: web.StreamResponse, file: BinaryIO, stat: Stat, start: int, end: int
+) -> None:
+    """The last bytes are read first and sent only if the file is unchanged, so a changed file never arrives whole."""
+    loop, can_sendfile = asyncio.get_running_loop(), not request.secure and hasattr(os, "sendfile")
+    while start < end:
+        if (transport := request.transport) is None or transport.is_closing():
+            raise ConnectionResetError
+        if can_sendfile and end - start > _COPIED_AT_ONCE:
+            length = min(end - start - KIB, _SENT_AT_ONCE)
+            await asyncio.wait_for(loop.sendfile(transport, file, start, length), _LONGEST_STALL)
+            _require_unchanged(file, stat)
+        else:
+            length = min(end - start, _COPIED_AT_ONCE)
+            data = await asyncio.to_thread(_read, file, stat, start, length)
+            await asyncio.wait_for(response.write(data), _LONGEST_STALL)
+        start += length
+
+
+def _read(file: BinaryIO, stat: Stat, start: int, length: int) -> bytes:
+    file.seek(start)
+    data = file.read(length)
+    _require_unchanged(file, stat)
+    if len(data) != length:
+        raise OSError("the disk gave fewer bytes than the file has")
+    return data
+
+
+def _require_unchanged(file: BinaryIO, stat: Stat) -> None:
+    if _stat(file) != stat:
+        raise OSError("the file has changed since it was hashed")

@@ -1,0 +1,129 @@
+"""Finds the snapshot that a request names, and that snapshot's files. Everything here may block on the disk."""
+
+import contextlib
+import os
+import threading
+from functools import cached_property, lru_cache
+
+from fetchsafe.commands import hints
+from fetchsafe.core.errors import DiskError, UsageError
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.names.paths import STATE_FOLDER, is_safe
+from fetchsafe.names.reference import check_revision, is_repo_id
+from fetchsafe.server import refusals
+from fetchsafe.server.listings import Tree
+from fetchsafe.server.refusals import Refusal
+from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores.hf_cache import layout
+from fetchsafe.stores.hf_cache.destination import CacheDestination
+from fetchsafe.stores.saved_listings import saved_listing
+from fetchsafe.stores.state.records import record_path
+
+_LISTINGS_KEPT = 32
+
+
+class Snapshot:
+    """One commit of one cached repo, with as much of its listing as was saved."""
+
+    def __init__(self, cache_dir: str, manifest: Manifest) -> None:
+        self.repo, self.commit, self.is_listed = manifest.repo, manifest.commit, manifest.whole
+        self.entries, self._cache_dir = manifest.entries, cache_dir
+
+    @cached_property
+    def _tree(self) -> Tree:
+        return Tree(self.entries, self.commit)
+
+    def tree(self, *, is_whole_repo: bool) -> Tree:
+        """The repo's files, here or not. Listing only those that are here would make a part look like the whole."""
+        if not self.is_listed:
+            message = f"this cache has no complete listing of {self}, so its files can only be had by name"
+            raise refusals.not_listed(message, self._command("get"), is_whole_repo=is_whole_repo)
+        return self._tree
+
+    def locate(self, name: str) -> tuple[Entry, str]:
+        """A file's entry, and the real path of the bytes that should match it."""
+        if not is_safe(name):
+            raise refusals.bad_request("no repo has a file of that name")
+        places = CacheDestination(self._cache_dir, self.repo, self.commit)
+        entry = self.entries.get(name)
+        if entry is None and self.is_listed:
+            raise refusals.not_in_repo(name, self.commit)
+        entry = entry or self._entry_by_link(places.folder, name)
+        path = next((path for path in (places.visible(entry), places.blob(entry)) if disk.stat_of(path)), None)
+        if path is None:
+            raise refusals.not_in_cache(f"{name} of {self} is not in this cache", self._command("get", name))
+        path = os.path.realpath(path)
+        try:
+            places.require_inside(os.path.dirname(path))
+        except DiskError:
+            message = f"{name} of {self} is a link that leads out of the cache"
+            raise refusals.not_proven(message, self._command("get", name, "--force-download")) from None
+        return entry, path
+
+    def damaged(self, entry: Entry) -> Refusal:
+        repair = hints.command("repair", [layout.snapshot_folder(self._root, self.commit)])
+        return refusals.not_proven(f"{entry.path} of {self} is damaged in this cache", repair)
+
+    def _entry_by_link(self, folder: str, name: str) -> Entry:
+        """Without a listing, the digest is the name of the blob."""
+        link = disk.under(folder, name)
+        if not (stat := disk.stat_of(link)):
+            raise refusals.not_in_cache(f"{name} is not in this cache, which cannot tell whether {self} has it")
+        if not (os.path.islink(link) and is_hash(blob := layout.blob_linked_by(link))):
+            raise refusals.not_proven(f"this cache has no digest for {name} of {self}", self._command("get", name))
+        return Entry(name, stat.size, Digest.of(blob, lfs=len(blob) == 64))
+
+    @property
+    def _root(self) -> str:
+        return disk.plain_path(layout.repo_folder(self._cache_dir, self.repo))
+
+    def _command(self, verb: str, *words: str) -> str:
+        where = ["--revision", self.commit, "--cache-dir", self._cache_dir]
+        return hints.command(verb, [str(self.repo), *map(hints.as_argument, words[:1]), *words[1:], *where])
+
+    def __str__(self) -> str:
+        return f"{self.repo} at {self.commit[:8]}"
+
+
+class Snapshots:
+    """The cache as it is at each request. A listing is read again when its file changes."""
+
+    def __init__(self, cache_dir: str) -> None:
+        self._cache_dir = cache_dir
+        self._kept = lru_cache(_LISTINGS_KEPT)(self._read)
+        self._reading = threading.Lock()
+
+    def find(self, asked: RepoId, revision: str) -> Snapshot:
+        repo, root = self._repo(asked)
+        commit = revision if is_hash(revision) else None
+        with contextlib.suppress(UsageError):
+            commit = commit or layout.commit_in_ref(root, check_revision(revision))
+        if not (commit and _has_snapshot(root, commit)):
+            raise Refusal(404, "RevisionNotFound", f"this cache has no revision {revision} of {repo}")
+        saved_in = record_path(disk.under(root, STATE_FOLDER), commit), hf_files.tree_path(root, commit)
+        stats = tuple(map(disk.stat_of, saved_in))
+        with self._reading:  # so that many clients do not each parse a large listing
+            return self._kept(repo, commit, stats)
+
+    def refs(self, asked: RepoId) -> dict[str, str]:
+        _, root = self._repo(asked)
+        commits = {name: layout.commit_in_ref(root, name) for name in sorted(layout.ref_names(root))}
+        return {name: commit for name, commit in commits.items() if commit and _has_snapshot(root, commit)}
+
+    def _repo(self, asked: RepoId) -> tuple[RepoId, str]:
+        if is_repo_id(asked.id):
+            if os.path.isdir(root := layout.repo_folder(self._cache_dir, asked)):
+                return asked, root
+            if repo := next(filter(asked.is_same, layout.cached_repos(self._cache_dir)), None):
+                return repo, layout.repo_folder(self._cache_dir, repo)
+        raise Refusal(404, "RepoNotFound", f"this cache has no {asked.type} {asked.id}")
+
+    def _read(self, repo: RepoId, commit: str, _stats: object) -> Snapshot:
+        record = saved_listing(self._cache_dir, None, repo, commit, lambda record: record.manifest.whole)
+        record = record or saved_listing(self._cache_dir, None, repo, commit, lambda _: True)
+        entries, is_whole = (record.manifest.entries, record.manifest.whole) if record else ({}, False)
+        return Snapshot(self._cache_dir, Manifest(repo, commit, entries, is_whole))
+
+
+def _has_snapshot(root: str, commit: str) -> bool:
+    return os.path.isdir(layout.snapshot_folder(root, commit))

@@ -1,0 +1,158 @@
+"""The real clients against the server, on each major release of huggingface_hub."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+from functools import cache
+
+import pytest
+
+import fetchsafe
+from fetchsafe.server import files as file_answers
+from fetchsafe.server import proofs
+from tests.support.builders import shard_name
+from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
+from tests.support.process import WITNESS_PYTHON, Command
+
+SHARD = shard_name(1, 2)
+PYTHONS = {
+    "0.36": os.environ.get("FETCHSAFE_TEST_OLD_PYTHON"),
+    "1.x": os.environ.get("FETCHSAFE_TEST_HUB1_PYTHON"),
+    "2.x": WITNESS_PYTHON,
+}
+
+SNAPSHOTS = """
+import sys
+from huggingface_hub import hf_hub_download, snapshot_download
+
+for repo in sys.argv[1:]:
+    for folder in (None, repo):
+        hf_hub_download(repo, "sub0", local_dir=folder)
+        try:
+            snapshot_download(repo, local_dir=folder)
+        except Exception as error:
+            print(type(error).__name__.removeprefix("Remote"))
+"""
+
+LOAD = """
+import importlib.util
+import datasets
+datasets.config.USE_PARQUET_EXPORT = False  # or it asks datasets-server
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+for name in ("org/bert", "org/unlisted"):
+    assert AutoConfig.from_pretrained(name).hidden_size == 4
+    assert AutoTokenizer.from_pretrained(name)("hello")["input_ids"] == [2, 5, 3]
+if importlib.util.find_spec("torch"):
+    assert AutoModel.from_pretrained("org/bert").pooler.dense.bias.tolist() == [1, 2, 3, 4]
+for streaming in (False, True):
+    assert [row["a"] for row in datasets.load_dataset("org/data", split="train", streaming=streaming)] == [1, 2]
+try:
+    datasets.load_dataset("org/half")
+except Exception:
+    print("half is refused")
+"""
+
+
+@pytest.fixture(params=PYTHONS)
+def python(request):
+    return PYTHONS[request.param] or pytest.skip(f"no huggingface_hub {request.param}: run tools/dev.py test")
+
+
+@pytest.fixture
+def run(served, tmp_path):
+    def run(*argv, **env):
+        with Command(argv, tmp_path) as command:
+            result = command(env={"HF_ENDPOINT": served.url, "HF_UPDATE_DOWNLOAD_COUNTS": "0", **env}, timeout=170)
+        assert result.code == 0, result
+        return result
+
+    return run
+
+
+@cache
+def has(python, module):
+    probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
+    return subprocess.call([python, "-c", probe]) == 0
+
+
+def forget_listings(store, repo):
+    for name in ("trees", ".fetchsafe"):
+        shutil.rmtree(repo_folder(store, repo) / name)
+
+
+@pytest.fixture
+def slow_hashing(monkeypatch):
+    """Far longer than the clients below will bear silence. Returns the files that were hashed."""
+    real, hashed = proofs.hash_file, []
+
+    def hash_file(path, digest, *rest):
+        hashed.append(path)
+        time.sleep(7 * digest.is_lfs)
+        return real(path, digest, *rest)
+
+    monkeypatch.setattr(proofs, "hash_file", hash_file)
+    monkeypatch.setattr(file_answers, "INTERIM_GAP", 0.2)
+    monkeypatch.setattr(file_answers, "MOST_INTERIMS", 25)
+    return hashed
+
+
+def test_hf_download_outlasts_slow_hashing(python, run, repo, files, filled, cache, slow_hashing):
+    hf = shutil.which("hf", path=os.path.dirname(python))
+    result = run(hf, "download", repo.id, HF_HUB_ETAG_TIMEOUT=3, HF_HUB_DOWNLOAD_TIMEOUT=3)
+    assert_holds(snapshot_folder(cache, repo), files)
+    assert "timed out" not in result.stderr
+    assert len(slow_hashing) == len(files)
+    assert fetchsafe.verify(repo.id).ok
+
+
+def test_a_part_of_a_repo_never_passes_for_the_whole(python, run, hub, files, store, cache, tmp_path):
+    part, unlisted, damaged = (hub.add_repo(f"org/{name}", files) for name in ("part", "unlisted", "damaged"))
+    for repo in (part, unlisted):
+        fetchsafe.get(repo.id, exclude=SHARD, cache_dir=store)
+    forget_listings(store, unlisted)
+    (fetchsafe.get(damaged.id, cache_dir=store).path / SHARD).write_bytes(bytes(len(files[SHARD])))
+    for repo in (part, unlisted, damaged):
+        write_files(tmp_path / repo.id, {SHARD: b"of an older commit"})
+
+    result = run(python, "-c", SNAPSHOTS, part.id, unlisted.id, damaged.id)
+
+    errors = ["EntryNotFoundError", "RevisionNotFoundError", "EntryNotFoundError"]
+    assert result.stdout.split() == [error for error in errors for _ in range(2)]
+    assert not list(cache.glob("*/.no_exist"))
+
+
+def test_transformers_and_datasets(python, run, hub, store):
+    if not (has(python, "transformers") and has(python, "datasets")):
+        pytest.skip("transformers and datasets are not installed beside this huggingface_hub")
+    import numpy as np
+    from safetensors.numpy import save
+
+    sizes = {"hidden_size": 4, "num_hidden_layers": 0, "num_attention_heads": 1, "vocab_size": 6}
+    bert = {
+        "config.json": json.dumps({"model_type": "bert", **sizes}),
+        "vocab.txt": "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\n",
+        "model.safetensors": save({"pooler.dense.bias": np.arange(1, 5, dtype="float32")}, {"format": "pt"}),
+    }
+    data = {"README.md": "Data.", "data/train-0.csv": "a\n1\n", "data/train-1.csv": "a\n2\n"}
+    for name in ("org/bert", "org/unlisted"):
+        repo = hub.add_repo(name, bert)
+        fetchsafe.get(name, cache_dir=store)
+    forget_listings(store, repo)
+    for name, exclude in (("org/data", None), ("org/half", "*-1.csv")):
+        hub.add_repo(name, data, type="dataset")
+        fetchsafe.get(name, repo_type="dataset", exclude=exclude, cache_dir=store)
+
+    assert run(python, "-c", LOAD).stdout.splitlines()[-1] == "half is refused"
+
+
+def test_llama_cpp(served, hub, store, cache):
+    program = shutil.which("llama-completion") or pytest.skip("llama.cpp is not installed")
+    gguf = b"GGUF\x03" + bytes(19)
+    repo = hub.add_repo("org/model-GGUF", {f"model-{quant}.gguf": gguf + quant.encode() for quant in ("Q4_0", "Q8_0")})
+    fetchsafe.get(f"{repo.id}:Q8_0", cache_dir=store, allow_broken_upstream=True)
+    with Command([program], store) as llama:  # it downloads, and then finds no model in the file
+        result = llama("-hf", f"{repo.id}:Q8_0", env={"HF_ENDPOINT": served.url, "MODEL_ENDPOINT": served.url})
+    assert (snapshot_folder(cache, repo) / "model-Q8_0.gguf").read_bytes() == gguf + b"Q8_0", result
