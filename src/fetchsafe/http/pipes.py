@@ -11,6 +11,7 @@ from typing import Protocol
 import anyio
 
 from fetchsafe.core.units import KIB
+from fetchsafe.runtime.workers import workers
 
 _CIPHERTEXT_READ = 256 * KIB
 _LEAST_ROOM = 32 * KIB
@@ -86,16 +87,21 @@ class TlsPipe:
         self._error: OSError | None = None
 
     async def shake_hands(self, silence: float) -> "TlsPipe":
-        while True:
+        """Its steps take milliseconds of CPU time, and on macOS and Windows may wait for the system's verdict."""
+
+        def step() -> bool:
             try:
                 self._tls.do_handshake()
-                return self  # our last message goes out with the first request
             except ssl.SSLWantReadError:
-                pass
+                return False
+            return True
+
+        while not await workers().run("other", step):
             await self._inner.send(self._outgoing.read(), silence)
             if not (count := await receive(self._inner, self._spare, silence)):
                 raise ConnectionResetError("closed during the TLS handshake")
             self._incoming.write(self._spare[:count])
+        return self  # our last message goes out with the first request
 
     def take(self, into: memoryview) -> int | None:
         if self._error:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 Kind = Literal["command", "check", "receive", "hash", "copy", "sync", "other"]
 
 _QUICK_DISK = 0.002
+_SLOW_DISK_FOR = 0.5
 _NO_THREAD_PAUSE = 0.02
 _NO_THREAD_TRIES = 3000
 
@@ -47,7 +48,7 @@ class Workers:
             "sync": 4,
         }
         self._limiters = {kind: anyio.CapacityLimiter(min(count, share)) for kind, count in wanted.items()}
-        self._brief_seconds = 0.0
+        self._brief_seconds = self._slow_disk_until = 0.0
 
     async def run(self, kind: Kind, work: Callable[[], T], *, abandon: bool = False) -> T:
         """When cancelled, this waits for `work`, which should raise Stopped soon; with `abandon`, it does not."""
@@ -69,22 +70,24 @@ class Workers:
                 await anyio.sleep(_NO_THREAD_PAUSE)  # the system refused a thread: wait for one of ours
 
     async def run_brief(self, work: Callable[[], T]) -> T:
-        """For a few system calls. A local disk answers sooner than a thread can be woken; a network disk does not."""
+        """For a few system calls. A local disk answers sooner than a thread can be woken, so the loop makes them.
 
-        def timed() -> T:
-            began = time.perf_counter()
-            try:
-                return work()
-            finally:
-                self._brief_seconds += (min(time.perf_counter() - began, 5 * _QUICK_DISK) - self._brief_seconds) / 16
+        Where they prove slow, as on a network disk, threads take over, and the loop tries one again now and then.
+        """
 
-        if self._brief_seconds > _QUICK_DISK:
-            return await self.run("copy", timed)
+        began = time.perf_counter()
+        if began < self._slow_disk_until:
+            return await self.run("copy", work)
         try:
-            return timed()
+            return work()
         except Stopped:
             await anyio.sleep_forever()
             raise
+        finally:
+            took = min(time.perf_counter() - began, 4 * _QUICK_DISK)
+            self._brief_seconds += (took - self._brief_seconds) / 16
+            if took > _QUICK_DISK < self._brief_seconds:
+                self._slow_disk_until = began + took + _SLOW_DISK_FOR
 
 
 @contextlib.asynccontextmanager

@@ -35,6 +35,7 @@ from fetchsafe.transfer.task import Task
 
 # A finished request counts as this many bytes of throughput, so that small files raise the connection count too.
 _REQUEST_WORTH = 128 * KIB
+_MANY = 256
 _IDLE_TICK = 1.0
 # Faults that suggest too many connections, unlike one file's own trouble.
 _OVERLOAD = ("rate-limited", "server", "connection", "stalled")
@@ -54,7 +55,9 @@ class Engine:
         descriptors = max(soft_limit("NOFILE") - 48, 16)
         connections = min(settings.connections, descriptors // 6)
         self._most_open = min(64 + 2 * connections, (descriptors - 2 * connections) // 3)
-        self._concurrency = Concurrency(connections, 2 if settings.limit_rate else START)
+        # Small files wait on latency and hardly load the link, so many of them need no slow start.
+        are_many_small = sum(task.entry.size <= _REQUEST_WORTH for task in tasks) >= _MANY
+        self._concurrency = Concurrency(connections, 2 if settings.limit_rate else 4 * START if are_many_small else START)
         self._backlog = Backlog(tasks, destination.free_space, check_space=check_space)
         self._receiver = Receiver(self._scheduler, self._sources, settings, self._dispatch, self._follow)
         self._opener = Opener(destination, self._tuning, monitor, self._check)
@@ -120,7 +123,8 @@ class Engine:
             self._receiver.stop_revoked()
             work = self._receiver.received + self._requests * _REQUEST_WORTH
             latency = max(source.latency for source in scheduler.sources)
-            self._concurrency.observe(now, work, len(scheduler.leases) + self._opening, latency)
+            if not self._receiver.is_behind:
+                self._concurrency.observe(now, work, len(scheduler.leases) + self._opening, latency)
             self._dispatch()
             if (awaited := self._backlog.awaited) and not (self._backlog.queued or self._open):
                 self._monitor.say_once("wait", f"waiting for {awaited[1]}, which is fetching {awaited[0].entry.path}")

@@ -28,7 +28,7 @@ from fetchsafe.transfer.scheduling.scheduler import Scheduler
 
 _SYNCED_TOGETHER = MIB
 _BATCH = 32
-_BATCH_WAIT = 0.01
+_BATCH_WAIT = 0.04
 _SYNC_EVERY = 32 * MIB
 _STOPS_EVERYTHING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 

@@ -57,7 +57,12 @@ class Publisher:
     def _place(self, verified: str, need: Need) -> None:
         destination, entry = self._destination, need.entries[0]
         written = os.stat(verified)
-        need.moved_to = destination.put(verified, entry, need.home, self._proof(verified, need)) or need.moved_to
+
+        def is_no_ones_work(path: str) -> bool:
+            proof = self._proof(verified, need)
+            return proof is not None and proof(path)
+
+        need.moved_to = destination.put(verified, entry, need.home, is_no_ones_work) or need.moved_to
         stat = disk.stat_of(need.home)
         # Another program may have replaced or changed it already, and that one must not get our stamp.
         if stat and (stat.size, stat.mtime_ns, stat.inode) == (entry.size, written.st_mtime_ns, written.st_ino):

@@ -51,11 +51,16 @@ class Receiver:
         self._spare_buffers: list[memoryview] = []
         self._scopes: dict[Lease, anyio.CancelScope] = {}
         self._workers = workers()
-        self.received = 0
+        self.received = self._storing = 0
 
     @property
     def is_held_back(self) -> bool:
         return self._pacer is not None and self._pacer.is_holding_back
+
+    @property
+    def is_behind(self) -> bool:
+        """Most connections wait for this machine, and not for the network."""
+        return self._storing > len(self._scopes) / 2
 
     def stop_revoked(self) -> None:
         for lease, scope in self._scopes.items():
@@ -118,7 +123,11 @@ class Receiver:
             if end - offset <= self._tuning.small_body:
                 count = await self._workers.run_brief(store)
             else:
-                count = await self._workers.run("receive", store)
+                self._storing += 1
+                try:
+                    count = await self._workers.run("receive", store)
+                finally:
+                    self._storing -= 1
             start, end = scheduler.accept(lease, offset, count)
             self.received += count
             file.task.fetched += count

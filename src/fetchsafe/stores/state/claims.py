@@ -80,7 +80,8 @@ class Claims:
         self.owner = "-".join([*_whereabouts(), str(os.getpid()), os.urandom(3).hex()])
         label = f"fetchsafe (pid {os.getpid()} on {socket.gethostname()})"
         self._content = json.dumps({"version": 1, "owner": self.owner, "label": label}).encode("ascii")
-        self._mine: set[str] = set()
+        self._mine: dict[str, float] = {}
+        """When each was taken."""
         self._watched: dict[str, tuple[Holder, float]] = {}
         self.taken_over: set[str] = set()
 
@@ -122,9 +123,10 @@ class Claims:
                     self.taken_over.add(key)
 
     def release(self, key: str) -> None:
-        self._mine.discard(key)
+        age = time.time() - self._mine.pop(key, 0.0)
+        is_too_young_to_lose = 0 <= age < min(self._tuning.stale_after, self._tuning.unwritten_after) / 2
         with contextlib.suppress(OSError):
-            if (holder := self.holder(key)) and holder.owner in (self.owner, ""):
+            if is_too_young_to_lose or ((holder := self.holder(key)) and holder.owner in (self.owner, "")):
                 self.drop(key)
 
     def drop(self, key: str) -> None:
@@ -146,13 +148,14 @@ class Claims:
                 os.utime(self._path(key))
 
     def _create(self, key: str) -> None:
+        began = time.time()
         with disk.File(self._path(key), new=True) as file:
             try:
                 file.write_at(0, self._content)
             except OSError:
                 self.release(key)
                 raise
-        self._mine.add(key)
+        self._mine[key] = began
 
     def _has_stalled(self, key: str, holder: Holder) -> bool:
         seen, since = self._watched.get(key, (None, 0.0))
