@@ -15,7 +15,7 @@ import anyio.lowlevel
 
 from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.units import KIB, human_duration
+from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.runtime.monitor import Monitor, Stopped
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.threads import soft_limit
@@ -36,6 +36,7 @@ from fetchsafe.transfer.task import Task
 # A finished request counts as this many bytes of throughput, so that small files raise the connection count too.
 _REQUEST_WORTH = 128 * KIB
 _MANY = 256
+_MUCH = 128 * MIB
 _IDLE_TICK = 1.0
 # Faults that suggest too many connections, unlike one file's own trouble.
 _OVERLOAD = ("rate-limited", "server", "connection", "stalled")
@@ -57,7 +58,8 @@ class Engine:
         self._most_open = min(64 + 2 * connections, (descriptors - 2 * connections) // 3)
         # Small files wait on latency and hardly load the link, so many of them need no slow start.
         are_many_small = sum(task.entry.size <= _REQUEST_WORTH for task in tasks) >= _MANY
-        self._concurrency = Concurrency(connections, 2 if settings.limit_rate else 4 * START if are_many_small else START)
+        start = 4 * START if are_many_small else 2 * START if self._scheduler.backlog >= _MUCH else START
+        self._concurrency = Concurrency(connections, 2 if settings.limit_rate else start)
         self._backlog = Backlog(tasks, destination.free_space, check_space=check_space)
         self._receiver = Receiver(self._scheduler, self._sources, settings, self._dispatch, self._follow)
         self._opener = Opener(destination, self._tuning, monitor, self._check)
@@ -66,7 +68,7 @@ class Engine:
         self._unfinished, self._total = len(tasks), sum(task.entry.size for task in tasks)
         self._workers = workers()
         self._ended, self._stopped = anyio.Event(), threading.Event()
-        self._is_running = False
+        self._is_running = self._is_overloaded = False
 
     def add_source(self, source: ByteSource, unavailable: Fault | None = None) -> None:
         """Before or during the run, on its loop. One that is `unavailable` is never asked."""
@@ -117,8 +119,10 @@ class Engine:
 
     async def _supervise(self) -> None:
         scheduler, tick = self._scheduler, self._tuning.tick
+        due = time.monotonic()
         while self._unfinished:
             now = time.monotonic()
+            self._is_overloaded = now > due + tick or self._receiver.is_behind
             scheduler.review(now, held_back=self._receiver.is_held_back)
             self._receiver.stop_revoked()
             work = self._receiver.received + self._requests * _REQUEST_WORTH
@@ -131,9 +135,9 @@ class Engine:
             self._report_sources()
             self._monitor.emit(self._progress())
             is_paused = not (scheduler.leases or self._opening or awaited) and len(self._open) == len(scheduler.files)
-            with anyio.move_on_after(
-                min(max(scheduler.paused_until(now) - now, tick), _IDLE_TICK) if is_paused else tick
-            ):
+            pause = min(max(scheduler.paused_until(now) - now, tick), _IDLE_TICK) if is_paused else tick
+            due = time.monotonic() + pause
+            with anyio.move_on_after(pause):
                 await self._ended.wait()
 
     def _dispatch(self) -> None:
@@ -156,7 +160,7 @@ class Engine:
         work = scheduler.lease(now, limit, idle_only=is_full) or (None if is_full else self._next_task(now))
         if work or (self._backlog.queued and not self._backlog.waits_for_space) or self._receiver.is_held_back:
             return work
-        return scheduler.share(now, idle_only=is_full)
+        return None if self._is_overloaded else scheduler.share(now, idle_only=is_full)
 
     def _next_task(self, now: float) -> Task | None:
         """Files are claimed only when connections would idle, which leaves the rest to other processes."""

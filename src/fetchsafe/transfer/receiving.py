@@ -51,7 +51,7 @@ class Receiver:
         self._spare_buffers: list[memoryview] = []
         self._scopes: dict[Lease, anyio.CancelScope] = {}
         self._workers = workers()
-        self.received = self._storing = 0
+        self.received = 0
 
     @property
     def is_held_back(self) -> bool:
@@ -60,7 +60,7 @@ class Receiver:
     @property
     def is_behind(self) -> bool:
         """Most connections wait for this machine, and not for the network."""
-        return self._storing > len(self._scopes) / 2
+        return sum(lease.waits_for_us for lease in self._scopes) > len(self._scopes) / 2
 
     def stop_revoked(self) -> None:
         for lease, scope in self._scopes.items():
@@ -123,11 +123,9 @@ class Receiver:
             if end - offset <= self._tuning.small_body:
                 count = await self._workers.run_brief(store)
             else:
-                self._storing += 1
-                try:
-                    count = await self._workers.run("receive", store)
-                finally:
-                    self._storing -= 1
+                lease.waits_for_us = True
+                count = await self._workers.run("receive", store)
+                lease.waits_for_us = False
             start, end = scheduler.accept(lease, offset, count)
             self.received += count
             file.task.fetched += count

@@ -94,6 +94,8 @@ class Lease:
     stored: int = 0
     kept_until: int = 0
     """A thread may be writing up to here, so `end` is not moved below it."""
+    waits_for_us: bool = False
+    """Bytes have arrived that are not counted yet, so its rate would say nothing of its source."""
     revoked: bool = False
     rate: float | None = None
     _marks: deque[tuple[float, int]] = field(default_factory=deque)
@@ -112,7 +114,8 @@ class Lease:
 
     def measure(self, now: float, youngest: float, window: float) -> None:
         """Update `rate`, which stays None until the body has flowed for `youngest` seconds."""
-        if self.answered_at is None:
+        if self.answered_at is None or self.waits_for_us:
+            self.rate = None
             return
         marks = self._marks
         if not marks:

@@ -30,6 +30,7 @@ from fetchsafe.runtime.tuning import Tuning
 from fetchsafe.transfer.scheduling.leases import FileSchedule, Lease, SourceState, Standing
 
 _LEASE_SECONDS = 1.5
+_JUST_NOW = 2.0
 _FAILURES_IN_A_ROW = 3
 _LACKS_THE_REPO = ("no-repo", "no-revision", "gated", "certificate")
 _RANGE_FAULTS = 3
@@ -37,6 +38,10 @@ _RANGE_FAULTS = 3
 _LONG_PAUSE = 10.0
 # A source that loses this many files in a row is down: the rest of a large repo need not each find that out.
 _FILES_LOST = 100
+
+
+def _upper_quartile(values: list[float]) -> float:
+    return sorted(values)[len(values) * 3 // 4] if values else 0.0
 
 
 class Scheduler:
@@ -59,6 +64,8 @@ class Scheduler:
         )
         self._per_file = per_file
         self._recent_rates: deque[float] = deque(maxlen=9)
+        self._finished: deque[tuple[float, float, int]] = deque(maxlen=32)
+        """For the latest leases that ran to their end: when, how fast, and how many were out then."""
         self._productive_seconds = 0.0
 
     def add_source(self) -> SourceState:
@@ -90,7 +97,7 @@ class Scheduler:
         ]
         for slower in sorted(slow, key=self._seconds_left, reverse=True):
             file = slower.file
-            if slower.revoked or file.in_one_piece or slower.route.mode != "ranges":
+            if slower.revoked or slower.waits_for_us or file.in_one_piece or slower.route.mode != "ranges":
                 continue
             source = self._choose_source(file, now, idle_only)
             if source is None or file.routes[source].mode == "stream":
@@ -187,6 +194,7 @@ class Scheduler:
             rate = lease.received / max(took, 0.001 if lease.received >= self._tuning.smallest_lease else 0.25)
             self._recent_rates.append(rate)
             if not lease.revoked:
+                self._finished.append((now, rate, len(self.leases) + 1))
                 source.rate = rate if not source.rate else 0.7 * source.rate + 0.3 * rate
         if fault is None:
             source.failures = 0
@@ -201,14 +209,16 @@ class Scheduler:
         `held_back`: the user's rate limit is what they wait for, so no other connection would do better.
         """
         for lease in self.leases if self._tuning.replaces_slow else ():
-            youngest = min(max(0.5, 10 * self.sources[lease.source].latency), 5.0)
+            youngest = min(max(0.25, 6 * self.sources[lease.source].latency), 5.0)
             lease.measure(now, youngest, self._tuning.rate_window)
-        rates = sorted(lease.rate for lease in self.leases if lease.rate is not None)
+        rates = [lease.rate for lease in self.leases if lease.rate is not None]
         if held_back or not rates:
             return
         # If the link is the limit, each connection can expect only its share of what one had before.
         share_of_past = median_high(self._recent_rates or [0.0]) / len(self.leases)
-        expected = max(rates[len(rates) * 3 // 4], share_of_past)
+        # Fast leases may end before they can be measured, which leaves only slow ones to compare.
+        finished = [rate * min(out / len(self.leases), 1) for at, rate, out in self._finished if now - at < _JUST_NOW]
+        expected = max(_upper_quartile(rates), _upper_quartile(finished), share_of_past)
         for lease in self.leases:
             if lease.rate is not None and len(self.sources) > 1 and self._is_outrun_by_a_stream(lease, now):
                 lease.revoked = True
@@ -216,7 +226,7 @@ class Scheduler:
                 continue
             # A new stream would have to read its way back to here.
             repeated = lease.position if lease.is_stream and len(self.sources) == 1 else 0
-            if self._seconds_left(lease) > 1 + 2 * repeated / expected:
+            if self._seconds_left(lease) > 0.25 + 4 * self.sources[lease.source].latency + 2 * repeated / expected:
                 lease.revoked = True
 
     def is_alive(self, file: FileSchedule, source: int) -> bool:
