@@ -209,7 +209,8 @@ def _left_out(selection: Selection, manifest: Manifest) -> set[str]:
     """The files that this command turns down, as opposed to those that it merely does not name."""
     refusals = replace(selection, files=(), include=(), quant=None)
     with contextlib.suppress(UsageError):
-        return manifest.entries.keys() - set(select(refusals, manifest.sizes()).paths)
+        if refusals != Selection(dialect=selection.dialect):
+            return set(manifest.entries).difference(select(refusals, manifest.sizes()).paths)
     return set()
 
 

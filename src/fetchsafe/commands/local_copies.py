@@ -10,6 +10,8 @@ from fetchsafe.stores.hf_cache.layout import repo_folder
 
 
 class LocalCopies:
+    """Finds files in the cache that may have the bytes of another."""
+
     def __init__(self, cache_dir: str) -> None:
         self._cache = disk.long_path(cache_dir)
         self._snapshots: dict[RepoId, list[str]] = {}

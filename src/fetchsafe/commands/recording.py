@@ -106,9 +106,9 @@ class Recording:
         saved, manifest, asked = self._saved, self._manifest, set(paths)
         latest = max([r for r in (saved, *self._earlier[:1]) if r], key=lambda record: record.updated, default=None)
         if saved and not manifest.whole:
-            entries = saved.manifest.entries | manifest.entries
-            manifest = saved.manifest if saved.manifest.whole else replace(manifest, entries=entries)
-            asked, endpoint = asked & manifest.entries.keys(), saved.endpoint
+            known = saved.manifest
+            manifest = known if known.whole else replace(manifest, entries={**known.entries, **manifest.entries})
+            asked, endpoint = {path for path in asked if path in manifest.entries}, saved.endpoint
         carried = self._still_wanted(latest, manifest, asked, unwanted, is_shared) if latest else set()
         finished = latest.selected - latest.pending if latest else set()
         revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
@@ -174,7 +174,7 @@ class Recording:
         why = "the repo no longer has it" if manifest.whole else "it is from another commit, and is not listed now"
         protected = {path for neighbour in self._neighbours for path in neighbour.selected}
         for age, old in enumerate(self._earlier):
-            dropped = old.selected - manifest.entries.keys() - protected
+            dropped = {path for path in old.selected if path not in manifest.entries} - protected
             # A lock file cannot say what the repo has dropped, but it must say what loads.
             dropped = dropped if manifest.whole else set(filter(is_needed_to_load, dropped))
             gone = old_files.clear(dropped, why)

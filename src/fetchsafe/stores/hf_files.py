@@ -1,19 +1,24 @@
 """The bookkeeping files of huggingface_hub, which has no public API for writing them."""
 
 import contextlib
+import itertools
 import json
 import os
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import is_listable, is_reserved
-from fetchsafe.stores import disk, gate
-from fetchsafe.stores.state.records import LARGEST_LISTING
+from fetchsafe.stores import disk, gate, listing_files
 
 _TREE_VERSION = 1
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# Backup tools may skip this folder: it is a cache.\n"
+
+
+class _NotUnderstood(Exception):
+    """The listing is valid, and of no use to us."""
 
 
 def tree_path(home: str, commit: str) -> str:
@@ -22,17 +27,27 @@ def tree_path(home: str, commit: str) -> str:
 
 def read_tree(home: str, commit: str) -> dict[str, Entry] | None:
     """None if there is none that we understand. Raises ValueError if it is corrupt."""
-    data = disk.read_small(tree_path(home, commit), LARGEST_LISTING)
-    if data is None:
+    if (file := listing_files.open_listing(tree_path(home, commit))) is None:
         return None
+
+    def read() -> Iterator[Entry]:
+        file.seek(0)
+        reader = listing_files.ListingReader(file)
+        if reader.head.get("format_version", _TREE_VERSION) != _TREE_VERSION:
+            raise _NotUnderstood
+        for path, facts in (member for batch in reader.batches() for member in batch.items()):
+            if str(facts.get("lfs_sha256")).startswith("*"):
+                raise _NotUnderstood  # a gated repo, listed without access
+            yield _tree_entry(path, facts)
+        if (reader.head | reader.tail)["format_version"] != _TREE_VERSION:
+            raise _NotUnderstood
+
     try:
-        document = json.loads(data)
-        if document["format_version"] != _TREE_VERSION:
-            return None
-        if any(str(facts.get("lfs_sha256")).startswith("*") for facts in document["files"].values()):
-            return None  # a gated repo, listed without access
-        return {path: _tree_entry(path, facts) for path, facts in document["files"].items()}
-    except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
+        with file:
+            return listing_files.packed(commit, read)
+    except _NotUnderstood:
+        return None
+    except (TypeError, KeyError, AttributeError, RecursionError, MemoryError, json.JSONDecodeError, UnicodeError):
         raise ValueError("it is not a valid listing") from None
 
 
@@ -51,28 +66,34 @@ def _tree_entry(path: str, facts: dict[str, Any]) -> Entry:
         raise ValueError(f"its entry {path[:200]!r} is invalid")
     if lfs is None:
         return Entry(path, size, Digest.of(facts["blob_id"], lfs=False))
-    return Entry(path, size, Digest.of(lfs, lfs=True), facts["blob_id"], xet_hash if is_hash(xet_hash) else None)
+    pointer_id = facts["blob_id"] if is_hash(facts["blob_id"]) else None
+    return Entry(path, size, Digest.of(lfs, lfs=True), pointer_id, xet_hash if is_hash(xet_hash) else None)
 
 
 def same_files(one: dict[str, Entry], other: dict[str, Entry]) -> bool:
     """Reserved names are in hf's listings and never in ours."""
-    unshared = one.keys() ^ other.keys()
+    if one is other or one == other:
+        return True
+    unshared = (path for this, that in ((one, other), (other, one)) for path in this if path not in that)
     return all(map(is_reserved, unshared)) and all(other.get(path, e)[:3] == e[:3] for path, e in one.items())
 
 
 def write_tree(home: str, manifest: Manifest, scratch: str) -> None:
     """hf never revalidates this file, so a partial listing here would hide the other files from it for good."""
-    saved = usable_tree(home, manifest.commit)
-    if not manifest.whole or (saved is not None and same_files(saved, manifest.entries)):
+    entries = manifest.entries
+    listing_files.offer_for_sharing(manifest.commit, entries)
+    if not manifest.whole or ((saved := usable_tree(home, manifest.commit)) is not None and same_files(saved, entries)):
         return
-    files = {}
-    for path, entry in sorted(manifest.entries.items()):
-        facts: dict[str, object] = {"size": entry.size, "blob_id": entry.pointer_id or entry.digest.hex}
-        if entry.digest.is_lfs:
-            facts |= {"lfs_sha256": entry.digest.hex, "lfs_size": entry.size}
-        files[path] = facts | {"xet_hash": entry.xet_hash} if entry.xet_hash else facts
-    document = json.dumps({"format_version": _TREE_VERSION, "files": files}).encode("ascii")
-    gate.write_whole(tree_path(home, manifest.commit), document, scratch, durable=True)
+    files = listing_files.in_batches((path, _tree_facts(entries[path])) for path in sorted(entries))
+    parts = itertools.chain(listing_files.text_of({"format_version": _TREE_VERSION}, files), [b"}"])
+    listing_files.write_listing(tree_path(home, manifest.commit), parts, scratch)
+
+
+def _tree_facts(entry: Entry) -> dict[str, object]:
+    facts: dict[str, object] = {"size": entry.size, "blob_id": entry.pointer_id or entry.digest.hex}
+    if entry.digest.is_lfs:
+        facts |= {"lfs_sha256": entry.digest.hex, "lfs_size": entry.size}
+    return facts | {"xet_hash": entry.xet_hash} if entry.xet_hash else facts
 
 
 class Metadata(NamedTuple):

@@ -19,11 +19,11 @@ def usual_limit(controller, throughput, busy=lambda limit: limit):
 
 @pytest.mark.parametrize(("enough", "expected"), [(1, 2), (4, 4), (16, 16), (100, 32)])
 def test_it_settles_on_the_fewest_connections_that_fill_the_link(enough, expected):
-    assert usual_limit(Concurrency(), lambda limit: min(limit, enough) * 10**6) == expected
+    assert usual_limit(Concurrency(32), lambda limit: min(limit, enough) * 10**6) == expected
 
 
 def test_a_slow_start_of_new_connections_does_not_undo_a_doubling():
-    controller, done, limits = Concurrency(), 0, []
+    controller, done, limits = Concurrency(32), 0, []
     for tick in range(30):
         limits.append(controller.limit)
         is_shaking_hands = controller.limit == 32 and limits.count(32) <= 5
@@ -33,7 +33,7 @@ def test_a_slow_start_of_new_connections_does_not_undo_a_doubling():
 
 
 def test_a_few_lumps_of_bytes_are_too_little_to_judge_by():
-    controller = Concurrency()
+    controller = Concurrency(32)
     for second in range(8):
         controller.observe(second, second * 128 * 1024, 8, 0.04)
     assert controller.limit == 8
@@ -42,15 +42,15 @@ def test_a_few_lumps_of_bytes_are_too_little_to_judge_by():
 
 
 def test_each_source_keeps_two_connections():
-    assert usual_limit(Concurrency(sources=2), lambda _: 10**6) == 4
+    assert usual_limit(Concurrency(32, sources=2), lambda _: 10**6) == 4
 
 
 def test_it_learns_nothing_while_connections_idle():
-    assert usual_limit(Concurrency(), lambda limit: limit * 10**6, busy=lambda _: 1) == 8
+    assert usual_limit(Concurrency(32), lambda limit: limit * 10**6, busy=lambda _: 1) == 8
 
 
 def test_one_failure_is_noise_and_a_burst_halves_once():
-    controller = Concurrency()
+    controller = Concurrency(32)
     controller.refused(0, rate_limited=False)
     assert controller.limit == 8
     for _ in range(8):
@@ -59,7 +59,7 @@ def test_one_failure_is_noise_and_a_burst_halves_once():
 
 
 def test_it_recovers_from_rate_limits():
-    controller = Concurrency()
+    controller = Concurrency(32)
     for moment in (-30, -20, -10):
         controller.refused(moment, rate_limited=True)
     assert controller.limit == 1

@@ -63,7 +63,10 @@ class HubRegistry:
         is_whole = not (self._leave_out_reserved(tree) or tree.masked) and folders is None
         why_masked = gated(self._site, repo, pages.answered_by) if tree.masked else None
         return Listing(
-            Manifest(repo, pin.commit, tree.entries, is_whole), folders or frozenset(), tree.masked, why_masked
+            Manifest(repo, pin.commit, tree.entries.as_dict(), is_whole),
+            folders or frozenset(),
+            tree.masked,
+            why_masked,
         )
 
     def url(self, repo: RepoId, route: str, revision: str, folder: str = "") -> httpx.URL:

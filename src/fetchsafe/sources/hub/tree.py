@@ -4,6 +4,7 @@ from typing import Any
 
 from fetchsafe.core.errors import ListingError
 from fetchsafe.core.model import Digest, Entry, RepoId, is_hash
+from fetchsafe.core.packed_entries import PackedEntries
 from fetchsafe.names.paths import refuse_unsafe
 
 LARGEST_FILE = 2**50
@@ -21,7 +22,7 @@ class Tree:
 
     def __init__(self, repo: RepoId) -> None:
         self.repo = repo
-        self.entries: dict[str, Entry] = {}
+        self.entries = PackedEntries()
         self.masked: dict[str, int] = {}
         self.folders: set[str] = set()
 

@@ -1,19 +1,18 @@
 """Our record of a download: the repo, the commit, its listing, and which of its files were asked for."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
 
 from fetchsafe.core.model import REPO_TYPES, Digest, Entry, Manifest, RepoId, is_hash
-from fetchsafe.core.units import GIB
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.reference import is_repo_id
-from fetchsafe.stores import disk, gate
+from fetchsafe.stores import disk, listing_files
 
 _VERSION = 1
-LARGEST_LISTING = GIB
 
 
 @dataclass
@@ -52,18 +51,35 @@ def recorded_commits(state: str) -> list[str]:
 def read_record(state: str, commit: str) -> Record | None:
     """None if there is none. Raises ValueError if it is corrupt, or from a later release."""
     stat = disk.stat_of(path := record_path(state, commit))
-    data = disk.read_small(path, LARGEST_LISTING)
-    if data is None:
+    if (file := listing_files.open_listing(path)) is None:
         return None
-    try:
-        document = json.loads(data)
-        del data
+    document: dict[str, Any] = {}
+
+    def read() -> Iterator[Entry]:
+        file.seek(0)
+        reader, checksum = listing_files.ListingReader(file), xxhash.xxh3_64()
+        document.update(reader.head)
         if document["version"] > _VERSION:
             raise NewerRecordError("it was written by a newer fetchsafe")
-        if document.pop("checksum") != _checksum(document) or document["commit"] != commit:
+        latest: list[dict[str, Any]] = []
+
+        def batches() -> Iterator[dict[str, Any]]:
+            for batch in reader.batches():
+                latest.append(batch)
+                yield batch
+
+        for part in listing_files.text_of(reader.head, batches()):
+            checksum.update(part)
+            yield from (_entry(name, *facts) for name, facts in (latest.pop().items() if latest else ()))
+        checksum.update(b"}")
+        if reader.tail != {"checksum": checksum.hexdigest()} or document["commit"] != commit:
             raise ValueError("its checksum is wrong")
-        return replace(_parse(document), stat=stat)
-    except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
+
+    try:
+        with file:
+            entries = listing_files.packed(commit, read)
+        return replace(_parse(document, entries), stat=stat)
+    except (TypeError, KeyError, AttributeError, RecursionError, MemoryError, json.JSONDecodeError, UnicodeError):
         raise ValueError("it is not a valid record") from None
 
 
@@ -95,29 +111,33 @@ def write_record(state: str, record: Record) -> None:
         "sound": record.sound,
         "selected": sorted(record.selected),
         "pending": sorted(record.pending),
-        "files": {
-            path: [entry.size, str(entry.digest), entry.pointer_id, entry.xet_hash]
-            for path, entry in manifest.entries.items()
-        },
     }
-    document["checksum"] = _checksum(document)
-    gate.write_whole(record_path(state, manifest.commit), json.dumps(document).encode("ascii"), state, durable=True)
+    files = ((e.path, [e.size, str(e.digest), e.pointer_id, e.xet_hash]) for e in manifest.entries.values())
+
+    def parts() -> Iterator[bytes]:
+        """The checksum is that of the document without it."""
+        checksum = xxhash.xxh3_64()
+        for part in listing_files.text_of(document, listing_files.in_batches(files)):
+            checksum.update(part)
+            yield part
+        checksum.update(b"}")
+        yield f', "checksum": "{checksum.hexdigest()}"}}'.encode("ascii")
+
+    listing_files.write_listing(record_path(state, manifest.commit), parts(), state)
+    listing_files.offer_for_sharing(manifest.commit, manifest.entries)
 
 
-def _checksum(document: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(document).encode("ascii"))
+def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) -> Entry:
+    if not is_safe(path) or type(size) is not int or not (xet_hash is None or is_hash(xet_hash)):
+        raise ValueError(f"its entry {path[:200]!r} is invalid")
+    return Entry(path, size, Digest.parse(digest), pointer_id if is_hash(pointer_id) else None, xet_hash)
 
 
-def _parse(document: dict[str, Any]) -> Record:
-    entries = {}
-    for path, (size, digest, pointer_id, xet_hash) in document["files"].items():
-        if not is_safe(path) or type(size) is not int or size < 0 or not (xet_hash is None or is_hash(xet_hash)):
-            raise ValueError(f"its entry {path[:200]!r} is invalid")
-        entries[path] = Entry(path, size, Digest.parse(digest), pointer_id, xet_hash)
+def _parse(document: dict[str, Any], entries: dict[str, Entry]) -> Record:
     if document["type"] not in REPO_TYPES or not is_repo_id(document["repo"]):
         raise ValueError("it names no valid repo")
     manifest = Manifest(RepoId(document["repo"], document["type"]), document["commit"], entries, document["whole"])
-    selected, pending = ({entries[path].path for path in document[key]} for key in ("selected", "pending"))
+    selected, pending = ({entries[path].path for path in document.pop(key)} for key in ("selected", "pending"))
     revisions = [str(revision) for revision in document["revisions"]]
     updated = float(document["updated"])
     folders = frozenset(map(str, document.get("folders", ())))

@@ -6,7 +6,6 @@ is no slower, which is how a saturated link ends up with few connections.
 
 from fetchsafe.core.units import KIB
 
-CEILING = 32
 START = 8
 _FLOOR_PER_SOURCE = 2
 _WORTH_DOUBLING = 1.25
@@ -21,7 +20,7 @@ _REST = 3.0
 class Concurrency:
     """Keeps `limit`, the number of connections to use now."""
 
-    def __init__(self, ceiling: int = CEILING, start: int = START, sources: int = 1) -> None:
+    def __init__(self, ceiling: int, start: int = START, sources: int = 1) -> None:
         self.ceiling = ceiling
         self.sources = sources
         self.limit = min(start, ceiling)

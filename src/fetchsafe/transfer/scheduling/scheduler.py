@@ -27,17 +27,13 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.tuning import Tuning
+from fetchsafe.transfer.scheduling.failures import RANGE_FAULTS, Failures
 from fetchsafe.transfer.scheduling.leases import FileSchedule, Lease, SourceState, Standing
 
 _LEASE_SECONDS = 1.5
 _JUST_NOW = 2.0
-_FAILURES_IN_A_ROW = 3
-_LACKS_THE_REPO = ("no-repo", "no-revision", "gated", "certificate")
-_RANGE_FAULTS = 3
 # Longer than any pause that we choose ourselves.
 _LONG_PAUSE = 10.0
-# A source that loses this many files in a row is down: the rest of a large repo need not each find that out.
-_FILES_LOST = 100
 
 
 def _upper_quartile(values: list[float]) -> float:
@@ -56,7 +52,7 @@ class Scheduler:
         """Files that have left the schedule, complete or failed, for the caller to collect."""
         self.backlog = 0
         """Bytes of the files that have not been added yet."""
-        self._jitter = jitter
+        self._failures = Failures(self.sources, self.leases, jitter, tuning)
         self._tuning = tuning
         # A server sends a whole lease as fast as it can, so under a rate limit leases are small.
         self._largest_lease = (
@@ -66,7 +62,6 @@ class Scheduler:
         self._recent_rates: deque[float] = deque(maxlen=9)
         self._finished: deque[tuple[float, float, int]] = deque(maxlen=32)
         """For the latest leases that ran to their end: when, how fast, and how many were out then."""
-        self._productive_seconds = 0.0
 
     def add_source(self) -> SourceState:
         """The caller gives each file a route to it."""
@@ -140,7 +135,7 @@ class Scheduler:
         route = lease.route
         if ignores_range:
             lease.is_stream, route.mode = True, "stream"
-            route.range_faults = max(route.range_faults, _RANGE_FAULTS - 1)
+            route.range_faults = max(route.range_faults, RANGE_FAULTS - 1)
         elif route.mode == "untried":
             route.mode = "ranges"
 
@@ -185,7 +180,7 @@ class Scheduler:
         file.free.add(lease.position, lease.end)
         took = now - lease.issued_at
         if lease.stored:
-            self._productive_seconds += min(took, 60) / (len(self.leases) + 1)
+            self._failures.productive_seconds += min(took, 60) / (len(self.leases) + 1)
             lease.route.silences = 0
             if not lease.is_stream and lease.position > lease.stored:
                 lease.route.range_faults = 0
@@ -199,7 +194,10 @@ class Scheduler:
         if fault is None:
             source.failures = 0
         else:
-            self._charge(lease, now, fault)
+            self._failures.charge(lease, now, fault)
+            if fault.slows_everyone and not file.held:
+                # To the back of the line, in case this file alone is being turned away.
+                self.files[file] = self.files.pop(file)
         for affected in list(self.files) if source.dead else [file]:
             self._settle(affected)
 
@@ -322,64 +320,6 @@ class Scheduler:
     @staticmethod
     def _seconds_left(lease: Lease) -> float:
         return lease.remaining / (lease.rate or 1.0)
-
-    def _charge(self, lease: Lease, now: float, fault: Fault) -> None:
-        route, source = lease.route, self.sources[lease.source]
-        # A download that has run well for long is worth waiting longer for.
-        patience = min(self._tuning.patience + self._productive_seconds, self._tuning.longest_patience)
-        took = min(now - lease.issued_at, self._tuning.patience)
-        if fault.kind in ("stalled", "slow") or not lease.stored:
-            self._count_failure(source, now, fault)
-        if fault.kind in ("stalled", "slow") and lease.source == lease.file.only:
-            route.passed_over |= all(other.revoked for other in lease.file.leases)
-        # Requests that were already on their way belong to the failure that was counted.
-        is_news = lease.issued_at >= route.backoff.counted_at
-        if fault.kind == "stalled" and not lease.stored:
-            route.silences += is_news
-            source.silent_for += took / (1 + sum(other.source == lease.source for other in self.leases))
-            if source.silent_for > self._tuning.silent_patiences * patience:
-                source.dead = fault
-        if lease.is_stream:
-            route.mode = "untried"
-        elif fault.kind == "bad-range" and is_news:
-            route.range_faults += 1
-            if route.range_faults >= _RANGE_FAULTS:
-                route.mode = "stream"
-        if fault.slows_everyone:
-            if not lease.file.held:
-                # To the back of the line, in case this file alone is being turned away.
-                self.files[lease.file] = self.files.pop(lease.file)
-            if not fault.final:
-                if lease.issued_at >= source.backoff.counted_at:
-                    source.backoff.fail(now, took, fault.wait, self._jitter, self._tuning)
-                source.backoff.not_before = max(source.backoff.not_before, now + (fault.wait or 0))
-            if fault.final or source.backoff.exhausted(patience):
-                source.dead = fault
-            return
-        if lease.stored and not fault.final:
-            return
-        if is_news:
-            route.backoff.fail(now, took, None, self._jitter, self._tuning)
-        stream_is_next = route.mode == "stream" and not lease.is_stream
-        if (fault.final or (route.backoff.exhausted(patience) and not stream_is_next)) and not route.dead:
-            route.dead = fault
-            source.files_lost += 1
-            source.has_lost_any = True
-            if source.files_lost >= _FILES_LOST:
-                source.dead = fault
-
-    def _count_failure(self, source: SourceState, now: float, fault: Fault) -> None:
-        source.failures += _FAILURES_IN_A_ROW if fault.kind in _LACKS_THE_REPO else 1
-        if not source.times_left_out:
-            source.complaint = fault.detail
-        rivals = [other for other in self.sources if other is not source and not other.dead]
-        if (
-            source.failures >= _FAILURES_IN_A_ROW
-            and source.left_out_until <= now
-            and any(r.left_out_until <= now for r in rivals)
-        ):
-            source.left_out_until = now + self._tuning.left_out_for * 2 ** min(source.times_left_out, 6)
-            source.times_left_out += 1
 
     def _settle(self, file: FileSchedule) -> None:
         """A file that no connection holds leaves the schedule when it is complete or has nowhere left to turn."""

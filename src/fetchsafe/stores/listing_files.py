@@ -1,0 +1,151 @@
+"""Reading and writing a JSON object whose member "files" is huge, a batch of files at a time.
+
+Our records and hf's `trees/` both have that shape. Parsed whole, half a million files would take a gigabyte.
+"""
+
+import itertools
+import json
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TextIO
+
+from fetchsafe.core.model import Entry
+from fetchsafe.core.packed_entries import PackedEntries
+from fetchsafe.core.units import GIB, KIB, MIB
+from fetchsafe.stores import disk, gate
+from fetchsafe.stores.json_files import LARGEST_JSON, parse_json
+
+LARGEST_LISTING = GIB
+MOST_MEMORY = 1000 * MIB
+_BYTES_PER_ENTRY = 200
+_LARGEST_SIZE = 2**63
+_WINDOW = 128 * KIB
+_BATCH = 1000
+_FILES = re.compile(r'"files"\s*:\s*\{')
+_SIGN = re.compile(r"[ \t\r\n]*([,:}]?)[ \t\r\n]*")
+
+Members = dict[str, Any]
+
+_in_use: "weakref.WeakValueDictionary[str, PackedEntries]" = weakref.WeakValueDictionary()
+
+
+class ListingReader:
+    """`head` has the members before the files, and once `batches` has ended, `tail` has those after them."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self.tail: Members = {}
+        text, found = "", None
+        while not found and (more := file.read(max(len(text), _WINDOW))):
+            text += more
+            found = _FILES.search(text)
+            if not found and len(text) >= LARGEST_JSON // 2:
+                raise ValueError("it holds too much before its files")
+        self._text = text[found.end() :] if found else None
+        self.head: Members = parse_json(_encoded(text[: found.end()] + "}}" if found else text))
+
+    def batches(self) -> Iterator[Members]:
+        if (text := self._text) is None:
+            raise ValueError("it lists no files")
+        decode, at, before = json.JSONDecoder().raw_decode, 0, ""
+        batch: Members = {}
+        while True:
+            if len(text) - at < _WINDOW and (more := self._file.read(2 * _WINDOW)):
+                text, at = text[at:] + more, 0
+                if batch:
+                    yield batch
+                    batch = {}
+            sign, at = _sign_at(text, at)
+            if sign == "}":
+                break
+            name, at = decode(text, at)
+            colon, at = _sign_at(text, at)
+            if (sign, colon, type(name)) != (before, ":", str):
+                raise ValueError("it is not valid JSON")
+            batch[name], at = decode(text, at)
+            before = ","
+        if batch:
+            yield batch
+        self.tail = parse_json(_encoded('{"files": {}' + text[at:] + self._file.read(_WINDOW)))
+        del self.tail["files"]
+
+
+def _sign_at(text: str, at: int) -> tuple[str, int]:
+    found = _SIGN.match(text, at)
+    assert found
+    return found[1], found.end()
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def open_listing(path: str) -> TextIO | None:
+    """None if there is no such regular file. Raises ValueError if it is too large."""
+    if (stat := disk.stat_of(path)) is None:
+        return None
+    if stat.size > LARGEST_LISTING:
+        raise ValueError(f"it is larger than {LARGEST_LISTING:,} bytes")
+    try:
+        with open(path, "rb") as start:
+            encoding = json.detect_encoding(start.read(4))
+        return open(path, encoding=encoding)
+    except FileNotFoundError:
+        return None
+
+
+def packed(commit: str, read: Callable[[], Iterable[Entry]]) -> dict[str, Entry]:
+    """The entries that `read` gives. A large listing that is in memory already is shared, so nobody may change it."""
+    if twin := _in_use.get(commit):
+        count = 0
+        for count, entry in enumerate(read(), 1):  # noqa: B007
+            if not (0 <= entry.size < _LARGEST_SIZE and twin.holds(entry)):
+                break
+        else:
+            if count == len(twin):
+                return twin.as_dict()
+    entries, spent = PackedEntries(), 0
+    for entry in read():
+        if not 0 <= entry.size < _LARGEST_SIZE:
+            raise ValueError(f"its entry {entry.path[:200]!r} is invalid")
+        if (spent := spent + sys.getsizeof(entry.path) + _BYTES_PER_ENTRY) > MOST_MEMORY:
+            raise ValueError(f"it holds too much to read in {MOST_MEMORY // MIB:,} MiB of memory")
+        entries[entry.path] = entry
+    offer_for_sharing(commit, entries)
+    return entries.as_dict()
+
+
+def offer_for_sharing(commit: str, entries: object) -> None:
+    if isinstance(entries, PackedEntries) and len(entries) > _BATCH:
+        _in_use[commit] = entries
+
+
+def in_batches(files: Iterable[tuple[str, Any]]) -> Iterator[Members]:
+    files = iter(files)
+    while batch := dict(itertools.islice(files, _BATCH)):
+        yield batch
+
+
+def text_of(head: Members, batches: Iterable[Members]) -> Iterator[bytes]:
+    """What `json.dumps` gives for `head` with the files as its last member, less the last brace."""
+    yield json.dumps(head | {"files": {}})[:-2].encode("ascii")
+    for index, batch in enumerate(batches):
+        yield (", " * bool(index) + json.dumps(batch)[1:-1]).encode("ascii")
+    yield b"}"
+
+
+def write_listing(path: str, parts: Iterable[bytes], scratch: str) -> None:
+    """Like `gate.write_whole`, durably, for more than is worth holding at once."""
+    temporary, offset = disk.temporary_name(scratch), 0
+    try:
+        with disk.File(temporary, new=True) as file:
+            for part in parts:
+                file.write_at(offset, part)
+                offset += len(part)
+            file.sync()
+        gate.give_up(path, gate.is_bookkeeping, replacement=temporary)
+    except BaseException:
+        gate.give_up(temporary, gate.is_bookkeeping)
+        raise

@@ -1,0 +1,95 @@
+"""Large listings: read and written in batches, packed in memory, and shared."""
+
+import hashlib
+import json
+import tracemalloc
+
+import pytest
+import xxhash
+
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
+from fetchsafe.stores import hf_files, listing_files
+from fetchsafe.stores.state.records import Record, read_record, write_record
+
+COMMIT = "c" * 40
+
+
+def manifest_of(count):
+    entries = {}
+    for number in range(count):
+        path, digest = f'data/模型 "files": {{{number}}}.parquet', hashlib.sha256(b"%d" % number).hexdigest()
+        lfs = Entry(path, number, Digest("sha256", digest), digest[:40], digest[::-1])
+        entries[path] = lfs if number % 5 else Entry(path, number, Digest("git-sha1", digest[:40]))
+    return Manifest(RepoId("org/data", "dataset"), COMMIT, entries)
+
+
+@pytest.fixture
+def home(home):
+    (home / "models--org--data/.fetchsafe").mkdir(parents=True)
+    return home / "models--org--data"
+
+
+def save(home, manifest):
+    state = str(home / ".fetchsafe")
+    write_record(state, Record(manifest, None, selected=set(manifest.entries)))
+    hf_files.write_tree(str(home), manifest, state)
+    return state, home / f".fetchsafe/records/{COMMIT}.json", home / f"trees/{COMMIT}.json"
+
+
+@pytest.mark.parametrize("count", [0, 1, 4000])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_they_are_plain_json_and_read_back_however_they_are_laid_out(home, count, encoding):
+    state, record, tree = save(home, manifest := manifest_of(count))
+    document = json.loads(record.read_bytes())
+    assert document.pop("checksum") == xxhash.xxh3_64_hexdigest(json.dumps(document).encode())
+    for path in (record, tree):
+        text = json.dumps(json.loads(path.read_bytes()), indent=1, ensure_ascii=False, sort_keys=path == tree)
+        path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_record(state, COMMIT).manifest == manifest
+    assert hf_files.read_tree(str(home), COMMIT) == manifest.entries
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data: data[:-1],
+        lambda data: data[: len(data) // 2],
+        lambda data: data + b"x",
+        lambda data: data.replace(b', "data/', b' "data/'),
+        lambda data: data.replace(b'"files": {"', b'"files": {,"'),
+        lambda data: data.replace(b'"files": {"', b'"files": {"a": ' + b"[" * 10**6 + b'"'),
+    ],
+)
+def test_a_broken_one_is_a_value_error(home, spoil):
+    state, *paths = save(home, manifest_of(3000))
+    for path in paths:
+        path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(ValueError):
+        read_record(state, COMMIT)
+    with pytest.raises(ValueError):
+        hf_files.read_tree(str(home), COMMIT)
+
+
+def test_a_listing_in_memory_is_shared_only_with_one_that_is_the_same(home):
+    state, _, tree = save(home, manifest := manifest_of(2000))
+    ours = read_record(state, COMMIT).manifest.entries
+    assert hf_files.read_tree(str(home), COMMIT) is ours
+    original, name = tree.read_bytes(), max(manifest.entries)
+    for edit in (lambda files: files.pop(name), lambda files: files[name].update(size=1)):
+        edit((document := json.loads(original))["files"])
+        tree.write_text(json.dumps(document), encoding="ascii")
+        assert not hf_files.same_files(hf_files.read_tree(str(home), COMMIT), ours)
+
+
+def test_an_entry_takes_little_memory_and_too_many_are_refused(home, monkeypatch):
+    save(home, manifest_of(5000))
+    tracemalloc.start()
+    try:
+        entries = hf_files.read_tree(str(home), COMMIT)
+        assert tracemalloc.get_traced_memory()[0] < 350 * len(entries)
+    finally:
+        tracemalloc.stop()
+    del entries
+    monkeypatch.setattr(listing_files, "MOST_MEMORY", 10**6)
+    with pytest.raises(ValueError, match="holds too much"):
+        hf_files.read_tree(str(home), COMMIT)
