@@ -101,6 +101,16 @@ def test_a_destination_that_cannot_be_written_exits_3_with_a_line_and_a_hint(rig
     assert [line.split()[0] for line in err.splitlines()] == ["error:", "hint:"]
 
 
+def test_a_stamped_file_that_this_user_cannot_read_is_not_verified_and_is_left_alone(rig, monkeypatch):
+    before, real = (rig.succeeds().path / BIG).stat(), os.open
+    monkeypatch.setattr(
+        os, "open", lambda path, *a, **k: (refuse(errno.EACCES) if str(path).endswith(BIG) else real)(path, *a, **k)
+    )
+    error = rig.fails(DiskError, BIG)
+    assert [(finding.path, finding.kind) for finding in error.report.findings] == [(BIG, "unreadable")]
+    assert (rig.folder / BIG).stat().st_ino == before.st_ino
+
+
 def test_a_cache_without_symlinks_gets_plain_files(rig, monkeypatch):
     monkeypatch.setattr(os, "symlink", refuse(errno.EPERM))
     rig.publish(rig.files | {"twin.safetensors": rig.files[BIG]})

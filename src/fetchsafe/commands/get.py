@@ -8,11 +8,12 @@ from pathlib import Path
 
 from fetchsafe.catalog import Access, Found
 from fetchsafe.check.findings import Location
+from fetchsafe.check.structure import unreadable
 from fetchsafe.commands import upstream
 from fetchsafe.commands.execute import Outcome, carry_out, describe, require_space
 from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.plan import Plan, Planner
-from fetchsafe.commands.recheck import no_longer_right
+from fetchsafe.commands.recheck import no_longer_right, unreadable_files
 from fetchsafe.commands.recording import Recording
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import BrokenUpstreamError, DiskError, FetchsafeError, UsageError
@@ -172,9 +173,11 @@ def _conclude(session: Session, request: Request, attempt: _Attempt, outcome: Ou
     found, destination, recording, plan = attempt.found, attempt.destination, attempt.recording, attempt.plan
     manifest = found.manifest
     location = Location(destination.folder, manifest.repo, manifest.commit)
-    if lost := no_longer_right(session, destination, plan):
-        problem = Problem("changing", "another program removed or changed it during the download")
-        outcome.findings += [location.finding(name, problem, "unchecked") for name in sorted(lost)]
+    changing = Problem("changing", "another program removed or changed it during the download")
+    lost = dict.fromkeys(no_longer_right(session, destination, plan), changing)
+    lost |= {name: unreadable(error) for name, error in unreadable_files(destination, plan).items()}
+    if lost:
+        outcome.findings += [location.finding(name, lost[name], "unchecked") for name in sorted(lost)]
         outcome.files = [replace(file, state="failed") if file.path in lost else file for file in outcome.files]
     names = upstream.needed_to_load([file.path for file in outcome.files if file.state != "failed"])
     fingerprint = upstream.fingerprint(manifest, names)
@@ -260,6 +263,7 @@ def _raise_unless_proven(download: Download, outcome: Outcome) -> None:
         hint = fault.hint or "run the same command again: what has arrived is kept"
         error = fault.error(f"could not fetch {first.path}{more}: {fault.detail}", hint)
     else:
-        error = DiskError(f"{first.path}: {first.detail}{more}", "run the same command again")
+        hint = "check the file's permissions" if first.kind == "unreadable" else "run the same command again"
+        error = DiskError(f"{first.path}: {first.detail}{more}", hint)
     download.hint, error.report = error.hint, download
     raise error

@@ -30,6 +30,20 @@ def no_longer_right(session: Session, destination: Destination, plan: Plan) -> s
     return {entry.path for entry in lost}
 
 
+def unreadable_files(destination: Destination, plan: Plan) -> dict[str, OSError]:
+    """A stamp vouches for a file that someone else hashed, which this user may not be allowed to read."""
+    shared = (entry for task in plan.tasks for need in task.needs if need.shared for entry in need.entries)
+    errors: dict[str, OSError] = {}
+    for entry in (*(present.entry for present in plan.present if present.state == "unchanged"), *shared):
+        try:
+            disk.File(destination.visible(entry)).close()
+        except PermissionError as error:
+            errors[entry.path] = error
+        except FileNotFoundError:
+            continue  # `no_longer_right` tells of it
+    return errors
+
+
 def _lost(hashes: Hashes, destination: Destination, plan: Plan) -> set[Entry]:
     verified = [(present.entry, present.stat) for present in plan.present]
     needs = [need for task in plan.tasks for need in task.needs if need.met]
