@@ -22,6 +22,7 @@ _ALWAYS_LFS_SIZE = 10_000_000
 class Commit:
     sha: str
     files: dict[str, Blob]
+    parent: str | None = None
 
     @cached_property
     def tree(self) -> list[dict[str, Any]]:
@@ -70,13 +71,21 @@ class Repo:
         # No clock goes into the hash, so two hubs that are given the same history agree on it.
         state = (parent and parent.sha, sorted((path, blob.oid) for path, blob in files.items()))
         sha = hashlib.new(self._git_hash, ascii(state).encode()).hexdigest()
-        self.commits[sha] = Commit(sha, files)
+        self.commits[sha] = Commit(sha, files, parent and parent.sha)
         self.refs[branch] = sha
         return sha
 
     def tag(self, name: str, revision: str = "main") -> None:
         """Point a tag or a branch at a revision."""
         self.refs[name] = self[revision].sha
+
+    def log(self, commit: Commit | None) -> list[str]:
+        """That commit and its ancestors."""
+        found = []
+        while commit:
+            found.append(commit.sha)
+            commit = self.commits.get(commit.parent or "")
+        return found
 
     def forget(self, sha: str) -> None:
         """Drop a commit, as squashing the history does."""

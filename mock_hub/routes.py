@@ -12,10 +12,13 @@ from mock_hub.repo import Commit, Repo
 _TYPE = r"(?P<type>model|dataset|space|kernel)s"
 # Lazy, so that in `gpt2/resolve/main/x` the id is `gpt2`.
 _ID = r"(?P<id>[^/]+(?:/[^/]+)??)"
+_COMMITS_PER_PAGE = 50
 _PATTERNS = (
     ("content", re.compile(rf"/api/resolve-cache/{_TYPE}/(?P<id>[^/]+/[^/]+)/(?P<revision>[^/]+)/(?P<path>.+)")),
     ("tree", re.compile(rf"/api/{_TYPE}/{_ID}/tree/(?P<revision>[^/]+)(?:/(?P<path>.*))?")),
     ("paths-info", re.compile(rf"/api/{_TYPE}/{_ID}/paths-info/(?P<revision>[^/]+)")),
+    ("commits", re.compile(rf"/api/{_TYPE}/{_ID}/commits/(?P<revision>[^/]+)")),
+    ("refs", re.compile(rf"/api/{_TYPE}/(?P<id>[^/]+/[^/]+)/refs(?P<revision>)")),
     ("revision", re.compile(rf"/api/{_TYPE}/{_ID}(?:/revision/(?P<revision>[^/]+))?")),
     ("resolve", re.compile(rf"/(?:{_TYPE}/)?{_ID}/resolve/(?P<revision>[^/]+)/(?P<path>.+)")),
 )
@@ -63,6 +66,12 @@ class Routes:
 
         if route == "revision":
             return json_response(listing.revision_document(repo, commit, self.page_size))
+        if route == "commits":
+            return json_response([{"id": sha} for sha in repo.log(commit)[:_COMMITS_PER_PAGE]])
+        if route == "refs":
+            refs = [{"name": name, "targetCommit": sha} for name, sha in repo.refs.items()]
+            branches = [ref for ref in refs if ref["name"] == "main"]
+            return json_response({"branches": branches, "tags": [ref for ref in refs if ref not in branches]})
         if route == "tree":
             return self._tree(request, repo, commit, path.strip("/"))
         if route == "paths-info":

@@ -1,5 +1,6 @@
 """The public functions. Arguments mean what the flags of the same names mean; docs/python.md has the details."""
 
+import os
 from collections.abc import Awaitable, Callable, Sequence
 
 from fetchsafe.commands.arguments import Paths, Texts, as_tuple, read_repo, selection_of
@@ -27,6 +28,7 @@ def _get(
     lock: StrPath | None = None,
     cache_dir: StrPath | None = None,
     local_dir: StrPath | None = None,
+    output: StrPath | None = None,
     force_download: bool = False,
     dry_run: bool = False,
     allow_broken_upstream: bool = False,
@@ -54,8 +56,13 @@ def _get(
                 raise UsageError(f"{repo_id} is locked at {pin.revision!r}, not {wanted!r}", "drop --revision")
             locked, wanted, repo_id = pin.manifest, pin.revision, pin.manifest.repo
         folder = None if local_dir is None else absolute(local_dir)
+        path = None if output is None else absolute(output)
+        if path and (folder or os.path.isdir(path)):
+            raise UsageError(
+                "--output names a file, and --local-dir a folder", "give --output alone, with a file's path"
+            )
         options = force_download, dry_run, allow_broken_upstream, space_check
-        return Request(repo_id, wanted or "main", chosen, folder, *options, locked)
+        return Request(repo_id, wanted or "main", chosen, folder, *options, locked, path)
 
     async def work(session: Session) -> Download:
         return await fetch(session, await in_thread(lambda: request(session)))

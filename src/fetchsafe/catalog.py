@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from fetchsafe.core.errors import AccessError, ListingError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Manifest, RepoId, is_hash
+from fetchsafe.core.model import Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.ranges import Span
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import Monitor
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _OUT_OF_REACH = ("connection", "stalled", "certificate", "proxy")
 _MOST_NAMES = 2000
+_SAMPLE_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,29 @@ class Catalog:
             return False if fault.kind == "no-revision" else None
         except ListingError:
             return None
+
+    async def history(self, repo: RepoId, branch: str) -> list[str]:
+        try:
+            return await self._registry.history(repo, branch, self._brief)
+        except Fault as fault:
+            self._stop_asking_after(fault, self._brief)
+            return []
+
+    async def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
+        """From the first source that serves them."""
+        from fetchsafe.sources.samples import read_samples
+
+        pin = self._pins.get((listing.repo, listing.commit))
+        # Without a pin, nothing shows that mirrors may be asked about this repo.
+        sources = self.sources(listing.repo, Access(pin.ref if pin else listing.commit, bool(pin and pin.restricted)))
+        for handle in filter(None, (source.file(entry) for source in (sources if pin else sources[:1]))):
+            for _ in range(_SAMPLE_TRIES):
+                try:
+                    return await read_samples(handle, spans, self._settings.api_timeout)
+                except Fault as fault:
+                    if fault.final or fault.slows_everyone or fault.kind == "stalled":
+                        break
+        return None
 
     async def is_restricted(self, repo: RepoId, commit: str, branch: str | None) -> bool:
         return (self._pins.get((repo, commit)) or await self._pin(repo, commit, self._patient, branch)).restricted

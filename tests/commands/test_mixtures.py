@@ -122,7 +122,7 @@ def test_a_subfolder_is_not_compared_with_its_namesakes_at_the_root(repo, folder
     assert fetchsafe.verify(folder / target, repo="org/model").status == "verified"
     flip(folder / ("sub/config.json" if target == "sub" else target))
     assert fetchsafe.repair(folder / target, repo="org/model").ok
-    assert_holds(folder, SINGLE | SUB)
+    assert_holds(folder, SINGLE | SUB, ignore=[".", "sub/."])
 
 
 @pytest.mark.parametrize("target", ["sub", "sub/config.json"])

@@ -222,13 +222,13 @@ def test_git_clone_with_pointers_converted_text_and_a_password(repo, folder, cap
 
 
 @pytest.mark.parametrize("in_git", [False, True])
-def test_a_folders_name_or_a_clone_of_something_else_is_no_origin(hub, repo, tmp_path, in_git):
-    folder = write_files(tmp_path / "org_model", FILES)
+def test_a_clone_of_something_else_is_no_origin(hub, repo, tmp_path, in_git):
+    folder = write_files(tmp_path / "model", FILES)
     if in_git:
         by_git(folder, "https://example.invalid/org/model", {}, repo["main"].sha)
     report = fetchsafe.verify(folder)
     assert (report.exit_code, set(faults_in(report).values())) == (3, {"unproven"})
-    assert "--repo" in report.hint and "fetchsafe " not in report.hint and not hub.log.requests()
+    assert "--repo" in report.hint and "fetchsafe " not in report.hint
 
 
 def test_repo_and_revision_override_the_record(hub, repo, folder):
@@ -246,7 +246,7 @@ def test_a_lone_file_is_found_in_the_repos_subfolder(repo, folder):
     assert fetchsafe.verify(path, repo="org/model").ok
     flip(path)
     assert fetchsafe.verify(path, repo="org/model").exit_code == 1
-    assert fetchsafe.verify(path.rename(folder / "renamed.safetensors"), repo="org/model").exit_code == 3
+    assert fetchsafe.verify(path.rename(folder / "renamed.safetensors"), repo="org/model").exit_code == 1
 
 
 def test_a_folder_of_downloads_is_checked_download_by_download(hub, repo, tmp_path, capsys):

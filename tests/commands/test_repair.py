@@ -22,6 +22,8 @@ from tests.support.process import Command
 NAME = "model.safetensors"
 DATA = safetensors_bytes(3 * MIB + 300 * KIB)
 FILES = {NAME: DATA, "config.json": b'{"layers": 3}\n'}
+# What it takes to tell a whole file with a few wrong bytes from a fine-tune, where no note has its digest.
+SAMPLES = 8 * KIB
 
 
 @pytest.fixture
@@ -72,11 +74,13 @@ def test_only_the_damage_is_fetched(hub, folder, case):
 
     plan = repair(folder, dry_run=True)
     assert (plan.exit_code, plan.bytes_to_fetch, plan.bytes_kept) == (1, cost, len(DATA) - cost)
-    assert (state_of(folder), hub.log.bytes_served()) == (before, 0)
+    samples = SAMPLES if case == "fallback" else 0
+    assert (state_of(folder), hub.log.bytes_served()) == (before, samples)
+    hub.log.clear()
     report = repair(folder)
 
     assert (report.status, [finding.path for finding in report.repaired]) == ("verified", [NAME])
-    assert (hub.log.bytes_served(), report.bytes_fetched, report.bytes_kept) == (cost, cost, len(DATA) - cost)
+    assert (hub.log.bytes_served(), report.bytes_fetched, report.bytes_kept) == (cost + samples, cost, len(DATA) - cost)
     assert_holds(folder, FILES)
     if is_kept is not None:
         assert set_aside(folder) == ([spoilt] if is_kept else [])
@@ -96,7 +100,7 @@ def test_a_files_own_zeros_are_not_called_a_hole_nor_priced_as_one(hub, tmp_path
 def test_a_small_hole_that_is_not_recognised_is_still_tried_first(hub, folder):
     overwrite(folder / NAME, 5000, bytes(KIB))
     assert repair(folder).ok
-    assert hub.log.bytes_served() == KIB
+    assert hub.log.bytes_served() == KIB + SAMPLES
 
 
 def test_get_heals_through_the_same_path(hub, folder):
@@ -127,8 +131,11 @@ def test_an_edit_is_set_aside_and_other_files_are_left_alone(folder, capsys):
     assert_holds(folder, FILES | mine)
 
 
-def test_a_healthy_folder_is_not_touched(folder):
+def test_a_healthy_folder_gets_a_record_and_is_not_touched_again(folder):
+    files = {path: state for path, state in state_of(folder).items() if path != folder}
+    assert repair(folder).ok
     before = state_of(folder)
+    assert files.items() <= before.items() and not (folder / ".cache").exists()
     assert repair(folder).ok and state_of(folder) == before
 
 

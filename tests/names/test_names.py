@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fetchsafe.core.errors import ListingError
-from fetchsafe.names.paths import is_litter, is_safe, refuse_unwritable, series_of
+from fetchsafe.names.paths import is_litter, is_safe, refuse_unwritable
+from fetchsafe.names.shards import series_of
 
 
 @given(st.lists(st.sampled_from(["..", ".", "/", "\\", "a", "C:", " "]), max_size=7).map("".join))

@@ -1,7 +1,7 @@
 """Picks each next step at random, with a look at the disk so that most steps have something to work on."""
 
 from tests.stateful import steps
-from tests.stateful.disk import CACHED, FOLDERS, LOCK, place_of
+from tests.stateful.disk import CACHED, FOLDERS, LOCK, TREE, place_of
 from tests.stateful.repos import COMMITS, CONFIG, REPOS, SINGLE, TAG, is_weights, owners
 
 # Each try at an unreachable Hub costs seconds.
@@ -20,6 +20,7 @@ _WEIGHTS = {
     "damage": 8,
     "delete": 3,
     "swap": 3,
+    "rename": 2,
     "mix": 2,
     "spoil_notes": 3,
     "hide": 0.5,
@@ -89,7 +90,7 @@ class Chooser:
     def _likely_repo(self, folder):
         found = sorted({repo for data in self.disk.content(folder).values() for repo in owners(data)}) or REPOS
         only = sorted(owners(self.disk.read(f"{folder}/README.md")))
-        return self.rng.choice(only or ([folder.replace("_", "/")] if "_" in folder else found))
+        return self.rng.choice(only or ([name for name in REPOS if folder.replace("_", "/").endswith(name)] or found))
 
     def _place(self):
         """One that holds something, and often the one that the last step worked on."""
@@ -177,6 +178,9 @@ class Chooser:
         repo = self.rng.choice(REPOS)
         return self._on_file(steps.mix, repo=repo, number=self.rng.randrange(len(COMMITS[repo])))
 
+    def _rename(self):
+        return self._on_file(steps.rename)
+
     def _swap(self):
         if not (path := self._file()):
             return None
@@ -204,6 +208,8 @@ class Chooser:
             if verb == "repair" and self._chance(0.4):
                 return [verb]
             return [verb, repo, *self._flag(0.1, "--revision", self._revision(repo) or "main")]
+        if place.startswith(TREE) and self._chance(0.4):
+            return [verb, TREE]
         others = [CACHED.get(other, other) for other in self._filled if other != place]
         if others and self._chance(0.35):
             targets = [place, self.rng.choice(others)]

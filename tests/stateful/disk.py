@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from tests.stateful.repos import REPOS
 
-# The last is named after a repo, whatever it holds.
-FOLDERS = ("a", "b", "acme_alpha")
+# Two are named after a repo, whatever they hold, so that it is guessed at.
+FOLDERS = ("a", "acme_alpha", "tree/acme/beta", "tree/b")
+TREE = "tree"
+RENAMED = "renamed.safetensors"
 CACHE = "hf/hub"
 LOCK = "fetchsafe.lock"
 ASIDE = "/.fetchsafe/aside/"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tests.stateful.command import command_in, parse
 from tests.stateful.disk import ASIDE, CACHED, FOLDERS, LOCK, is_content, is_within, place_of
 from tests.stateful.proof import false_successes
-from tests.stateful.repos import REPOS, is_no_ones_work, owners
+from tests.stateful.repos import REPOS, has_its_stated_length, is_no_ones_work, is_weights, owners
 
 KINDS = ("files destroyed", "false successes", "false alarms", "stray writes", "bad hints", "crashes")
 
@@ -72,6 +72,7 @@ def _false_alarms(command, history):
         if place in CACHED:
             is_healthy = not asked.lock and history.is_healthy_in_cache(command.before, place)
         else:
+            yield from _guessed_wrongly(command, place)
             commit = history.healthy_commit(command.before, place)
             if commit and asked.repo and asked.repo != commit.repo and not asked.lock:
                 yield from _wrong_repo(command, history, place)
@@ -81,6 +82,19 @@ def _false_alarms(command, history):
             yield "a healthy copy is called damaged", place
         if is_healthy and command.before.content(place) != command.after.content(place):
             yield "a healthy copy was changed", place
+
+
+def _guessed_wrongly(command, place):
+    """With no notes and no word from the user, weights that are no repo's, nor a part of any, are the user's own."""
+    content = command.before.content(place)
+    weights = [data for name, data in content.items() if is_weights(name)]
+    if command.asked.repo or command.asked.lock or content != command.before.below(place) or not weights:
+        return
+    if not any(data is None or owners(data) or is_no_ones_work(data) for data in weights):
+        if content != command.after.content(place):
+            yield "a fine-tune was changed on a guess", place
+        if all(map(has_its_stated_length, weights)) and any(each["repo"] for each in command.reported(place)):
+            yield "a fine-tune was taken for a repo", place
 
 
 def _names_another_commit(command, place, commit):

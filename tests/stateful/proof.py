@@ -3,7 +3,7 @@
 import itertools
 import stat
 
-from tests.stateful.disk import CACHED, cached
+from tests.stateful.disk import CACHED, RENAMED, TREE, cached
 from tests.stateful.repos import CONFIG, commit_of, etag, has_its_stated_length, is_weights, owners
 
 _FOREIGN_PARTIALS = (".incomplete", ".downloadInProgress", ".part")
@@ -77,6 +77,8 @@ def _after_check(command, history):
         if not sum(target["files"] for target in command.report["targets"]):
             yield "no file was checked", " ".join(command.targets)
     for place in command.places:
+        if TREE in command.targets and all(name == "README.md" for name in command.after.content(place)):
+            continue  # no model is there
         if command.asked.quick:
             yield from _sizes(command, place)
         elif command.asked.lock:
@@ -115,7 +117,9 @@ def _against_lock(command, place):
             continue
         commit = commit_of(repo, pins[repo]["commit"])
         where = f"{place}/snapshots/{commit.sha}" if place in CACHED else place
-        yield from _differences(command.after.below(where), commit, pins[repo]["files"], where)
+        files = command.after.below(where)
+        moved = {name: data for name, data in commit.files.items() if data == files.get(RENAMED)}
+        yield from _differences(moved | files, commit, pins[repo]["files"], where)
 
 
 def _folder(command, history, place):
@@ -135,6 +139,12 @@ def _folder(command, history, place):
 
 
 def _against_commits(command, history, place, files, commits):
+    if RENAMED in files:
+        names = [name for commit in commits for name in commit.weights if commit.files[name] == files[RENAMED]]
+        is_extra = any(each["path"] == RENAMED and each["kind"] == "extra" for each in command.report["findings"])
+        if not (names or is_extra):
+            yield "a renamed file is wrong", f"{place}/{RENAMED}"
+        files = files if is_extra else dict.fromkeys(names, files[RENAMED]) | files
     right = {name for name, data in files.items() for commit in commits if data and commit.files.get(name) == data}
     if not right:
         yield "no file is the repo's", place
@@ -171,9 +181,7 @@ def _absences(command, history, place, files, commit):
             yield "a shard is absent", f"{place}: {name}"
     everything = command.after.below(place)
     has_record = any(name.startswith(".fetchsafe/records/") for name in everything)
-    # Where the Hub answers, a partial in a whole cache is documented to be a note.
-    is_note = _is_whole_cache(command, place) and command.api_answers
-    if not (has_record or is_note or any(map(is_weights, command.after.content(place)))):
+    if not (has_record or any(map(is_weights, command.after.content(place)))):
         digests = [etag(name, commit.files[name]) for name in commit.weights]
         for name in everything:
             if name.endswith(_FOREIGN_PARTIALS) and ".fetchsafe/" not in name and any(d in name for d in digests):
@@ -205,7 +213,8 @@ def _cached_repo(command, history, place):
         where = f"{place}/snapshots/{commit.sha}"
         files = disk.below(where)
         listings = (f"{place}/trees/{commit.sha}.json", f"{place}/.fetchsafe/records/{commit.sha}.json")
-        wants_listing = not _is_whole_cache(command, place) or any(map(disk.read, listings))
+        is_asked_for = not (_is_whole_cache(command, place) or command.asked.offline)
+        wants_listing = is_asked_for or any(map(disk.read, listings))
         names = [name for name in files if name in commit.files]
         if not wants_listing:
             names = [name for name in names if not _leads_to_sound_blob(disk.files[f"{where}/{name}"])]

@@ -10,7 +10,7 @@ import time
 from fnmatch import fnmatchcase
 
 from tests.stateful import repos
-from tests.stateful.disk import CACHE, CACHED, FOLDERS, cached, place_of
+from tests.stateful.disk import CACHE, CACHED, FOLDERS, RENAMED, cached, place_of
 from tests.stateful.repos import COMMITS, etag, is_no_ones_work, is_weights, owners
 from tests.stateful.world import date_back
 from tests.support.hfd import write_notes
@@ -204,6 +204,14 @@ def delete(world, path, blob):
         (file.resolve() if blob else file).unlink()
         world.history.deleted(place_of(path), file.name)
         world.tell("damage", f"{'the target of ' if blob else ''}{path} is deleted")
+
+
+def rename(world, path):
+    place = place_of(path)
+    if place in FOLDERS and is_weights(path) and (world.root / path).is_file():
+        os.replace(world.root / path, world.root / place / RENAMED)
+        world.history.forget(place)
+        world.tell("edits", f"the user renames {path} to {RENAMED}")
 
 
 def swap(world, path, other):

@@ -74,11 +74,12 @@ class _Comparer:
             if name in outcomes and outcomes[name].state in WITHOUT_FAULT:
                 outcomes[name] = outcomes[name]._replace(state="unproven", problem=doubt)
         if absent and scan.is_downloading:
-            running = Problem(IN_PROGRESS, f"a download is running, with {counted(len(absent), 'file')} to go")
-            return outcomes | {".": Outcome(".", "unproven", running)}
+            selected = absent.keys() & (identity.selected or ())
+            counts = dict.fromkeys(absent.keys() - selected, 1) | ({".": len(selected)} if selected else {})
+            return outcomes | {name: Outcome(name, "unproven", _running(count)) for name, count in counts.items()}
         outcomes |= {name: self._lacking(name, problem) for name, problem in absent.items()}
-        if identity.gap:
-            outcomes.setdefault(".", Outcome(".", "unproven", identity.gap))
+        if identity.gap and all(outcome.state in WITHOUT_FAULT for outcome in outcomes.values()):
+            outcomes["."] = Outcome(".", "unproven", identity.gap)
         return outcomes
 
     def _present(self, name: str) -> Outcome:
@@ -154,7 +155,8 @@ class _Comparer:
 
     def _absent(self) -> Iterator[tuple[str, Problem]]:
         identity, files = self._identity, self._scan.files
-        for name in (identity.selected or frozenset()) | identity.begun:
+        moved = {entry.path for entry in identity.renamed.values()}
+        for name in ((identity.selected or frozenset()) - moved) | identity.begun | identity.renamed.keys():
             if name not in files:
                 yield name, _BEGUN if name in identity.begun or name in identity.origin.pending else _ASKED_FOR
         for name, digest in self._scan.adopted.items():
@@ -170,10 +172,17 @@ class _Comparer:
 
     def _set_problems(self) -> list[tuple[str, Problem]]:
         identity, listing = self._identity, self._identity.listing
-        sizes = {name: stat.size for name, stat in self._scan.files.items() if not identity.is_extra(name)}
+        sizes = {
+            name: stat.size
+            for name, stat in self._scan.files.items()
+            if not (identity.is_extra(name) or name in identity.renamed)
+        }
         inspections = {name: found for name, found in self._inspections.kept.items() if name in sizes}
         listed = listing.entries if listing and listing.whole else None
         problems = check_sets(inspections, sizes, listed, identity.selected)
+        if identity.renamed:
+            moved = {name: self._scan.files[name].size for name in identity.renamed.keys() & self._scan.files.keys()}
+            problems += check_sets({}, moved, None, None)
         if identity.selected is not None:
             # A selection says nothing about shards that another tool added.
             added = {series_of(name) for name in sizes if name not in identity.selected} - {None}
@@ -201,6 +210,10 @@ class _Comparer:
         shards = set((inspection.weight_map or {}).values()) if inspection else set()
         folder = index[: index.rfind("/") + 1]
         return not self._identity.listing and any(folder + shard in self._scan.links for shard in shards)
+
+
+def _running(files: int) -> Problem:
+    return Problem(IN_PROGRESS, f"a download is running, with {counted(files, 'file')} to go")
 
 
 def _by_structure(name: str, state: State, inspection: Inspection) -> Outcome:

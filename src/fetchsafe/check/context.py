@@ -7,6 +7,7 @@ from typing import Protocol
 from fetchsafe.check.hashes import Hashes, Wanted
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.ranges import Span
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores.disk import Stat
@@ -19,11 +20,17 @@ class Questions(Protocol):
     @property
     def unavailable(self) -> Fault | None: ...
 
-    def listing(self, repo: RepoId, revision: str, *, patient: bool = False) -> Manifest: ...
+    def listing(self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None) -> Manifest: ...
 
     def head(self, repo: RepoId, revision: str) -> str | None: ...
 
     def has_commit(self, repo: RepoId, commit: str) -> bool | None: ...
+
+    def history(self, repo: RepoId, branch: str) -> list[str]:
+        """The commits of the repo's tags, and the branch's latest ones. Empty where the endpoint does not tell."""
+
+    def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
+        """Those bytes of the file, or None if they cannot be had."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, field
+from typing import Literal
 
 from fetchsafe.check.hashes import Hashes, Wanted
 from fetchsafe.check.structure import first_damage, inspect_file
@@ -37,6 +38,10 @@ class Diagnosis:
     """`keep` is worth a try, but the whole file will probably have to be fetched."""
     is_another_file: bool = False
     """Its own structure gives it another size than the entry's, so it is no damaged copy."""
+    is_broken: bool = False
+    """It is nobody's whole file, whatever it is compared with."""
+    is_incomplete: bool = False
+    """It is cut short, or has holes as a disk leaves them: of whole sectors. Pruned weights have other zeros."""
 
 
 def aria2_progress(path: str) -> tuple[int, RangeSet] | None:
@@ -57,7 +62,9 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
     total, held = aria2_progress(path) or (None, RangeSet())
     held = RangeSet(held.within(0, size))
     if total == entry.size and held.total < entry.size:
-        return Diagnosis(unfinished_by_aria2(held.total, entry.size), held, is_unfinished=True)
+        return Diagnosis(
+            unfinished_by_aria2(held.total, entry.size), held, is_unfinished=True, is_broken=True, is_incomplete=True
+        )
     if not size:
         return Diagnosis(Problem("empty", f"0 of {human_size(entry.size)}"))
 
@@ -85,20 +92,21 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
 
     with disk.File(path) as file:
         zeros = zero_runs(read_at, [(0, size)])
-        has_hole = any(_is_hole(start, read_at(start, min(end - start, MIB)), size) for start, end in zeros)
+        holes = {_hole_in(start, read_at(start, min(end - start, MIB)), size) for start, end in zeros} - {None}
     keep = zeros.gaps(size) if zeros else RangeSet()
-    if has_hole or (zeros and flaw and flaw.kind == "zeroed"):
-        return Diagnosis(_differing("zeroed", zeros, "of zeros"), keep)
+    is_torn = "sectors" in holes or flaw is not None
+    if holes or (zeros and flaw and flaw.kind == "zeroed"):
+        return Diagnosis(_differing("zeroed", zeros, "of zeros"), keep, is_broken=is_torn, is_incomplete=is_torn)
     detail = "the size is right, but the contents differ from the Hub's" + (f"; {flaw.detail}" if flaw else "")
-    return Diagnosis(Problem("mismatch", detail), keep, is_long_shot=True)
+    return Diagnosis(Problem("mismatch", detail), keep, is_long_shot=True, is_broken=flaw is not None)
 
 
-def _is_hole(start: int, data: bytes, size: int) -> bool:
+def _hole_in(start: int, data: bytes, size: int) -> Literal["sectors", "long"] | None:
     """Whether zeros are too many, or too neatly aligned with the disk's sectors, to be the file's own."""
     end = start + len(data)
     is_aligned = -start % _SECTOR <= _SLACK and (end % _SECTOR <= _SLACK or end == size)
     enough = _PAGE if is_aligned else max(_PAGE, min(_LONG_RUN, size // 16))
-    return bytes(min(enough, size)) in data
+    return ("sectors" if is_aligned else "long") if bytes(min(enough, size)) in data else None
 
 
 def _diagnose_short(wanted: Wanted, flaw: Problem | None, same: RangeSet | None, is_whole: bool) -> Diagnosis:
@@ -116,7 +124,14 @@ def _diagnose_short(wanted: Wanted, flaw: Problem | None, same: RangeSet | None,
     detail = cut.detail if cut and cut.expected_size == expected else part_of(size, expected)
     is_unfinished = bool(keep) and (bool(same) or (cut is not None and cut.expected_size in (None, expected)))
     is_other = cut is not None and (cut.expected_size or 0) > expected
-    return Diagnosis(Problem("truncated", detail, offset=size), keep, is_unfinished, is_another_file=is_other)
+    return Diagnosis(
+        Problem("truncated", detail, offset=size),
+        keep,
+        is_unfinished,
+        is_another_file=is_other,
+        is_broken=flaw is not None,
+        is_incomplete=True,
+    )
 
 
 def _another_file(size: int, expected: int) -> Problem:

@@ -69,10 +69,13 @@ def check(identified: Identified, context: Context) -> Checked:
         faults.append(StoreFault(".", unreadable(error), "unchecked"))
     if comparisons and not store.repo and any(map(comparisons[0].identity.entry, comparisons[0].identity.digests)):
         faults.append(StoreFault(".", Problem("outdated", "the repo has newer weights"), "note"))
+    for earlier in (each.identity for each in comparisons if each.identity.is_outdated):
+        detail = f"this is commit {str(earlier.commit)[:8]}, and {earlier.origin.branch} has moved on since"
+        faults.append(StoreFault(".", Problem("outdated", detail), "note"))
     if not store.is_named:
         comparisons = [replace(each, outcomes=tuple(map(_running_is_fine, each.outcomes))) for each in comparisons]
     checked = Checked(store, identified.repo, tuple(comparisons), tuple(faults))
-    if store.is_named and checked.states() <= {"noted"}:
+    if store.is_named and (comparisons or store.repo) and checked.states() <= {"noted"}:
         is_empty = not any(each.scan.covers(name) for each in checked.identities for name in each.scan.files)
         detail = "there are no files to check" if is_empty else f"none of the files here belongs to {checked.repo}"
         return replace(checked, faults=(*faults, StoreFault(".", Problem(NOTHING_THERE, detail), "unchecked")))
@@ -107,7 +110,8 @@ class Tally:
             identity, scan = comparison.identity, comparison.identity.scan
             for outcome in comparison.outcomes:
                 name = outcome.name
-                if name != "." and (identity.contradiction or not identity.is_extra(name)):
+                is_here = name in scan.files or name in scan.flawed or outcome.state == "damaged"
+                if name != "." and is_here and (identity.contradiction or not identity.is_extra(name)):
                     files += 1
                     if name in scan.files:
                         sizes[scan.links.get(name) or (scan.folder, name)] = scan.files[name].size

@@ -5,7 +5,6 @@ from functools import cached_property
 from fetchsafe.core.model import Manifest
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.names.pieces import pieces_of_split_files
-from fetchsafe.names.roles import is_needed_to_load as is_needed_to_load
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores.disk import File

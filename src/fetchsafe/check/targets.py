@@ -7,13 +7,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fetchsafe.check.context import Context
-from fetchsafe.check.identify.fitted import closeness
+from fetchsafe.check.hashes import Wanted
+from fetchsafe.check.identify.earlier import closeness
+from fetchsafe.check.identify.guesses import Guesses
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.check.identify.steps import Identified, identify
 from fetchsafe.core.errors import NotFoundError, UsageError
-from fetchsafe.core.model import Manifest
+from fetchsafe.core.model import Digest, Entry
+from fetchsafe.core.units import counted
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.reference import parse_reference
+from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.settings import absolute
 from fetchsafe.stores import kinds
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
@@ -25,6 +29,8 @@ from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.store import Statement, Store, ancestors
 
+_ANY_SHA256 = Digest("sha256", "")
+
 Reading = Callable[[], list[Identified]]
 """Scans and identifies afresh each time, so that a repair can look again."""
 
@@ -35,6 +41,7 @@ class Targets:
 
     context: Context
     statement: Statement
+    guesses: Guesses
     repo_type: str | None = None
 
     def whole_cache(self) -> list[Reading]:
@@ -54,7 +61,7 @@ class Targets:
 
     def _readings(self, stores: list[Store]) -> list[Reading]:
         def read(store: Store) -> list[Identified]:
-            return [identify(store, self.statement, self.context)]
+            return [identify(store, self.statement, self.guesses, self.context)]
 
         return [partial(read, store) for store in stores]
 
@@ -79,15 +86,40 @@ class Targets:
         found = self._below_notes(path) or self._without_notes(path)
         if not found.identities:
             return [found]
-        nested = [each for folder in found.identities[0].scan.nested for each in self.read(folder)]
-        is_bare = not any(each.scan.files or each.scan.flawed or each.repo for each in found.identities)
-        if nested and is_bare:
-            return nested
+        nested = self._tree(found.identities[0].scan.nested)
+        loose = [name for each in found.identities for name in each.scan.files]
+        is_no_model = not any(each.repo or each.scan.flawed for each in found.identities)
+        if nested and is_no_model and all(role_of(name) == "other" for name in loose):
+            note = StoreFault(".", Problem("extra", f"{counted(len(loose), 'file')} of no model, not checked"), "note")
+            return [Identified(found.store, (), (note,)), *nested] if loose else nested
         return [found if self.context.quick else _doubting_passed_over(found, nested), *nested]
+
+    def _tree(self, folders: tuple[str, ...]) -> list[Identified]:
+        """Folders with notes are read first, since their digests may explain the others."""
+        endpoint = self.context.settings.endpoint
+        bare = [
+            folder for folder in folders if not (has_notes(folder, endpoint) or kinds.stores_at(folder, self.statement))
+        ]
+        if folders[1:] and not self.context.quick:
+            self.context.hashes.compute(
+                wanted for folder in folders for wanted in self._weights(folder, folder in bare)
+            )
+        found = {folder: self.read(folder) for folder in sorted(folders, key=set(bare).__contains__)}
+        return [each for folder in folders for each in found[folder]]
+
+    def _weights(self, folder: str, is_bare: bool) -> list[Wanted]:
+        """Those that identifying the folder is going to hash. All cores have work if a tree's are hashed together."""
+        if is_bare or has_notes(folder, self.context.settings.endpoint):
+            with contextlib.suppress(OSError):
+                (scan,) = Folder(folder, None, self.context.settings.endpoint, is_one_model=False).scan()
+                weights = {name: stat for name, stat in scan.files.items() if role_of(name) == "weights"}
+                if not is_bare or self.guesses.may_know(scan):
+                    return [Wanted(scan.path(n), s, Entry(n, s.size, _ANY_SHA256)) for n, s in weights.items()]
+        return []
 
     def _identify(self, root: str, only: str | None) -> Identified:
         store = Folder(root, only, self.context.settings.endpoint, is_one_model=self.statement != Statement())
-        return identify(store, self.statement, self.context)
+        return identify(store, self.statement, self.guesses, self.context)
 
     def _below_notes(self, path: str) -> Identified | None:
         """The nearest folder with a downloader's notes is the root, unless its repo knows nothing of the path."""
@@ -102,7 +134,7 @@ class Targets:
         """A lone file or folder may be from one of the repo's subfolders. Its path suggests which; its bytes decide."""
         alone = self._identify(path, None) if os.path.isdir(path) else self._identify(*os.path.split(path))
         main = next(iter(alone.identities), None)
-        if not (main and main.listing):
+        if not (main and main.listing) or main.origin.witness == "guess" or self.statement.path:
             return alone
         entries, choices = main.listing.entries, [alone]
         for root, below in ancestors(path):
@@ -116,22 +148,7 @@ class Targets:
             return closeness(choice.identities[0], self.context) if choice.identities else (0, 0)
 
         best = max(choices, key=fit) if choices[1:] else alone
-        if best is not alone and any(fit(best)):
-            return best
-        return replace(alone, identities=(self._with_namesake(main, main.listing), *alone.identities[1:]))
-
-    def _with_namesake(self, identity: Identity, listing: Manifest) -> Identity:
-        """For a file that was moved out of its subfolder."""
-        scan, name = identity.scan, identity.scan.only
-        if name is None or name not in scan.files or name in listing.entries:
-            return identity
-        namesakes = [entry for path, entry in listing.entries.items() if path.endswith("/" + name)]
-        # Part of a listing cannot show that the repo has no other file of this name.
-        is_sure = len(namesakes) == 1 and (
-            listing.whole
-            or (not self.context.quick and self.context.fits(scan.path(name), scan.files[name], namesakes[0]))
-        )
-        return replace(identity, digests={**identity.digests, name: namesakes[0].digest}) if is_sure else identity
+        return best if any(fit(best)) else alone
 
 
 def _doubting_passed_over(found: Identified, nested: list[Identified]) -> Identified:

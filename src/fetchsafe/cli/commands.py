@@ -160,7 +160,8 @@ def verify(run: Run, options: Options) -> Report:
 
 
 def audit(run: Run, options: Options) -> Report:
-    report = api.audit(**options, progress=run.display)
+    folder = options.pop("folder")
+    report = (api.audit if folder is None else partial(api.verify, folder))(**options, progress=run.display)
     return run.report(report, reports.check_lines(report, table=True, quick=options["quick"]))
 
 

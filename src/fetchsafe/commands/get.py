@@ -8,7 +8,6 @@ from pathlib import Path
 
 from fetchsafe.catalog import Access, Found
 from fetchsafe.check.findings import Location
-from fetchsafe.check.structure import unreadable
 from fetchsafe.commands import upstream
 from fetchsafe.commands.execute import Outcome, carry_out, describe, require_space
 from fetchsafe.commands.local_copies import LocalCopies
@@ -31,6 +30,8 @@ from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder.destination import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
+from fetchsafe.stores.scan import unreadable
+from fetchsafe.stores.single_file.destination import FileDestination
 from fetchsafe.stores.state.runs import running
 
 _MOST_RESTARTS = 3
@@ -50,6 +51,8 @@ class Request:
     allow_broken_upstream: bool = False
     check_space: bool = True
     locked: Manifest | None = None
+    output: str | None = None
+    """The path for the one file that is selected."""
 
 
 def destination_for(session: Session, manifest: Manifest, folder: str | None) -> Destination:
@@ -127,7 +130,13 @@ def _plan(session: Session, request: Request, found: Found) -> _Attempt:
     manifest = found.manifest
     paths = choose(session, found.listing, request.selection)
     destination = destination_for(session, manifest, request.folder)
-    refuse_unwritable(paths, folds_case=destination.folds_case(), windows=disk.WINDOWS)
+    if request.output:
+        if paths[1:]:
+            raise UsageError(
+                f"--output takes one file, and {len(paths):,} are selected", "name one, or use --local-dir"
+            )
+        destination = FileDestination(request.output, manifest.repo, manifest.commit)
+    refuse_unwritable([] if request.output else paths, folds_case=destination.folds_case(), windows=disk.WINDOWS)
     recording = Recording(destination, manifest, found.record, found.listing.folders)
     read_only = None if request.dry_run else _prepare(destination, found.access)
     planner = Planner(session, destination, recording.earlier_manifests, LocalCopies(session.settings.cache_dir))
@@ -181,11 +190,7 @@ def _conclude(session: Session, request: Request, attempt: _Attempt, outcome: Ou
         outcome.files = [replace(file, state="failed") if file.path in lost else file for file in outcome.files]
     names = upstream.needed_to_load([file.path for file in outcome.files if file.state != "failed"])
     fingerprint = upstream.fingerprint(manifest, names)
-    flaws = (
-        []
-        if fingerprint == recording.sound
-        else upstream.upstream_findings(session, destination.folder, manifest, names)
-    )
+    flaws = [] if fingerprint == recording.sound else upstream.upstream_findings(session, destination, manifest, names)
     for flaw in flaws:
         is_allowed = request.allow_broken_upstream and flaw.severity == "upstream"
         outcome.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
@@ -233,7 +238,7 @@ def _download(request: Request, destination: Destination, outcome: Outcome, succ
         disk.under(destination.folder, first) if request.selection == Selection(files=(first,)) else destination.folder
     )
     return Download(
-        path=Path(disk.plain_path(path)),
+        path=Path(request.output or disk.plain_path(path)),
         repo=destination.repo.id,
         repo_type=destination.repo.type,
         commit=destination.commit,

@@ -9,7 +9,7 @@ from fetchsafe.core.report import Download, Finding
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import absolute
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder import origins
+from fetchsafe.stores.folder import notes
 
 
 async def get_as_hfd(
@@ -28,12 +28,12 @@ async def get_as_hfd(
     selection = replace(selection, include=include, exclude=exclude, dialect="hfd")
     repo, revision, selection = read_repo(session, text, "dataset" if dataset else None, revision or None, selection)
     folder = absolute(local_dir or repo.id.rpartition("/")[2])
-    exposed = origins.hfd_files_with_token(disk.long_path(folder))
+    exposed = notes.hfd_files_with_token(disk.long_path(folder))
     for name in exposed:
-        session.monitor.say("warning", f"{name}: {origins.TOKEN_WARNING}")
+        session.monitor.say("warning", f"{name}: {notes.TOKEN_WARNING}")
     request = Request(repo, revision or "main", selection, folder)
     download = await fetch(
         session, replace(request, allow_broken_upstream=allow_broken_upstream, check_space=space_check)
     )
-    download.findings += [Finding(name, "token-on-disk", "note", origins.TOKEN_WARNING) for name in exposed]
+    download.findings += [Finding(name, "token-on-disk", "note", notes.TOKEN_WARNING) for name in exposed]
     return download

@@ -7,17 +7,17 @@ from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.results import Checked
 from fetchsafe.commands import execute, hints
+from fetchsafe.commands.origin_records import record_origin
 from fetchsafe.commands.recording import Recording
 from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import FetchsafeError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, RepoId
 from fetchsafe.core.report import Finding
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.selection import Selection
 from fetchsafe.stores import disk, gate
-from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.remedies import Fetch, Remedy, RemoveLink, SaveListing, SetAside, WriteHead, WriteNote
 from fetchsafe.stores.store import Store
 
@@ -55,9 +55,9 @@ class Mender:
                 branch=identity.origin.branch,
                 is_locked=identity.origin.witness == "lock",
                 check_space=self.check_space,
-                begin=lambda: _record_origin(repair, destination, listing),
+                begin=lambda: record_origin(replace(identity, listing=listing), destination, repair.damaged),
             )
-            if not destination.holds_one_commit and identity.selected and not (outcome.faults or repair.obstacle):
+            if repair.store.cache_dir and identity.selected and not (outcome.faults or repair.obstacle):
                 finished = sorted(filter(identity.scan.covers, identity.selected))
                 Recording(destination, listing).finish(finished, Selection(), sound=None)
         except (OSError, Fault, FetchsafeError) as error:
@@ -67,8 +67,13 @@ class Mender:
             return
         self.bytes_fetched += outcome.bytes_fetched
         self.bytes_kept += outcome.bytes_kept
-        self.moved += [finding for finding in outcome.findings if finding.moved_to]
-        self.obstacles += [finding for finding in outcome.findings if finding.severity != "note"]
+        findings = outcome.findings
+        if name := repair.renamed:
+            findings = [
+                replace(finding, path=name, folder=disk.plain_path(identity.scan.folder)) for finding in findings
+            ]
+        self.moved += [finding for finding in findings if finding.moved_to]
+        self.obstacles += [finding for finding in findings if finding.severity != "note"]
         self.hint = self.hint or next((fault.hint for fault in outcome.faults), None)
         for need in (need for task in plan.tasks for need in task.needs if need.met):
             entry = need.entries[0]
@@ -129,15 +134,3 @@ class Mender:
                     gate.give_up(link, gate.is_link)
                 return moved_to
         return None
-
-
-def _record_origin(repair: RepairPlan, destination: Destination, listing: Manifest) -> None:
-    """A folder remembers its origin and what it should hold, where all of it is from this one commit."""
-    identity, branch = repair.identity, repair.identity.origin.branch
-    if (
-        destination.holds_one_commit
-        and identity.repo
-        and not (identity.scan.only or identity.unknown or identity.digests)
-    ):
-        names = {*identity.scan.files, *repair.damaged, *(identity.selected or ())} & listing.entries.keys()
-        Recording(destination, listing).settle(list(names), None if is_hash(branch) else branch)

@@ -32,18 +32,20 @@ class Query:
 def targets_of(session: Session, query: Query) -> "Targets":
     # `get` has no use for the checking side, and its start-up time counts.
     from fetchsafe.check.context import Context
+    from fetchsafe.check.identify.guesses import Guesses
     from fetchsafe.check.targets import Targets
     from fetchsafe.stores.store import Statement
 
     repo_type = query.repo_type and normal_repo_type(query.repo_type)
-    repo, revision = None, None if query.revision is None else check_revision(query.revision)
+    repo, path, revision = None, None, None if query.revision is None else check_revision(query.revision)
     if query.repo is not None:
-        repo, revision, _ = read_repo(session, query.repo, repo_type, revision, Selection())
+        repo, revision, selection = read_repo(session, query.repo, repo_type, revision, Selection())
+        path = next(iter(selection.files), None)
     if query.lock and revision:
         raise UsageError("a lock file names its own commit", "drop --revision, or --lock")
-    statement = Statement(repo, revision, read_lock(absolute(query.lock)) if query.lock else None)
+    statement = Statement(repo, revision, read_lock(absolute(query.lock)) if query.lock else None, path)
     context = Context(session.settings, session.catalog, session.hashes, session.monitor, query.quick)
-    return Targets(context, statement, repo_type)
+    return Targets(context, statement, Guesses(context), repo_type)
 
 
 def readings_of(targets: "Targets", query: Query) -> list["Reading"]:

@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fetchsafe.check.structure import is_needed_to_load
 from fetchsafe.commands.old_files import OldFiles
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import Manifest
 from fetchsafe.core.report import Finding
-from fetchsafe.names.paths import series_of
+from fetchsafe.names.roles import is_needed_to_load
 from fetchsafe.names.selection import Selection
+from fetchsafe.names.shards import series_of
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import Claims
@@ -94,6 +94,8 @@ class Recording:
 
         `run` is the key of this run's claim, if it has one.
         """
+        if not self._destination.keeps_records:
+            return
         with self._updating():
             has_pending = any(record.pending for record in (self._saved, *self._earlier[:1]) if record)
             is_shared = has_pending and bool(Claims(self._destination.partials).live_keys() - {run})
@@ -129,6 +131,8 @@ class Recording:
 
     def finish(self, paths: list[str], selection: Selection, sound: str | None) -> list[Finding]:
         """Call once every one of `paths` is verified."""
+        if not self._destination.keeps_records:
+            return []
         with self._updating():
             return self._finish(paths, selection, sound)
 

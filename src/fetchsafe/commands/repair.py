@@ -8,6 +8,7 @@ from fetchsafe.check.results import Checked, check, hash_ahead
 from fetchsafe.check.targets import Reading
 from fetchsafe.commands import hints
 from fetchsafe.commands.mending import Mender
+from fetchsafe.commands.origin_records import record_if_proven
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
 from fetchsafe.commands.session import Session
@@ -33,6 +34,7 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
             mender.note_obstacle(plan.store, plan.identity.repo, plan.obstacle)
     _price(report, plans)
     is_real = go_ahead(report.bytes_to_fetch)
+    after = [checked for _, stores in before for checked in stores]
     if is_real and report.status == "damaged":
         for plan in plans:
             mender.fetch(plan)
@@ -40,6 +42,8 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
         after = [checked for reading, stores in before for checked in _finish(reading, stores, mender, context)]
         sum_up(report, after, query, context)
         _credit(report, found, mender.moved)
+    for checked in after if is_real else ():
+        record_if_proven(checked)
     damage = [finding for finding in report.findings if finding.severity == "damage"]
     report.hint = hints.after_check(report, query, is_repair_tried=is_real or bool(mender.hint))
     if damage:
@@ -79,11 +83,12 @@ def _price(report: Repair, plans: list[RepairPlan]) -> None:
     """A plan knows of copies elsewhere, which a check's estimate does not."""
     costs: dict[tuple[str | None, str], int] = {}
     by_content: dict[tuple[Digest, int], int] = {}
-    for folder, plan in ((disk.plain_path(each.identity.scan.folder), each.plan) for each in plans if each.plan):
-        costs |= {(folder, present.entry.path): 0 for present in plan.present}
+    for repair, plan in ((each, each.plan) for each in plans if each.plan):
+        folder = disk.plain_path(repair.identity.scan.folder)
+        costs |= {(folder, repair.renamed or present.entry.path): 0 for present in plan.present}
         for task in plan.tasks:
             cost = by_content[task.entry.digest, task.entry.size] = plan.likely_cost(task)
-            costs |= {(folder, entry.path): cost for need in task.needs for entry in need.entries}
+            costs |= {(folder, repair.renamed or entry.path): cost for need in task.needs for entry in need.entries}
     unplanned = sum(finding.bytes_to_fetch or 0 for finding in report.findings if _where(finding) not in costs)
     report.findings = [
         replace(f, bytes_to_fetch=costs.get(_where(f), f.bytes_to_fetch)) if f.severity == "damage" else f

@@ -17,6 +17,7 @@ from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.remedies import Fetch
 from fetchsafe.stores.scan import look_at
+from fetchsafe.stores.single_file.destination import FileDestination
 from fetchsafe.stores.store import Store
 
 _NO_REPO = Fault("no-source", "the repo or commit that it came from is not known", final=True, error=NotFoundError)
@@ -35,6 +36,8 @@ class RepairPlan:
     obstacle: Fault | None = None
     """Why the endpoint will not supply them."""
     listing_was_wrong: bool = False
+    renamed: str | None = None
+    """Set if the plan is for this one file, which the repo has under another name."""
 
 
 class RepairPlanner:
@@ -52,10 +55,12 @@ class RepairPlanner:
         plans = []
         for comparison in checked.comparisons:
             identity, damaged = comparison.identity, _to_fetch(comparison)
-            if damaged:
-                listing = identity.listing or self._from_blob_names(checked.store, identity, damaged)
-                repair = self.planned(RepairPlan(checked.store, identity, damaged, listing))
-                is_listed = listing and all(name in listing.entries for name in damaged)
+            listing = identity.listing or self._from_blob_names(checked.store, identity, damaged)
+            plain = tuple(name for name in damaged if name not in identity.renamed)
+            drafts = [RepairPlan(checked.store, identity, plain, listing)] if plain else []
+            drafts += [RepairPlan(checked.store, identity, (), listing, renamed=n) for n in damaged if n not in plain]
+            for repair in map(self.planned, drafts):
+                is_listed = listing and all(name in listing.entries for name in repair.damaged)
                 is_local = is_listed and repair.plan and not any(task.to_fetch for task in repair.plan.tasks)
                 plans.append(repair if is_local else self._confirmed(repair))
         return plans
@@ -64,10 +69,14 @@ class RepairPlanner:
         identity, listing = repair.identity, repair.listing
         if listing is None:
             return repair
-        destination = repair.store.destination(listing.repo, listing.commit)
-        # A file with a digest of its own is from another commit, and a repair does not update it.
-        listed = (listing.entries[name] for name in repair.damaged if name in listing.entries)
-        entries = [entry for entry in listed if identity.digests.get(entry.path, entry.digest) == entry.digest]
+        if repair.renamed:
+            destination: Destination = FileDestination(identity.scan.path(repair.renamed), listing.repo, listing.commit)
+            entries = [identity.renamed[repair.renamed]]
+        else:
+            destination = repair.store.destination(listing.repo, listing.commit)
+            # A file with a digest of its own is from another commit, and a repair does not update it.
+            listed = (listing.entries[name] for name in repair.damaged if name in listing.entries)
+            entries = [entry for entry in listed if identity.digests.get(entry.path, entry.digest) == entry.digest]
         planner = Planner(self._session, destination, self._earlier_versions(identity), self.local_copies(repair.store))
         return replace(repair, destination=destination, plan=planner.plan(entries, trust_stamps=False, force=False))
 
@@ -97,14 +106,14 @@ class RepairPlanner:
         if identity.origin.witness == "lock":
             return replace(repair, obstacle=catalog.unavailable)
         try:
-            listing = catalog.listing(identity.repo, identity.commit, patient=True)
+            listing = catalog.listing(identity.repo, identity.commit, patient=True, branch=identity.origin.branch)
         except Fault as fault:
             return replace(repair, obstacle=fault)
-        if repair.listing and hf_files.same_files(repair.listing.entries, listing.entries):
+        if repair.renamed or (repair.listing and hf_files.same_files(repair.listing.entries, listing.entries)):
             return repair
         digests = {name: digest for name, digest in identity.digests.items() if name not in listing.entries}
         relisted = replace(identity, listing=listing, digests=digests)
-        damaged = _to_fetch(compare(relisted, self._context))
+        damaged = tuple(name for name in _to_fetch(compare(relisted, self._context)) if name not in identity.renamed)
         return self.planned(
             RepairPlan(repair.store, relisted, damaged, listing, listing_was_wrong=identity.is_listed_whole)
         )

@@ -8,7 +8,8 @@ from fetchsafe.catalog import Catalog
 from fetchsafe.check.hashes import Hashes
 from fetchsafe.core.events import OnEvent
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.ranges import Span
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
@@ -51,6 +52,12 @@ class BlockingCatalog:
         if (repo, commit) in self._catalog.manifests or has_trace(repo_folder(self._settings.cache_dir, repo), commit):
             return True
         return None if self.unavailable else self._loop.call(self._catalog.has_commit, repo, commit)
+
+    def history(self, repo: RepoId, branch: str) -> list[str]:
+        return [] if self.unavailable else self._loop.call(self._catalog.history, repo, branch)
+
+    def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
+        return None if self.unavailable else self._loop.call(self._catalog.samples, listing, entry, spans)
 
 
 class Session:

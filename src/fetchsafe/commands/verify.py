@@ -55,6 +55,8 @@ def _look_for_updates(identified: Identified, context: Context) -> Callable[[], 
     main = identified.identities[0] if identified.identities and not identified.store.repo else None
     if context.catalog.unavailable or not (main and main.repo and main.commit and main.origin.branch):
         return lambda: identified
+    if main.origin.commit is None or main.is_outdated:
+        return lambda: identified  # the branch has just been asked about
     repo, commit, branch = main.repo, main.commit, main.origin.branch
     asking = Background(lambda: None if is_hash(branch) else context.catalog.head(repo, branch))
 

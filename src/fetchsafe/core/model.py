@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -96,7 +97,7 @@ class RepoId:
 class Manifest:
     repo: RepoId
     commit: str
-    entries: dict[str, Entry]
+    entries: Mapping[str, Entry]
     whole: bool = True
     """False for a lock file's part of a repo, which says nothing about the files that it leaves out."""
 

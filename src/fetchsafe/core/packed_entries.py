@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, MutableMapping
-from typing import cast, get_args
+from typing import get_args
 
 from fetchsafe.core.model import Algorithm, Digest, Entry
 
@@ -16,10 +16,6 @@ class PackedEntries(MutableMapping[str, Entry]):
 
     def __init__(self) -> None:
         self._packed: dict[str, bytes] = {}
-
-    def as_dict(self) -> dict[str, Entry]:
-        """This very object, for a `Manifest`, whose users only read it."""
-        return cast(dict[str, Entry], self)
 
     def holds(self, entry: Entry) -> bool:
         return self._packed.get(entry.path) == _pack(entry)

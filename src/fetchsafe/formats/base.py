@@ -42,5 +42,7 @@ class Inspection:
     external_data: dict[str, int] = field(default_factory=dict)
     """Files that an ONNX model points into, as written, and the size that each must reach."""
     split: Split | None = None
+    sources: tuple[str, ...] = ()
+    """The repos that a GGUF file names as its own or as its source, as URLs or ids."""
     zip_root: str | None = None
     """A PyTorch zip's root folder."""

@@ -26,6 +26,14 @@ _PLAUSIBLE_LENGTH = GIB
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _WANTED_KEYS = (b"general.alignment", b"split.no", b"split.count", b"split.tensors.count")
+_SOURCE_KEYS = (
+    b"general.repo_url",
+    b"general.url",
+    b"general.source.huggingface.repository",
+    b"general.source.repo_url",
+    b"general.source.url",
+)
+_LONGEST_SOURCE = KIB
 _BYTES_BY_BLOCK_LENGTH = {
     1: {0: 4, 1: 2, 24: 1, 25: 2, 26: 4, 27: 8, 28: 8, 30: 2},
     32: {2: 18, 3: 20, 6: 22, 7: 24, 8: 34, 9: 36, 20: 18, 39: 17},
@@ -66,6 +74,7 @@ class _Header:
         self.u32, self.u64 = self.scalars[4], self.scalars[10]
         self.length_layout = self.u32 if version == 1 else self.u64
         self.name_bytes = 0
+        self.sources: dict[bytes, str] = {}
 
     def number(self, layout: Struct) -> int:
         value: int = self.cursor.unpack(layout)[0]
@@ -103,6 +112,10 @@ class _Header:
             seen.add(key)
             if key in _WANTED_KEYS and _SCALARS.get(type_, "?") not in "fd?":
                 wanted[key] = self.number(self.scalars[type_])
+            elif key in _SOURCE_KEYS and type_ == _STRING:
+                length = self.length()
+                self.sources[key] = self.cursor.take(min(length, _LONGEST_SOURCE)).decode("utf-8", "replace")
+                self.cursor.skip(max(length - _LONGEST_SOURCE, 0))
             else:
                 self.skip_values(type_, 1, depth=0)
         return wanted
@@ -178,6 +191,7 @@ def _check(file: FileBytes, found: Inspection, notes: dict[str, str]) -> None:
     if not tensor_count and not key_count and file.size > 4 * KIB:
         raise Stop(zeroed("the header", 8))
     keys = header.keys(key_count)
+    found.sources = tuple(header.sources[key] for key in _SOURCE_KEYS if key in header.sources)
     tensors = [header.tensor() for _ in _up_to_the_limit(tensor_count)]
     names = frozenset(tensor.name for tensor in tensors)
     if len(names) < len(tensors):

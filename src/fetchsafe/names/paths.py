@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Iterable
 
 from fetchsafe.core.errors import ListingError
-from fetchsafe.names.shards import series_of as series_of
 
 STATE_FOLDER = ".fetchsafe"
 LONGEST_PATH = 4096

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from fetchsafe.core.model import Digest, Entry
@@ -10,7 +11,7 @@ from fetchsafe.core.model import Digest, Entry
 class Tree:
     """Hands out any page of any folder in time that does not grow with the repo."""
 
-    def __init__(self, entries: dict[str, Entry], commit: str) -> None:
+    def __init__(self, entries: Mapping[str, Entry], commit: str) -> None:
         self._entries, self._commit = entries, commit
         folders = {path[:at] for path in entries for at, sign in enumerate(path) if sign == "/"}
         self._paths = sorted(folders.union(entries))

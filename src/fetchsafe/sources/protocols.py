@@ -64,6 +64,9 @@ class Registry(Protocol):
     async def listing(self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None) -> Listing:
         """At least `subset`, and without one, everything."""
 
+    async def history(self, repo: RepoId, branch: str, patience: Patience) -> list[str]:
+        """Commits that old copies may be of, the likeliest first. Empty where it does not tell."""
+
 
 class Reader(Protocol):
     """A body, which is read by one task or thread at a time."""

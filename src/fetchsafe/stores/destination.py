@@ -24,6 +24,8 @@ class Destination(Protocol):
     stamps: Stamps
     holds_one_commit: bool
     """Whether a new commit takes the place of the old one, as in a plain folder."""
+    keeps_records: bool
+    """Whether a download is recorded as a selection of the repo's files."""
 
     def visible(self, entry: Entry) -> str:
         """The name that a loader opens."""
@@ -54,6 +56,9 @@ class Destination(Protocol):
 
     def prepare(self) -> None:
         """Create the folders. Call this before anything below."""
+
+    def prepare_state(self) -> None:
+        """Create `.fetchsafe/` alone, for a record."""
 
     def require_inside(self, folder: str) -> None:
         """Raise DiskError if a link leads this folder out of the destination."""

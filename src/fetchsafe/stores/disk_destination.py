@@ -19,6 +19,7 @@ class DiskDestination(ABC):
     """The shared part of a `Destination`, whose docstrings apply here."""
 
     holds_one_commit: bool
+    keeps_records = True
 
     def __init__(self, root: str, folder: str, hf_home: str, repo: RepoId, commit: str) -> None:
         self.root = root
@@ -67,8 +68,13 @@ class DiskDestination(ABC):
         return None
 
     def prepare(self) -> None:
+        self.prepare_state()
         self.require_inside(self.partials)
         os.makedirs(self.partials, exist_ok=True)
+
+    def prepare_state(self) -> None:
+        self.require_inside(self.state)
+        os.makedirs(self.state, exist_ok=True)
         hf_files.write_once(disk.under(self.state, ".gitignore"), b"*\n")
 
     def save_listing(self, manifest: Manifest) -> None:
@@ -127,7 +133,7 @@ class DiskDestination(ABC):
 
     def _clear_parents(self, entry: Entry) -> str | None:
         """Set aside a file that stands where one of this entry's folders belongs."""
-        name = entry.path
+        name = os.path.relpath(self.visible(entry), self.folder).replace(os.sep, "/") if "/" in entry.path else ""
         while name := name.rpartition("/")[0]:
             path = disk.under(self.folder, name)
             # In this order, because another thread may be creating the folder at this moment.

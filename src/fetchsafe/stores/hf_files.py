@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
@@ -25,7 +25,7 @@ def tree_path(home: str, commit: str) -> str:
     return disk.under(home, f"trees/{commit}.json")
 
 
-def read_tree(home: str, commit: str) -> dict[str, Entry] | None:
+def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
     """None if there is none that we understand. Raises ValueError if it is corrupt."""
     if (file := listing_files.open_listing(tree_path(home, commit))) is None:
         return None
@@ -51,7 +51,7 @@ def read_tree(home: str, commit: str) -> dict[str, Entry] | None:
         raise ValueError("it is not a valid listing") from None
 
 
-def usable_tree(home: str, commit: str) -> dict[str, Entry] | None:
+def usable_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
     """A whole listing to download from, which one with reserved names is not."""
     try:
         entries = read_tree(home, commit)
@@ -70,7 +70,7 @@ def _tree_entry(path: str, facts: dict[str, Any]) -> Entry:
     return Entry(path, size, Digest.of(lfs, lfs=True), pointer_id, xet_hash if is_hash(xet_hash) else None)
 
 
-def same_files(one: dict[str, Entry], other: dict[str, Entry]) -> bool:
+def same_files(one: Mapping[str, Entry], other: Mapping[str, Entry]) -> bool:
     """Reserved names are in hf's listings and never in ours."""
     if one is other or one == other:
         return True

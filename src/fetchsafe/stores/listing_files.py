@@ -8,7 +8,7 @@ import json
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TextIO
 
 from fetchsafe.core.model import Entry
@@ -96,7 +96,7 @@ def open_listing(path: str) -> TextIO | None:
         return None
 
 
-def packed(commit: str, read: Callable[[], Iterable[Entry]]) -> dict[str, Entry]:
+def packed(commit: str, read: Callable[[], Iterable[Entry]]) -> Mapping[str, Entry]:
     """The entries that `read` gives. A large listing that is in memory already is shared, so nobody may change it."""
     if twin := _in_use.get(commit):
         count = 0
@@ -105,7 +105,7 @@ def packed(commit: str, read: Callable[[], Iterable[Entry]]) -> dict[str, Entry]
                 break
         else:
             if count == len(twin):
-                return twin.as_dict()
+                return twin
     entries, spent = PackedEntries(), 0
     for entry in read():
         if not 0 <= entry.size < _LARGEST_SIZE:
@@ -114,7 +114,7 @@ def packed(commit: str, read: Callable[[], Iterable[Entry]]) -> dict[str, Entry]
             raise ValueError(f"it holds too much to read in {MOST_MEMORY // MIB:,} MiB of memory")
         entries[entry.path] = entry
     offer_for_sharing(commit, entries)
-    return entries.as_dict()
+    return entries
 
 
 def offer_for_sharing(commit: str, entries: object) -> None:

@@ -10,6 +10,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.stores import disk
 from fetchsafe.stores.leftovers import Leftover
 from fetchsafe.stores.remedies import StoreFault
+from fetchsafe.stores.single_file.notes import FileNote
 from fetchsafe.stores.state.records import Record
 
 UNREADABLE = "unreadable"
@@ -25,7 +26,7 @@ def unreadable(error: OSError) -> Problem:
 class Origin:
     """One witness's word on where some files came from."""
 
-    witness: Literal["fetchsafe", "lock", "hf", "store", "app", "git", "hfd", "webui", "user", "nobody"]
+    witness: Literal["fetchsafe", "lock", "hf", "store", "app", "git", "hfd", "webui", "user", "guess", "nobody"]
     repo: RepoId | None
     commit: str | None = None
     branch: str | None = "main"
@@ -107,8 +108,10 @@ class Scan:
     """Of downloads that were begun and abandoned."""
     adopted: Mapping[str, str] = field(default_factory=dict)
     """Files that have left their places to become partials, each with the digest that it is to have."""
+    file_notes: Mapping[str, FileNote] = field(default_factory=dict)
+    """Our notes on single files that are here."""
     nested: tuple[str, ...] = ()
-    """Subfolders that are downloads of their own, and are left out."""
+    """Subfolders that are downloads or models of their own, and are left out."""
     left_to_nested: frozenset[str] = frozenset()
     """The files that those downloads have fetched."""
     faults: tuple[StoreFault, ...] = ()

@@ -25,6 +25,8 @@ class Statement:
     repo: RepoId | None = None
     revision: str | None = None
     lock: Lock | None = None
+    path: str | None = None
+    """The file in the repo, where `--repo` is the URL of one."""
 
     def pin_for(self, repo: RepoId | None) -> LockedRepo | None:
         return self.lock.only(self.repo or repo) if self.lock else None

@@ -59,7 +59,7 @@ class Candidates:
         commit_is_gone = False
         if origin.commit:
             try:
-                yield catalog.listing(repo, origin.commit, patient=patient)
+                yield catalog.listing(repo, origin.commit, patient=patient, branch=origin.branch)
             except Fault as fault:
                 may_be_another = origin.commit_is_hint or (self._repo is not None and not self._revision)
                 commit_is_gone = fault.error is NotFoundError and may_be_another

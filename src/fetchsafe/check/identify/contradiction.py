@@ -5,14 +5,13 @@ nothing shows the folder to hold another model.
 """
 
 from dataclasses import replace
-from typing import Literal
 
 from fetchsafe.check.context import Context
-from fetchsafe.check.diagnosis import diagnose
-from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.identify.candidates import Candidates
 from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.identify.likeness import Likeness, likeness
 from fetchsafe.check.structure import first_damage, inspect_file
+from fetchsafe.core.model import Manifest
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores.scan import Origin
@@ -20,6 +19,7 @@ from fetchsafe.stores.store import Statement
 
 OTHER_MODEL = "other-model"
 _MOST_COMMITS = 8
+_MOST_SAMPLED = 3
 
 
 def with_contradiction(identity: Identity, candidates: Candidates, statement: Statement, context: Context) -> Identity:
@@ -31,10 +31,12 @@ def with_contradiction(identity: Identity, candidates: Candidates, statement: St
         return identity
     detail = _by_notes(identity, candidates, context) if statement.repo else None
     is_only_named = origin.witness in ("user", "git", "hfd") and not origin.is_repo_noted
-    if detail is None and is_only_named and _has_other_weights(identity, context):
-        detail = (
-            f"none of the weights here is {origin.repo}'s at {identity.listing.commit[:8]}, or a damaged copy of it"
-        )
+    unlike = _unlike_weights(identity, identity.listing, context) if is_only_named and not detail else None
+    whose = f"{origin.repo}'s at {identity.listing.commit[:8]}"
+    if unlike == "other":
+        detail = f"none of the weights here is {whose}, or a damaged copy of it"
+    elif unlike:
+        detail = f"the weights differ from {whose}, and no samples could be fetched to tell damage from another model"
     return replace(identity, contradiction=Problem(OTHER_MODEL, detail)) if detail else identity
 
 
@@ -68,33 +70,26 @@ def _by_notes(identity: Identity, candidates: Candidates, context: Context) -> s
     return None
 
 
-def _has_other_weights(identity: Identity, context: Context) -> bool:
-    """Whether some weights are another model's, and none is shown to be this one's. A config shows nothing."""
+def _unlike_weights(identity: Identity, listing: Manifest, context: Context) -> Likeness | None:
+    """None unless some weights may be another model's, and none is shown to be this one's. A config shows nothing."""
     scan = identity.scan
     names = list(filter(scan.covers, scan.files))
     if not any(map(identity.expected, names)):
-        return False
+        return None
     weights = [n for n in names if role_of(n) == "weights"] or [
         n for n in names if role_of(n) == "data" and identity.entry(n)
     ]
     listed = [wanted for name in weights if (wanted := identity.wanted(name))]
     if any(context.fits(*wanted) for wanted in listed):
-        return False
+        return None
     if not listed:
-        return any(not first_damage(inspect_file(name, scan.path(name), context.monitor)) for name in weights)
+        is_any_sound = any(not first_damage(inspect_file(name, scan.path(name), context.monitor)) for name in weights)
+        return "other" if is_any_sound else None
     likenesses = set()
-    for wanted in sorted(listed, key=lambda wanted: wanted.stat.size != wanted.entry.size):
-        likenesses.add(_likeness(wanted, identity, context))
-        if "copy" in likenesses:
-            return False
-    return "other" in likenesses
-
-
-def _likeness(wanted: Wanted, identity: Identity, context: Context) -> Literal["copy", "other", "unclear"]:
-    try:
-        diagnosis = diagnose(wanted, None, None if context.quick else context.hashes, context.monitor)
-    except OSError:
-        return "unclear"
-    if diagnosis.is_another_file:
-        return "other"
-    return "unclear"
+    for path, stat, entry in sorted(listed, key=lambda wanted: wanted.stat.size != wanted.entry.size)[:_MOST_SAMPLED]:
+        likenesses.add(
+            likeness(path, stat, identity.renamed.get(entry.path, entry), listing, context, must_prove=False)
+        )
+        if likenesses & {"incomplete-copy", "changed-copy"}:
+            return None
+    return "other" if "other" in likenesses else "unsampled" if "unsampled" in likenesses else None

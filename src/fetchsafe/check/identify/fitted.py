@@ -1,21 +1,25 @@
 """Identifying a plain folder: its files are set against the commit that they fit best."""
 
+import contextlib
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.identify.candidates import Candidates
 from fetchsafe.check.identify.contradiction import with_contradiction
+from fetchsafe.check.identify.earlier import at_earlier_commit, closeness
+from fetchsafe.check.identify.guesses import Guesses, confirmed
 from fetchsafe.check.identify.identity import Identity, listing_gap
 from fetchsafe.check.identify.neighbours import neighbours_by_hf
+from fetchsafe.check.identify.renamed import with_renamed_files
+from fetchsafe.check.identify.sharing import divided, doubting, doubting_shadows, without_noted_files
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import is_litter
 from fetchsafe.names.roles import is_needed_to_load, role_of
-from fetchsafe.names.shadowing import SHADOWING, SHADOWING_DETAIL, hidden_by
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.folder.notes import WEBUI_NOTES
@@ -25,22 +29,25 @@ from fetchsafe.stores.store import Statement
 _MIXED = Problem("unproven", "it was fetched at another commit than the rest of its set; only a listing can tell")
 
 
-def identify_fitted(scan: Scan, notes: Notes, statement: Statement, context: Context) -> list[Identity]:
+def identify_fitted(
+    scan: Scan, notes: Notes, statement: Statement, guesses: Guesses, context: Context
+) -> list[Identity]:
     """The folder's main repo, and then any others that share it."""
-    return _Fitting(scan, notes, statement, context).identities()
-
-
-def closeness(identity: Identity, context: Context) -> tuple[int, int]:
-    """How well the files fit. Each counts for a little more than its size, so that empty ones count too."""
-    scan = identity.scan
-    listed = [entry for name in scan.files if (entry := identity.entry(name))]
-    return sum(e.size + 1 for e in listed if context.fits(scan.path(e.path), scan.files[e.path], e)), len(listed)
+    scan, singles = without_noted_files(scan, notes, statement)
+    identities = _Fitting(scan, notes, statement, guesses, context).identities()
+    main = identities[0]
+    if main.listing and not main.contradiction:
+        guesses.learn(main.origin, main.listing)
+    if singles and not (main.repo or main.scan.files or main.scan.flawed):
+        return [replace(singles[0], scan=replace(main.scan, files=singles[0].scan.files)), *singles[1:]]
+    return [*identities, *singles]
 
 
 class _Fitting:
     """The search for one folder's identities."""
 
-    def __init__(self, scan: Scan, notes: Notes, statement: Statement, context: Context) -> None:
+    def __init__(self, scan: Scan, notes: Notes, statement: Statement, guesses: Guesses, context: Context) -> None:
+        self._guesses = guesses
         self._scan, self._notes, self._statement, self._context = scan, notes, statement, context
         self._candidates = Candidates(notes, statement, context)
 
@@ -52,14 +59,14 @@ class _Fitting:
         for record in self._candidates.latest_records[1:]:
             if not (record.repo and record.repo.is_same(main.repo)):
                 neighbour = self._identity(record, record.listing)
-                main, neighbour = _divided(main, neighbour, neighbour.selected or frozenset())
+                main, neighbour = divided(main, neighbour, neighbour.selected or frozenset())
                 neighbours.append(neighbour)
         for origin, doubtful in [] if self._statement.repo else list(neighbours_by_hf(self._candidates, main)):
             why = f"it is from a commit that {main.repo} does not have; another repo's, or of a rewritten history"
-            main, neighbour = _divided(main, self._identity(origin, origin.listing), frozenset(origin.commits))
-            neighbours.append(_doubting(neighbour, doubtful, Problem("unproven", why)))
+            main, neighbour = divided(main, self._identity(origin, origin.listing), frozenset(origin.commits))
+            neighbours.append(doubting(neighbour, doubtful, Problem("unproven", why)))
         if not self._context.quick:
-            neighbours = [_doubting_shadows(neighbour, main, self._scan) for neighbour in neighbours]
+            neighbours = [doubting_shadows(neighbour, main, self._scan) for neighbour in neighbours]
         main = with_contradiction(main, self._candidates, self._statement, self._context)
         return [self._with_own_commits(identity) for identity in (main, *neighbours)]
 
@@ -70,7 +77,7 @@ class _Fitting:
             fault, count = None, len(tried)
             try:
                 for listing in self._candidates.listings(origin):
-                    tried.append(self._identity(origin, listing))
+                    tried.append(self._identity(origin, self._widened(origin, listing)))
                     if self._fits(tried[-1]):
                         return tried[-1]
             except Fault as caught:
@@ -84,8 +91,32 @@ class _Fitting:
             return replace(overwritten, gap=listing_gap(fault) if fault else None)
         if tried:
             newer = list(filter(self._candidates.supersedes, tried))
-            return self._with_rivals(max(newer or tried, key=lambda each: closeness(each, self._context)), tried)
-        return unlisted[0] if unlisted else self._identity(Origin("nobody", None), None)
+            best = max(newer or tried, key=lambda each: closeness(each, self._context))
+            return self._at_earlier_commit(best) or self._with_rivals(best, tried)
+        return unlisted[0] if unlisted else self._guessed()
+
+    def _guessed(self) -> Identity:
+        nobody = self._identity(Origin("nobody", None), None)
+        for origin in self._guesses.for_folder(self._scan):
+            guess = self._identity(origin, origin.listing)
+            if found := confirmed(self._at_earlier_commit(guess) or guess, self._context):
+                return found
+            nobody = replace(nobody, why_unknown=f"its repo is not known, and the weights are not {origin.repo}'s")
+        return nobody
+
+    def _at_earlier_commit(self, identity: Identity) -> Identity | None:
+        return None if self._statement.revision else at_earlier_commit(identity, self._identity, self._context)
+
+    def _widened(self, origin: Origin, listing: Manifest) -> Manifest:
+        """Our record may have only a part of the listing, which says nothing of the other files here."""
+        scan = self._scan
+        others = (
+            name for name in scan.files if name not in listing.entries and scan.covers(name) and not is_litter(name)
+        )
+        if not (listing.whole or self._context.quick) and origin.repo and any(others):
+            with contextlib.suppress(Fault):
+                return self._context.catalog.listing(origin.repo, listing.commit, branch=origin.branch)
+        return listing
 
     def _identity(self, origin: Origin, listing: Manifest | None, obstacle: Fault | None = None) -> Identity:
         entries, selected = listing.entries if listing else {}, origin.selected
@@ -105,10 +136,19 @@ class _Fitting:
             git_may_convert_text=self._notes.by_git is not None,
         )
         if not listing:
-            return _doubting(identity, self._mixed_by_notes(origin), _MIXED)
+            return doubting(identity, self._mixed_by_notes(origin), _MIXED)
+        if self._statement.repo or origin.witness in ("guess", "lock"):
+            identity = with_renamed_files(identity, self._context, self._statement.path)
+        if origin.witness == "fetchsafe" and not listing.whole:
+            unlisted = frozenset(n for n in identity.scan.files if not identity.expected(n) and is_needed_to_load(n))
+            return replace(
+                identity,
+                unknown=unlisted,
+                why_unknown="it was not fetched with the rest, and no whole listing is at hand",
+            )
         return self._allowing_for_updates(identity) if origin.witness == "webui" else identity
 
-    def _scan_for(self, entries: dict[str, Entry], selected: frozenset[str]) -> Scan:
+    def _scan_for(self, entries: Mapping[str, Entry], selected: frozenset[str]) -> Scan:
         scan = self._scan
         noise = {name for name in scan.files if is_litter(name) or name in (WEBUI_NOTES, ".git")} - entries.keys()
         # The disk may spell a name in another case or Unicode form.
@@ -189,36 +229,3 @@ class _Fitting:
         records = (record.listing for record in self._notes.records if record.commit != identity.commit)
         own = tuple(listing for listing in records if listing and listing.repo.is_same(identity.repo))
         return replace(identity, own_commits=own, other_commits=identity.other_commits + own)
-
-
-def _divided(main: Identity, neighbour: Identity, own: frozenset[str]) -> tuple[Identity, Identity]:
-    """Hand the files `own` to the neighbour. Those that the main repo has asked for remain its files too."""
-    given = own - (main.selected or frozenset())
-    kept = _narrowed(main, {*main.scan.files, *main.scan.flawed, *main.digests} - given)
-    neighbour = _narrowed(neighbour, own)
-    return kept, replace(neighbour, scan=replace(neighbour.scan, partials=()))
-
-
-def _narrowed(identity: Identity, names: frozenset[str] | set[str]) -> Identity:
-    scan = identity.scan
-    files = {name: stat for name, stat in scan.files.items() if name in names}
-    flawed = {name: problem for name, problem in scan.flawed.items() if name in names}
-    digests = {name: digest for name, digest in identity.digests.items() if name in names}
-    return replace(identity, scan=replace(scan, files=files, flawed=flawed), digests=digests)
-
-
-def _doubting(identity: Identity, names: Iterable[str], doubt: Problem) -> Identity:
-    return replace(
-        identity, doubts={**identity.doubts, **{name: doubt for name in names if name in identity.scan.files}}
-    )
-
-
-def _doubting_shadows(neighbour: Identity, main: Identity, whole: Scan) -> Identity:
-    """Weights of an earlier repo in the same folder may load in place of the main one's, however faithful they are."""
-
-    def hides_main(name: str) -> bool:
-        return any(
-            other in main.scan.files and main.entry(other) for other in hidden_by(name, whole.files.__contains__)
-        )
-
-    return _doubting(neighbour, filter(hides_main, neighbour.scan.files), Problem(SHADOWING, SHADOWING_DETAIL))

@@ -27,6 +27,8 @@ class Identity:
     """The files that were asked for, if anyone noted that."""
     digests: Mapping[str, Digest] = field(default_factory=dict)
     """Digests without sizes, from blobs' names and other tools' notes. They come before the listing."""
+    renamed: Mapping[str, Entry] = field(default_factory=dict)
+    """The repo's files that go by other names here."""
     unknown: frozenset[str] = frozenset()
     """Files that matter, although no digest is known for the version that they are."""
     why_unknown: str = "no digests are known"
@@ -44,6 +46,8 @@ class Identity:
     """Why the files are not what they were said to be. None of them is then compared."""
     obstacle: Fault | None = None
     """Why the endpoint gave no listing."""
+    is_outdated: bool = False
+    """The files are of an earlier commit than the one that was named or guessed."""
     saved_listing_flaw: str | None = None
     git_may_convert_text: bool = False
 
@@ -66,6 +70,8 @@ class Identity:
         return self.listing is not None and self.listing.whole
 
     def entry(self, name: str) -> Entry | None:
+        if name in self.renamed:
+            return self.renamed[name]._replace(path=name)
         return self.listing.entries.get(name) if self.listing else None
 
     def expected(self, name: str) -> Entry | None:
@@ -86,7 +92,7 @@ class Identity:
 
     def is_extra(self, name: str) -> bool:
         """Whether the repo is known not to have this file, which then has no say in the verdict."""
-        is_in_question = name == self.scan.only or name in self.unknown or name in self.digests
+        is_in_question = name == self.scan.only or name in self.unknown or name in self.digests or name in self.renamed
         return self.listing is not None and name not in self.listing.entries and not is_in_question
 
     def is_foreign(self, name: str) -> bool:

@@ -91,7 +91,7 @@ def _ask_hub(identity: Identity, context: Context) -> Identity:
     origin, saved = identity.origin, identity.listing
     assert origin.repo and origin.commit
     try:
-        listing = context.catalog.listing(origin.repo, origin.commit)
+        listing = context.catalog.listing(origin.repo, origin.commit, branch=origin.branch)
     except Fault as fault:
         why = f"{identity.why_unknown}, nor has the Hub ({fault.detail})"
         return replace(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from fetchsafe.check.context import Context
 from fetchsafe.check.identify.declared import identify_declared
 from fetchsafe.check.identify.fitted import identify_fitted
+from fetchsafe.check.identify.guesses import Guesses
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.check.identify.pinned import identify_pinned, second_opinion
 from fetchsafe.check.identify.unfinished import with_begun_files
@@ -27,10 +28,10 @@ class Identified:
 
     @property
     def repo(self) -> RepoId | None:
-        return self.store.repo or next((identity.repo for identity in self.identities), None)
+        return self.store.repo or next(filter(None, (identity.repo for identity in self.identities)), None)
 
 
-def identify(store: Store, statement: Statement, context: Context) -> Identified:
+def identify(store: Store, statement: Statement, guesses: Guesses, context: Context) -> Identified:
     try:
         scans = store.scan()
     except OSError as error:
@@ -42,7 +43,7 @@ def identify(store: Store, statement: Statement, context: Context) -> Identified
         elif isinstance(scan.origin, Origin):
             identities.append(identify_pinned(scan, scan.origin, statement.pin_for(store.repo), context))
         else:
-            identities += identify_fitted(scan, scan.origin, statement, context)
+            identities += identify_fitted(scan, scan.origin, statement, guesses, context)
     return Identified(store, tuple(identities), tuple(fault for scan in scans for fault in scan.faults))
 
 

@@ -1,6 +1,7 @@
 """The Hub's API routes: a revision's commit, and that commit's files."""
 
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 from urllib.parse import quote
 
@@ -63,11 +64,30 @@ class HubRegistry:
         is_whole = not (self._leave_out_reserved(tree) or tree.masked) and folders is None
         why_masked = gated(self._site, repo, pages.answered_by) if tree.masked else None
         return Listing(
-            Manifest(repo, pin.commit, tree.entries.as_dict(), is_whole),
+            Manifest(repo, pin.commit, tree.entries, is_whole),
             folders or frozenset(),
             tree.masked,
             why_masked,
         )
+
+    async def history(self, repo: RepoId, branch: str, patience: Patience) -> list[str]:
+        """The branch's latest commits in turn with the tags. One page of each is enough."""
+
+        async def ask(url: httpx.URL, shape: type) -> Any:
+            try:
+                return (
+                    await self._calls.ask(Question(url, shape, partial(refusal, self._site, repo, branch)), patience)
+                )[0]
+            except Fault as fault:
+                if fault.kind == "rate-limited" or not fault.final:
+                    raise
+                return shape()  # an endpoint without the route
+
+        commits = await ask(self.url(repo, "commits", branch), list)
+        tags = (await ask(httpx.URL(str(self.url(repo, "refs", "")).rstrip("/")), dict)).get("tags")
+        both = zip_longest(commits, tags if isinstance(tags, list) else [])
+        ids = (item.get("id") or item.get("targetCommit") for pair in both for item in pair if isinstance(item, dict))
+        return list(dict.fromkeys(str(commit) for commit in ids if is_hash(commit)))
 
     def url(self, repo: RepoId, route: str, revision: str, folder: str = "") -> httpx.URL:
         path = f"api/{repo.type}s/{quote(repo.id)}/{route}/{quote(revision, safe='')}"

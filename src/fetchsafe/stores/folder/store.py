@@ -1,6 +1,7 @@
 """Reading a plain folder. What cannot be listed or followed is noted as a flaw, and stops nothing."""
 
 import os
+import posixpath
 from collections.abc import Sequence
 
 from fetchsafe.core.model import Entry, RepoId
@@ -9,9 +10,11 @@ from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk, leftovers
 from fetchsafe.stores.folder import notes
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, FolderDestination
+from fetchsafe.stores.folder.models import has_model_config, is_model
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Scan, look_at, unreadable
+from fetchsafe.stores.single_file.notes import notes_in
 from fetchsafe.stores.state.records import recorded_commits
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
@@ -21,7 +24,7 @@ _NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER)
 class Folder:
     """A `Store` with one scan. `only` is the one file or subfolder of `root` to look at.
 
-    With `is_one_model`, subfolders that have notes of their own are taken for parts of this one.
+    With `is_one_model`, subfolders that have notes or weights of their own are taken for parts of this one.
     """
 
     def __init__(self, root: str, only: str | None, endpoint: str, *, is_one_model: bool) -> None:
@@ -44,6 +47,12 @@ class Folder:
             found = self._walk(nested)
         # One may have begun since the first look, and recorded files that were not here yet.
         is_downloading = was_downloading or leftovers.is_downloading(root)
+        noted = {
+            posixpath.join(folder, name): note
+            for folder in {posixpath.dirname(name) for name in found}
+            for name, note in notes_in(disk.under(root, folder))
+            if isinstance(found.get(posixpath.join(folder, name)), disk.Stat)
+        }
         token = Problem("token-on-disk", notes.TOKEN_WARNING)
         scan = Scan(
             root,
@@ -55,7 +64,8 @@ class Folder:
             is_downloading=is_downloading,
             partials=() if only or is_downloading else tuple(self._abandoned()),
             adopted={} if is_downloading else leftovers.adopted_files(root),
-            nested=tuple(disk.plain_path(disk.under(root, name)) for name in nested),
+            file_notes=noted,
+            nested=tuple(disk.plain_path(disk.under(root, name)) for name in sorted(nested)),
             left_to_nested=frozenset(name for folder in nested for name in self._fetched_into(folder)),
             faults=(*witnesses.faults, *(StoreFault(n, token, "note") for n in notes.hfd_files_with_token(root))),
         )
@@ -75,6 +85,9 @@ class Folder:
 
     def _walk(self, nested: list[str]) -> dict[str, disk.Stat | Problem | None]:
         found: dict[str, disk.Stat | Problem | None] = {}
+        is_tree = not (
+            self._is_one_model or has_model_config(self._root) or notes.has_notes(self._root, self._endpoint)
+        )
         # Each folder goes with the real places that links have led to on the way there, which rules out a loop.
         waiting = [(self._only or "", [self._root])]
         while waiting:
@@ -95,7 +108,7 @@ class Folder:
                     item.is_symlink() and any(disk.is_inside(p, item.path) for p in (*entered, here))
                 ):
                     continue
-                if self._stands_alone(item.path):
+                if self._stands_alone(item.path) or (is_tree and is_model(item.path)):
                     nested.append(name)
                 else:
                     waiting.append((name, [*entered, item.path] if item.is_symlink() else entered))

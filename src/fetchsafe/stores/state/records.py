@@ -1,7 +1,7 @@
 """Our record of a download: the repo, the commit, its listing, and which of its files were asked for."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -133,7 +133,7 @@ def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) ->
     return Entry(path, size, Digest.parse(digest), pointer_id if is_hash(pointer_id) else None, xet_hash)
 
 
-def _parse(document: dict[str, Any], entries: dict[str, Entry]) -> Record:
+def _parse(document: dict[str, Any], entries: Mapping[str, Entry]) -> Record:
     if document["type"] not in REPO_TYPES or not is_repo_id(document["repo"]):
         raise ValueError("it names no valid repo")
     manifest = Manifest(RepoId(document["repo"], document["type"]), document["commit"], entries, document["whole"])

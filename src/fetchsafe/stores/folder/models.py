@@ -1,0 +1,25 @@
+"""Where one model ends and the next begins, in a tree of folders that have no notes."""
+
+import os
+
+from fetchsafe.names.quants import is_gguf, is_quant_name
+from fetchsafe.names.roles import role_of
+from fetchsafe.stores import disk
+
+_MODEL_CONFIGS = ("config.json", "model_index.json", "modules.json", "adapter_config.json")
+
+
+def has_model_config(folder: str) -> bool:
+    """Such a folder is one model, with all that lies below it."""
+    return any(os.path.isfile(disk.under(folder, name)) for name in _MODEL_CONFIGS)
+
+
+def is_model(folder: str) -> bool:
+    """A subfolder that is named for a quant is a part of its parent."""
+    if has_model_config(folder):
+        return True
+    names = disk.readable_names_in(folder)
+    if any(role_of(name) == "weights" for name in names):
+        return not (is_quant_name(os.path.basename(folder)) and any(map(is_gguf, names)))
+    quants = (disk.under(folder, name) for name in names if is_quant_name(name))
+    return any(is_gguf(name) for quant in quants for name in disk.readable_names_in(quant))

@@ -1,0 +1,162 @@
+"""Trees of models with no notes: each is checked by itself, against a guess that its weights must confirm."""
+
+import os
+import struct
+
+import pytest
+
+import fetchsafe
+from fetchsafe.check.identify import guesses
+from tests.support.builders import KIB, random_bytes, safetensors_bytes, shard_name, sharded_model
+from tests.support.folders import assert_holds, write_files
+from tests.support.origins import faults_in, flip, notes_in, overwrite, state_of
+
+NAME = "model.safetensors"
+
+
+def model(seed):
+    return {"config.json": b'{"layers": 1}', NAME: safetensors_bytes(64 * KIB, seed=seed)}
+
+
+def gguf(seed, source=None):
+    def string(text):
+        return struct.pack("<Q", len(text)) + text.encode()
+
+    keys = string("general.source.url") + struct.pack("<I", 8) + string(source) if source else b""
+    header = (
+        b"GGUF" + struct.pack("<IQQ", 3, 1, bool(source)) + keys + string("w") + struct.pack("<IQIQ", 1, 8 * KIB, 0, 0)
+    )
+    return header + bytes(-len(header) % 32) + random_bytes(32 * KIB, seed)
+
+
+def rows(report, top):
+    return [(os.path.relpath(t.path, top).replace(os.sep, "/"), t.repo, t.status) for t in report.targets]
+
+
+def api_calls(hub):
+    return [request for request in hub.log.requests() if request.route not in ("resolve", "content")]
+
+
+def test_each_model_has_its_row_and_one_unknown_hides_nothing(hub, folder, cli):
+    for seed, name in enumerate(["org/good", "org/cut", "org_flat", "org--dashed", "me/mine"]):
+        write_files(folder / name, model(seed))
+        if name != "me/mine":
+            hub.add_repo(name.replace("_", "/").replace("--", "/"), model(seed))
+    write_files(folder, {"README.md": b"My models"})
+    os.truncate(folder / "org/cut" / NAME, 40 * KIB)
+    expected = [
+        ("me/mine", None, "unchecked"),
+        ("org--dashed", "org/dashed", "verified"),
+        ("org/cut", "org/cut", "damaged"),
+        ("org/good", "org/good", "verified"),
+        ("org_flat", "org/flat", "verified"),
+    ]
+    report = fetchsafe.verify(folder)
+    assert (report.exit_code, rows(report, folder)) == (1, expected)
+    assert cli("audit", folder, "--json").json == report.to_json()
+    assert fetchsafe.repair(folder).exit_code == 3
+    assert_holds(folder / "org/cut", model(1))
+    hub.log.clear()
+    expected[2] = ("org/cut", "org/cut", "verified")
+    assert (rows(fetchsafe.verify(folder, offline=True), folder), hub.log.requests()) == (expected, [])
+
+
+def test_a_healthy_model_costs_two_calls_and_offline_none(hub, folder):
+    for seed in range(3):
+        write_files(folder / hub.add_repo(f"org/m{seed}", model(seed)).id, model(seed))
+    assert fetchsafe.verify(folder, offline=True).exit_code == 3 and hub.log.requests() == []
+    assert fetchsafe.verify(folder).status == "verified"
+    assert len(hub.log.requests()) == 6
+
+
+def test_the_guesses_are_bounded(hub, folder, monkeypatch):
+    monkeypatch.setattr(guesses, "MOST_MISSES", 5)
+    for seed in range(9):
+        write_files(folder / f"me/m{seed}", model(seed))
+    assert (fetchsafe.verify(folder).exit_code, len(api_calls(hub))) == (3, 5)
+
+
+def prune(path):
+    overwrite(path, 8 * KIB + 72, bytes(16 * KIB))
+
+
+TUNES = {
+    "all weights": (model(1), lambda at: write_files(at, model(2))),
+    "a few weights": (model(1), lambda at: flip(at / NAME)),
+    "pruned": (model(1), lambda at: prune(at / NAME)),
+    "one shard": (sharded_model(), lambda at: write_files(at, {shard_name(3): sharded_model(seed=4)[shard_name(3)]})),
+    "the config": (model(1), lambda at: write_files(at, {"config.json": b'{"layers": 2}'})),
+}
+
+
+@pytest.mark.parametrize("change", TUNES)
+def test_a_fine_tune_under_its_base_models_name_is_unproven_and_left_alone(hub, folder, change):
+    files, tune = TUNES[change]
+    hub.add_repo("org/model", files)
+    tune(write_files(folder / "org/model", files))
+    before = {path: state for path, state in state_of(folder).items() if path.is_file()}
+    for report in fetchsafe.verify(folder), fetchsafe.repair(folder), fetchsafe.repair(folder):
+        assert (report.exit_code, set(faults_in(report).values())) == (3, {"unproven"})
+    assert before.items() <= state_of(folder).items()
+
+
+def test_a_cut_fine_tune_is_damaged_and_is_not_replaced_by_its_base_model(hub, folder):
+    hub.add_repo("org/model", model(1))
+    os.truncate(write_files(folder / "org/model", model(2)) / NAME, 40 * KIB)
+    before = state_of(folder)
+    report = fetchsafe.repair(folder)
+    assert (faults_in(report)[NAME], report.targets[0].repo, state_of(folder)) == ("truncated", None, before)
+
+
+@pytest.mark.parametrize("spoil", [flip, os.unlink, lambda path: overwrite(path, 8 * KIB, bytes(8 * KIB))])
+def test_matching_shards_confirm_the_guess(hub, folder, spoil):
+    hub.add_repo("org/model", sharded_model())
+    spoil(write_files(folder / "org/model", sharded_model()) / shard_name(2))
+    assert list(faults_in(fetchsafe.verify(folder))) == [shard_name(2)]
+    assert fetchsafe.repair(folder).ok
+    assert_holds(folder / "org/model", sharded_model())
+
+
+def test_a_gguf_names_its_source_and_its_quants_stay_together(hub, folder):
+    files = {"m.gguf": gguf(1, "https://huggingface.co/org/m-GGUF"), "Q8_0/m-Q8_0.gguf": gguf(2)}
+    hub.add_repo("org/m-GGUF", files)
+    write_files(folder / "downloads", files)
+    assert rows(fetchsafe.verify(folder), folder) == [("downloads", "org/m-GGUF", "verified")]
+
+
+def test_a_quant_that_is_deleted_after_a_guess_was_recorded_is_not_missed(hub, folder):
+    files = {"a.gguf": gguf(1), "b.gguf": gguf(2)}
+    write_files(folder / hub.add_repo("org/m-GGUF", files).id, files)
+    assert fetchsafe.repair(folder).ok
+    (folder / "org/m-GGUF/b.gguf").unlink()
+    assert fetchsafe.verify(folder, offline=True).status == "verified"
+
+
+@pytest.mark.parametrize("known_from", ["cache", "folder"])
+def test_digests_that_are_known_here_tell_the_origin_offline(hub, folder, known_from):
+    fetchsafe.get(
+        hub.add_repo("org/model", model(1)).id, **{"local_dir": folder / "z"} if known_from == "folder" else {}
+    )
+    write_files(folder / "copy", {"renamed.safetensors": model(1)[NAME]})
+    assert rows(fetchsafe.verify(folder, offline=True), folder)[0] == ("copy", "org/model", "verified")
+
+
+@pytest.mark.parametrize("stated", [None, "org/model"])
+def test_a_sound_copy_of_an_older_revision_is_outdated(hub, folder, stated):
+    repo = hub.add_repo("org/model", model(1))
+    old = repo.head
+    repo.commit(model(2))
+    repo.commit({"config.json": b"{}"})
+    here = write_files(folder / "org/model", model(1))
+    report = fetchsafe.repair(here, repo=stated)
+    assert (report.status, notes_in(report), report.targets[0].commits) == ("verified", {"outdated"}, (old,))
+    assert_holds(here, model(1))
+
+
+def test_repair_records_a_stated_origin_although_nothing_needed_mending(hub, folder):
+    hub.add_repo("org/model", model(1))
+    write_files(folder, model(1))
+    assert fetchsafe.repair(folder, repo="org/model", dry_run=True).ok
+    assert fetchsafe.verify(folder, offline=True).exit_code == 3
+    assert fetchsafe.repair(folder, repo="org/model").ok
+    assert fetchsafe.verify(folder, offline=True).targets[0].repo == "org/model"
