@@ -52,7 +52,8 @@ class MockHub:
             self._ports[origin] = listener.port
         scheme = "https" if self._tls else "http"
         self._routes.url = f"{scheme}://{HOST}:{self._ports['hub']}{self._routes.prefix}"
-        self._routes.cdn.url = f"{scheme}://{HOST}:{self._ports['cdn']}"
+        # Another host name, since huggingface_hub 1.x takes any port of the endpoint's host for the Hub itself.
+        self._routes.cdn.url = f"{scheme}://localhost:{self._ports['cdn']}"
         return self
 
     def stop(self) -> None:

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from mock_hub import MockHub  # noqa: E402
-from tests.support import environment, proxies, witness  # noqa: E402
+from tests.support import environment, proxies  # noqa: E402
 from tests.support.cli import cli  # noqa: E402, F401
 from tests.support.process import Command, find_script  # noqa: E402
 
@@ -104,7 +104,7 @@ def fetchsafe(hub, tmp_path):
 @pytest.fixture
 def hf(hub, tmp_path):
     """Runs the official client, as `fetchsafe` runs ours."""
-    with witness.Hf([find_script("hf")], tmp_path) as command:
+    with Command([find_script("hf")], tmp_path) as command:
         yield command
 
 

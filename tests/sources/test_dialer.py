@@ -48,7 +48,7 @@ def test_a_proxy_that_is_down_is_named_and_no_proxy_goes_round_it(rig, dead_endp
     rig.set_env({"HTTP_PROXY": dead_endpoint})
     assert "NO_PROXY" in rig.fails(NetworkError, "through the proxy").hint
     rig.tune(api_patience=30.0)
-    rig.set_env({"NO_PROXY": "127.0.0.1"})
+    rig.set_env({"NO_PROXY": "127.0.0.1,localhost"})
     rig.succeeds()
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from mock_hub import MockHub, faults
 from tests.stateful import repos
 from tests.support.process import WITNESS_PYTHON
-from tests.support.witness import renamed
 
 # Read now: each test's environment is cleared of our variables.
 OLD_HF_PYTHON = os.environ.get("FETCHSAFE_TEST_OLD_PYTHON")
@@ -80,7 +79,7 @@ class Programs:
         env = _environment(self.scratch)
         ours = env | {"HF_ENDPOINT": self.hub.url, "HF_HOME": str(self.root / "hf")}
         ours |= {"PYTHONPATH": os.path.abspath(product)} if product else {}
-        theirs = env | {"HF_ENDPOINT": renamed(self.hub.url)}
+        theirs = env | {"HF_ENDPOINT": self.hub.url}
         self._workers = {
             "fetchsafe": _Worker(sys.executable, ours),
             "fetchsafe apart": _Worker(sys.executable, ours),

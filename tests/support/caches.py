@@ -13,7 +13,6 @@ from tests.support.builders import KIB, random_bytes, sharded_model
 from tests.support.folders import repo_folder, snapshot_folder
 from tests.support.origins import link
 from tests.support.process import WITNESS_PYTHON
-from tests.support.witness import renamed
 
 # Read now: each test's environment is cleared of our variables.
 _INTERPRETERS = {"current": WITNESS_PYTHON, "0.x": os.environ.get("FETCHSAFE_TEST_OLD_PYTHON")}
@@ -49,7 +48,7 @@ def run_python(release, code, *words, cache, **variables):
 
 
 def run_hf(release, hub, cache, *commands):
-    run_python(release, _RUN_HF, json.dumps(commands), cache=cache, HF_ENDPOINT=renamed(hub.url))
+    run_python(release, _RUN_HF, json.dumps(commands), cache=cache, HF_ENDPOINT=hub.url)
 
 
 def publish(hub):

@@ -6,7 +6,7 @@ import os
 import subprocess
 from functools import cache
 
-from tests.support.process import WITNESS_PYTHON, Command
+from tests.support.process import WITNESS_PYTHON
 
 _SERVE = """
 import json, sys, traceback
@@ -41,8 +41,7 @@ for line in sys.stdin:
 def _child():
     """One for all tests, since a property test asks hundreds of times. Its environment is that of the first."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    env = os.environ | {"HF_ENDPOINT": renamed(os.environ["HF_ENDPOINT"])}
-    child = subprocess.Popen([WITNESS_PYTHON, "-c", _SERVE], env=env, encoding="ascii", **pipes)
+    child = subprocess.Popen([WITNESS_PYTHON, "-c", _SERVE], encoding="ascii", **pipes)
     atexit.register(child.communicate)
     return child
 
@@ -55,16 +54,6 @@ def _call(name, *args, **options):
     value, error = json.loads(line)
     assert error is None, error
     return value
-
-
-def renamed(endpoint):
-    """Some releases follow a redirect to the same host name, whatever its port, and so take the CDN for the Hub."""
-    return endpoint.replace("//127.0.0.1:", "//localhost:")
-
-
-class Hf(Command):
-    def spawn(self, *args, env=None, **options):
-        return super().spawn(*args, env={"HF_ENDPOINT": renamed(os.environ["HF_ENDPOINT"]), **(env or {})}, **options)
 
 
 def is_valid_id(text):
@@ -86,4 +75,4 @@ def cached_snapshot(cache, repo_id):
 def download(hub, repo, folder, **options):
     """Into the test's cache, if `folder` is None."""
     places = {"local_dir": folder and folder.absolute(), "cache_dir": os.environ["HF_HUB_CACHE"]}
-    _call("snapshot_download", repo.id, repo_type=repo.type, endpoint=renamed(hub.url), **places, **options)
+    _call("snapshot_download", repo.id, repo_type=repo.type, endpoint=hub.url, **places, **options)
