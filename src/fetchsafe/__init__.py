@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fetchsafe.core.version import __version__
 
 if TYPE_CHECKING:
-    from fetchsafe.api import aaudit, aget, arepair, audit, averify, explain, get, lock, repair, verify
+    from fetchsafe.api import aaudit, aget, arepair, audit, averify, explain, get, install, lock, repair, verify
     from fetchsafe.core.errors import (
         AccessError,
         BrokenUpstreamError,
@@ -48,6 +48,7 @@ __all__ = [
     "averify",
     "explain",
     "get",
+    "install",
     "lock",
     "repair",
     "verify",

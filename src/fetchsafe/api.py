@@ -182,6 +182,15 @@ def explain(
         return explain_query(session, query, data)
 
 
+def install(
+    *, mirrors: Sequence[str] | None = None, connections: int | None = None, limit_rate: int | str | None = None
+) -> None:
+    """From now on, every file that huggingface_hub hands out in this process is fetched by us, proven or healed."""
+    from fetchsafe.guard.installing import guard_this_process
+
+    guard_this_process(Settings.load(mirrors=mirrors, connections=connections, limit_rate=limit_rate))
+
+
 def lock(
     repos: Texts = None,
     *,

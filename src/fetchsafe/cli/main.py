@@ -43,7 +43,7 @@ def run() -> NoReturn:
 
 
 def main(arguments: list[str]) -> int:
-    wants_json = "--json" in arguments
+    wants_json = "--json" in arguments and arguments[0] != "run"
     try:
         return _dispatch(arguments)
     except BadArguments as error:
@@ -77,6 +77,10 @@ def _dispatch(arguments: list[str]) -> int:
         raise BadArguments("name a command", "fetchsafe")
     rest = list(arguments)
     rest.remove(name)
+    if name == "run":
+        from fetchsafe.cli.running import run_program
+
+        return run_program(vars(parsers[name].parse_args(rest)))
     parse = parsers[name].parse_args if "--" in rest else parsers[name].parse_intermixed_args
     options = vars(parse(rest))
     if name == "completion":

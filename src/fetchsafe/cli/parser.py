@@ -121,6 +121,12 @@ _COMMANDS = {
         f"--path {_ORIGIN} {_HUB}",
         "explain error.log\nexplain --path ./model < error.log",
     ),
+    "run": (
+        "PROGRAM...",
+        "run a program, and protect the downloads that it makes",
+        "--mirror --connections --limit-rate --quiet",
+        "run -- python train.py\nrun --limit-rate 20M -- vllm serve org/model",
+    ),
     "lock": (
         "[REPO...]",
         "pin commits, sizes and digests in fetchsafe.lock",
@@ -157,6 +163,7 @@ _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "repair": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
     "audit": [("folder", _value("DIR", "check this instead, as verify does", nargs="?"))],
     "explain": [("log", _value("LOG", "the log (default: standard input)", nargs="?"))],
+    "run": [("program", _value("PROGRAM", "the program and its arguments", nargs=argparse.REMAINDER))],
     "lock": [("repos", _value("REPO", "as for get", nargs="*"))],
     "clean": [("folder", _value("DIR", "a download folder or Ollama's (default: the cache)", nargs="?"))],
     "hfd": [
@@ -186,23 +193,25 @@ def build() -> tuple[Parser, dict[str, Parser]]:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", prog="fetchsafe")
     commands = {}
     for name, (usage, summary, flags, examples) in _COMMANDS.items():
+        is_wrapper = name == "run"  # the words after its options, stdout and the exit code are another program's
+        words = ["[options] --", usage] if is_wrapper else [usage, "[options]"]
         commands[name] = command = subparsers.add_parser(
             name,
             help=summary,
-            usage=" ".join(filter(None, ["fetchsafe", name, usage, "[options]"])),
+            usage=" ".join(filter(None, ["fetchsafe", name, *words])),
             description=f"{summary[0].upper()}{summary[1:]}.".replace("Hfd", "hfd"),
-            epilog=_epilog(examples),
+            epilog=_epilog(examples, "The exit code is the program's." if is_wrapper else _EXIT_CODES),
             formatter_class=_Help,
             allow_abbrev=False,
         )
         for argument, options in _POSITIONALS.get(name, []):
             command.add_argument(argument, **options)
-        for flag in [*flags.split(), "--json", "--quiet"] if flags else []:
+        for flag in [*flags.split(), "--json", "--quiet"] if flags and not is_wrapper else flags.split():
             command.add_argument(*_BY_NAME[flag].split(), **_FLAGS[_BY_NAME[flag]])
     for each in (parser, commands["get"]):
         each.add_argument("--version", action="version", version=f"fetchsafe {__version__}", help="print the version")
     return parser, commands
 
 
-def _epilog(examples: str) -> str:
-    return "examples:\n" + "".join(f"  fetchsafe {line}\n" for line in examples.splitlines()) + "\n" + _EXIT_CODES
+def _epilog(examples: str, exit_codes: str = _EXIT_CODES) -> str:
+    return "examples:\n" + "".join(f"  fetchsafe {line}\n" for line in examples.splitlines()) + "\n" + exit_codes

@@ -49,6 +49,11 @@ def model_of(path: str) -> str:
     return next(_model_at(path, is_surely_one=True), path)
 
 
+def models_among(paths: Iterable[str]) -> list[str]:
+    """The models that these paths are, or are files of."""
+    return list(dict.fromkeys(model for path in paths for model in _model_at(path, is_surely_one=False)))
+
+
 def as_patterns(names: Iterable[str]) -> list[str]:
     """For a `get` command, which also reads a name as a glob. One pattern stands for all the shards of a set."""
     return sorted({re.sub(r"\d+(?=-of-\d)", "*", re.sub(r"[\[*?]", r"[\g<0>]", name)) for name in names})

@@ -68,6 +68,10 @@ class Loop:
         result: T = _result(self._start(wait))
         return result
 
+    def shared_with(self, monitor: Monitor) -> "Loop":
+        """The same event loop, for another command. Only this one can close it."""
+        return Loop(monitor, self._wind_down, self._running())
+
     def close(self, last: Callable[[], None]) -> None:
         """End a loop of our own, once `last` has run on it."""
         if self._thread and (portal := self._portal):
@@ -81,11 +85,15 @@ class Loop:
                 threading.Thread(target=portal.start_task_soon, args=(stop,), daemon=True).start()
                 self._thread.join(self._wind_down)
 
-    def _start(self, function: Callable[[], Awaitable[T]]) -> "Future[T]":
+    def _running(self) -> "BlockingPortal":
         with self._starting:
             self._portal = self._portal or self._open()
+            return self._portal
+
+    def _start(self, function: Callable[[], Awaitable[T]]) -> "Future[T]":
+        portal = self._running()
         try:
-            return self._portal.start_task_soon(function)
+            return portal.start_task_soon(function)
         except RuntimeError:
             raise Stopped from None  # the async caller has left
 

@@ -1,0 +1,89 @@
+"""The `run` command. stdout is the program's, so all that we say goes to stderr."""
+
+import contextlib
+import sys
+from typing import Any
+
+from fetchsafe.core.errors import FetchsafeError, UsageError
+from fetchsafe.core.events import Notice
+from fetchsafe.core.units import counted
+from fetchsafe.guard.program import end_like
+from fetchsafe.guard.questions import Ledger
+from fetchsafe.guard.running import Ending, explain_failure, run_guarded
+from fetchsafe.runtime.settings import Settings, env_flag
+from fetchsafe.ui.screen import Line, hint_line, show
+
+_LABEL = "fetchsafe: "
+
+
+class CannotStart(FetchsafeError):
+    """The program is there, and cannot be run. The code is a shell's."""
+
+    kind = "usage"
+    exit_code = 126
+
+
+class NoSuchProgram(CannotStart):
+    """The program is not there."""
+
+    exit_code = 127
+
+
+def run_program(options: dict[str, Any]) -> int:
+    command, quiet = options["program"], options["quiet"]
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise UsageError("there is no program to run", "fetchsafe run -- python train.py")
+    settings = Settings.load(
+        mirrors=options["mirrors"], connections=options["connections"], limit_rate=options["limit_rate"]
+    )
+
+    def say(notice: Notice) -> None:
+        if notice.kind == "warning" or not (quiet or notice.kind == "retry"):
+            show(sys.stderr, [Line(notice.message, _LABEL, "yellow" if notice.kind == "warning" else "dim")])
+
+    try:
+        ending = run_guarded(command, settings, say)
+    except OSError as error:
+        kind = NoSuchProgram if isinstance(error, FileNotFoundError) else CannotStart
+        raise kind(f"cannot run {command[0]}: {error.strerror}", "check the program's name and permissions") from None
+    with contextlib.suppress(KeyboardInterrupt):
+        if ending.code and not ending.was_stopped:
+            show(sys.stderr, _cause(ending, command, settings, quiet=quiet))
+    if ending.ledger.places and not quiet:
+        show(sys.stderr, [Line(_summary(ending.ledger), _LABEL, "dim")])
+    return end_like(ending.code)
+
+
+def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
+    from fetchsafe.ui.findings import finding_lines
+    from fetchsafe.ui.progress import Display
+
+    try:
+        with contextlib.closing(Display(quiet=quiet, bars=not env_flag("HF_HUB_DISABLE_PROGRESS_BARS"))) as display:
+            report = explain_failure(ending, command, settings, display)
+    except Exception as error:  # the exit code stays the program's, whatever goes wrong here
+        return [Line(f"the program failed, and its models could not be checked: {error}", _LABEL, "yellow")]
+    if report is None:
+        return []
+    sentences = report.answer if report.errors else report.answer[:-1]  # the last would call the error unknown
+    faults = [finding for finding in report.findings if finding.severity in ("damage", "upstream")]
+    return [
+        *(
+            Line(f"the program failed; checked {target.path}", _LABEL, "dim", verbatim=True)
+            for target in report.targets
+        ),
+        *finding_lines(faults),
+        *(Line(sentence, _LABEL, "dim") for sentence in sentences),
+        *([hint_line(report.hint)] if report.hint and not report.ok else []),
+    ]
+
+
+def _summary(ledger: Ledger) -> str:
+    fetched, healed = ledger.count("fetched"), ledger.count("healed")
+    unproven, failed = ledger.count("unproven"), ledger.count("failed")
+    proven = counted(ledger.count("proven") + fetched + healed, "file")
+    rest = [
+        f"; {count:,} {word}" for count, word in ((unproven, "unproven"), (failed, "damaged or not fetched")) if count
+    ]
+    return f"{proven} proven, {fetched:,} fetched, {healed:,} healed{''.join(rest)}"

@@ -1,0 +1,94 @@
+"""Starts a program and waits for it, so that signals and the exit code pass as if we were not in between."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH", "SIGBREAK")
+_STOPPING = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGBREAK")
+_PR_SET_PDEATHSIG = 1
+
+
+def _numbers(names: Sequence[str]) -> set[int]:
+    return {getattr(signal, name) for name in names if hasattr(signal, name)}
+
+
+class Program:
+    """A running program. Start it before any thread, and from the main one. Raises OSError if it cannot start."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.was_told_to_stop = False
+        self._signals = {number for number in _numbers(_PASSED_ON) if signal.getsignal(number) != signal.SIG_IGN}
+        if sys.platform == "linux":
+            import ctypes
+
+            prctl = ctypes.CDLL(None).prctl
+            # Blocked in every thread, they wait for `wait`, which can tell who sent them.
+            self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*self._signals, signal.SIGCHLD})
+
+            def prepare() -> None:
+                prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # kill -9 is the one signal that cannot be passed on
+                signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+            try:
+                self._child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
+            except OSError:
+                signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+                raise
+        else:
+            found = shutil.which(command[0]) or command[0]  # Windows would not find a .bat or a .cmd
+            self._child = subprocess.Popen([found, *command[1:]], env=environment, close_fds=False)
+
+    def wait(self) -> int:
+        """The exit code, or minus the signal that ended it. Signals from the terminal reach it without us."""
+        if sys.platform == "linux":
+            awaited = {*self._signals, signal.SIGCHLD}
+            while True:
+                has_ended = self._child.poll() is not None
+                if received := signal.sigtimedwait(awaited, 0 if has_ended else 1):
+                    # A hang-up goes to the session's leader alone, which may be us.
+                    is_ours_alone = received.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
+                    self._pass_on(received.si_signo, has_it=received.si_code > 0 and not is_ours_alone)
+                elif has_ended:
+                    signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+                    return self._child.returncode
+        else:
+            earlier = {number: signal.signal(number, self._on_signal) for number in self._signals}
+            try:
+                return self._child.wait()
+            finally:
+                for number, handler in earlier.items():
+                    signal.signal(number, handler)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        is_from_keys = number in _numbers(("SIGINT", "SIGQUIT", "SIGWINCH"))
+        self._pass_on(number, has_it=sys.platform == "win32" or (is_from_keys and _is_in_foreground()))
+
+    def _pass_on(self, number: int, *, has_it: bool) -> None:
+        self.was_told_to_stop |= number in _numbers(_STOPPING)
+        if number in self._signals and not has_it:
+            self._child.send_signal(number)
+
+
+def _is_in_foreground() -> bool:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def end_like(code: int) -> int:
+    """Dies of the signal that the program died of, since a shell tells that from an exit code."""
+    if code < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+        return 128 - code
+    return code

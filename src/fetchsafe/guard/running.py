@@ -1,0 +1,81 @@
+"""`run`: a program from its start to its end, with its downloads guarded."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from fetchsafe.core.events import Notice, OnEvent
+from fetchsafe.guard.channel import Channel
+from fetchsafe.guard.program import Program
+from fetchsafe.guard.questions import Ledger, Message
+from fetchsafe.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from fetchsafe.check.hashes import Wanted
+    from fetchsafe.core.report import Explanation
+
+_MOST_FAILURES = 8
+_INTERRUPTED = (130, -2, -13, -15)  # Ctrl-C as an exit code or a signal, a reader that left, and a plain kill
+
+
+@dataclass
+class Ending:
+    """How a program ended, and what it did with models."""
+
+    code: int = 0
+    """Minus the signal, if one ended it."""
+    was_stopped: bool = False
+    ledger: Ledger = field(default_factory=Ledger)
+    proven: "list[Wanted]" = field(default_factory=list)
+    files_read: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    """The tracebacks of its Pythons' uncaught exceptions."""
+
+
+def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notice], object]) -> Ending:
+    """Raises OSError if the program cannot be started."""
+    ending, lock = Ending(), threading.Lock()
+    with contextlib.closing(Channel()) as channel:
+        program = Program(command, channel.environment())
+        # Late, so that the program starts up meanwhile.
+        from fetchsafe.guard.keeper import Keeper
+
+        keeper = Keeper(settings, say)
+
+        def answer(message: Message, on_progress: Callable[[Message], None]) -> Message:
+            if "failure" not in message:
+                return keeper.answer(message, on_progress)
+            with lock:
+                ending.failures = [*ending.failures, message["failure"]][:_MOST_FAILURES]
+            return {"state": "noted"}
+
+        with contextlib.closing(keeper):
+            channel.serve(answer)
+            ending.code = program.wait()
+        ending.was_stopped = program.was_told_to_stop or ending.code in _INTERRUPTED
+        ending.ledger, ending.proven, ending.files_read = keeper.ledger, keeper.proven_files(), channel.files_read()
+    return ending
+
+
+def explain_failure(
+    ending: Ending, command: Sequence[str], settings: Settings, progress: OnEvent
+) -> "Explanation | None":
+    """None if the program touched no model."""
+    from fetchsafe.commands.query import Query
+    from fetchsafe.commands.session import open_session
+    from fetchsafe.diagnose.explain import explain_query
+    from fetchsafe.diagnose.locating import models_among
+
+    # A program that is not Python shows its model only on its command line.
+    arguments = [os.path.abspath(word.rpartition("=")[2] or word) for word in command[1:] if word]
+    used = [*models_among(reversed(ending.files_read)), *reversed(ending.ledger.places)]
+    used = [path for path in used if os.path.exists(path)] or models_among(arguments)
+    if not used:
+        return None
+    with open_session(settings, progress) as session:
+        for file in ending.proven:  # a typo in a script must not cost another reading of a large model
+            session.hashes.vouch(file)
+        return explain_query(session, Query(), "\n".join(ending.failures).encode("utf-8", "replace"), used)

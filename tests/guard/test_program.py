@@ -1,0 +1,104 @@
+"""Under `run`, a program keeps its streams, signals and exit code, and a failure is explained."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.support.builders import shard_name, sharded_model
+from tests.support.folders import write_files
+from tests.support.process import wait_until
+
+posix = pytest.mark.skipif(os.name == "nt", reason="signals")
+
+
+def test_streams_arguments_and_the_exit_code_are_the_programs(fetchsafe, bare_python):
+    source = "import sys; print(sys.stdin.read(), sys.argv[1:]); sys.exit(7)"
+    for separator in (["--"], []):
+        result = fetchsafe("run", *separator, bare_python, "-c", source, "--json", "--", "-q", stdin="in")
+        assert (result.code, result.stdout, result.stderr) == (7, "in ['--json', '--', '-q']\n", "")
+
+
+def test_a_program_that_cannot_start(fetchsafe):
+    result = fetchsafe("run", "--", "no-such-program", "--json")
+    assert (result.code, result.stdout) == (127, "")
+    assert result.stderr.startswith("error: cannot run no-such-program")
+    assert fetchsafe("run").code == 2
+
+
+def test_another_sitecustomize_still_runs(run, tmp_path):
+    write_files(tmp_path / "own", {"sitecustomize.py": "MARK = 'mine'"})
+    source = "import sitecustomize, sys; print(sitecustomize.MARK, any('startup' in path for path in sys.path))"
+    result = run(source, env={"PYTHONPATH": tmp_path / "own"})
+    assert (result.stdout, result.stderr) == ("mine False\n", "")
+
+
+@posix
+def test_only_the_user_can_reach_the_channel_and_it_is_removed(run):
+    source = "import os; f = os.path.dirname(os.environ['FETCHSAFE_RUN_ADDRESS']); print(os.stat(f).st_mode & 0o777, f)"
+    mode, folder = run(source).stdout.split()
+    assert (int(mode), os.path.exists(folder)) == (0o700, False)
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
+def test_a_signal_reaches_the_program(run, name):
+    child = run.spawn(
+        f"import signal as s, sys, time; s.signal(s.{name}, lambda *_: sys.exit(9)); print(flush=True); time.sleep(99)"
+    )
+    wait_until(lambda: child.stdout)
+    child.process.send_signal(getattr(signal, name))
+    assert child.wait().code == 9
+
+
+@posix
+def test_we_die_of_the_signal_that_the_program_died_of(run):
+    assert run("import os; os.kill(os.getpid(), 9)").code == -9
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
+def test_kill_9_ends_the_program_too(run, tmp_path):
+    child = run.spawn("import os, time; print(os.getpid(), flush=True); time.sleep(99)", env={"TMPDIR": tmp_path})
+    wait_until(lambda: child.stdout)
+    program = psutil.Process(int(child.stdout))
+    child.kill()
+
+    def has_ended():
+        try:
+            return program.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(has_ended)
+
+
+@pytest.fixture
+def broken(tmp_path):
+    files = sharded_model()
+    return write_files(tmp_path / "local", files | {shard_name(2): files[shard_name(2)][:-50]})
+
+
+def test_a_failure_is_traced_to_a_local_folder(run, broken):
+    result = run("open('local/config.json').read(); raise SystemExit(5)")
+    assert result.code == 5
+    assert f"The files are damaged: {shard_name(2)}" in result.stderr
+
+
+def test_a_file_that_only_compiled_code_opened_is_found(run, broken):
+    result = run(f"import safetensors\ndef load(p): safetensors.safe_open(p, 'np')\nload('local/' + {shard_name(2)!r})")
+    assert f"damaged: {shard_name(2)}, 50 B short. It is not memory" in result.stderr
+
+
+def test_intact_files_are_cleared(run, hub):
+    hub.add_repo("org/model", sharded_model())
+    result = run("import huggingface_hub as hub; hub.snapshot_download('org/model'); 1 / 0")
+    assert result.code == 1
+    assert "The files are intact" in result.stderr.splitlines()[-2]
+
+
+def test_nothing_is_said_after_ctrl_c_or_without_a_model(run, broken, tmp_path):
+    write_files(tmp_path, {"config.json": "{}"})
+    assert "fetchsafe" not in run("open('local/config.json').read(); raise KeyboardInterrupt").stderr
+    assert "fetchsafe" not in run("import json; json.load(open('config.json')); json.loads('')").stderr
