@@ -1,5 +1,5 @@
 """Every workload, with the figures that fetchsafe must reach in it and those it aims for."""
 
-from benchmarks.workloads import checking, downloading
+from benchmarks.workloads import checking, downloading, guarding
 
-WORKLOADS = {workload.name: workload for workload in (*downloading.WORKLOADS, *checking.WORKLOADS)}
+WORKLOADS = {workload.name: workload for workload in (*downloading.WORKLOADS, *checking.WORKLOADS, *guarding.WORKLOADS)}
