@@ -87,6 +87,9 @@ _EXIT_CODES = """\
 exit codes:
   0 established   1 damage on disk   2 wrong command line or empty selection
   3 could not finish or check   4 broken on the Hub itself   130 interrupted"""
+_PROGRAMS_EXIT_CODES = """\
+exit codes:
+  the program's own   126 it cannot be run   127 it is not found"""
 
 # name: (usage, summary, flags, examples)
 _COMMANDS = {
@@ -200,7 +203,7 @@ def build() -> tuple[Parser, dict[str, Parser]]:
             help=summary,
             usage=" ".join(filter(None, ["fetchsafe", name, *words])),
             description=f"{summary[0].upper()}{summary[1:]}.".replace("Hfd", "hfd"),
-            epilog=_epilog(examples, "The exit code is the program's." if is_wrapper else _EXIT_CODES),
+            epilog=_epilog(examples, _PROGRAMS_EXIT_CODES if is_wrapper else _EXIT_CODES),
             formatter_class=_Help,
             allow_abbrev=False,
         )
