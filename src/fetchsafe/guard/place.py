@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from functools import cached_property
 
 from fetchsafe.check.hashes import Wanted
@@ -78,7 +79,7 @@ class Place:
         return blob_linked_by(self.path_of(name)) if os.path.islink(self.path_of(name)) else None
 
     @cached_property
-    def _listed(self) -> dict[str, Entry]:
+    def _listed(self) -> Mapping[str, Entry]:
         destination = self.destination
         if not is_hash(destination.commit):
             return {}
