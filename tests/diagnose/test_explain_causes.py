@@ -228,3 +228,9 @@ def test_online_no_hint_speaks_of_being_offline(model):
     report = api.explain(f"Loading {model / 'mine.safetensors'}\n{ERROR}")
     assert report.exit_code == 3
     assert "line" not in report.hint
+
+
+def test_a_file_in_lm_studios_layout_is_proven_by_its_path(hub, home):
+    hub.add_repo("org/tiny", {"tiny.gguf": gguf_file()})
+    folder = write_files(home / ".lmstudio" / "models" / "org" / "tiny", {"tiny.gguf": gguf_file()})
+    assert api.explain(f"error loading model: failed to load model from {folder / 'tiny.gguf'}").exit_code == 0
