@@ -3,7 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Sequence
 
-from fetchsafe.commands.arguments import Paths, Texts, as_tuple, read_repo, selection_of
+from fetchsafe.commands.arguments import Paths, Texts, as_tuple, read_rate_of, read_repo, selection_of
 from fetchsafe.commands.calls import InThread, OnLoop, awaitable, blocking
 from fetchsafe.commands.query import Query
 from fetchsafe.commands.session import Session, open_session
@@ -78,6 +78,7 @@ def _verify(
     repo_type: str | None = None,
     lock: StrPath | None = None,
     quick: bool = False,
+    limit_rate: int | str | None = None,
     cache_dir: StrPath | None = None,
     token: str | bool | None = None,
     endpoint: str | None = None,
@@ -90,7 +91,9 @@ def _verify(
     names = as_tuple(target)
     if not names and lock is None:
         raise UsageError("name a folder, a file or a cached repo", "fetchsafe audit checks the whole cache")
-    query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, quick)
+    query = Query(
+        names, repo, revision, repo_type, lock, cache_dir, endpoint, quick, read_rate=read_rate_of(limit_rate)
+    )
     settings = Settings.load(endpoint, token, offline, cache_dir)
     return InThread(settings, progress, lambda session: verify_query(session, query))
 
@@ -98,16 +101,18 @@ def _verify(
 def _audit(
     cache_dir: StrPath | None = None,
     *,
+    all: bool = False,
     quick: bool = False,
+    limit_rate: int | str | None = None,
     token: str | bool | None = None,
     endpoint: str | None = None,
     offline: bool = False,
     progress: OnEvent | None = None,
 ) -> InThread[Check]:
-    """Check every repo and revision in the cache."""
+    """Check every repo and revision in the cache, and with `all`, other apps' stores too."""
     from fetchsafe.commands.verify import verify_query
 
-    query = Query(cache_dir=cache_dir, endpoint=endpoint, quick=quick)
+    query = Query(cache_dir=cache_dir, endpoint=endpoint, quick=quick, all=all, read_rate=read_rate_of(limit_rate))
     settings = Settings.load(endpoint, token, offline, cache_dir)
     return InThread(settings, progress, lambda session: verify_query(session, query))
 
@@ -119,6 +124,7 @@ def _repair(
     revision: str | None = None,
     repo_type: str | None = None,
     lock: StrPath | None = None,
+    all: bool = False,
     dry_run: bool = False,
     confirm: Callable[[int], bool | Awaitable[bool]] | None = None,
     space_check: bool = True,
@@ -135,10 +141,12 @@ def _repair(
     from fetchsafe.commands.repair import repair_query
 
     names = as_tuple(target)
+    if all and (names or repo or revision or lock):
+        raise UsageError("--all finds the models by itself", "drop --all, or the target, --repo, --revision and --lock")
     if not names and lock is None and (repo or revision):
         raise UsageError("--repo and --revision describe a folder, and none is named", "fetchsafe repair DIR --repo …")
     settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
-    query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint)
+    query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, all=all)
 
     def work(session: Session) -> Repair:
         def go_ahead(cost: int) -> bool:

@@ -41,6 +41,8 @@ class Access:
     unavailable: Fault | None = None
     branch: str | None = None
     """The revision that led to the commit."""
+    source: str | None = None
+    """The one place to ask, for files that did not come from the endpoint."""
 
 
 @dataclass
@@ -181,6 +183,8 @@ class Catalog:
         """The endpoint first. It alone gets the token."""
         from fetchsafe.sources.kinds import kind_of
 
+        if access.source:
+            return [kind_of(access.source).byte_source(self.network, access.source, repo, access.ref, None)]
         settings = self._settings
         mirrors = [mirror for mirror in settings.mirrors if mirror != settings.endpoint]
         if mirrors and access.restricted:

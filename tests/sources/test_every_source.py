@@ -1,4 +1,4 @@
-"""What every registry and every byte source must do. A new kind adds one entry to SERVERS."""
+"""What every registry and every byte source must do. A new kind adds one entry to SERVERS or ONLY_BYTES."""
 
 import contextlib
 import hashlib
@@ -15,6 +15,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.kinds import PACKAGES, kind_of
 from fetchsafe.sources.network import Network
 from fetchsafe.sources.protocols import Patience, Subset
+from mock_hub.ollama import OllamaRegistry
 from tests.sources.reading import read_span
 from tests.support.builders import KIB, random_bytes
 
@@ -24,7 +25,7 @@ PATIENCE = Patience(30)
 
 
 def hub_with(**options):
-    def start(make_hub, monkeypatch):
+    def start(make_hub, monkeypatch, request):
         hub = make_hub(page_size=2, **options)
         monkeypatch.setenv("SSL_CERT_FILE", str(hub.ca_file))
         return hub.url, hub.add_repo(REPO.id, FILES).head
@@ -32,6 +33,13 @@ def hub_with(**options):
     return start
 
 
+def ollama_registry(make_hub, monkeypatch, request):
+    request.addfinalizer((registry := OllamaRegistry().start()).stop)
+    registry.add_model(REPO.id, "latest", b"{}", list(FILES.values()))
+    return f"ollama://{registry.host}", "latest"
+
+
+ONLY_BYTES = {"ollama": ollama_registry}
 SERVERS = {"http": hub_with(), "https": hub_with(tls=True), "http-direct": hub_with(direct=True, prefix="/cache")}
 
 
@@ -62,7 +70,12 @@ def backend(request):
 
 @pytest.fixture(params=SERVERS)
 def served(request, make_hub, monkeypatch, backend):
-    return Served(*SERVERS[request.param](make_hub, monkeypatch), backend)
+    return Served(*SERVERS[request.param](make_hub, monkeypatch, request), backend)
+
+
+@pytest.fixture(params=SERVERS | ONLY_BYTES)
+def with_bytes(request, make_hub, monkeypatch, backend):
+    return Served(*(SERVERS | ONLY_BYTES)[request.param](make_hub, monkeypatch, request), backend).with_bytes
 
 
 def entry_for(path, data):
@@ -70,7 +83,7 @@ def entry_for(path, data):
 
 
 def test_every_registered_kind_is_tested():
-    assert PACKAGES.keys() <= SERVERS.keys()
+    assert PACKAGES.keys() <= SERVERS.keys() | ONLY_BYTES.keys()
 
 
 @pytest.mark.parametrize("subset", [None, Subset(frozenset({"g.txt", "absent"}), frozenset({"b c"}))])
@@ -95,7 +108,7 @@ def test_what_a_registry_lacks_is_a_final_fault(served, repo, revision):
 
 
 @pytest.mark.parametrize("path", ["a.bin", "b c/d#.txt"])
-def test_one_handle_serves_several_spans_at_once(served, path):
+def test_one_handle_serves_several_spans_at_once(with_bytes, path):
     data = FILES[path]
     spans, got = [(0, len(data)), (0, 1), (1, len(data) // 2), (len(data) - 1, len(data))], {}
 
@@ -109,15 +122,15 @@ def test_one_handle_serves_several_spans_at_once(served, path):
                 group.start_soon(read, span)
         assert source.has_answered
 
-    served.with_bytes(use)
+    with_bytes(use)
     assert got == {span: data[slice(*span)] for span in spans}
 
 
-def test_a_file_that_a_source_lacks_has_no_handle_or_a_final_fault(served):
+def test_a_file_that_a_source_lacks_has_no_handle_or_a_final_fault(with_bytes):
     async def use(source):
         if handle := source.file(entry_for("absent.bin", b"absent")):
             with pytest.raises(Fault) as caught:
                 await read_span(handle, (0, 6))
             assert caught.value.final
 
-    served.with_bytes(use)
+    with_bytes(use)

@@ -10,6 +10,8 @@ import fetchsafe
 from fetchsafe.stores import kinds
 from fetchsafe.stores.folder.store import Folder
 from fetchsafe.stores.store import Statement
+from mock_hub.ollama import OllamaRegistry
+from tests.support import llama_cpp, ollama
 from tests.support.builders import KIB, safetensors_bytes
 from tests.support.origins import flip, state_of
 
@@ -24,6 +26,8 @@ class Filled:
     path: Path
     weights: Path
     """The real file that has the model's weights."""
+    knows_of_absence: bool = True
+    """False where deleting the file is how a model is removed."""
 
 
 def hf_cache(hub, tmp_path):
@@ -36,7 +40,28 @@ def our_folder(hub, tmp_path):
     return Filled(folder, folder / "model.safetensors")
 
 
-MAKERS = [hf_cache, our_folder]
+def ollama_folder(hub, tmp_path):
+    layers = ollama.layers_of(weights := ollama.gguf())
+    hub.add_model("org/model", "q4", ollama.manifest_of(layers), list(layers.values()))
+    ollama.install(tmp_path / "models", f"{hub.host}/org/model/q4", layers)
+    return Filled(tmp_path / "models", ollama.blob_path(tmp_path / "models", weights))
+
+
+def llama_cpp_folder(hub, tmp_path):
+    files = {"q4/model.gguf": ollama.gguf()}
+    hub.add_repo("org/model", files)
+    llama_cpp.install(tmp_path / "llama.cpp", "org/model", "Q4", files)
+    return Filled(tmp_path / "llama.cpp", tmp_path / "llama.cpp/org_model_q4_model.gguf", knows_of_absence=False)
+
+
+MAKERS = [llama_cpp_folder, hf_cache, our_folder, ollama_folder]
+
+
+@pytest.fixture
+def make_hub():
+    """The hub here speaks Ollama's protocol too."""
+    with OllamaRegistry() as registry:
+        yield lambda: registry
 
 
 @pytest.fixture(params=MAKERS, ids=lambda maker: maker.__name__)
@@ -70,6 +95,9 @@ def test_damage_is_found_offline_and_mended(filled, spoil):
     before = state_of(filled.path)
     report = fetchsafe.verify(filled.path, offline=True)
     assert state_of(filled.path) == before
+    if spoil is os.unlink and not filled.knows_of_absence:
+        assert report.exit_code == 3
+        return
     assert report.exit_code == 1
     assert fetchsafe.repair(filled.path).status == "verified"
     assert filled.weights.read_bytes() == right

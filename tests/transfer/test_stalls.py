@@ -3,7 +3,7 @@
 import pytest
 
 from fetchsafe import NetworkError
-from fetchsafe.transfer import pacer
+from fetchsafe.runtime import pacer
 from mock_hub import faults
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.transfer.rig import BIG, SMALL, size_of

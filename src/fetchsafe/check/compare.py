@@ -183,6 +183,8 @@ class _Comparer:
         if identity.renamed:
             moved = {name: self._scan.files[name].size for name in identity.renamed.keys() & self._scan.files.keys()}
             problems += check_sets({}, moved, None, None)
+            # Only some shards of a set may be known as renamed.
+            problems = [(name, p) for name, p in problems if p.kind != "missing" or name not in self._scan.files]
         if identity.selected is not None:
             # A selection says nothing about shards that another tool added.
             added = {series_of(name) for name in sizes if name not in identity.selected} - {None}

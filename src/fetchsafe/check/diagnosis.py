@@ -87,7 +87,7 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
         return Diagnosis(_another_file(size, entry.size), is_another_file=True)
 
     def read_at(offset: int, length: int) -> bytes:
-        monitor.check()
+        monitor.pace_reading(length)
         return file.read_at(offset, length)
 
     with disk.File(path) as file:

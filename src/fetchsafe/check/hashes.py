@@ -76,6 +76,7 @@ class Hashes:
                 with lock:
                     done += length
                     active[key] = active.get(key, 0) + length
+                self._monitor.pace_reading(length)
 
             try:
                 running = hash_file(path, entry.digest, entry.size, on_block)

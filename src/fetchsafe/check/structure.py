@@ -20,7 +20,7 @@ def inspect_file(name: str, path: str, monitor: Monitor, *, deep: bool = False, 
             size = file.size()
 
             def read_at(offset: int, length: int) -> bytes:
-                monitor.check()
+                monitor.pace_reading(max(min(length, size - offset), 0))
                 return file.read_at(offset, min(length, size - offset)) if 0 <= offset < size and length > 0 else b""
 
             return inspect(name, read_at, size, deep=deep, is_piece=is_piece)

@@ -118,7 +118,9 @@ class Targets:
         return []
 
     def _identify(self, root: str, only: str | None) -> Identified:
-        store = Folder(root, only, self.context.settings.endpoint, is_one_model=self.statement != Statement())
+        store = Folder(
+            root, only, self.context.settings.endpoint, is_one_model=self.statement != Statement(), is_store=_is_store
+        )
         return identify(store, self.statement, self.guesses, self.context)
 
     def _below_notes(self, path: str) -> Identified | None:
@@ -166,6 +168,12 @@ def _is_on_its_way(path: str) -> bool:
     with contextlib.suppress(OSError):
         is_adopted = any("/".join(below) in adopted_files(root) for root, below in ancestors(path) if below)
         return is_adopted or os.path.isfile(path + ARIA2_SUFFIX)
+    return False
+
+
+def _is_store(folder: str) -> bool:
+    with contextlib.suppress(OSError):
+        return kinds.stores_at(folder, Statement()) is not None
     return False
 
 

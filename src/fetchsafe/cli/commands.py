@@ -161,6 +161,8 @@ def verify(run: Run, options: Options) -> Report:
 
 def audit(run: Run, options: Options) -> Report:
     folder = options.pop("folder")
+    if folder is not None and options.pop("all"):
+        raise UsageError("--all finds the models by itself", "drop --all, or list the folder in the config file")
     report = (api.audit if folder is None else partial(api.verify, folder))(**options, progress=run.display)
     return run.report(report, reports.check_lines(report, table=True, quick=options["quick"]))
 

@@ -10,6 +10,7 @@ from fetchsafe.core.model import RepoId
 from fetchsafe.names.reference import check_revision, normal_repo_type, parse_reference
 from fetchsafe.names.selection import Selection
 from fetchsafe.names.weights import normal_weights
+from fetchsafe.runtime.config import checked_rate
 from fetchsafe.runtime.settings import StrPath
 
 Texts = str | Iterable[str] | None
@@ -19,6 +20,13 @@ Paths = StrPath | Iterable[StrPath] | None
 def as_tuple(value: Paths) -> tuple[str, ...]:
     values = [] if value is None else [value] if isinstance(value, str | os.PathLike) else value
     return tuple(os.fspath(item) for item in values)
+
+
+def read_rate_of(limit_rate: int | str | None) -> int:
+    try:
+        return 0 if limit_rate is None else checked_rate(limit_rate)
+    except ValueError as error:
+        raise UsageError(f"--limit-rate: {error}", "correct --limit-rate") from None
 
 
 def selection_of(files: Texts, include: Texts, exclude: Texts, weights: str | None, variant: str | None) -> Selection:

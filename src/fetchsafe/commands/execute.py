@@ -53,6 +53,7 @@ def mend(
     *,
     obstacle: Fault | None,
     branch: str | None,
+    source: str | None = None,
     is_locked: bool,
     check_space: bool,
     begin: Callable[[], None],
@@ -60,12 +61,13 @@ def mend(
     """Carry out a repair's plan.
 
     `obstacle` is why the endpoint gave no listing, and `branch` the revision that the copy was fetched by. `begin` is
-    called once the destination is prepared, before any file is touched.
+    called once the destination is prepared, before any file is touched. A `source` takes the place of the endpoint
+    and the mirrors.
     """
     if obstacle and obstacle.kind == "no-revision":
         heads = [session.catalog.head(manifest.repo, name) for name in branches_to_try(branch)]
         obstacle = None if manifest.commit in heads else obstacle  # the endpoint serves only branches
-    catalog, unavailable = session.async_catalog, obstacle or session.catalog.unavailable
+    catalog, unavailable = session.async_catalog, obstacle or (None if source else session.catalog.unavailable)
     if not catalog.can_fetch(obstacle):
         plan.tasks = [task for task in plan.tasks if not task.to_fetch]
     if not (plan.tasks or plan.present):
@@ -75,9 +77,9 @@ def mend(
     if check_space:
         require_space(plan, destination)
     uses_mirrors = bool(session.settings.mirrors) and any(task.to_fetch for task in plan.tasks)
-    asks = uses_mirrors and not (unavailable or is_locked)
+    asks = uses_mirrors and not (unavailable or is_locked or source)
     restricted = asks and session.loop.call(catalog.is_restricted, manifest.repo, manifest.commit, branch)
-    access = Access(manifest.commit, restricted, unavailable, branch)
+    access = Access(manifest.commit, restricted, unavailable, branch, source)
     destination.prepare()
     with running(destination.partials):
         begin()

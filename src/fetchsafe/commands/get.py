@@ -139,7 +139,7 @@ def _plan(session: Session, request: Request, found: Found) -> _Attempt:
     refuse_unwritable([] if request.output else paths, folds_case=destination.folds_case(), windows=disk.WINDOWS)
     recording = Recording(destination, manifest, found.record, found.listing.folders)
     read_only = None if request.dry_run else _prepare(destination, found.access)
-    planner = Planner(session, destination, recording.earlier_manifests, LocalCopies(session.settings.cache_dir))
+    planner = Planner(session, destination, recording.earlier_manifests, LocalCopies(session.settings))
     plan = planner.plan([manifest.entries[path] for path in paths], trust_stamps=True, force=request.force)
     to_fetch = sum(task.to_fetch for task in plan.tasks)
     _mention_saving(session, request.selection, manifest, to_fetch)

@@ -38,7 +38,7 @@ def as_argument(path: str) -> str:
 
 def as_words(query: Query) -> list[str]:
     """The command line that names the same files again. A URL with a password is left out."""
-    words = [as_argument(name) for name in query.names]
+    words = [as_argument(name) for name in query.names] + ["--all"] * query.all
     for flag in ("repo", "revision", "repo_type", "lock", "cache_dir", "endpoint"):
         value = getattr(query, flag)
         if value is not None and not ("://" in os.fspath(value) and "@" in os.fspath(value)):

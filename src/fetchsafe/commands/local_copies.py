@@ -1,19 +1,24 @@
-"""Copies of a file elsewhere in the cache, which spare the network."""
+"""Copies of a file elsewhere in the cache and in other apps' stores, which spare the network."""
 
 import os
 from collections import defaultdict
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from fetchsafe.core.model import Digest, Entry, RepoId
+from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
+
+if TYPE_CHECKING:
+    from fetchsafe.stores.copies import Copies
 
 
 class LocalCopies:
     """Finds files in the cache that may have the bytes of another."""
 
-    def __init__(self, cache_dir: str) -> None:
-        self._cache = disk.long_path(cache_dir)
+    def __init__(self, settings: Settings, cache_dir: str | None = None) -> None:
+        self._settings, self._cache = settings, disk.long_path(cache_dir or settings.cache_dir)
         self._snapshots: dict[RepoId, list[str]] = {}
         self._arrived: dict[Digest, str] = {}
 
@@ -36,7 +41,14 @@ class LocalCopies:
             places.append(disk.under(self._cache, f"blobs/{entry.xet_hash[:2]}/{entry.xet_hash}"))
         # A cache without symlinks keeps its files in the snapshots.
         copies = (disk.under(snapshot, entry.path) for snapshot in self._snapshots[repo])
-        return places + [copy for copy in copies if not os.path.islink(copy)]
+        places += [copy for copy in copies if not os.path.islink(copy)]
+        return places + (self._in_other_stores.of(repo, entry) if entry.digest.is_lfs else [])
+
+    @cached_property
+    def _in_other_stores(self) -> "Copies":
+        from fetchsafe.stores.copies import Copies  # late, because it imports every kind of store
+
+        return Copies(self._settings, besides=disk.plain_path(self._cache))
 
     @cached_property
     def _blob_folders(self) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.results import Checked
+from fetchsafe.check.results import Checked, labelled
 from fetchsafe.commands import execute, hints
 from fetchsafe.commands.origin_records import record_origin
 from fetchsafe.commands.recording import Recording
@@ -53,6 +53,7 @@ class Mender:
                 plan,
                 obstacle=repair.obstacle,
                 branch=identity.origin.branch,
+                source=identity.origin.source,
                 is_locked=identity.origin.witness == "lock",
                 check_space=self.check_space,
                 begin=lambda: record_origin(replace(identity, listing=listing), destination, repair.damaged),
@@ -73,7 +74,7 @@ class Mender:
                 replace(finding, path=name, folder=disk.plain_path(identity.scan.folder)) for finding in findings
             ]
         self.moved += [finding for finding in findings if finding.moved_to]
-        self.obstacles += [finding for finding in findings if finding.severity != "note"]
+        self.obstacles += [labelled(finding, repair.store) for finding in findings if finding.severity != "note"]
         self.hint = self.hint or next((fault.hint for fault in outcome.faults), None)
         for need in (need for task in plan.tasks for need in task.needs if need.met):
             entry = need.entries[0]
@@ -101,7 +102,7 @@ class Mender:
     def note_obstacle(self, store: Store, repo: RepoId | None, error: OSError | Fault | FetchsafeError) -> None:
         cause = disk.disk_error(error, store.path) if isinstance(error, OSError) else error
         problem = Problem(cause.kind, f"cannot repair: {cause.detail if isinstance(cause, Fault) else cause.message}")
-        obstacle = Location(store.path, repo).finding(".", problem, "unchecked")
+        obstacle = labelled(Location(store.path, repo).finding(".", problem, "unchecked"), store)
         if obstacle not in self.obstacles[-1:]:
             self.obstacles.append(obstacle)
         self.hint = self.hint or cause.hint

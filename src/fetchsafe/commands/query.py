@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from fetchsafe.commands.arguments import read_repo
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
+from fetchsafe.core.report import Finding
 from fetchsafe.names.reference import check_revision, normal_repo_type
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import StrPath, absolute
@@ -27,6 +28,8 @@ class Query:
     cache_dir: StrPath | None = None
     endpoint: str | None = None
     quick: bool = False
+    all: bool = False
+    read_rate: int = 0
 
 
 def targets_of(session: Session, query: Query) -> "Targets":
@@ -48,7 +51,11 @@ def targets_of(session: Session, query: Query) -> "Targets":
     return Targets(context, statement, Guesses(context), repo_type)
 
 
-def readings_of(targets: "Targets", query: Query) -> list["Reading"]:
-    """With no names, the whole cache, or what a lock file pins in it."""
+def readings_of(targets: "Targets", query: Query) -> tuple[list["Reading"], list[Finding]]:
+    """With no names, the whole cache, or what a lock file pins in it. The findings are of places that give none."""
+    from fetchsafe.commands.everywhere import everywhere
+
+    if query.all:
+        return everywhere(targets)
     names = {absolute(name): name for name in query.names}.values()
-    return [reading for name in names for reading in targets.named(name)] if names else targets.whole_cache()
+    return [reading for name in names for reading in targets.named(name)] if names else targets.whole_cache(), []

@@ -12,7 +12,7 @@ from fetchsafe.commands.origin_records import record_if_proven
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
 from fetchsafe.commands.session import Session
-from fetchsafe.commands.verify import sum_up
+from fetchsafe.commands.verify import sum_up, when_and_where
 from fetchsafe.core.model import Digest
 from fetchsafe.core.report import Finding, Repair
 from fetchsafe.stores import disk
@@ -23,10 +23,11 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
     targets = targets_of(session, query)
     context, planner = targets.context, RepairPlanner(session, targets.context)
     mender = Mender(session, planner, check_space)
-    read = [(reading, reading()) for reading in readings_of(targets, query)]
+    (readings, unread), began = readings_of(targets, query), when_and_where()
+    read = [(reading, reading()) for reading in readings]
     hash_ahead((each for _, stores in read for each in stores), context)
     before = [(reading, [check(each, context) for each in stores]) for reading, stores in read]
-    report = Repair()
+    report = Repair(findings=[*unread], **began)
     sum_up(report, (checked for _, stores in before for checked in stores), query, context)
     plans = [plan for _, stores in before for checked in stores for plan in planner.plans(checked)]
     for plan in plans:
@@ -38,7 +39,11 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
     if is_real and report.status == "damaged":
         for plan in plans:
             mender.fetch(plan)
-        found, report = report.findings, Repair(bytes_fetched=mender.bytes_fetched, bytes_kept=mender.bytes_kept)
+        found, report = (
+            report.findings,
+            Repair(bytes_fetched=mender.bytes_fetched, bytes_kept=mender.bytes_kept, **began),
+        )
+        report.findings += unread
         after = [checked for reading, stores in before for checked in _finish(reading, stores, mender, context)]
         sum_up(report, after, query, context)
         _credit(report, found, mender.moved)

@@ -49,7 +49,7 @@ class RepairPlanner:
 
     def local_copies(self, store: Store) -> LocalCopies:
         cache_dir = store.cache_dir or self._session.settings.cache_dir
-        return self._copies.setdefault(cache_dir, LocalCopies(cache_dir))
+        return self._copies.setdefault(cache_dir, LocalCopies(self._session.settings, cache_dir))
 
     def plans(self, checked: Checked) -> list[RepairPlan]:
         plans = []
@@ -103,6 +103,8 @@ class RepairPlanner:
         identity, catalog = repair.identity, self._context.catalog
         if not (identity.repo and identity.commit):
             return replace(repair, obstacle=identity.obstacle or _NO_REPO)
+        if identity.origin.source:
+            return replace(repair, obstacle=catalog.unavailable if self._session.settings.offline else None)
         if identity.origin.witness == "lock":
             return replace(repair, obstacle=catalog.unavailable)
         try:

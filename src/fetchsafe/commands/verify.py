@@ -1,9 +1,13 @@
 """`verify` and `audit`: check stores and report. Nothing is written."""
 
+import socket
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from datetime import datetime, timezone
+from typing import Any
 
 from fetchsafe.check.context import Context
+from fetchsafe.check.duplicates import Duplicates
 from fetchsafe.check.identify.steps import Identified
 from fetchsafe.check.results import NOTHING_THERE, Checked, Tally, check, hash_ahead
 from fetchsafe.commands import hints
@@ -23,28 +27,37 @@ _UPDATE_PATIENCE = 2.0
 
 def verify_query(session: Session, query: Query) -> Check:
     targets = targets_of(session, query)
-    context = targets.context
+    context, report = targets.context, Check(**when_and_where())
+    session.monitor.cap_reading(query.read_rate)
+    readings, report.findings = readings_of(targets, query)
     # A quick check holds one store in memory at a time.
-    stores: Iterable[Identified] = (each for reading in readings_of(targets, query) for each in reading())
+    stores: Iterable[Identified] = (each for reading in readings for each in reading())
     if not query.quick:
         stores = list(stores)
         count = 0 if targets.statement.lock or targets.statement.revision else _MOST_UPDATE_CHECKS
         asking = [_look_for_updates(each, context) for each in stores[:count]]
         hash_ahead(stores, context)
         stores = [*(answer() for answer in asking), *stores[count:]]
-    report = Check()
     sum_up(report, (check(each, context) for each in stores), query, context)
     report.hint = hints.after_check(report, query)
     return report
 
 
+def when_and_where() -> dict[str, Any]:
+    return {"time": datetime.now(timezone.utc).isoformat(timespec="seconds"), "host": socket.gethostname()}
+
+
 def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Context) -> None:
     tally = Tally(report, quick=context.quick)
+    duplicates = Duplicates()
     for checked in stores:
         tally.add(checked)
+        if query.all:
+            duplicates.add(checked)
+    report.findings += duplicates.findings
     if not report.ok and all(finding.severity == "note" for finding in report.findings):
         place = query.names[0] if query.names else context.settings.cache_dir
-        detail = f"there is nothing to check at {place}"
+        detail = f"there is nothing to check at {place}" + (", nor in any other app's store" if query.all else "")
         if (inner := cache_at(absolute(place))) and inner != absolute(place) and not query.names:
             detail += f"; there is a cache at {inner}"
         report.findings.append(Finding(".", NOTHING_THERE, "unchecked", detail, folder=place))

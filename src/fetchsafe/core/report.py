@@ -172,6 +172,9 @@ class Check(Report):
     targets: list[Target] = field(default_factory=list)
     bytes_to_fetch: int = 0
     """What a repair would fetch, as far as that is known."""
+    time: str | None = field(default=None, compare=False)
+    """When the check began, in UTC."""
+    host: str | None = None
     _states: set[State] = field(default_factory=set, repr=False)
 
     def _shown(self) -> set[State]:

@@ -120,7 +120,7 @@ class Supplier:
             destination.prepare()
         except (OSError, DiskError):
             raise _ReadOnly from None
-        planner = Planner(session, destination, [], LocalCopies(session.settings.cache_dir))
+        planner = Planner(session, destination, [], LocalCopies(session.settings))
         plan = planner.plan([entry], trust_stamps=True, force=question.force)
         access = replace(found.access, branch=question.revision)
         with self._turns, running(destination.partials):

@@ -48,6 +48,13 @@ def checked_rate(value: object) -> int:
     return 0 if str(value).strip() == "0" else parse_rate(str(value))
 
 
+def _checked_folders(value: object) -> tuple[str, ...]:
+    folders = [os.path.expanduser(str(each).strip()) for each in (value if isinstance(value, list) else [value])]
+    if wrong := [folder for folder in folders if not os.path.isabs(folder) or "\0" in folder]:
+        raise ValueError(f"{wrong[0]!r} is not a full path, such as ~/models")
+    return tuple(map(os.path.normpath, folders))
+
+
 def _checked_version(value: object) -> int:
     if value != _VERSION:
         raise ValueError(f"this fetchsafe reads version {_VERSION}, not {value!r}")
@@ -60,6 +67,7 @@ CHECKS: dict[str, Callable[[object], Any]] = {
     "mirrors": checked_urls,
     "limit_rate": checked_rate,
     "connections": checked_connections,
+    "folders": _checked_folders,
 }
 _OTHER_SPELLINGS = {"mirror": "mirrors", "rate": "limit_rate", "max_workers": "connections"}
 
@@ -71,7 +79,7 @@ def config_path() -> Path:
 
 def read_config() -> dict[str, Any]:
     path = config_path()
-    hint = "correct the file; its keys are endpoint, mirrors, limit_rate and connections"
+    hint = "correct the file; its keys are endpoint, mirrors, limit_rate, connections and folders"
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_CONFIG + 1)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from fetchsafe.core.events import Event, Notice, OnEvent
+from fetchsafe.runtime.pacer import Pacer
 
 TICK = 0.1
 # Windows delivers Ctrl-C only between waits.
@@ -28,6 +29,8 @@ class Monitor:
         self._home = threading.get_ident()
         self._inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._said: set[str] = set()
+        self._reading: Pacer | None = None
+        self._pacing = threading.Lock()
 
     def emit(self, event: Event) -> None:
         if self._callback is not None:
@@ -64,6 +67,18 @@ class Monitor:
     def check(self) -> None:
         if self.stop.is_set():
             raise Stopped
+
+    def cap_reading(self, bytes_per_second: int) -> None:
+        """0 is no cap."""
+        self._reading = Pacer(bytes_per_second) if bytes_per_second else None
+
+    def pace_reading(self, count: int) -> None:
+        """Call for each read of a file under check. It pauses for as long as the cap asks."""
+        self.check()
+        if self._reading:
+            with self._pacing:
+                pause = self._reading.pause_after(count)
+            self.sleep(pause)
 
     def sleep(self, seconds: float) -> None:
         while seconds > 0:

@@ -56,6 +56,8 @@ class Settings:
     given_token: str | bool | None = field(repr=False)
     connections_per_file: int = 0
     """0 is no cap."""
+    folders: tuple[str, ...] = ()
+    """Where the user keeps further models."""
     tuning: Tuning = field(default_factory=TUNING.get)
 
     @classmethod

@@ -12,6 +12,7 @@ from fetchsafe.sources.protocols import ByteSource, Registry
 PACKAGES = {
     "http": "fetchsafe.sources.hub",
     "https": "fetchsafe.sources.hub",
+    "ollama": "fetchsafe.sources.ollama",
 }
 
 

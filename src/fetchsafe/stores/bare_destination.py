@@ -9,6 +9,7 @@ class BareDestination(DiskDestination):
     """Each file under its own name in `folder`. Our state is in `root`, which is that folder or one above it."""
 
     holds_one_commit = False
+    keeps_records = False
 
     def __init__(self, root: str, folder: str, repo: RepoId, commit: str) -> None:
         super().__init__(root, folder, root, repo, commit)

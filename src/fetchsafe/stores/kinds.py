@@ -1,15 +1,29 @@
 """The kinds of store. A path that none of them knows is a plain folder."""
 
+import os
+
+from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores.hf_cache import kind as hf_cache
+from fetchsafe.stores.llama_cpp import kind as llama_cpp
 from fetchsafe.stores.lm_studio import kind as lm_studio
 from fetchsafe.stores.ollama import kind as ollama
 from fetchsafe.stores.store import Kind, Statement, Store
 
 KINDS: list[Kind] = [
+    llama_cpp.KIND,  # first, since its folder may be a cache as well
     hf_cache.KIND,
     ollama.KIND,
     lm_studio.KIND,
 ]
+
+
+def places(settings: Settings) -> dict[str, Kind | None]:
+    """Each kind's usual places and then the config file's folders, without second spellings. They need not exist."""
+    found: dict[str, tuple[str, Kind | None]] = {}
+    for kind in (*KINDS, None):
+        for place in kind.usual_places(settings) if kind else settings.folders:
+            found.setdefault(os.path.realpath(place), (place, kind))
+    return dict(found.values())
 
 
 def stores_at(path: str, statement: Statement) -> list[Store] | None:

@@ -1,11 +1,11 @@
 """What a look at the disk finds: the first of a check's three steps. It takes no network and no hashing."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from fetchsafe.core.model import Digest, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.formats.base import Problem
 from fetchsafe.stores import disk
 from fetchsafe.stores.leftovers import Leftover
@@ -47,6 +47,8 @@ class Origin:
     """For the user's word: notes name the same repo, at another commit."""
     source: str | None = None
     """The address of the registry that has these files, if that is not the endpoint."""
+    renamed: Mapping[str, Entry] = field(default_factory=dict)
+    """The repo's files, by the names that an app has given them."""
 
     @classmethod
     def of_record(cls, record: Record) -> "Origin":
@@ -115,6 +117,14 @@ class Scan:
     left_to_nested: frozenset[str] = frozenset()
     """The files that those downloads have fetched."""
     faults: tuple[StoreFault, ...] = ()
+
+    @classmethod
+    def of_names(cls, folder: str, names: Iterable[str], origin: Origin, state: str, only: str | None) -> "Scan":
+        """For a folder that several models share."""
+        found = {name: look_at(disk.under(folder, name)) for name in names}
+        files = {name: stat for name, stat in found.items() if isinstance(stat, disk.Stat)}
+        flawed = {name: problem for name, problem in found.items() if isinstance(problem, Problem)}
+        return cls(folder, files, origin, state, only, flawed)
 
     def path(self, name: str) -> str:
         return disk.under(self.folder, name)

@@ -14,11 +14,11 @@ import anyio
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.runtime.buffers import page_aligned
+from fetchsafe.runtime.pacer import Pacer
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.workers import workers
 from fetchsafe.sources.protocols import ByteSource, Reader, Reply, Silences
 from fetchsafe.transfer.open_task import OpenTask
-from fetchsafe.transfer.pacer import Pacer
 from fetchsafe.transfer.scheduling.leases import Lease
 from fetchsafe.transfer.scheduling.scheduler import Scheduler
 

@@ -87,6 +87,8 @@ def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[
         yield Line("")
     if report.targets:
         yield _summary(report, quick)
+    if copies := [finding.size or 0 for finding in report.findings if finding.kind == "stored-twice"]:
+        yield Line(f"Stored more than once: {human_size(sum(copies))}, in {counted(len(copies), 'further file')}.")
     yield from _hint(report)
 
 
@@ -106,7 +108,8 @@ def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
         yield Line("")
     if report.repaired:
         cost = f"fetched {human_size(report.bytes_fetched)}, kept {human_size(report.bytes_kept)}"
-        yield Line(f"Repaired {counted(len(report.repaired), 'file')}: {cost}.")
+        files = {(finding.folder, finding.path) for finding in report.repaired}  # models may share one
+        yield Line(f"Repaired {counted(len(files), 'file')}: {cost}.")
     if report.targets:
         yield _summary(report, False)
     if not was_real and report.status == "damaged":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from fetchsafe.check.context import Context
-from fetchsafe.check.identify.declared import identify_declared
+from fetchsafe.check.identify.declared import completed, identify_declared
 from fetchsafe.check.identify.fitted import identify_fitted
 from fetchsafe.check.identify.guesses import Guesses
 from fetchsafe.check.identify.identity import Identity
@@ -51,7 +51,9 @@ def settled(identity: Identity, context: Context) -> Identity:
     """What can be told only from the files' digests. It comes apart so that all stores can be hashed together."""
     if not context.quick:
         context.hashes.compute(identity.hashes_wanted())
-        if isinstance(identity.scan.origin, Origin) and identity.origin.witness != "app":
+        if identity.origin.witness == "app":
+            identity = completed(identity, context)
+        elif isinstance(identity.scan.origin, Origin):
             identity = second_opinion(identity, context)
     if _are_digests_invented(identity, context):
         identity = replace(

@@ -19,7 +19,7 @@ from fetchsafe.sources.site import Site
 _LOG_IN = "hf auth login (or set HF_TOKEN)"
 
 
-def _asked_wait(headers: httpx.Headers) -> float | None:
+def asked_wait(headers: httpx.Headers) -> float | None:
     waits = []
     for left, reset in re.findall(r"\br=(\d{1,12})\s*;\s*t=(\d{1,12})", headers.get("ratelimit", "")):
         if int(left) == 0:
@@ -54,7 +54,7 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
         return Fault(kind, detail, hint=hint, final=True, error=NotFoundError)
 
     if status in (408, 425, 429) or status >= 500:
-        wait = _asked_wait(response.headers)
+        wait = asked_wait(response.headers)
         if wait is not None and wait > LONGEST_WAIT:
             answer += f", and asks for a wait of {human_duration(wait)}"
         if status == 429:

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.formats.base import Problem
@@ -25,9 +25,19 @@ class Folder:
     """A `Store` with one scan. `only` is the one file or subfolder of `root` to look at.
 
     With `is_one_model`, subfolders that have notes or weights of their own are taken for parts of this one.
+    `is_store` tells another app's folder, which a tree leaves to its own kind of store.
     """
 
-    def __init__(self, root: str, only: str | None, endpoint: str, *, is_one_model: bool) -> None:
+    def __init__(
+        self,
+        root: str,
+        only: str | None,
+        endpoint: str,
+        *,
+        is_one_model: bool,
+        is_store: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        self._is_store = is_store
         self._root, self._only, self._endpoint, self._is_one_model = disk.long_path(root), only, endpoint, is_one_model
         self.path, self.is_named = disk.plain_path(disk.under(self._root, only)) if only else root, True
         self.cache_dir: str | None = None
@@ -108,7 +118,7 @@ class Folder:
                     item.is_symlink() and any(disk.is_inside(p, item.path) for p in (*entered, here))
                 ):
                     continue
-                if self._stands_alone(item.path) or (is_tree and is_model(item.path)):
+                if self._stands_alone(item.path) or (is_tree and (is_model(item.path) or self._is_store(item.path))):
                     nested.append(name)
                 else:
                     waiting.append((name, [*entered, item.path] if item.is_symlink() else entered))

@@ -12,7 +12,7 @@ from fetchsafe.stores.ollama import layout
 from fetchsafe.stores.ollama.destination import OllamaDestination
 from fetchsafe.stores.ollama.leftovers import orphans_in, partials_in
 from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.scan import Origin, Scan, look_at
+from fetchsafe.stores.scan import Origin, Scan
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
 
@@ -31,11 +31,8 @@ class _Part:
         return OllamaDestination(self._root, repo, commit)
 
     def _scan_of(self, names: Iterable[str], origin: Origin) -> Scan:
-        folder = layout.blob_folder(self._root)
-        found = {name: look_at(disk.under(folder, name)) for name in names}
-        files = {name: stat for name, stat in found.items() if isinstance(stat, disk.Stat)}
-        flawed = {name: problem for name, problem in found.items() if isinstance(problem, Problem)}
-        return Scan(folder, files, origin, disk.under(self._root, STATE_FOLDER), self._only, flawed)
+        state = disk.under(self._root, STATE_FOLDER)
+        return Scan.of_names(layout.blob_folder(self._root), names, origin, state, self._only)
 
 
 class Model(_Part):

@@ -7,7 +7,7 @@ _CREDIT = 0.25
 
 
 class Pacer:
-    """Caps all connections together, by telling each how long to pause after a read."""
+    """Caps all readers together, by telling each how long to pause after a read."""
 
     def __init__(self, bytes_per_second: int) -> None:
         self._rate = bytes_per_second

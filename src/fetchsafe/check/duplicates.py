@@ -1,0 +1,43 @@
+"""Finding the files that are stored more than once."""
+
+import contextlib
+import os
+
+from fetchsafe.check.results import Checked, labelled
+from fetchsafe.core.model import Digest
+from fetchsafe.core.report import Finding
+from fetchsafe.core.units import MIB, human_size
+from fetchsafe.formats.base import Problem
+from fetchsafe.stores import disk
+
+STORED_TWICE = "stored-twice"
+
+
+class Duplicates:
+    """Has a note for each further copy of a large file. A link, hard or symbolic, is no copy."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._first: dict[Digest, str] = {}
+        self._seen: set[tuple[int, int] | str] = set()
+
+    def add(self, checked: Checked) -> None:
+        for comparison in checked.comparisons:
+            identity = comparison.identity
+            for name in (outcome.name for outcome in comparison.outcomes if outcome.state in ("proven", "sound")):
+                wanted = identity.wanted(name)
+                if not (wanted and wanted.stat.size >= MIB and self._is_new(wanted.path)):
+                    continue
+                if first := self._first.get(wanted.entry.digest):
+                    problem = Problem(STORED_TWICE, f"{human_size(wanted.stat.size)}, the same as {first}")
+                    finding = identity.location.finding(name, problem, "note", size=wanted.stat.size)
+                    self.findings.append(labelled(finding, checked.store))
+                else:
+                    self._first[wanted.entry.digest] = disk.plain_path(wanted.path)
+
+    def _is_new(self, path: str) -> bool:
+        count = len(self._seen)
+        with contextlib.suppress(OSError):
+            found = os.stat(path)
+            self._seen.add((found.st_dev, found.st_ino) if found.st_nlink > 1 else os.path.realpath(path))
+        return len(self._seen) > count

@@ -1,0 +1,80 @@
+"""Asking an Ollama registry for bytes of a blob."""
+
+import contextlib
+import ipaddress
+from urllib.parse import quote, urlsplit
+
+import httpx
+
+from fetchsafe.core.errors import AccessError, NotFoundError
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.model import Entry, RepoId
+from fetchsafe.core.ranges import Span
+from fetchsafe.http.body import body_of
+from fetchsafe.http.client import skim
+from fetchsafe.sources.hub.refusals import asked_wait
+from fetchsafe.sources.protocols import Reply, Silences
+from fetchsafe.sources.replies import read_reply
+from fetchsafe.sources.site import Site
+
+_BY_HAND = "move the damaged blob out of blobs/, and then pull or create the model again with ollama"
+
+
+def base_url(address: str) -> str:
+    """A manifest does not tell whether its pull was insecure. A private address seldom has a certificate."""
+    host, is_private = address.partition("://")[2], False
+    with contextlib.suppress(ValueError):
+        name = urlsplit(address).hostname or ""
+        is_private = name == "localhost" or ipaddress.ip_address(name).is_private
+    return f"{'http' if is_private else 'https'}://{host}"
+
+
+class Blobs:
+    """One model's blobs at one registry."""
+
+    def __init__(self, site: Site, repo: RepoId) -> None:
+        self.name, self._site, self._repo = site.base, site, repo
+
+    @property
+    def has_answered(self) -> bool:
+        return self._site.has_answered
+
+    def file(self, entry: Entry) -> "Blob | None":
+        return Blob(self._site, self._repo, entry) if entry.digest.is_lfs else None
+
+
+class Blob:
+    """Every request begins at the registry, so a signed URL is never stale, nor bound to another range."""
+
+    def __init__(self, site: Site, repo: RepoId, entry: Entry) -> None:
+        self._site, self._repo, self._entry = site, repo, entry
+        self._url = httpx.URL(f"{site.base}/v2/{quote(repo.id)}/blobs/{entry.digest}")
+
+    async def open(self, span: Span | None, silences: Silences) -> Reply:
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
+        response = await self._site.request(self._url, silences.before_answer, headers)
+        if response.status_code not in (200, 203, 206):
+            await skim(response)
+            raise self._refusal(response)
+        try:
+            reply = await read_reply(response, self._entry, span, self._site.redact)
+        except BaseException:
+            body_of(response).close()
+            raise
+        body_of(response).silence = silences.in_body
+        return reply
+
+    def _refusal(self, response: httpx.Response) -> Fault:
+        status = response.status_code
+        answer = f"{response.url.netloc.decode('ascii')} answered HTTP {status}"
+        if status in (408, 425, 429) or status >= 500:
+            return Fault("rate-limited" if status == 429 else "server", answer, wait=asked_wait(response.headers))
+        if status == 416:
+            return Fault("bad-range", f"{answer} to a valid range")
+        if not self._site.is_own(response.url):
+            return Fault("cdn-refused", f"the CDN at {answer}", hint="a firewall or a proxy may block that host")
+        if status in (401, 403):
+            detail = f"{self._repo} needs a login that only Ollama has, or is not there ({answer})"
+            return Fault("access", detail, hint=_BY_HAND, final=True, error=AccessError)
+        detail = f"the registry does not have this blob of {self._repo} ({answer})"
+        return Fault("not-found", detail, hint=_BY_HAND, final=True, error=NotFoundError)
