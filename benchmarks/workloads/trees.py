@@ -22,4 +22,6 @@ def _tree(bench: Bench) -> list[Contender]:
     return [Contender("fetchsafe", [[script("fetchsafe"), "verify", tree]], server), bare_sha256(digests)]
 
 
-WORKLOADS = [Workload("tree", "verify of 300 models of 16 MiB, with no notes", _tree, [time_against(SHA256, must=1.25)])]
+WORKLOADS = [
+    Workload("tree", "verify of 300 models of 16 MiB, with no notes", _tree, [time_against(SHA256, must=1.25)])
+]

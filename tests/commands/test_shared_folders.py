@@ -286,3 +286,10 @@ def test_a_download_counts_as_running_before_its_first_file(repo, monkeypatch):
     monkeypatch.setattr(fetch, "carry_out", lambda *a: seen.append(fetchsafe.audit()) or carry_out(*a))
     fetchsafe.get("org/model")
     assert (seen[0].exit_code, notes_in(seen[0])) == (3, {"in-progress"})  # no file is here yet to be verified
+
+
+def test_two_repos_that_we_fetched_do_not_make_one_model(hub, repo, folder):
+    get(folder)
+    get(folder, hub.add_repo("org/other", model(2)).id, include=["config.json"])
+    assert faults_in(fetchsafe.verify(folder)) == {NAME: "mixed-commits"}
+    assert (fetchsafe.repair(folder).exit_code, (folder / NAME).read_bytes()) == (3, model(1)[NAME])

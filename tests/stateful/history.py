@@ -83,6 +83,9 @@ class History:
         commits = [commit_of(CACHED[place], sha) for sha in snapshots]
         if place in self.unsettled or not commits or disk.below(f"{place}/.no_exist"):
             return False
+        folders = {path.split("/")[4] for path in disk.entries if path.startswith(f"{place}/snapshots/")}
+        if folders != snapshots.keys():
+            return False  # a download was killed before its first file
         right = {etag(name, data): data for commit in commits for name, data in commit.files.items()}
         blobs = {
             name: data for name, data in disk.below(f"{place}/blobs").items() if is_content(f"{place}/blobs/{name}")

@@ -24,7 +24,7 @@ _BY_KIND = {
     "in-progress": "run it again when the download has ended",
     "changing": "run it again when the download has ended",
     "newer-record": "upgrade fetchsafe",
-    "mixed-commits": "fetch the newer weights into the folder, with get and --local-dir",
+    "mixed-commits": "fetch all of the model that you want into the folder, with get and --local-dir",
 }
 
 

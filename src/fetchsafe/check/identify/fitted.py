@@ -14,7 +14,7 @@ from fetchsafe.check.identify.guesses import Guesses, confirmed
 from fetchsafe.check.identify.identity import Identity, listing_gap
 from fetchsafe.check.identify.neighbours import neighbours_by_hf
 from fetchsafe.check.identify.renamed import with_renamed_files
-from fetchsafe.check.identify.sharing import divided, doubting, doubting_shadows, without_noted_files
+from fetchsafe.check.identify.sharing import divided, doubting, doubting_mixtures, doubting_shadows, without_noted_files
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest
 from fetchsafe.formats.base import Problem
@@ -68,7 +68,8 @@ class _Fitting:
         if not self._context.quick:
             neighbours = [doubting_shadows(neighbour, main, self._scan) for neighbour in neighbours]
         main = with_contradiction(main, self._candidates, self._statement, self._context)
-        return [self._with_own_commits(identity) for identity in (main, *neighbours)]
+        everyone = main, *neighbours
+        return [self._with_own_commits(doubting_mixtures(identity, everyone)) for identity in everyone]
 
     def _best_fit(self) -> Identity:
         tried: list[Identity] = []

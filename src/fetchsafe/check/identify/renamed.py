@@ -70,11 +70,8 @@ def _damaged_copy_of(
 
 
 def _with_their_sets(renamed: dict[str, Entry], absent: list[Entry]) -> dict[str, Entry]:
-    """The shards that belong beside those that were moved, whether they are here or not."""
-    moved = {
-        series_of(entry.path): posixpath.dirname(name)
-        for name, entry in renamed.items()
-        if posixpath.basename(name) == posixpath.basename(entry.path) and series_of(name)
-    }
-    members = (entry for entry in absent if series_of(entry.path) in moved) if moved else ()
+    """The other shards of those that were moved or renamed, which belong beside them."""
+    moved = {series_of(entry.path): posixpath.dirname(name) for name, entry in renamed.items() if series_of(entry.path)}
+    found = set(renamed.values())
+    members = (entry for entry in absent if series_of(entry.path) in moved and entry not in found) if moved else ()
     return {posixpath.join(moved[series_of(e.path)], posixpath.basename(e.path)): e for e in members}

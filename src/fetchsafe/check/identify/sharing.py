@@ -1,11 +1,15 @@
 """Dividing a folder's files among the repos that share it."""
 
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.mismatches import MIXED
 from fetchsafe.core.model import Entry, Manifest, RepoId
 from fetchsafe.formats.base import Problem
+from fetchsafe.names.quants import is_gguf
+from fetchsafe.names.roles import role_of
 from fetchsafe.names.shadowing import SHADOWING, SHADOWING_DETAIL, hidden_by
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores.scan import Notes, Origin, Scan
@@ -66,3 +70,20 @@ def doubting_shadows(neighbour: Identity, main: Identity, whole: Scan) -> Identi
         )
 
     return doubting(neighbour, filter(hides_main, neighbour.scan.files), Problem(SHADOWING, SHADOWING_DETAIL))
+
+
+def doubting_mixtures(identity: Identity, everyone: Sequence[Identity]) -> Identity:
+    """Weights whose config another repo has replaced with its own make a model that never existed."""
+
+    def weights_in(folder: str, of: Identity) -> list[str]:
+        names = (name for name in of.scan.files if posixpath.dirname(name) == folder and of.expected(name))
+        return [name for name in names if role_of(name) == "weights" and not is_gguf(name)]
+
+    for other in (each for each in everyone if each is not identity):
+        for config in (name for name in other.scan.files if posixpath.basename(name) == "config.json"):
+            ours, theirs, folder = identity.entry(config), other.expected(config), posixpath.dirname(config)
+            is_taken = ours and theirs and ours.digest != theirs.digest and config not in identity.scan.files
+            if is_taken and not weights_in(folder, other):
+                why = f"the {config} beside it is from {other.repo or 'another repo'}"
+                identity = doubting(identity, weights_in(folder, identity), Problem(MIXED, why))
+    return identity
