@@ -10,6 +10,7 @@ from functools import cache
 import pytest
 
 import fetchsafe
+from fetchsafe.runtime.tuning import TUNING, Tuning
 from fetchsafe.server import files as file_answers
 from fetchsafe.server import proofs
 from tests.support.builders import shard_name
@@ -146,6 +147,16 @@ def test_transformers_and_datasets(python, run, hub, store):
         fetchsafe.get(name, repo_type="dataset", exclude=exclude, cache_dir=store)
 
     assert run(python, "-c", LOAD).stdout.splitlines()[-1] == "half is refused"
+
+
+def test_fetchsafe_outlasts_slow_hashing(served, repo, files, filled, folder, slow_hashing):
+    events, before = [], TUNING.set(Tuning(silence=2))
+    try:
+        fetchsafe.get(repo.id, local_dir=folder, endpoint=served.url, progress=events.append)
+    finally:
+        TUNING.reset(before)
+    assert_holds(folder, files)
+    assert not [event for event in events if isinstance(event, fetchsafe.Notice)]
 
 
 def test_llama_cpp(served, hub, store, cache):

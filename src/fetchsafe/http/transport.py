@@ -15,6 +15,7 @@ from fetchsafe.http.origins import Origin, basic_credentials, origin_of
 from fetchsafe.http.pipes import Pipe
 from fetchsafe.http.proxies import PROXY_HINT
 
+_MOST_INTERIMS = 100
 _LARGEST_HEAD = 256 * KIB
 # Routers forget idle connections without a word.
 _LONGEST_IDLE = 60.0
@@ -84,13 +85,15 @@ class Transport(httpx.AsyncBaseTransport):
         parser = h11.Connection(h11.CLIENT, max_incomplete_event_size=_LARGEST_HEAD)
         await pipe.send((parser.send(request) or b"") + content, silence)
         # A head that trickles in would otherwise never count as silent.
-        deadline = time.monotonic() + 2 * silence
+        deadline, interims = time.monotonic() + 2 * silence, 0
         await pipes.wait_for_bytes(pipe, silence)
         while True:
             parser.receive_data(bytes(self._scratch[: await pipes.receive(pipe, self._scratch, silence)]))
             while (event := parser.next_event()) is not h11.NEED_DATA:
                 if isinstance(event, h11.Response):
                     return parser, event
+                if (interims := interims + 1) <= _MOST_INTERIMS:  # the server says that it is at work
+                    deadline = time.monotonic() + 2 * silence
             if time.monotonic() > deadline:
                 raise TimeoutError
 
