@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import fetchsafe
-from tests.support.builders import KIB, safetensors_bytes, shard_name, sharded_model
+from mock_hub import faults
+from tests.support.builders import KIB, layered, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import read_files, write_files
 from tests.support.origins import faults_in, flip, notes_in
 
@@ -58,6 +59,35 @@ def test_another_model_of_the_same_size_is_not_taken_for_a_damaged_copy(repo, fo
     assert fetchsafe.repair(write_files(folder, files), repo="org/model").repaired == []
     assert fetchsafe.repair(folder / MINE, repo="org/model").exit_code == 3
     assert files_in(folder) == files
+
+
+def test_a_merged_lora_is_not_taken_for_a_damaged_copy(hub, folder):
+    hub.add_repo("org/model", FILES | {"split_files/base.safetensors": layered()})
+    files = COMFY | {"merge.safetensors": layered(tuned=True)}
+    assert faults_in(fetchsafe.repair(write_files(folder, files), repo="org/model")) == {
+        "merge.safetensors": "unproven"
+    }
+    assert files_in(folder) == files
+
+
+def test_a_damaged_file_is_found_among_many_of_one_size(hub, folder):
+    variants = {f"{seed}.safetensors": safetensors_bytes(64 * KIB, seed=seed) for seed in range(4, 10)}
+    hub.add_repo("org/model", FILES | variants)
+    write_files(folder, COMFY | {"x.safetensors": variants["9.safetensors"]})
+    flip(folder / "x.safetensors")
+    assert faults_in(fetchsafe.verify(folder, repo="org/model")) == {"x.safetensors": "mismatch"}
+
+
+def test_a_cut_second_copy_is_damaged(repo, folder):
+    assert fetchsafe.repair(write_files(folder, COMFY | {"b.safetensors": VAE[: 40 * KIB]}), repo="org/model").ok
+    assert files_in(folder) == COMFY | {"b.safetensors": VAE}
+
+
+@pytest.mark.parametrize("spoil", [flip, lambda path: os.truncate(path, 40 * KIB)])
+def test_a_file_that_could_not_be_sampled_does_not_pass_for_an_extra(hub, repo, folder, spoil):
+    spoil(write_files(folder, {MINE: UNET, "vae.safetensors": VAE}) / MINE)
+    hub.inject(faults.status(403), route="resolve")
+    assert faults_in(fetchsafe.verify(folder, repo="org/model")) == {MINE: "unproven"}
 
 
 def test_a_files_url_names_what_a_web_page_should_have_been(hub, repo, folder):

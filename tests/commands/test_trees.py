@@ -7,7 +7,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.check.identify import guesses
-from tests.support.builders import KIB, random_bytes, safetensors_bytes, shard_name, sharded_model
+from tests.support.builders import KIB, layered, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, write_files
 from tests.support.origins import faults_in, flip, notes_in, overwrite, state_of
 
@@ -98,6 +98,29 @@ def test_a_fine_tune_under_its_base_models_name_is_unproven_and_left_alone(hub, 
     for report in fetchsafe.verify(folder), fetchsafe.repair(folder), fetchsafe.repair(folder):
         assert (report.exit_code, set(faults_in(report).values())) == (3, {"unproven"})
     assert before.items() <= state_of(folder).items()
+
+
+LAYERED = {"config.json": b"{}", shard_name(1): layered()} | {
+    shard_name(number): safetensors_bytes(seed=number) for number in (2, 3)
+}
+
+
+@pytest.mark.parametrize("name", ["org/model", "mine"])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_merged_lora_that_shares_shards_with_its_base_model_is_left_alone(hub, folder, name, is_cut):
+    fetchsafe.get(hub.add_repo("org/model", LAYERED).id)
+    here = write_files(folder / name, LAYERED | {shard_name(1): layered(tuned=True)[: -9 if is_cut else None]})
+    before = state_of(here)
+    report = fetchsafe.repair(folder)
+    assert (report.exit_code, report.targets[0].repo, state_of(here)) == (1 if is_cut else 3, None, before)
+
+
+def test_a_gguf_whose_header_was_edited_in_place_is_left_alone(hub, folder):
+    files = {"a.gguf": gguf(1), "b.gguf": gguf(2, "some/model")}
+    hub.add_repo("org/m-GGUF", files)
+    here = write_files(folder / "org/m-GGUF", files | {"b.gguf": gguf(2, "same/model")})
+    assert faults_in(fetchsafe.repair(folder)) == {"b.gguf": "unproven"}
+    assert (here / "b.gguf").read_bytes() == gguf(2, "same/model")
 
 
 def test_a_cut_fine_tune_is_damaged_and_is_not_replaced_by_its_base_model(hub, folder):

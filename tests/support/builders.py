@@ -24,6 +24,18 @@ def safetensors_bytes(size=4 * KIB, *, names=("weight",), seed=0):
     return save({name: generator.random(count, dtype=np.float32) for name in names}, metadata={"format": "pt"})
 
 
+def layered(*, tuned=False):
+    """Weights with one small tensor between two large ones. `tuned` changes only that one, as a merged LoRA does."""
+    import numpy as np
+    from safetensors.numpy import save
+
+    sizes = {"a.mlp": 8 * KIB, "b.value": 256, "c.mlp": 8 * KIB}
+    generator = np.random.default_rng(0)
+    tensors = {name: generator.random(count, dtype=np.float32) for name, count in sizes.items()}
+    tensors["b.value"] += 0.001 * tuned
+    return save(tensors)
+
+
 def shard_name(number, shards=3):
     return f"model-{number:05d}-of-{shards:05d}.safetensors"
 

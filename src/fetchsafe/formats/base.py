@@ -37,6 +37,8 @@ class Inspection:
     problems: list[Problem] = field(default_factory=list)
     tensors: frozenset[str] | None = None
     """The tensor names in a weights file, where all of them could be read."""
+    edges: tuple[int, ...] = ()
+    """Where the header ends, and then where each tensor does."""
     weight_map: dict[str, str] | None = None
     """A shard index's tensors and their files, as written."""
     external_data: dict[str, int] = field(default_factory=dict)

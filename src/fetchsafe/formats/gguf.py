@@ -208,7 +208,9 @@ def _check(file: FileBytes, found: Inspection, notes: dict[str, str]) -> None:
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.length != 0))
     tensors = _without_doubtful_lengths(tensors, alignment, notes)
     _check_spacing(tensors, alignment, notes)
-    _check_extent(file.size, _aligned(header.cursor.position, alignment), tensors, alignment)
+    start = _aligned(header.cursor.position, alignment)
+    found.edges = (start, *(start + tensor.offset + (tensor.length or 0) for tensor in tensors))
+    _check_extent(file.size, start, tensors, alignment)
 
 
 def _open(file: FileBytes, notes: dict[str, str]) -> _Header:

@@ -59,6 +59,7 @@ def check(file: FileBytes, found: Inspection) -> None:
     tensors = _tensors(_header(file, length), found)
     end = 8 + length + _data_length(tensors)
     found.tensors = frozenset(tensor.name for tensor in tensors)
+    found.edges = (8 + length, *(8 + length + tensor.end for tensor in tensors))
     if unknown := sorted({tensor.dtype for tensor in tensors} - _BITS.keys()):
         found.problems.append(oddity(f"unknown dtype {first_of(unknown)}, whose sizes are not checked"))
     if file.size < end:

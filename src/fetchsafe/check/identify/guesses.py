@@ -117,7 +117,7 @@ def confirmed(identity: Identity, context: Context) -> Identity | None:
         if name in differing
     }
     # Each GGUF file is a model by itself. Other weights load together.
-    if any(found in ("other", "unsampled") and not is_gguf(name) for name, found in likenesses.items()):
+    if any(found in ("other", "relative", "unsampled") and not is_gguf(name) for name, found in likenesses.items()):
         return None
     if not (has_match or "incomplete-copy" in likenesses.values()):
         return None

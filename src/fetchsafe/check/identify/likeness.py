@@ -1,29 +1,40 @@
 """Whether a file that differs from the repo's is a damaged copy of it, or another model's weights.
 
 A fine-tune has its base model's size and header, and a digest says only that something differs. So a few small ranges
-are fetched and compared: damage leaves most of a file as it was, and training changes nearly all of it.
+are fetched and compared: damage leaves most of a file as it was, and training changes nearly all of it. A merged
+LoRA changes only some tensors, so where the bytes alone must prove the case, each tensor is sampled too.
 """
 
+import random
 from typing import Literal
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.diagnosis import STAND_INS, Diagnosis, diagnose
 from fetchsafe.check.hashes import Wanted
+from fetchsafe.check.structure import inspect_file
 from fetchsafe.core.model import Entry, Manifest
 from fetchsafe.core.ranges import Span
-from fetchsafe.core.units import KIB
+from fetchsafe.core.units import KIB, MIB
 from fetchsafe.formats.standins import lfs_pointer
+from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 
-Likeness = Literal["same", "incomplete-copy", "changed-copy", "spoilt", "unsampled", "other"]
+Likeness = Literal["same", "incomplete-copy", "changed-copy", "relative", "spoilt", "unsampled", "other"]
 """`incomplete-copy`: the file cut short, with holes, or as a pointer. `changed-copy`: the file, but for a few places.
 
+`relative`: much of the file, but with another header or some other tensors, as after training or an edit.
 `spoilt` is broken in a way that does not tell whose it was. `unsampled` is whole, and no samples were to be had.
 """
 
 _SAMPLES = 8
 _LONGEST_SAMPLE = KIB
 _MOST_DIFFERING = 0.25
+_MOST_TENSORS = 256
+_WITHOUT_A_TABLE = 64
+_AT_ONCE = 16
+_LONGEST_HEADER = 16 * MIB
+_MOST_FLIPPED = 8
+"""Bytes of one sample. More than that is no stray bit."""
 
 
 def likeness(
@@ -44,6 +55,11 @@ def likeness(
             if is_broken and not must_prove:
                 return "spoilt"
             alike = _is_alike(file, found, entry, listing, context)
+            if alike and must_prove and role_of(entry.path) == "weights":
+                edges = inspect_file(entry.path, path, context.monitor).edges
+                alike = _has_same_parts(file, found, edges, entry, listing, context)
+                if alike is False:
+                    return "relative"
     except OSError:
         return "spoilt"
     if alike is None:
@@ -62,6 +78,34 @@ def _is_alike(file: disk.File, found: Diagnosis, entry: Entry, listing: Manifest
         return None
     differing = sum(not _agree(ours, theirs) for ours, theirs in zip(here.values(), there, strict=True))
     return differing <= (0 if found.is_incomplete else _MOST_DIFFERING) * len(here)
+
+
+def _has_same_parts(
+    file: disk.File, found: Diagnosis, edges: tuple[int, ...], entry: Entry, listing: Manifest, context: Context
+) -> bool | None:
+    """A sample across an edge shows the end of one tensor, where added tokens go, and the start of the next."""
+    size = min(file.size(), entry.size)
+    evenly = [size * (number + 1) // _WITHOUT_A_TABLE for number in range(_WITHOUT_A_TABLE)]
+    points = [edge for edge in edges if edge <= size] or evenly
+    # Not every nth, which could pass over the same tensor in each layer.
+    points = random.Random(0).sample(points, min(len(points), _MOST_TENSORS))
+    half = _LONGEST_SAMPLE // 2
+    spans = [(max(point - half, 0), min(point + half, size)) for point in points]
+    header = (0, min(edges[0], _LONGEST_HEADER, size)) if edges and not found.is_broken else None
+    spans = list(dict.fromkeys([*spans, *filter(None, [header])]))
+    for first in range(0, len(spans), _AT_ONCE):
+        batch = spans[first : first + _AT_ONCE]
+        if (there := context.catalog.samples(listing, entry, batch)) is None:
+            return None
+        for span, theirs in zip(batch, there, strict=True):
+            if (ours := file.read_at(span[0], span[1] - span[0])) == theirs:
+                continue
+            if span == header:
+                return False
+            changed = (a for a, b in zip(ours, theirs, strict=False) if a != b)
+            if sum(byte != 0 or not found.is_incomplete for byte in changed) > _MOST_FLIPPED:
+                return False
+    return True
 
 
 def _spread(size: int) -> list[Span]:

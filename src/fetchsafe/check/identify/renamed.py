@@ -2,18 +2,25 @@
 
 import posixpath
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.identify.identity import Identity
-from fetchsafe.check.identify.likeness import likeness
+from fetchsafe.check.identify.likeness import Likeness, likeness
 from fetchsafe.check.structure import first_damage, inspect_file
-from fetchsafe.core.model import Entry
+from fetchsafe.core.model import Digest, Entry
+from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.shards import series_of
 
-_MOST_SAMPLED = 4
+_MOST_SAMPLED = 32
+_DOUBTS: dict[Likeness, str] = {
+    "relative": "it is like {} but for some tensors or its header: your own work, or damage",
+    "unsampled": "it has the size of {}, and no samples were had to tell damage from another model",
+    "spoilt": "it is broken and has the size of {}, and no samples were had to tell whether it is that file",
+}
 
 
 def with_renamed_files(identity: Identity, context: Context, named: str | None = None) -> Identity:
@@ -40,33 +47,50 @@ def with_renamed_files(identity: Identity, context: Context, named: str | None =
         if match := next((entry for entry in alike if context.fits(scan.path(name), scan.files[name], entry)), None):
             renamed[name] = match
     taken = {entry.digest for entry in renamed.values()}
+    doubts = dict(identity.doubts)
     for name in [name for name in strays if name not in renamed]:
-        namesakes = [entry for entry in by_name[posixpath.basename(name)] if entry.digest not in taken]
-        if match := _damaged_copy_of(identity, name, namesakes, [e for e in absent if e.digest not in taken], context):
-            renamed[name] = match
-    return replace(identity, renamed=_with_their_sets(renamed, absent) | renamed) if renamed else identity
+        match _damaged_copy_of(identity, name, by_name[posixpath.basename(name)], by_size, taken, context):
+            case Entry() as entry:
+                renamed[name] = entry
+            case Problem() as doubt:
+                doubts[name] = doubt
+    return replace(identity, renamed=_with_their_sets(renamed, absent) | renamed, doubts=doubts)
 
 
 def _damaged_copy_of(
-    identity: Identity, name: str, namesakes: list[Entry], absent: list[Entry], context: Context
-) -> Entry | None:
+    identity: Identity,
+    name: str,
+    namesakes: list[Entry],
+    by_size: Mapping[int, list[Entry]],
+    taken: set[Digest],
+    context: Context,
+) -> Entry | Problem | None:
+    """A problem says why it may be one. The files with the digests `taken` have a sound copy here."""
     scan, listing = identity.scan, identity.listing
     assert listing
+    namesakes = [entry for entry in namesakes if entry.digest not in taken]
     # Part of a listing cannot show that the repo has no other file of this name.
     namesake = namesakes[0] if len(namesakes) == 1 and listing.whole else None
     if role_of(name) not in ("weights", "data"):
         return namesake if name == scan.only else None
     path, stat = scan.path(name), scan.files[name]
     flaw = first_damage(inspect_file(name, path, context.monitor))
-    sizes = {stat.size, flaw.expected_size if flaw else None}
-    alike = (entry for entry in absent if entry.size in sizes and entry not in namesakes)
-    for entry in [*namesakes, *alike][:_MOST_SAMPLED]:
+    sizes = dict.fromkeys(filter(None, [stat.size, flaw.expected_size if flaw else None]))
+    alike = (entry for size in sizes for entry in by_size.get(size, ()) if entry not in namesakes)
+    # A sound file beside the original is someone's variant of it.
+    candidates = [*namesakes, *(entry for entry in alike if flaw or entry.digest not in taken)]
+    doubt = None
+    for entry in candidates[:_MOST_SAMPLED]:
         found = likeness(path, stat, entry, listing, context, must_prove=True)
         if found in ("same", "incomplete-copy", "changed-copy") and not (context.quick and entry is not namesake):
             return entry
         if entry is namesake and (found == "spoilt" or name == scan.only):
             return entry
-    return None
+        if found in _DOUBTS and entry.size in sizes:
+            doubt = doubt or _DOUBTS[found].format(entry.path)
+    if candidates[_MOST_SAMPLED:] and not doubt:
+        doubt = _DOUBTS["unsampled"].format(candidates[_MOST_SAMPLED].path)
+    return Problem("unproven", doubt) if doubt else None
 
 
 def _with_their_sets(renamed: dict[str, Entry], absent: list[Entry]) -> dict[str, Entry]:
