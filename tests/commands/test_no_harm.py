@@ -42,6 +42,16 @@ def test_an_update_keeps_no_copy_of_the_repos_own_earlier_files(hub, folder, too
     assert (read_files(folder), set_aside(folder)) == (model(2), {})
 
 
+@pytest.mark.parametrize(
+    ("right", "rows"), [(b"<html>a</html>\t0\n", 9), (b"page\tlabel\n", MIB // 8)], ids=["edited", "large"]
+)
+def test_a_table_of_web_pages_is_not_taken_for_an_error_page(hub, folder, right, rows):
+    hub.add_repo("org/data", {"train.tsv": right * 9})
+    write_files(folder, mine := {"train.tsv": b"<html>a</html>\t1\n" * rows})
+    api.get("org/data", local_dir=folder)
+    assert set_aside(folder) == mine
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot rename an open file")
 @pytest.mark.parametrize("seed", [1, 2], ids=["frozen layers first", "all changed"])
 @pytest.mark.parametrize("is_stalled", [False, True])
