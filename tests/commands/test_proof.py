@@ -47,6 +47,19 @@ def test_a_partial_of_the_only_weights_is_never_exit_0(hub, cache, suffix, hub_i
     assert hub_is != "up" or (snapshot / NAME).read_bytes() == FILES[NAME]
 
 
+@pytest.mark.parametrize("place", ["cache", "folder"])
+def test_nor_is_it_while_hf_is_still_fetching_them(hub, hf, folder, place):
+    hub.add_repo("org/model", FILES)
+    words, target = (["--local-dir", folder], folder) if place == "folder" else ([], "org/model")
+    hub.inject(faults.stall(at=9000), file=NAME)
+    child = hf.spawn("download", "org/model", "--max-workers", "1", *words)
+    hub.log.wait_for_bytes(9000, NAME)
+    for report in fetchsafe.verify(target), fetchsafe.verify(target, offline=True), fetchsafe.repair(target):
+        assert (report.exit_code, faults_in(report)) == (3, {".": "in-progress"})
+    assert place == "folder" or notes_in(fetchsafe.audit()) == {"in-progress"}
+    child.kill()
+
+
 def test_zero_files_are_never_verified(hub, cache):
     repo = hub.add_repo("org/model", FILES)
     snapshot_folder(cache, repo).mkdir(parents=True)

@@ -15,7 +15,7 @@ from fetchsafe.stores.leftovers import PARTIAL
 from fetchsafe.stores.store import Store
 
 _BY_KIND = {
-    "other-model": "nothing was changed. If it is an older version, name that with --revision; "
+    "other-model": "such a folder is left as it is. If it is an older version, name that with --revision; "
     "to replace it with the repo's files, use get with --local-dir",
     "shadowing": "unless you mean to load that file, move it out of the folder",
     "unproven": "run it again online, with access to the repo; --repo and --revision name another source",

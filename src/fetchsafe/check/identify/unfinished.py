@@ -3,6 +3,7 @@
 import posixpath
 from dataclasses import replace
 
+from fetchsafe.check.compare import IN_PROGRESS
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
@@ -11,10 +12,14 @@ from fetchsafe.names.weight_sets import sets_with
 
 _PIPELINE = "model_index.json"
 _GAP = Problem("unproven", "a download was begun here and never finished; only a listing can tell what it lacks")
+_RUNNING = Problem(IN_PROGRESS, "a download is running, and may have more files to bring")
 
 
 def with_begun_files(identity: Identity) -> Identity:
     """Only where nothing else could load: a partial beside other weights was given up on purpose."""
+    if identity.scan.is_downloading:
+        is_open = not identity.scan.only and identity.origin.witness != "lock" and _lacks_weights(identity)
+        return replace(identity, gap=identity.gap or _RUNNING) if is_open else identity
     digests, files, listing = _begun_digests(identity), identity.scan.files, identity.listing
     if not digests:
         return identity
@@ -41,9 +46,11 @@ def with_begun_files(identity: Identity) -> Identity:
 
 
 def may_be_unfinished(identity: Identity) -> bool:
-    """Whether there is a partial, and the model or one of its components has no weights."""
-    if not _begun_digests(identity):
-        return False
+    return bool(_begun_digests(identity)) and _lacks_weights(identity)
+
+
+def _lacks_weights(identity: Identity) -> bool:
+    """Whether the model, or one of its components, has none."""
     files = identity.scan.files
     supplied = {posixpath.dirname(name) for name in files if role_of(name) == "weights"}
     components = {folder for name in files if _is_component(identity, folder := posixpath.dirname(name))}
