@@ -10,7 +10,7 @@ import pytest
 from fetchsafe import AccessError, NetworkError, NotFoundError
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.sources.hub import byte_source
-from fetchsafe.sources.hub.refusals import _asked_wait
+from fetchsafe.sources.hub.refusals import asked_wait
 from fetchsafe.sources.network import Network
 from mock_hub import Virtual, faults
 from tests.sources.reading import read_span
@@ -89,7 +89,7 @@ def test_all_connections_wait_out_a_rate_limit_and_say_so(rig):
     ],
 )
 def test_the_wait_that_a_server_asks_for(headers, seconds):
-    assert _asked_wait(httpx.Headers(headers)) == seconds
+    assert asked_wait(httpx.Headers(headers)) == seconds
 
 
 @pytest.mark.parametrize("resumed", [False, True])

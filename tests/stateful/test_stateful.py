@@ -108,10 +108,10 @@ def test_the_oracle_lets_set_aside_files_go_only_with_leave(pretend, flags):
 
 
 def test_the_oracle_notices_an_absent_shard(pretend):
-    steps.copy(pretend.world, GAMMA.repo, None, "b", with_hfd_notes=True)
-    assert pretend(["verify", "b"], commit=GAMMA, place="b") == []
-    steps.delete(pretend.world, f"b/{GAMMA.weights[0]}", blob=False)
-    assert pretend(["verify", "b"], commit=GAMMA, place="b") == ["false successes: verify: a shard is absent"]
+    steps.copy(pretend.world, GAMMA.repo, None, "tree/b", with_hfd_notes=True)
+    assert pretend(["verify", "tree/b"], commit=GAMMA, place="tree/b") == []
+    steps.delete(pretend.world, f"tree/b/{GAMMA.weights[0]}", blob=False)
+    assert pretend(["verify", "tree/b"], commit=GAMMA, place="tree/b") == ["false successes: verify: a shard is absent"]
 
 
 def test_the_oracle_lets_only_audit_miss_swapped_links(pretend):
