@@ -43,6 +43,10 @@ class Diagnosis:
     is_incomplete: bool = False
     """It is cut short, or has holes as a disk leaves them: of whole sectors. Pruned weights have other zeros."""
 
+    @property
+    def may_be_another_version(self) -> bool:
+        return self.is_another_file and not self.is_unfinished
+
 
 def aria2_progress(path: str) -> tuple[int, RangeSet] | None:
     """The total and the held bytes by the control file beside `path`."""

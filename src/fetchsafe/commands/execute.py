@@ -129,7 +129,7 @@ def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: 
     outcome.bytes_kept = sum(present.entry.size for present in plan.present)
     for task in plan.tasks:
         fetched, to_fetch = task.fetched, task.to_fetch if task.failure or not done else 0
-        to_fetch = max(to_fetch - fetched, 0)
+        to_fetch, reused = max(to_fetch - fetched, 0), task.reused
         outcome.bytes_fetched += fetched
         outcome.bytes_to_fetch += to_fetch
         outcome.bytes_kept += max(task.entry.size - max(fetched, task.to_fetch), 0)
@@ -143,8 +143,9 @@ def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: 
                     state = "shared"
                 elif not need.met:
                     state = "failed" if done else "to-fetch"
-                outcome.files.append(_result(entry, "repaired" if problem and need.met else state, fetched, to_fetch))
-                fetched = to_fetch = 0  # identical files are fetched once
+                state = "repaired" if problem and need.met else state
+                outcome.files.append(_result(entry, state, fetched, to_fetch, reused))
+                fetched = to_fetch = reused = 0  # identical files are fetched once
                 if problem or need.moved_to:
                     finding = location.finding(entry.path, problem or Problem("set-aside", "it was in the way"), "note")
                     size = need.seen.size if need.seen else None
@@ -160,8 +161,8 @@ def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: 
     return outcome
 
 
-def _result(entry: Entry, state: FileState, fetched: int = 0, to_fetch: int = 0) -> FileResult:
-    return FileResult(entry.path, entry.size, str(entry.digest), state, fetched, to_fetch)
+def _result(entry: Entry, state: FileState, fetched: int = 0, to_fetch: int = 0, reused: int = 0) -> FileResult:
+    return FileResult(entry.path, entry.size, str(entry.digest), state, fetched, to_fetch, reused)
 
 
 async def _transfer(

@@ -29,18 +29,22 @@ class LocalCopies:
     def blobs_named(self, name: str) -> list[str]:
         return [disk.under(folder, name) for folder in self._blob_folders.get(name, [])]
 
-    def candidates(self, repo: RepoId, entry: Entry) -> list[str]:
-        """Places that may hold the entry's bytes. The caller hashes them."""
+    def in_snapshots(self, repo: RepoId, entry: Entry) -> list[str]:
+        """The entry's path at each commit that the cache has, whether or not a file is there."""
         if repo not in self._snapshots:
             snapshots = disk.under(repo_folder(self._cache, repo), "snapshots")
             self._snapshots[repo] = [disk.under(snapshots, commit) for commit in disk.readable_names_in(snapshots)]
+        return [disk.under(snapshot, entry.path) for snapshot in self._snapshots[repo]]
+
+    def candidates(self, repo: RepoId, entry: Entry) -> list[str]:
+        """Places that may hold the entry's bytes. The caller hashes them."""
         places = self.blobs_named(entry.digest.hex)
         if entry.digest in self._arrived:
             places.insert(0, self._arrived[entry.digest])
         if entry.xet_hash:
             places.append(disk.under(self._cache, f"blobs/{entry.xet_hash[:2]}/{entry.xet_hash}"))
         # A cache without symlinks keeps its files in the snapshots.
-        copies = (disk.under(snapshot, entry.path) for snapshot in self._snapshots[repo])
+        copies = self.in_snapshots(repo, entry)
         places += [copy for copy in copies if not os.path.islink(copy)]
         return places + (self._in_other_stores.of(repo, entry) if entry.digest.is_lfs else [])
 

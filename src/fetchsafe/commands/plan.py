@@ -9,6 +9,7 @@ from fetchsafe.check.diagnosis import Diagnosis, diagnose
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.structure import unreadable
 from fetchsafe.commands.local_copies import LocalCopies
+from fetchsafe.commands.mirror_folders import MirrorFolders, Offer
 from fetchsafe.commands.session import Session
 from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
 from fetchsafe.core.ranges import RangeSet
@@ -66,6 +67,7 @@ class Planner:
             earlier,
             local_copies,
         )
+        self._mirror_folders = MirrorFolders(session, destination)
         self._plan = Plan()
         self._noted_commits: dict[str, bool] = {}
         self._adoptable: set[int] = set()
@@ -85,6 +87,7 @@ class Planner:
 
         needs: dict[tuple[Digest, int], dict[str, Need]] = {}
         for entry, home in homes:
+            self._mirror_folders.refuse_writing_to(os.path.dirname(home))
             places = needs.setdefault((entry.digest, entry.size), {})
             # A second look could find a file that another process has published since, and take it for damage.
             seen = self._seen[home] if home in self._seen else readable_stat(home)
@@ -124,10 +127,15 @@ class Planner:
             for need in task.needs:
                 if need.seen and not force:
                     self._examine(task, need, need.seen)
-            if entry.digest in copies:
-                task.seeds = [Seed(copies[entry.digest], RangeSet([(0, entry.size)]))]
-            elif not force:
-                task.seeds += self._left_by_hf(entry)
+            offer = Offer(copies[entry.digest]) if entry.digest in copies else self._mirror_folders.offer(entry)
+            if offer.whole:
+                task.seeds = [Seed(offer.whole, RangeSet([(0, entry.size)]))]
+            else:
+                task.seeds += offer.parts if force else self._left_by_hf(entry) + offer.parts
+            is_update = not (force or task.seeds) and self._is_worth_updating(entry)
+            task.predecessor = (
+                (task.predecessor or self._last_cached(task) or offer.other_version) if is_update else None
+            )
             resumed = [] if force else [name.held(entry.size) for name in partials.get(entry.digest.hex, [])]
             held = RangeSet(span for spans in [*resumed, *(seed.spans for seed in task.seeds)] for span in spans)
             task.to_fetch = entry.size - held.total
@@ -141,6 +149,16 @@ class Planner:
                 if seed.adopt:
                     task.space = max(task.space - seed.spans.total, 0)
                     task.frees -= sum(need.seen.size for need in task.needs if need.seen and need.home == seed.path)
+
+    def _is_worth_updating(self, entry: Entry) -> bool:
+        return entry.size >= self._session.settings.tuning.worth_updating
+
+    def _last_cached(self, task: Task) -> str | None:
+        """The newest file that the cache has under this name, apart from a damaged copy of the wanted one."""
+        paths = set(map(os.path.realpath, self._local_copies.in_snapshots(self._destination.repo, task.entry)))
+        paths -= {os.path.realpath(need.home) for need in task.needs}
+        dated = [(stat.mtime_ns, path) for path in paths if (stat := readable_stat(path))]
+        return max(dated)[1] if dated else None
 
     def _spare_unlisted_data(self, seed: Seed) -> bool:
         """Widen a seed until only zeros are left to overwrite. False if the rest is not mostly holes.
@@ -185,7 +203,7 @@ class Planner:
         session, wanted = self._session, Wanted(need.home, stat, need.entries[0])
         try:
             if self._is_earlier_version(wanted):
-                need.expendable = True
+                need.expendable, task.predecessor = True, need.home
                 return
             diagnosis = diagnose(wanted, self._destination.stamps, session.hashes, session.monitor)
         except OSError as error:
@@ -194,7 +212,9 @@ class Planner:
             self._plan.problems[entry.path] = diagnosis.problem
         if diagnosis.is_long_shot:
             self._plan.long_shots.add(task.entry.digest)
-        if diagnosis.keep:
+        if diagnosis.may_be_another_version and self._is_worth_updating(task.entry):
+            task.predecessor = need.home
+        elif diagnosis.keep:
             task.seeds.append(Seed(need.home, diagnosis.keep, users_own=True))
             if diagnosis.is_unfinished and stat.size <= task.entry.size:
                 self._offer_for_adoption(task.seeds[-1], stat)

@@ -15,6 +15,7 @@ from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import has_trace, repo_folder
+from fetchsafe.stores.mirror_folder import MirrorFolder
 
 if TYPE_CHECKING:
     from fetchsafe.sources.network import Network
@@ -71,6 +72,7 @@ class Session:
         self.monitor = monitor
         self.loop = loop
         self.hashes = Hashes(monitor)
+        self.mirror_folders = [MirrorFolder(path, monitor) for path in settings.mirror_folders]
         self.async_catalog = Catalog(settings, monitor, network)
         self.catalog = BlockingCatalog(self.async_catalog, loop, settings)
         self.set_aside: list[tuple[str, str]] = []

@@ -59,6 +59,8 @@ class FileResult:
     state: FileState
     bytes_fetched: int = 0
     bytes_to_fetch: int = 0
+    bytes_reused: int = 0
+    """Taken from an earlier version of the file."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fetchsafe.core.units import GIB, KIB, MIB, counted, human_size
 from fetchsafe.formats.base import Inspection, Split
+from fetchsafe.formats.layout import Layout
 from fetchsafe.formats.problems import Stop, cut, malformed, oddity, short_of, shown, surplus, too_large, zeroed
 from fetchsafe.formats.reading import Cursor, FileBytes
 
@@ -55,6 +56,7 @@ class _Tensor(NamedTuple):
     length: int | None
     type: int
     name: str
+    shape: tuple[int, ...]
 
 
 def _up_to_the_limit(count: int) -> Iterator[int]:
@@ -169,12 +171,12 @@ class _Header:
         if len(raw_name) >= 64:
             self.notes.setdefault("name", "tensor names of 64 bytes or more, which llama.cpp refuses")
         if type_ not in _BLOCKS:
-            return _Tensor(offset, None, type_, name)
+            return _Tensor(offset, None, type_, name, tuple(shape))
         block_length, block_size = _BLOCKS[type_]
         if (shape[0] if shape else 1) % block_length:
             self.notes.setdefault("rows", "rows that are not whole blocks, which llama.cpp refuses")
         blocks, rest = divmod(elements, block_length)
-        return _Tensor(offset, None if rest else blocks * block_size, type_, name)
+        return _Tensor(offset, None if rest else blocks * block_size, type_, name, tuple(shape))
 
 
 def check(file: FileBytes, found: Inspection) -> None:
@@ -211,6 +213,18 @@ def _check(file: FileBytes, found: Inspection, notes: dict[str, str]) -> None:
     start = _aligned(header.cursor.position, alignment)
     found.edges = (start, *(start + tensor.offset + (tensor.length or 0) for tensor in tensors))
     _check_extent(file.size, start, tensors, alignment)
+
+
+def layout(file: FileBytes) -> Layout:
+    """Raises Stop. A tensor reaches up to the next, so its type need not be known."""
+    header = _open(file, {})
+    tensor_count, key_count = header.length(), header.length()
+    alignment = header.keys(key_count).get(b"general.alignment", _DEFAULT_ALIGNMENT)
+    tensors = sorted((header.tensor() for _ in _up_to_the_limit(tensor_count)), key=lambda tensor: tensor.offset)
+    start = _aligned(header.cursor.position, max(alignment, 1))
+    spans = pairwise([*(start + tensor.offset for tensor in tensors), file.size])
+    keys = ((tensor.name, tensor.type, tensor.shape) for tensor in tensors)
+    return Layout(header.cursor.position, dict(zip(keys, spans, strict=True)))
 
 
 def _open(file: FileBytes, notes: dict[str, str]) -> _Header:

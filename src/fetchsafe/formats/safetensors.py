@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from fetchsafe.core.units import counted, human_size
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.json_syntax import MAX_LOADED_BYTES, is_loadable
+from fetchsafe.formats.layout import Layout
 from fetchsafe.formats.problems import (
     Stop,
     first_of,
@@ -68,6 +69,13 @@ def check(file: FileBytes, found: Inspection) -> None:
         raise Stop(short_of(file.size, end, f"cuts {counted(lost, 'tensor')}"))
     if file.size > end:
         raise Stop(surplus(file.size, end, damage=True))
+
+
+def layout(file: FileBytes) -> Layout:
+    """Raises Stop."""
+    start = 8 + int.from_bytes(file.exactly(0, 8, "the header"), "little")
+    entries = (_tensor(name, entry) for name, entry in _header(file, start - 8) if name != _METADATA)
+    return Layout(start, {(t.name, t.dtype, tuple(t.shape)): (start + t.begin, start + t.end) for t in entries})
 
 
 def _header(file: FileBytes, length: int) -> _Pairs:

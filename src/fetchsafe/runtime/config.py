@@ -32,8 +32,19 @@ def checked_url(value: object) -> str:
     return text
 
 
+def _checked_mirror(value: object) -> str:
+    """A URL, or a folder as a full path. One that is given in full may be absent, as a disk that is not plugged in."""
+    path = os.path.expanduser(value) if isinstance(value, str | Path) else ""
+    if "://" not in path and "\0" not in path and (os.path.isabs(path) or os.path.isdir(path)):
+        return os.path.abspath(path)
+    try:
+        return checked_url(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, nor a folder") from None
+
+
 def checked_urls(value: object) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(checked_url(url) for url in (value if isinstance(value, list | tuple) else [value])))
+    return tuple(dict.fromkeys(_checked_mirror(url) for url in (value if isinstance(value, list | tuple) else [value])))
 
 
 def checked_connections(value: object) -> int:

@@ -58,6 +58,8 @@ class Settings:
     """0 is no cap."""
     folders: tuple[str, ...] = ()
     """Where the user keeps further models."""
+    mirror_folders: tuple[str, ...] = ()
+    """The mirrors that are folders. `mirrors` has the others."""
     tuning: Tuning = field(default_factory=TUNING.get)
 
     @classmethod
@@ -84,6 +86,8 @@ class Settings:
                     values[name] = CHECKS[name](value)
             except ValueError as error:
                 raise UsageError(f"{labels[name]}: {error}", f"correct {labels[name]}") from None
+        values["mirror_folders"] = tuple(filter(os.path.isabs, values["mirrors"]))
+        values["mirrors"] = tuple(mirror for mirror in values["mirrors"] if not os.path.isabs(mirror))
         return cls(
             **values,
             offline=offline or _env_offline(),

@@ -50,6 +50,8 @@ class Tuning:
     hf_idle_limit: float = 30.0
     worth_adopting: int = 64 * MIB
     """A smaller unfinished file is copied, and so stays in place until its successor is whole."""
+    worth_updating: int = 16 * MIB
+    """A smaller file is fetched whole, without a look at its predecessor."""
     wind_down: float = 0.6
     """How long an interrupted blocking call waits for its work to stop."""
 

@@ -155,18 +155,18 @@ class File:
                     count = os.write(self._fd, data)
             offset, data = offset + count, data[count:]
 
-    def copy_from(self, source: "File", start: int, end: int, check: Callable[[], None]) -> int:
-        """Copy [start, end) to the same offsets, as a reflink where the disk has them. Returns where it ended."""
+    def copy_from(self, source: "File", start: int, end: int, check: Callable[[], None], shift: int = 0) -> int:
+        """Fill [start, end) from `shift` further on in `source`, by reflink if possible. Returns where it ended."""
         in_kernel = hasattr(os, "copy_file_range")
         while start < end:
             check()
             count = 0
             if in_kernel and sys.platform == "linux":
                 with contextlib.suppress(OSError):  # a real failure, such as a full disk, recurs below
-                    count = os.copy_file_range(source._fd, self._fd, min(end - start, 32 * MIB), start, start)
+                    count = os.copy_file_range(source._fd, self._fd, min(end - start, 32 * MIB), start + shift, start)
                 in_kernel = count > 0
             if not count:
-                data = source.read_at(start, min(end - start, MIB))
+                data = source.read_at(start + shift, min(end - start, MIB))
                 if not data:
                     break
                 self.write_at(start, data)

@@ -5,6 +5,7 @@ whatever can start: opening a task, or carrying out a lease. A timer reviews the
 connections and reports progress. Worker threads get only bytes and files, never the scheduler.
 """
 
+import contextlib
 import threading
 import time
 from functools import partial
@@ -28,16 +29,19 @@ from fetchsafe.transfer.finishing import Finisher, shelve
 from fetchsafe.transfer.open_task import OpenTask
 from fetchsafe.transfer.opening import Busy, Opener
 from fetchsafe.transfer.receiving import Receiver
+from fetchsafe.transfer.sampling import Sampler
 from fetchsafe.transfer.scheduling.concurrency import START, Concurrency
 from fetchsafe.transfer.scheduling.leases import Lease, Route
 from fetchsafe.transfer.scheduling.scheduler import Scheduler
 from fetchsafe.transfer.task import Task
+from fetchsafe.transfer.updating import Update
 
 # A finished request counts as this many bytes of throughput, so that small files raise the connection count too.
 _REQUEST_WORTH = 128 * KIB
 _MANY = 256
 _MUCH = 128 * MIB
 _IDLE_TICK = 1.0
+_SAMPLERS = 8
 # Faults that suggest too many connections, unlike one file's own trouble.
 _OVERLOAD = ("rate-limited", "server", "connection", "stalled")
 
@@ -68,6 +72,7 @@ class Engine:
         self._unfinished, self._total = len(tasks), sum(task.entry.size for task in tasks)
         self._workers = workers()
         self._ended, self._stopped = anyio.Event(), threading.Event()
+        self._settings = settings
         self._is_running = self._is_overloaded = False
 
     def add_source(self, source: ByteSource, unavailable: Fault | None = None) -> None:
@@ -175,7 +180,9 @@ class Engine:
 
     def _quick_share(self, task: Task) -> int:
         """What a task will offer the connections at once. One that copies seeds first offers nothing yet."""
-        return 0 if task.seeds else self._scheduler.lendable(max(task.to_fetch - self._tuning.first_lease, 0))
+        if task.seeds or task.predecessor:
+            return 0
+        return self._scheduler.lendable(max(task.to_fetch - self._tuning.first_lease, 0))
 
     async def _open_task(self, task: Task) -> None:
         sources, share, file, holder = self._scheduler.sources, self._quick_share(task), None, None
@@ -191,6 +198,8 @@ class Engine:
         if file:
             self._open[file] = None
             self._add_routes(file)
+            if task.predecessor and not file.partial.journal.adoption and self._lacks_much(file):
+                file = await self._update(file, task.predecessor)
         else:
             await anyio.lowlevel.checkpoint()
         self._opening -= 1
@@ -203,6 +212,31 @@ class Engine:
             self._schedule(file)
         else:
             self._conclude(task, failure)
+
+    def _lacks_much(self, file: OpenTask) -> bool:
+        return file.free.total > self._tuning.worth_updating // 2
+
+    async def _update(self, file: OpenTask, predecessor: str) -> OpenTask:
+        """Seed the file from its predecessor. Returns it with a schedule for what it lacks after that."""
+        task, scheduler, settings = file.task, self._scheduler, self._settings
+        idle = self._concurrency.limit - len(scheduler.leases) - self._opening
+        borrowed = max(min(idle, min(settings.connections_per_file or _SAMPLERS, _SAMPLERS) - 1), 0)
+        sampler = Sampler(file, scheduler.sources, 1 + borrowed, settings, self._monitor, self._receiver.count)
+        update = Update(file, predecessor, sampler, self._check)
+        self._opening += borrowed
+        runs = await update.find_runs()
+        self._opening -= borrowed
+        self._dispatch()
+        with contextlib.suppress(OSError):  # the old file's disk may fail; a fault of our own recurs in the download
+            await self._workers.run("copy", partial(update.copy, runs))
+        updated = OpenTask(task, file.partial, file.release)
+        updated.handles, updated.routes = file.handles, file.routes
+        del self._open[file]
+        self._open[updated] = None
+        spared = max(task.to_fetch - task.fetched - updated.free.total, 0)
+        task.to_fetch -= spared
+        self._scheduler.backlog -= spared
+        return updated
 
     def _add_routes(self, file: OpenTask) -> None:
         for source in self._sources[len(file.routes) :]:
@@ -252,6 +286,8 @@ class Engine:
 
     def _on_end(self, file: OpenTask) -> None:
         del self._open[file]
+        if file.task.predecessor and not file.failure:
+            file.task.reused = file.partial.journal.seeded().total
         self._conclude(file.task, file.failure)
         self._dispatch()
 

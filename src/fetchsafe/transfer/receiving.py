@@ -62,6 +62,12 @@ class Receiver:
         """Most connections wait for this machine, and not for the network."""
         return sum(lease.waits_for_us for lease in self._scopes) > len(self._scopes) / 2
 
+    async def count(self, received: int) -> None:
+        """For bytes that came without a lease."""
+        self.received += received
+        if self._pacer:
+            await anyio.sleep(self._pacer.pause_after(received))
+
     def stop_revoked(self) -> None:
         for lease, scope in self._scopes.items():
             if lease.revoked:

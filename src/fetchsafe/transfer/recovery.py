@@ -43,6 +43,8 @@ def partly_wrong(file: OpenTask, trusted: dict[int, Standing], check: Callable[[
     seeded = partial.journal.seeded()
     inherited = spans_of([piece for piece in pieces if piece.origin < 0])
     fetched = [piece for piece in pieces if piece.origin >= 0]
+    if seeded and file.task.predecessor:
+        return seeded  # samples prove nothing, so they are doubted before any source
     if seeded and first_time("holes") and (holes := zero_runs(read_at, seeded)):
         # The runs take in short stretches of data between them, which may be the user's work.
         return holes.without(written_parts(partial.file, holes, check)) if partial.journal.adoption else holes

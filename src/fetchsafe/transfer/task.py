@@ -42,6 +42,8 @@ class Task:
 
     needs: list[Need]
     seeds: list[Seed] = field(default_factory=list)
+    predecessor: str | None = None
+    """The same file at another commit, of which parts may be used."""
     to_fetch: int = 0
     space: int = 0
     """Bytes of disk that it takes, until the files that it replaces are gone."""
@@ -49,6 +51,8 @@ class Task:
     """What those files give back, unless they are set aside."""
     from_scratch: bool = False
     fetched: int = 0
+    reused: int = 0
+    """Bytes of the verified file that came from its predecessor."""
     failure: Fault | None = None
 
     @property

@@ -56,9 +56,17 @@ def download_lines(download: Download, seconds: float) -> Iterator[Line]:
     kept = f", kept {human_size(download.bytes_kept)}" if download.bytes_kept else ""
     if download.bytes_fetched:
         yield Line(", ".join(parts))
+        yield from _reused_lines(download)
         yield Line(f"downloaded {human_size(download.bytes_fetched)}{kept}, in {human_duration(seconds)}")
     else:
         yield Line(f"{', '.join(parts)}; {human_duration(seconds)}")
+
+
+def _reused_lines(download: Download) -> Iterator[Line]:
+    if files := [file for file in download.files if file.bytes_reused]:
+        size = human_size(sum(file.bytes_reused for file in files))
+        names = ", ".join(file.path for file in files) if len(files) <= _NAMED_UP_TO else counted(len(files), "file")
+        yield Line(f"reused {size} from the earlier version of {names}")
 
 
 def moved_lines(report: Report) -> Iterator[Line]:

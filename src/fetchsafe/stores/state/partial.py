@@ -142,8 +142,9 @@ class Partial:
         self.journal.keep_only(self.journal.pieces)
         self.sync()
 
-    def seed(self, path: str, spans: Iterable[Span], check: Callable[[], None]) -> None:
-        self._copy(path, [Piece(start, end, 0, SEEDED) for start, end in spans], check)
+    def seed(self, path: str, spans: Iterable[Span], check: Callable[[], None], shift: int = 0) -> None:
+        """Fill `spans` with the bytes that lie `shift` further on in another file."""
+        self._copy(path, [Piece(start, end, 0, SEEDED) for start, end in spans], check, shift)
 
     def adopt(self, path: str, spans: Iterable[Span], adoption: Adoption | None) -> bool:
         """Make an unfinished file the partial, where a copy would cost too much.
@@ -285,17 +286,19 @@ class Partial:
         moving.remove()
         return True
 
-    def _copy_piece(self, source: disk.File, piece: Piece, held: RangeSet, check: Callable[[], None]) -> bool:
+    def _copy_piece(
+        self, source: disk.File, piece: Piece, held: RangeSet, check: Callable[[], None], shift: int = 0
+    ) -> bool:
         if held and self.journal.adoption and piece.origin == SEEDED:
-            self._fill_hole(source, piece, check)
+            self._fill_hole(source, piece, check, shift)
             return True
-        end = self.file.copy_from(source, piece.start, min(piece.end, self.size), check)
+        end = self.file.copy_from(source, piece.start, min(piece.end, self.size), check, shift)
         if end > piece.start:
             self.unsynced += end - piece.start
             self.journal.note(Piece(piece.start, end, piece.checksum, piece.origin if end == piece.end else SEEDED))
         return end == piece.end
 
-    def _copy(self, path: str, pieces: list[Piece], check: Callable[[], None]) -> bool:
+    def _copy(self, path: str, pieces: list[Piece], check: Callable[[], None], shift: int = 0) -> bool:
         """Returns whether all the pieces could be read."""
         held, is_whole = self.held(), True
         try:
@@ -305,15 +308,15 @@ class Partial:
         with source:
             self.create()
             for piece in (rest for whole in pieces for rest in _outside(whole, held)):
-                is_whole &= self._copy_piece(source, piece, held, check)
+                is_whole &= self._copy_piece(source, piece, held, check, shift)
         return is_whole
 
-    def _fill_hole(self, source: disk.File, piece: Piece, check: Callable[[], None]) -> None:
+    def _fill_hole(self, source: disk.File, piece: Piece, check: Callable[[], None], shift: int) -> None:
         """In an adopted file, only the user's bytes may count as seeded."""
         write, end = self.writer(EARLIER_RUN), min(piece.end, self.size)
         for offset in range(piece.start, end, BLOCK):
             check()
-            if data := source.read_at(offset, min(BLOCK, end - offset)):
+            if data := source.read_at(offset + shift, min(BLOCK, end - offset)):
                 write(offset, memoryview(data))
 
 
