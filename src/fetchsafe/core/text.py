@@ -5,6 +5,8 @@ import re
 import unicodedata
 
 _SAVED_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
+# Almost any bytes are valid UTF-16, so these are offered only for text with zeros in it.
+_WIDE_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _NAMED_ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _HIDDEN_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 _PLAIN_POSIX_WORD = re.compile(r"[\w@%+:,./-][\w@%+=:,./-]*")
@@ -24,11 +26,10 @@ def decode_user_text(data: bytes) -> str:
     """The text of a file that a person saved, such as a log, which may also be in GBK or Windows-1252."""
     from charset_normalizer import from_bytes  # slow to import
 
+    offered = _WIDE_ENCODINGS if 0 in data else _SAVED_ENCODINGS
     # A log is English whatever its paths are, so neither its language nor an encoding that it names may count.
-    match = from_bytes(
-        data, cp_isolation=_SAVED_ENCODINGS, language_threshold=1.0, preemptive_behaviour=False, enable_fallback=False
-    ).best()
-    return decode_text(data) if match is None else str(match).replace("\r\n", "\n")
+    match = from_bytes(data, cp_isolation=offered, language_threshold=1.0, preemptive_behaviour=False).best()
+    return data.decode(match.encoding if match else "utf_8", "replace").removeprefix("\ufeff").replace("\r\n", "\n")
 
 
 def _is_hidden(character: str) -> bool:

@@ -8,6 +8,7 @@ from itertools import islice
 from fetchsafe.core.text import decode_user_text
 
 _CONTROLS = re.compile(rb"\x1b\[[0-9;]{0,32}[A-Za-z]|\x08")
+_WIDE_CONTROLS = re.compile(rb"\x1b\0\[\0(?:[0-9;]\0){0,32}[A-Za-z]\0|(?:\x08\0){2,}")
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)|[(]B)")
 _SPELT_COLOURS = re.compile(r"\\(?:u001b|x1b|033)\[[0-9;]{0,32}m")
 _POWERSHELL_SIGNS = ("NativeCommandError", "CategoryInfo")
@@ -22,8 +23,8 @@ _DIGITS = dict.fromkeys(b"0123456789")
 
 def readings(data: bytes) -> list[str]:
     """The log without terminal codes. A wrap cannot be told from a line's end for sure, so both readings are given."""
-    # Text that is full of terminal codes fits no encoding. In UTF-16, known by its zeros, such bytes can be letters.
-    plain = data if 0 in data else _CONTROLS.sub(b"", data)
+    # Text that is full of terminal codes fits no encoding. UTF-16, known by its zeros, spells them differently.
+    plain = (_WIDE_CONTROLS if 0 in data else _CONTROLS).sub(b"", data)
     text = _SPELT_COLOURS.sub("", _ESCAPES.sub("", decode_user_text(plain)))
     # PowerShell's >> appends UTF-16 to any file, which leaves zeros between the letters.
     text = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
