@@ -68,6 +68,30 @@ def test_a_partial_listing_is_recorded_as_such_and_is_not_given_to_hf(huge, cach
     assert len(list(root.glob("trees/*"))) == 1
 
 
+def test_checking_a_part_of_a_huge_repo_costs_no_listing(huge):
+    path = huge.run(files="data/g/7.txt", local_dir=None).path
+    huge.hub.log.clear()
+    assert fetchsafe.verify(REPO).ok
+    path.resolve().write_bytes(b"")
+    assert [check.status for check in (fetchsafe.verify(REPO), fetchsafe.audit())] == ["damaged", "damaged"]
+    assert api_calls(huge.hub) == []
+
+
+def test_a_file_beside_a_partial_listing_is_still_compared_with_the_hub(huge):
+    path = huge.run(files="data/g/7.txt", local_dir=None).path
+    path.with_name("8.txt").write_bytes(b"??")
+    damage = [finding.path for finding in fetchsafe.verify(REPO).findings if finding.severity == "damage"]
+    assert damage == ["data/g/8.txt"]
+
+
+def test_a_marker_beside_a_partial_listing_is_still_compared_with_the_hub(huge, cache):
+    huge.run(files="data/g/7.txt", local_dir=None)
+    marker = repo_folder(cache, huge.repo) / ".no_exist" / huge.repo.head / "data/g/8.txt"
+    marker.parent.mkdir(parents=True)
+    marker.touch()
+    assert [finding.kind for finding in fetchsafe.verify(REPO).findings] == ["false-marker"]
+
+
 def test_a_name_that_a_huge_repo_lacks_costs_no_more(huge):
     with pytest.raises(UsageError, match="no file or folder"):
         huge.run(files="data/g/70.txt")

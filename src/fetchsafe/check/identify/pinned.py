@@ -72,13 +72,16 @@ def _is_in_doubt(identity: Identity, context: Context) -> bool:
         return False
     if identity.is_listed_whole:
         return _rests_on_hf(identity) and _disagrees(identity)
+    # The rest of a huge repo's listing costs hundreds of calls, and says no more about the files that ours has.
+    is_recorded = identity.origin.witness == "fetchsafe" and all(map(identity.entry, scan.files))
     # A blob's name proves its bytes, but not that the link to it is the right one.
-    if scan.wants_listing or _sharing_blobs(scan) or may_be_unfinished(identity):
+    if scan.wants_listing or may_be_unfinished(identity) or (not is_recorded and _sharing_blobs(scan)):
         return True
     outcomes = compare(identity, replace(context, quick=True)).outcomes
     if any(remark.kind == "stale-index" for outcome in outcomes for remark in outcome.remarks):
         return True
-    return not all(map(identity.expected, scan.files)) or any(each.state not in WITHOUT_FAULT for each in outcomes)
+    faulty = (each.name for each in outcomes if each.state not in WITHOUT_FAULT)
+    return not all(map(identity.expected, scan.files)) or not all(is_recorded and identity.entry(n) for n in faulty)
 
 
 def _disagrees(identity: Identity) -> bool:

@@ -46,7 +46,9 @@ class CachedRepo:
             replace(
                 scan,
                 unused_blobs=unused,
-                wants_listing=self.is_named or bool(unused) or self._has_doubtful_marker(commit, scans),
+                wants_listing=bool(unused)
+                or self._has_doubtful_marker(commit, scans)
+                or self._is_named_and_unlisted(commit, scan),
                 is_downloading=is_downloading,
                 partials=partials,
                 adopted=adopted,
@@ -151,6 +153,13 @@ class CachedRepo:
         """A partial may outlive the download that another run has finished."""
         partials = (each for each in leftovers.leftovers_in(self._root, self.cache_dir) if each.key)
         return tuple(each for each in partials if not os.path.exists(layout.blob_path(self._root, str(each.key))))
+
+    def _is_named_and_unlisted(self, commit: str, scan: Scan) -> bool:
+        """A repo that the user names is compared with a listing, unless a saved part of one has every name here."""
+        listing = scan.origin.listing if isinstance(scan.origin, Origin) else None
+        if not (self.is_named and listing):
+            return self.is_named
+        return any(name not in listing.entries for name in (*scan.files, *layout.markers_in(self._root, commit)))
 
     def _has_doubtful_marker(self, commit: str, scans: list[Scan]) -> bool:
         """Markers are ordinary, except for a name that a snapshot has."""
