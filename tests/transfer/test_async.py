@@ -1,6 +1,7 @@
 """The async functions under both libraries, sessions that share a network, and sources that join."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import inspect
@@ -23,10 +24,10 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.hub import byte_source
 from fetchsafe.sources.network import Network
 from fetchsafe.transfer.engine import Engine
-from mock_hub import faults
+from mock_hub import TOKEN, faults
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds
-from tests.transfer.rig import BIG, REPO, size_of
+from tests.transfer.rig import BIG, REPO, SMALL, size_of
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -104,6 +105,54 @@ def test_stopping_keeps_what_has_arrived_and_lets_go_of_everything(rig, function
     )
     assert sorted(path.name.split(".", 2)[-1] for path in rig.partials.iterdir()) == ["idle.part", "journal"]
     assert rig.succeeds().bytes_fetched == size_of(rig.files) - 600_000
+
+
+def test_a_question_that_is_cancelled_ends_the_repair(rig):
+    (rig.succeeds().path / BIG).unlink()
+
+    async def confirm(_):
+        dialog = asyncio.get_running_loop().create_future()
+        dialog.cancel()
+        return await dialog
+
+    async def main():
+        with anyio.fail_after(60), pytest.raises(concurrent.futures.CancelledError):
+            await fetchsafe.arepair(rig.folder, confirm=confirm)
+
+    asyncio.run(main())
+    with pytest.raises(concurrent.futures.CancelledError):
+        fetchsafe.repair(rig.folder, confirm=confirm)
+    assert not (rig.folder / BIG).exists()
+
+
+def test_gets_that_share_a_network_overlap_and_keep_their_own_token_and_fate(rig, run, tmp_path):
+    rig.keep_connections()
+    rig.repo.gated, resume, downloads = True, threading.Event(), []
+    rig.hub.inject(faults.stall(at=100_000, until=resume), file=BIG)
+
+    async def main():
+        async def get(name, token=TOKEN, progress=None, files=()):
+            request = Request(RepoId(REPO), "main", Selection(files), str(tmp_path / name))
+            settings = Settings.load(token=token, connections=1)
+            downloads.append(await run_in_session(settings, progress, partial(fetch, request=request), network))
+
+        async def stalled(name, task_status):
+            started = functools.cache(lambda: task_status.started(scope))
+            with anyio.CancelScope() as scope:
+                await get(name, progress=lambda event: getattr(event, "moved", 0) >= 100_000 and started())
+
+        with contextlib.closing(Network()) as network:
+            async with anyio.create_task_group() as group:
+                await group.start(stalled, "kept")
+                (await group.start(stalled, "cancelled")).cancel()
+                with pytest.raises(fetchsafe.AccessError, match="no token was given"):
+                    await get("anonymous", token=False)
+                await get("small", files=(SMALL,))
+                resume.set()
+
+    run(main)
+    assert [download.path for download in downloads] == [tmp_path / "small" / SMALL, tmp_path / "kept"]
+    assert_holds(tmp_path / "kept", rig.files)
 
 
 def test_one_network_serves_many_gets_at_once_and_in_turn(rig, run, cache):

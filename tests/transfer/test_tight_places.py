@@ -8,10 +8,12 @@ import threading
 import time
 from pathlib import Path
 
+import anyio
 import pytest
 
 import fetchsafe
 from fetchsafe import DiskError
+from fetchsafe.runtime import workers
 from fetchsafe.stores import hf_lock
 from fetchsafe.stores.disk_destination import DiskDestination
 from mock_hub import faults
@@ -132,19 +134,58 @@ def test_it_runs_under_a_login_nodes_limits_on_a_machine_with_many_cores(rig):
     assert_holds(rig.folder, rig.files)
 
 
-def test_threads_that_the_system_refuses_are_done_without(rig, monkeypatch):
-    start, before = threading.Thread.start, set(threading.enumerate())
+@pytest.fixture
+def grant_threads(monkeypatch):
+    """From the call on, the system starts only so many threads for fetchsafe."""
 
-    def is_ours(thread):
-        return thread.name.startswith(("fetchsafe", "AnyIO")) and thread not in before
+    def grant(most):
+        start, before = threading.Thread.start, set(threading.enumerate())
 
-    def start_few(thread):
-        if is_ours(thread) and sum(map(is_ours, threading.enumerate())) >= 3:
-            raise RuntimeError("can't start new thread")
-        start(thread)
+        def is_ours(thread):
+            return thread.name.startswith(("fetchsafe", "AnyIO")) and thread not in before
 
-    monkeypatch.setattr(threading.Thread, "start", start_few)
+        def start_few(thread):
+            if is_ours(thread) and sum(map(is_ours, threading.enumerate())) >= most:
+                raise RuntimeError("can't start new thread")
+            start(thread)
+
+        monkeypatch.setattr(threading.Thread, "start", start_few)
+
+    return grant
+
+
+@pytest.mark.parametrize("most", [2, 3])
+def test_threads_that_the_system_refuses_are_done_without(rig, grant_threads, most):
+    grant_threads(most)
     assert rig.succeeds().bytes_fetched >= size_of(rig.files)
+
+
+@pytest.mark.parametrize("most", [0, 1])
+def test_too_few_threads_are_named_as_the_cause(rig, grant_threads, monkeypatch, most):
+    monkeypatch.setattr(workers, "_NO_THREAD_TRIES", 2)
+    grant_threads(most)
+    with pytest.raises(fetchsafe.UsageError, match="refuses to start a thread"):
+        rig.run()
+
+
+def test_a_thread_at_long_work_is_waited_for(grant_threads, monkeypatch):
+    monkeypatch.setattr(workers, "_NO_THREAD_TRIES", 0)
+    grant_threads(1)
+    began, may_end, ended = threading.Event(), threading.Event(), []
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(workers.workers().run, "hash", lambda: (began.set(), may_end.wait()))
+            while not began.is_set():
+                await anyio.sleep(0.01)
+            group.start_soon(workers.workers().run, "sync", lambda: ended.append(True))
+            try:
+                await anyio.sleep(0.1)
+            finally:
+                may_end.set()
+
+    anyio.run(main)
+    assert ended
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

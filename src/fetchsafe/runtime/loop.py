@@ -5,8 +5,8 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fetchsafe.core.errors import UsageError
 from fetchsafe.runtime.monitor import Monitor, Stopped
+from fetchsafe.runtime.threads import no_thread
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -35,6 +35,14 @@ class Loop:
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
 
+    def start(self, function: Callable[[], Awaitable[T]]) -> "Future[T]":
+        """Without waiting for it. It takes no thread of its own."""
+        portal = self._running()
+        try:
+            return portal.start_task_soon(function)
+        except RuntimeError:
+            raise Stopped from None  # the async caller has left
+
     def call(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Progress is delivered meanwhile. If that fails or is interrupted, the coroutine is cancelled."""
         monitor, ended = self._monitor, threading.Event()
@@ -45,7 +53,7 @@ class Loop:
             finally:
                 ended.set()
 
-        future = self._start(run)
+        future = self.start(run)
         try:
             if monitor.runs_callback_here():
                 future.add_done_callback(lambda _: monitor.wake())
@@ -65,7 +73,13 @@ class Loop:
         async def wait() -> Any:
             return await value
 
-        result: T = _result(self._start(wait))
+        from concurrent.futures import CancelledError
+
+        try:
+            result: T = self.start(wait).result()
+        except CancelledError:
+            self._monitor.check()
+            raise  # something that the caller's function waited for was cancelled, and not this command
         return result
 
     def shared_with(self, monitor: Monitor) -> "Loop":
@@ -90,13 +104,6 @@ class Loop:
             self._portal = self._portal or self._open()
             return self._portal
 
-    def _start(self, function: Callable[[], Awaitable[T]]) -> "Future[T]":
-        portal = self._running()
-        try:
-            return portal.start_task_soon(function)
-        except RuntimeError:
-            raise Stopped from None  # the async caller has left
-
     def _open(self) -> "BlockingPortal":
         import asyncio
         from concurrent.futures import Future
@@ -119,11 +126,12 @@ class Loop:
                     raise
                 opened.set_exception(error)
 
-        self._thread = threading.Thread(target=run, daemon=True, name="fetchsafe loop")
+        thread = threading.Thread(target=run, daemon=True, name="fetchsafe loop")
         try:
-            self._thread.start()
+            thread.start()
         except RuntimeError:
-            raise UsageError("the system refuses to start a thread", "raise ulimit -u and ulimit -v") from None
+            raise no_thread() from None
+        self._thread = thread
         return opened.result()
 
 

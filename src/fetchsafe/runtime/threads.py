@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
+from fetchsafe.core.errors import UsageError
 from fetchsafe.core.units import MIB
 from fetchsafe.runtime.monitor import TICK
 
@@ -35,6 +36,10 @@ def soft_limit(name: str) -> int:
 def thread_allowance() -> int:
     """Worker threads may take a third of `ulimit -u` and of `ulimit -v`, which login nodes set low."""
     return max(min(soft_limit("NPROC") // 3, soft_limit("AS") // 3 // _THREAD_SIZE, _MOST_THREADS), 1)
+
+
+def no_thread() -> UsageError:
+    return UsageError("the system refuses to start a thread", "raise ulimit -u and ulimit -v, or end other programs")
 
 
 class Background(Generic[T]):

@@ -11,7 +11,7 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from fetchsafe.runtime.monitor import Stopped
-from fetchsafe.runtime.threads import thread_allowance, usable_cores
+from fetchsafe.runtime.threads import no_thread, thread_allowance, usable_cores
 
 T = TypeVar("T")
 Kind = Literal["command", "check", "receive", "hash", "copy", "sync", "other"]
@@ -19,7 +19,8 @@ Kind = Literal["command", "check", "receive", "hash", "copy", "sync", "other"]
 _QUICK_DISK = 0.002
 _SLOW_DISK_FOR = 0.5
 _NO_THREAD_PAUSE = 0.02
-_NO_THREAD_TRIES = 3000
+_NO_THREAD_TRIES = 1500
+_MAY_NEED_THREADS = ("command", "check")
 
 _workers: "anyio.lowlevel.RunVar[Workers]" = anyio.lowlevel.RunVar("fetchsafe workers")
 
@@ -49,6 +50,8 @@ class Workers:
         }
         self._limiters = {kind: anyio.CapacityLimiter(min(count, share)) for kind, count in wanted.items()}
         self._brief_seconds = self._slow_disk_until = 0.0
+        self._sure_to_end: set[object] = set()
+        """Running work that waits for no other thread, so that its own is worth waiting for, however long."""
 
     async def run(self, kind: Kind, work: Callable[[], T], *, abandon: bool = False) -> T:
         """When cancelled, this waits for `work`, which should raise Stopped soon; with `abandon`, it does not."""
@@ -57,7 +60,12 @@ class Workers:
         def begin() -> T:
             nonlocal began
             began = True
-            return work()
+            if kind not in _MAY_NEED_THREADS:
+                self._sure_to_end.add(begin)
+            try:
+                return work()
+            finally:
+                self._sure_to_end.discard(begin)
 
         while True:
             try:
@@ -65,8 +73,11 @@ class Workers:
             except Stopped:
                 await anyio.sleep_forever()  # until the cancellation that stopped it arrives here
             except RuntimeError:
-                if began or (tries := tries + 1) > _NO_THREAD_TRIES:
+                if began:
                     raise
+                tries = 0 if self._sure_to_end else tries + 1
+                if tries > _NO_THREAD_TRIES:
+                    raise no_thread() from None
                 await anyio.sleep(_NO_THREAD_PAUSE)  # the system refused a thread: wait for one of ours
 
     async def run_brief(self, work: Callable[[], T]) -> T:

@@ -27,7 +27,8 @@ def running(partials: str) -> Iterator[str]:
         while not ended.wait(_BEAT):
             claims.touch()
 
-    threading.Thread(target=beat, daemon=True, name="fetchsafe").start()
+    with contextlib.suppress(RuntimeError):  # without a thread to spare, only other machines' checks miss this run
+        threading.Thread(target=beat, daemon=True, name="fetchsafe").start()
     try:
         yield key
     finally:
