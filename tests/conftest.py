@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.support")
 from mock_hub import MockHub  # noqa: E402
 from tests.support import environment, proxies  # noqa: E402
 from tests.support.cli import cli  # noqa: E402, F401
+from tests.support.modelscope import modelscope, scope  # noqa: E402, F401
 from tests.support.process import Command, find_script  # noqa: E402
 
 settings.register_profile(

@@ -3,23 +3,27 @@
 The network stack is imported only once the endpoint is asked.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
-from fetchsafe.core.errors import AccessError, ListingError, NotFoundError
+from fetchsafe.core.errors import AccessError, FetchsafeError, ListingError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import HUB_REGISTRY, REGISTRIES, Entry, Manifest, RepoId, is_hash, is_listing_pin
 from fetchsafe.core.ranges import Span
 from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.names.reference import parse_reference
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.sources.matched import Matched
 from fetchsafe.sources.protocols import ByteSource, Listing, Patience, Pin, Registry, Subset
 from fetchsafe.sources.subsets import is_covered
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
+from fetchsafe.stores.modelscope.layout import folder_for
 from fetchsafe.stores.saved_listings import saved_listing, selected_earlier
 from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 
@@ -62,8 +66,17 @@ class Found:
         return self.listing.manifest
 
 
+@dataclass
+class _Reach:
+    """How one registry has answered in this call."""
+
+    unavailable: Fault | None
+    may_wait: bool = False
+    has_news: bool = True
+
+
 class Catalog:
-    """Asks the endpoint, remembers its answers for one command, and stops asking after a limit or an outage."""
+    """Asks each repo's registry, remembers its answers for one command, and stops asking after a limit or an outage."""
 
     def __init__(self, settings: Settings, monitor: Monitor, network: "Network | None" = None) -> None:
         self._settings, self._monitor = settings, monitor
@@ -72,14 +85,21 @@ class Catalog:
         self._brief = Patience(settings.tuning.brief_patience, waits_out_limits=False)
         self._pins: dict[tuple[RepoId, str], Pin] = {}
         self._heads: dict[tuple[RepoId, str], str | None] = {}
-        self._has_news = True
-        self._may_wait = False
+        self._registries: dict[str, Registry] = {}
+        self._matched: dict[tuple[RepoId, str], ByteSource | None] = {}
         self.manifests: dict[tuple[RepoId, str], Manifest] = {}
-        self.unavailable: Fault | None = None
-        """Why the endpoint is not to be asked again in this call."""
-        if settings.offline:
-            hint = "run again without --offline, and with HF_HUB_OFFLINE unset"
-            self.unavailable = Fault("offline", "working offline", hint=hint, final=True)
+        hint = "run again without --offline, and with HF_HUB_OFFLINE unset"
+        offline = Fault("offline", "working offline", hint=hint, final=True) if settings.offline else None
+        self._reach: dict[str, _Reach] = defaultdict(partial(_Reach, offline))
+
+    @property
+    def unavailable(self) -> Fault | None:
+        """Why the Hub's endpoint is not to be asked again in this call."""
+        return self._reach[HUB_REGISTRY].unavailable
+
+    def unavailable_for(self, repo: RepoId | None) -> Fault | None:
+        """One registry's outage says nothing of another."""
+        return self._reach[repo.registry].unavailable if repo else self.unavailable
 
     @property
     def network(self) -> "Network":
@@ -89,23 +109,27 @@ class Catalog:
             self._network = Network()
         return self._network
 
-    @cached_property
-    def _registry(self) -> Registry:
-        return self._registry_that_tells(self._monitor)
+    def _address(self, repo: RepoId) -> str:
+        return self._settings.endpoint if repo.is_on_hub else f"{repo.registry}://"
 
-    def _registry_that_tells(self, monitor: Monitor) -> Registry:
+    def _registry(self, repo: RepoId) -> Registry:
+        if repo.registry not in self._registries:
+            self._registries[repo.registry] = self._registry_that_tells(repo, self._monitor)
+        return self._registries[repo.registry]
+
+    def _registry_that_tells(self, repo: RepoId, monitor: Monitor) -> Registry:
         from fetchsafe.sources.kinds import kind_of
 
-        endpoint = self._settings.endpoint
+        endpoint = self._address(repo)
         return kind_of(endpoint).registry(self.network, endpoint, self._settings, monitor)
 
     def close(self) -> None:
         if self._network and self._owns_network:
             self._network.close()
 
-    def refusal(self, *, patient: bool) -> Fault | None:
+    def refusal(self, repo: RepoId, *, patient: bool) -> Fault | None:
         """Why not to ask. A rate limit that was not waited out is no reason for one who cannot do without."""
-        return None if patient and self._may_wait else self.unavailable
+        return None if patient and self._reach[repo.registry].may_wait else self.unavailable_for(repo)
 
     async def listing(self, repo: RepoId, revision: str, patient: bool, branch: str | None) -> Manifest:
         """The endpoint's own whole listing. Raises Fault."""
@@ -113,25 +137,26 @@ class Catalog:
         try:
             pin = await self._pin(repo, revision, patience, branch)
             listing = (await self._list(repo, revision, pin, patience))[1]
-            if listing.why_masked:
+            if listing.why_masked and not listing.manifest.undigested:
                 raise listing.why_masked
         except Fault as fault:
-            self._stop_asking_after(fault, patience)
+            self._stop_asking_after(repo, fault, patience)
             raise
         except ListingError as error:
             raise Fault(error.kind, error.message, hint=error.hint, final=True, error=ListingError) from None
-        self.unavailable, self._may_wait = None, False
+        self._reach[repo.registry] = _Reach(None, has_news=self._reach[repo.registry].has_news)
         self.manifests[repo, revision] = self.manifests[repo, listing.manifest.commit] = listing.manifest
         return listing.manifest
 
     async def head(self, repo: RepoId, revision: str) -> str | None:
         """The commit that a revision names now, if the endpoint says so quickly."""
         patience = self._brief._replace(seconds=self._settings.tuning.news_patience)
+        reach = self._reach[repo.registry]
         try:
-            if self._has_news and not self.unavailable:
-                return (await self._registry_that_tells(Monitor(None)).pin(repo, revision, patience)).commit
+            if reach.has_news and not reach.unavailable:
+                return (await self._registry_that_tells(repo, Monitor(None)).pin(repo, revision, patience)).commit
         except Fault as fault:
-            self._has_news = self._has_news and not _is_outage(fault)
+            reach.has_news = reach.has_news and not _is_outage(fault)
         except (ListingError, AccessError):
             pass
         return None
@@ -141,16 +166,16 @@ class Catalog:
         try:
             return (await self._pin(repo, commit, self._brief, None)).commit == commit
         except Fault as fault:
-            self._stop_asking_after(fault, self._brief)
+            self._stop_asking_after(repo, fault, self._brief)
             return False if fault.kind == "no-revision" else None
         except ListingError:
             return None
 
     async def history(self, repo: RepoId, branch: str) -> list[str]:
         try:
-            return await self._registry.history(repo, branch, self._brief)
+            return await self._registry(repo).history(repo, branch, self._brief)
         except Fault as fault:
-            self._stop_asking_after(fault, self._brief)
+            self._stop_asking_after(repo, fault, self._brief)
             return []
 
     async def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
@@ -159,7 +184,9 @@ class Catalog:
 
         pin = self._pins.get((listing.repo, listing.commit))
         # Without a pin, nothing shows that mirrors may be asked about this repo.
-        sources = self.sources(listing.repo, Access(pin.ref if pin else listing.commit, bool(pin and pin.restricted)))
+        sources = await self.sources(
+            listing.repo, Access(pin.ref if pin else listing.commit, bool(pin and pin.restricted))
+        )
         for handle in filter(None, (source.file(entry) for source in (sources if pin else sources[:1]))):
             for _ in range(_SAMPLE_TRIES):
                 try:
@@ -176,23 +203,69 @@ class Catalog:
         """Files have an allowance apart from the API's. Mirrors may answer too, but not for a repo that is denied."""
         if obstacle is None or obstacle.kind == "rate-limited":
             return True
-        is_outage = obstacle is self.unavailable or not obstacle.final or obstacle.kind == "no-revision"
+        stopped_asking = any(obstacle is reach.unavailable for reach in list(self._reach.values()))
+        is_outage = stopped_asking or not obstacle.final or obstacle.kind == "no-revision"
         return bool(self._settings.mirrors) and is_outage and not self._settings.offline
 
-    def sources(self, repo: RepoId, access: Access) -> list[ByteSource]:
-        """The endpoint first. It alone gets the token."""
+    async def sources(self, repo: RepoId, access: Access) -> list[ByteSource]:
+        """The repo's registry first. A token goes to its own registry alone."""
         from fetchsafe.sources.kinds import kind_of
 
         if access.source:
             return [kind_of(access.source).byte_source(self.network, access.source, repo, access.ref, None)]
-        settings = self._settings
-        mirrors = [mirror for mirror in settings.mirrors if mirror != settings.endpoint]
-        if mirrors and access.restricted:
+        sources = [await self._own_source(repo, access)]
+        for mirror in self._mirrors(repo, access):
+            if not _is_registry(mirror):
+                sources.append(kind_of(mirror).byte_source(self.network, mirror, repo, access.ref, None))
+            elif not self._settings.offline and (matched := await self._other_registry(repo, mirror)):
+                sources.append(matched)
+        return sources
+
+    def _mirrors(self, repo: RepoId, access: Access) -> list[str]:
+        """One that names a repo of its own serves any. The others are asked by this repo's name."""
+        mirrors = [mirror for mirror in self._settings.mirrors if mirror != self._settings.endpoint]
+        named = [mirror for mirror in mirrors if _is_registry(mirror) and not mirror.endswith("://")]
+        if mirrors and access.restricted and not named:
             why = "is gated or private, and mirrors never get the token: its files come from the endpoint"
             self._monitor.say_once("info", f"{repo} {why}")
-            mirrors = []
-        addresses = [(settings.endpoint, settings), *((mirror, None) for mirror in mirrors)]
-        return [kind_of(at).byte_source(self.network, at, repo, access.ref, token_from) for at, token_from in addresses]
+        return mirrors if repo.is_on_hub and not access.restricted else named
+
+    def _files_at(self, repo: RepoId, ref: str) -> ByteSource:
+        from fetchsafe.sources.kinds import kind_of
+
+        address = self._address(repo)
+        return kind_of(address).byte_source(self.network, address, repo, ref, self._settings)
+
+    async def _own_source(self, repo: RepoId, access: Access) -> ByteSource:
+        """A pin that is only a listing cannot be asked for. Its branch has those files that have not changed since."""
+        ref = pin.ref if is_listing_pin(access.ref) and (pin := self._pins.get((repo, access.ref))) else access.ref
+        if is_listing_pin(ref) and not access.unavailable:
+            return await self._by_digest(
+                repo, access.branch or repo.default_branch, self._registry(repo), self._patient
+            )
+        return self._files_at(repo, ref)
+
+    async def _by_digest(self, repo: RepoId, revision: str, registry: Registry, patience: Patience) -> ByteSource:
+        pin = await registry.pin(repo, revision, patience)
+        return Matched(self._files_at(repo, pin.ref), (await registry.listing(repo, pin, patience)).manifest)
+
+    async def _other_registry(self, repo: RepoId, mirror: str) -> ByteSource | None:
+        """None, and a line that says why, if it cannot be listed."""
+        if (repo, mirror) not in self._matched:
+            source = None
+            try:
+                text = mirror + repo.url_path if mirror.endswith("://") else mirror
+                other = parse_reference(text, "")
+                registry = self._registry_that_tells(other.repo, Monitor(None))
+                source = await self._by_digest(
+                    other.repo, other.revision or other.repo.default_branch, registry, self._brief
+                )
+            except (Fault, FetchsafeError) as error:
+                is_absent = isinstance(error, Fault) and error.kind == "no-repo" and mirror.endswith("://")
+                why = error.detail if isinstance(error, Fault) else error.message
+                self._monitor.say_once("info" if is_absent else "warning", f"going on without the mirror {text}: {why}")
+            self._matched[repo, mirror] = source
+        return self._matched[repo, mirror]
 
     async def look_up(
         self,
@@ -205,15 +278,18 @@ class Catalog:
         patient: bool = False,
     ) -> Found:
         """For a download: from the endpoint, or failing that from the disk. `afresh` uses nothing from the disk."""
+        folder = folder or own_folder(self._settings, repo, revision)
         root = disk.long_path(folder) if folder else repo_folder(self._settings.cache_dir, repo)
         state = disk.under(root, STATE_FOLDER)
-        fault, was_hasty = self.unavailable, False
+        fault, was_hasty = self.unavailable_for(repo), False
         if fault is None:
             # With a copy that may be whole, a Hub that is down is not worth a long wait.
             was_hasty = not (afresh or patient) and bool(await in_thread(partial(recorded_commits, state)))
             try:
-                pin = await self._registry.pin(repo, revision, self._brief if was_hasty else self._patient)
+                pin = await self._registry(repo).pin(repo, revision, self._brief if was_hasty else self._patient)
                 was_hasty = False
+                if is_listing_pin(pin.commit):
+                    self._pins[repo, pin.commit] = pin
                 if not afresh and (found := await self._recorded(repo, revision, pin, state, subset)):
                     return found
                 if subset and folder:
@@ -222,7 +298,7 @@ class Catalog:
                     subset = replace(subset, names=names)
                 subset = subset if subset and len(subset.names) <= _MOST_NAMES else None
                 pin, listing = await self._list(repo, revision, pin, self._patient, subset, afresh=afresh)
-                return Found(listing, Access(pin.commit, pin.restricted, branch=revision), self._registry.name)
+                return Found(listing, Access(pin.commit, pin.restricted, branch=revision), self._registry(repo).name)
             except Fault as caught:
                 if caught.error in (AccessError, NotFoundError) or afresh:
                     raise
@@ -240,7 +316,7 @@ class Catalog:
     async def _recorded(self, repo: RepoId, revision: str, pin: Pin, state: str, subset: Subset | None) -> Found | None:
         """A commit never changes, so the listing that this endpoint gave before still holds."""
         record = await in_thread(partial(usable_record, state, pin.commit))
-        if not (record and record.endpoint == self._registry.name and _is_enough(subset, record)):
+        if not (record and record.endpoint == self._registry(repo).name and _is_enough(subset, record)):
             return None
         listing = Listing(replace(record.manifest, repo=repo), record.folders)
         return Found(listing, Access(pin.commit, pin.restricted, branch=revision), record.endpoint, record)
@@ -248,15 +324,15 @@ class Catalog:
     async def _pin(self, repo: RepoId, revision: str, patience: Patience, branch: str | None) -> Pin:
         """At an endpoint that serves only branches, a commit is found by the branch that is at it."""
         try:
-            pin = await self._registry.pin(repo, revision, patience)
+            pin = await self._registry(repo).pin(repo, revision, patience)
         except Fault as fault:
             if fault.kind != "no-revision" or not is_hash(revision):
                 raise
-            for name in branches_to_try(branch):
+            for name in branches_to_try(repo, branch):
                 if (repo, name) not in self._heads:
                     self._heads[repo, name] = await self.head(repo, name)
                 if self._heads[repo, name] == revision:
-                    pin = replace(await self._registry.pin(repo, name, patience), ref=name)
+                    pin = replace(await self._registry(repo).pin(repo, name, patience), ref=name)
                     if pin.commit == revision:
                         break
             else:
@@ -274,7 +350,7 @@ class Catalog:
         *,
         afresh: bool = False,
     ) -> tuple[Pin, Listing]:
-        registry, network = self._registry, self.network
+        registry, network = self._registry(repo), self.network
         key = registry.name, self._settings.given_token, repo, pin.commit
         async with network.listing_locks[key]:
             if not afresh and (kept := network.kept_listing(key)):
@@ -294,16 +370,27 @@ class Catalog:
                 network.keep_listing((*key[:-1], pin.commit), listing)
         return pin, listing
 
-    def _stop_asking_after(self, fault: Fault, patience: Patience) -> None:
+    def _stop_asking_after(self, repo: RepoId, fault: Fault, patience: Patience) -> None:
+        reach = self._reach[repo.registry]
         if _is_outage(fault):
-            if not self.unavailable:
-                self._monitor.say("warning", f"{fault.detail}; going on without the endpoint")
-            self.unavailable = fault
-            self._may_wait = fault.kind == "rate-limited" and not (fault.final or patience.waits_out_limits)
+            if not reach.unavailable:
+                who = "the endpoint" if repo.is_on_hub else "ModelScope"
+                self._monitor.say("warning", f"{fault.detail}; going on without {who}")
+            reach.unavailable = fault
+            reach.may_wait = fault.kind == "rate-limited" and not (fault.final or patience.waits_out_limits)
 
 
-def branches_to_try(branch: str | None) -> Sequence[str]:
-    return ["main"] if branch is None else [] if is_hash(branch) else [branch]
+def own_folder(settings: Settings, repo: RepoId, revision: str) -> str | None:
+    """Where a repo goes if no folder is named. None is hf's cache."""
+    return None if repo.is_on_hub else folder_for(settings, repo, revision)
+
+
+def branches_to_try(repo: RepoId, branch: str | None) -> Sequence[str]:
+    return [repo.default_branch] if branch is None else [] if is_hash(branch) else [branch]
+
+
+def _is_registry(mirror: str) -> bool:
+    return mirror.partition("://")[0] in REGISTRIES
 
 
 def _is_outage(fault: Fault) -> bool:

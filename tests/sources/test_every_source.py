@@ -15,6 +15,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.kinds import PACKAGES, kind_of
 from fetchsafe.sources.network import Network
 from fetchsafe.sources.protocols import Patience, Subset
+from mock_hub.modelscope import MockModelScope
 from mock_hub.ollama import OllamaRegistry
 from tests.sources.reading import read_span
 from tests.support.builders import KIB, random_bytes
@@ -28,7 +29,8 @@ def hub_with(**options):
     def start(make_hub, monkeypatch, request):
         hub = make_hub(page_size=2, **options)
         monkeypatch.setenv("SSL_CERT_FILE", str(hub.ca_file))
-        return hub.url, hub.add_repo(REPO.id, FILES).head
+        (repo := hub.add_repo(REPO.id, FILES)).tag("v1")
+        return hub.url, repo.head
 
     return start
 
@@ -39,8 +41,19 @@ def ollama_registry(make_hub, monkeypatch, request):
     return f"ollama://{registry.host}", "latest"
 
 
+def modelscope_at(scheme):
+    def start(make_hub, monkeypatch, request):
+        request.addfinalizer((scope := MockModelScope().start()).stop)
+        monkeypatch.setenv("MODELSCOPE_ENDPOINT", scope.url)
+        (repo := scope.add_repo(REPO.id, FILES)).tag("v1")
+        return f"{scheme}://", repo.head
+
+    return start
+
+
 ONLY_BYTES = {"ollama": ollama_registry}
 SERVERS = {"http": hub_with(), "https": hub_with(tls=True), "http-direct": hub_with(direct=True, prefix="/cache")}
+SERVERS |= {scheme: modelscope_at(scheme) for scheme in ("modelscope", "modelscope-ai")}
 
 
 @dataclass
@@ -89,7 +102,7 @@ def test_every_registered_kind_is_tested():
 @pytest.mark.parametrize("subset", [None, Subset(frozenset({"g.txt", "absent"}), frozenset({"b c"}))])
 def test_a_listing_has_what_was_asked_for_with_true_digests(served, subset):
     async def use(registry):
-        return await registry.listing(REPO, await registry.pin(REPO, "main", PATIENCE), PATIENCE, subset)
+        return await registry.listing(REPO, await registry.pin(REPO, "v1", PATIENCE), PATIENCE, subset)
 
     manifest = served.with_registry(use).manifest
     assert manifest.commit == served.commit
@@ -100,7 +113,7 @@ def test_a_listing_has_what_was_asked_for_with_true_digests(served, subset):
         assert hasher.hexdigest() == entry.digest.hex
 
 
-@pytest.mark.parametrize(("repo", "revision"), [(RepoId("org/absent"), "main"), (REPO, "absent")])
+@pytest.mark.parametrize(("repo", "revision"), [(RepoId("org/absent"), "v1"), (REPO, "absent")])
 def test_what_a_registry_lacks_is_a_final_fault(served, repo, revision):
     with pytest.raises(Fault) as caught:
         served.with_registry(lambda registry: registry.pin(repo, revision, PATIENCE))

@@ -11,7 +11,7 @@ from fetchsafe.stores import kinds
 from fetchsafe.stores.folder.store import Folder
 from fetchsafe.stores.store import Statement
 from mock_hub.ollama import OllamaRegistry
-from tests.support import llama_cpp, ollama
+from tests.support import llama_cpp, modelscope, ollama
 from tests.support.builders import KIB, safetensors_bytes
 from tests.support.origins import flip, state_of
 
@@ -54,7 +54,21 @@ def llama_cpp_folder(hub, tmp_path):
     return Filled(tmp_path / "llama.cpp", tmp_path / "llama.cpp/org_model_q4_model.gguf", knows_of_absence=False)
 
 
-MAKERS = [llama_cpp_folder, hf_cache, our_folder, ollama_folder]
+def modelscope_cache(scope, tmp_path):
+    scope.add_repo("org/model", FILES)
+    folder = fetchsafe.get("modelscope://org/model@master", cache_dir=tmp_path / "cache").path
+    return Filled(tmp_path / "cache", folder / "model.safetensors")
+
+
+def old_modelscope_cache(scope, tmp_path):
+    """It holds no digest until a repair has recorded them."""
+    folder = modelscope.install_old(scope.add_repo("org/m-0.5B", FILES), tmp_path / "cache/hub")
+    fetchsafe.repair(tmp_path / "cache")
+    return Filled(tmp_path / "cache", folder / "model.safetensors")
+
+
+ON_MODELSCOPE = [modelscope_cache, old_modelscope_cache]
+MAKERS = [*ON_MODELSCOPE, llama_cpp_folder, hf_cache, our_folder, ollama_folder]
 
 
 @pytest.fixture
@@ -66,7 +80,7 @@ def make_hub():
 
 @pytest.fixture(params=MAKERS, ids=lambda maker: maker.__name__)
 def filled(request, hub, tmp_path):
-    return request.param(hub, tmp_path)
+    return request.param(request.getfixturevalue("scope") if request.param in ON_MODELSCOPE else hub, tmp_path)
 
 
 def stores_of(filled):

@@ -59,7 +59,9 @@ def test_a_path_outside_the_folder_is_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("old", "new", "why"),
     [
-        ('"version": 1', '"version": 2', "from a newer fetchsafe"),
+        ('"version": 1', '"version": 3', "from a newer fetchsafe"),
+        ('"type": "model"', '"type": "model", "registry": "modelscope"', "only repos of the Hub"),
+        ('"type": "model"', '"type": "model", "registry": "https://elsewhere"', "registry"),
         ('"version": 1', '"version": 0', "no version 0"),
         ('"version": 1', '"version": true', "'version' is missing"),
         ("  ]\n}\n", "", "line"),

@@ -25,6 +25,12 @@ RECORD_1 = (
     f'"part.bin": [3000, "sha256:{PART_HEX}", "f6ac6ed7ceb2af9e14e109a98f2b1c9be4891f8b", '
     '"b2485ab8fb5c8c4b06b26edf10144f11b1c60a990a54d9f0728043c536d3c164"]}, "checksum": "de7d8877be2d6b94"}'
 )
+RECORD_2 = (
+    f'{{"version": 2, "repo": "org/model", "type": "model", "registry": "modelscope", "commit": "{COMMIT}", '
+    '"endpoint": null, "revisions": ["master"], "updated": 1.0, "whole": true, "folders": [], "sound": null, '
+    f'"selected": ["a.txt"], "pending": [], "files": {{"a.txt": [5, "{A_DIGEST}", null, null]}}, '
+    '"checksum": "805692120b6c6551"}'
+)
 JOURNAL_1 = b'{"version": 1, "adopted": null}\n' + bytes.fromhex(
     "0000000000000000 e803000000000000 00cad7c5148ae45a 00000000 933572dd"
 )
@@ -44,7 +50,7 @@ def test_a_record(tmp_path):
 
 def test_a_record_from_a_later_release_is_not_overwritten(hub, tmp_path):
     repo = hub.add_repo("org/model", FILES)
-    record = {f".fetchsafe/records/{repo['main'].sha}.json": '{"version": 2}'}
+    record = {f".fetchsafe/records/{repo['main'].sha}.json": '{"version": 3}'}
     write_files(tmp_path, record)
     with pytest.raises(fetchsafe.DiskError, match="newer fetchsafe"):
         fetchsafe.get("org/model", local_dir=tmp_path)
@@ -72,6 +78,19 @@ def test_a_stamp(hub, tmp_path):
     line = json.dumps([1, "a.txt", A_DIGEST, 5, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
     write_files(tmp_path, {".fetchsafe/stamps.jsonl": f"\n{line}\n"})
     assert [file.state for file in fetchsafe.get("org/model", local_dir=tmp_path).files] == ["unchanged"]
+
+
+def test_a_lock_file_of_version_2(tmp_path):
+    text = LOCK_1.replace('"version": 1', '"version": 2').replace('"model", ', '"model", "registry": "modelscope", ')
+    write_files(tmp_path, {"copy/a.txt": b"hello", "fetchsafe.lock": text})
+    report = fetchsafe.verify(tmp_path / "copy", lock=tmp_path / "fetchsafe.lock", offline=True)
+    assert (report.status, report.targets[0].repo) == ("verified", "modelscope://org/model")
+
+
+def test_a_record_of_version_2(tmp_path):
+    write_files(tmp_path, {"a.txt": b"hello", f".fetchsafe/records/{COMMIT}.json": RECORD_2})
+    report = fetchsafe.verify(tmp_path, offline=True)
+    assert (report.status, report.targets[0].repo) == ("verified", "modelscope://org/model")
 
 
 def test_a_lock_file(tmp_path):

@@ -50,6 +50,9 @@ def isolate(patch, home, endpoint):
         "LOCALAPPDATA": home / "AppData" / "Local",
         # Unset, it would let `--all` reach the models of the Linux service.
         "OLLAMA_MODELS": home / ".ollama" / "models",
+        # Without these, ModelScope's client and ours would turn to the live service and to a cloud address.
+        "MODELSCOPE_ENDPOINT": endpoint,
+        "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
         "HF_HOME": home / "hf",
         "HF_HUB_CACHE": cache_in(home),
         "HF_HUB_DISABLE_XET": 1,

@@ -31,7 +31,7 @@ class Location(NamedTuple):
             problem.kind,
             severity,
             problem.detail,
-            repo=self.repo.id if self.repo else None,
+            repo=self.repo.full_id if self.repo else None,
             repo_type=self.repo.type if self.repo else None,
             commit=self.commit,
             folder=disk.plain_path(self.folder),

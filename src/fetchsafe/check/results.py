@@ -123,7 +123,7 @@ class Tally:
             repo, identities = checked.repo, checked.identities
             target = Target(
                 checked.store.path,
-                repo.id if repo else None,
+                repo.full_id if repo else None,
                 repo.type if repo else None,
                 tuple(identity.commit for identity in identities if identity.commit),
                 files,

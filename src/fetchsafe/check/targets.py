@@ -26,6 +26,8 @@ from fetchsafe.stores.folder.store import Folder
 from fetchsafe.stores.hf_cache import paths as hf_cache
 from fetchsafe.stores.hf_cache.layout import cached_repos
 from fetchsafe.stores.leftovers import adopted_files
+from fetchsafe.stores.lockfile import LockedRepo
+from fetchsafe.stores.modelscope import kind as modelscope
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.store import Statement, Store, ancestors
 
@@ -45,14 +47,16 @@ class Targets:
     repo_type: str | None = None
 
     def whole_cache(self) -> list[Reading]:
-        return self._readings(hf_cache.whole_cache(self.context.settings.cache_dir, self.statement))
+        pins = self.statement.lock.matching(self.statement.repo) if self.statement.lock else []
+        elsewhere = [reading for pin in pins if not pin.manifest.repo.is_on_hub for reading in self._locked(pin, None)]
+        return self._readings(hf_cache.whole_cache(self.context.settings.cache_dir, self.statement)) + elsewhere
 
     def named(self, target: str) -> list[Reading]:
         path = absolute(target)
         if not os.path.lexists(path) and os.path.lexists(stripped := absolute(target.strip() or target)):
             path = stripped
         if not (os.path.lexists(path) or _is_on_its_way(path)):
-            return self._readings([self._by_id(target)])
+            return self._by_id(target)
         stores = kinds.stores_at(path, self.statement)
         return [partial(self._folder, path)] if stores is None else self._readings(stores)
 
@@ -65,13 +69,23 @@ class Targets:
 
         return [partial(read, store) for store in stores]
 
-    def _by_id(self, target: str) -> Store:
+    def _locked(self, pin: LockedRepo, only: str | None) -> list[Reading]:
+        """A repo that a lock file pins in ModelScope's cache."""
+        store = modelscope.locked_repo(self.context.settings, pin.manifest.repo, pin.revision, only)
+        return replace(self, statement=replace(self.statement, repo=pin.manifest.repo))._readings([store])
+
+    def _by_id(self, target: str) -> list[Reading]:
         settings = self.context.settings
         nowhere = NotFoundError(f"{target} is not a file or folder", "check the path")
         try:
             reference = parse_reference(target, settings.endpoint, self.repo_type)
         except UsageError:
             raise nowhere from None
+        revision = self.statement.revision or reference.revision
+        if not reference.repo.is_on_hub:
+            if self.statement.lock:
+                return self._locked(self.statement.lock.only(reference.repo), reference.path)
+            return self._readings(modelscope.named_repo(settings, reference.repo, revision, reference.path))
         repos = sorted(cached_repos(settings.cache_dir), key=lambda repo: repo != reference.repo)
         repo = next(filter(reference.repo.is_same, repos), None)
         if repo is None and self.repo_type is None:
@@ -79,8 +93,10 @@ class Targets:
         if repo is None and not self.statement.lock:
             hint = "check the path; if it is a repo's id, download it first, with get"
             raise NotFoundError(f"{nowhere.message}, nor a repo in the cache at {settings.cache_dir}", hint)
-        revision = self.statement.revision or reference.revision
-        return hf_cache.named_repo(settings.cache_dir, repo or reference.repo, revision, reference.path, self.statement)
+        store = hf_cache.named_repo(
+            settings.cache_dir, repo or reference.repo, revision, reference.path, self.statement
+        )
+        return self._readings([store])
 
     def _folder(self, path: str) -> list[Identified]:
         found = self._below_notes(path) or self._without_notes(path)

@@ -13,7 +13,7 @@ from fetchsafe.commands.plan import Plan
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest
+from fetchsafe.core.model import Entry, Manifest, is_listing_pin
 from fetchsafe.core.report import FileResult, FileState, Finding
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
@@ -65,9 +65,13 @@ def mend(
     and the mirrors.
     """
     if obstacle and obstacle.kind == "no-revision":
-        heads = [session.catalog.head(manifest.repo, name) for name in branches_to_try(branch)]
-        obstacle = None if manifest.commit in heads else obstacle  # the endpoint serves only branches
-    catalog, unavailable = session.async_catalog, obstacle or (None if source else session.catalog.unavailable)
+        heads = [session.catalog.head(manifest.repo, name) for name in branches_to_try(manifest.repo, branch)]
+        # The endpoint serves only branches, or the branch may still have the files.
+        obstacle = None if manifest.commit in heads or is_listing_pin(manifest.commit) else obstacle
+    catalog, unavailable = (
+        session.async_catalog,
+        obstacle or (None if source else session.catalog.unavailable_for(manifest.repo)),
+    )
     if not catalog.can_fetch(obstacle):
         plan.tasks = [task for task in plan.tasks if not task.to_fetch]
     if not (plan.tasks or plan.present):
@@ -77,7 +81,7 @@ def mend(
     if check_space:
         require_space(plan, destination)
     uses_mirrors = bool(session.settings.mirrors) and any(task.to_fetch for task in plan.tasks)
-    asks = uses_mirrors and not (unavailable or is_locked or source)
+    asks = uses_mirrors and manifest.repo.is_on_hub and not (unavailable or is_locked or source)
     restricted = asks and session.loop.call(catalog.is_restricted, manifest.repo, manifest.commit, branch)
     access = Access(manifest.commit, restricted, unavailable, branch, source)
     destination.prepare()
@@ -175,7 +179,7 @@ async def _transfer(
 
     async def run(tasks: list[Task], ref: str) -> dict[str, str]:
         engine = Engine(tasks, destination, session.settings, session.monitor, check_space=check_space)
-        sources, fault = catalog.sources(repo, replace(access, ref=ref)), access.unavailable
+        sources, fault = await catalog.sources(repo, replace(access, ref=ref)), access.unavailable
         is_worth_asking = catalog.can_fetch(fault) and (len(sources) > 1 or (fault and fault.kind == "rate-limited"))
         for source in sources:
             engine.add_source(source, None if is_worth_asking else fault)
@@ -184,7 +188,7 @@ async def _transfer(
     try:
         wrong_senders = await run(tasks, access.ref)
         refused = [task for task in tasks if task.failure and task.failure.kind == "no-revision"]
-        for branch in branches_to_try(access.branch) if refused else ():
+        for branch in branches_to_try(repo, access.branch) if refused else ():
             if await catalog.head(repo, branch) == destination.commit:  # the endpoint serves only branches
                 wrong_senders |= await run(refused, branch)
         return wrong_senders

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from fetchsafe.catalog import Access, Found
+from fetchsafe.catalog import Access, Found, own_folder
 from fetchsafe.check.findings import Location
 from fetchsafe.commands import upstream
 from fetchsafe.commands.execute import Outcome, carry_out, describe, require_space
@@ -28,7 +28,7 @@ from fetchsafe.sources.protocols import Listing
 from fetchsafe.sources.subsets import subset_for
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.folder.destination import FolderDestination
+from fetchsafe.stores.folder.destination import folder_destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.single_file.destination import FileDestination
@@ -55,20 +55,19 @@ class Request:
     """The path for the one file that is selected."""
 
 
-def destination_for(session: Session, manifest: Manifest, folder: str | None) -> Destination:
-    if folder:
-        return FolderDestination(folder, manifest.repo, manifest.commit)
+def destination_for(session: Session, manifest: Manifest, request: Request) -> Destination:
+    if folder := request.folder or own_folder(session.settings, manifest.repo, request.revision):
+        return folder_destination(folder, manifest.repo, manifest.commit)
     return CacheDestination(session.settings.cache_dir, manifest.repo, manifest.commit)
 
 
 def choose(session: Session, listing: Listing, selection: Selection) -> list[str]:
     manifest = listing.manifest
+    sizes = manifest.sizes() | listing.masked if listing.masked else manifest.sizes()
     if not manifest.whole:  # an exclusion may well match outside what is listed
-        idle = [
-            word for word in selection.exclude if not excluded_by(replace(selection, exclude=(word,)), manifest.entries)
-        ]
+        idle = [word for word in selection.exclude if not excluded_by(replace(selection, exclude=(word,)), sizes)]
         selection = replace(selection, exclude=tuple(word for word in selection.exclude if word not in idle))
-    selected = select(selection, manifest.sizes() | listing.masked if listing.masked else manifest.sizes())
+    selected = select(selection, sizes)
     for warning in selected.warnings:
         session.monitor.say_once("warning", warning)
     if listing.why_masked and any(path in listing.masked for path in selected.paths):
@@ -82,7 +81,9 @@ async def fetch(session: Session, request: Request) -> Download:
     catalog, subset = session.async_catalog, subset_for(request.selection)
     look_up = partial(catalog.look_up, request.repo, request.revision, request.folder, subset)
     if request.locked:
-        access = Access(request.locked.commit, unavailable=catalog.unavailable, branch=request.revision)
+        access = Access(
+            request.locked.commit, unavailable=catalog.unavailable_for(request.repo), branch=request.revision
+        )
         found = Found(Listing(request.locked), access)
     else:
         found = await look_up(afresh=request.force)
@@ -129,7 +130,7 @@ class _Attempt:
 def _plan(session: Session, request: Request, found: Found) -> _Attempt:
     manifest = found.manifest
     paths = choose(session, found.listing, request.selection)
-    destination = destination_for(session, manifest, request.folder)
+    destination = destination_for(session, manifest, request)
     if request.output:
         if paths[1:]:
             raise UsageError(
@@ -239,7 +240,7 @@ def _download(request: Request, destination: Destination, outcome: Outcome, succ
     )
     return Download(
         path=Path(request.output or disk.plain_path(path)),
-        repo=destination.repo.id,
+        repo=destination.repo.full_id,
         repo_type=destination.repo.type,
         commit=destination.commit,
         files=outcome.files,

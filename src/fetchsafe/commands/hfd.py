@@ -31,7 +31,7 @@ async def get_as_hfd(
     exposed = notes.hfd_files_with_token(disk.long_path(folder))
     for name in exposed:
         session.monitor.say("warning", f"{name}: {notes.TOKEN_WARNING}")
-    request = Request(repo, revision or "main", selection, folder)
+    request = Request(repo, revision or repo.default_branch, selection, folder)
     download = await fetch(
         session, replace(request, allow_broken_upstream=allow_broken_upstream, check_space=space_check)
     )

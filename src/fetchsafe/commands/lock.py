@@ -7,7 +7,7 @@ from pathlib import Path
 from fetchsafe.commands.get import choose
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.core.model import Manifest, RepoId, is_listing_pin
 from fetchsafe.core.report import LockChange, Locking
 from fetchsafe.names.selection import Selection
 from fetchsafe.sources.subsets import subset_for
@@ -28,15 +28,19 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
     for repo, revision, selection in _distinct(wishes) or [(p.manifest.repo, None, Selection()) for p in lock.repos]:
         old = next((pin for pin in lock.repos if repo.is_same(pin.manifest.repo)), None)
         repo = old.manifest.repo if old else repo  # another letter case would be another folder in the cache
-        revision = revision or (old.revision if old else "main")
+        revision = revision or (old.revision if old else repo.default_branch)
         selection = old.selection if old and selection == Selection() else selection
         is_pinned = old is not None and not update and revision == old.revision
         if old and is_pinned and selection == old.selection:
             new = old
         else:
             wanted = old.manifest.commit if old and is_pinned else revision
+            if is_listing_pin(wanted):
+                wanted = revision  # a listing cannot be asked for again
             subset, afresh = subset_for(selection), not session.settings.offline
             found = session.loop.call(partial(session.async_catalog.look_up, repo, wanted, None, subset, afresh=afresh))
+            if old and is_pinned and found.manifest.commit != old.manifest.commit:
+                raise UsageError(f"{repo} has changed, and its locked listing is not to be had again", "add --update")
             entries = {name: found.manifest.entries[name] for name in choose(session, found.listing, selection)}
             new = LockedRepo(Manifest(repo, found.manifest.commit, entries, whole=False), revision, selection)
         pins.append(new)
@@ -58,7 +62,7 @@ def _distinct(wishes: list[Wish]) -> list[Wish]:
 def _change(old: Manifest | None, new: Manifest) -> LockChange:
     before, after = old.entries if old else {}, new.entries
     return LockChange(
-        new.repo.id,
+        new.repo.full_id,
         new.repo.type,
         new.commit,
         old.commit if old else None,

@@ -11,12 +11,13 @@ from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import is_hash
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.folder.store import Folder
 from fetchsafe.stores.single_file.destination import FileDestination
 
 
 def record_if_proven(checked: Checked) -> None:
     """A folder that cannot be written to is as proven without it."""
-    for comparison in () if checked.store.cache_dir or checked.store.label else checked.comparisons:
+    for comparison in checked.comparisons if isinstance(checked.store, Folder) else ():
         identity, listing = comparison.identity, comparison.identity.listing
         if not (listing and listing.entries and identity.repo) or identity.origin.witness == "lock":
             continue

@@ -106,7 +106,7 @@ class RepairPlanner:
         if identity.origin.source:
             return replace(repair, obstacle=catalog.unavailable if self._session.settings.offline else None)
         if identity.origin.witness == "lock":
-            return replace(repair, obstacle=catalog.unavailable)
+            return replace(repair, obstacle=catalog.unavailable_for(identity.repo))
         try:
             listing = catalog.listing(identity.repo, identity.commit, patient=True, branch=identity.origin.branch)
         except Fault as fault:

@@ -29,8 +29,11 @@ class BlockingCatalog:
 
     @property
     def unavailable(self) -> Fault | None:
-        """Why the endpoint is not to be asked again in this call."""
+        """Why the Hub's endpoint is not to be asked again in this call."""
         return self._catalog.unavailable
+
+    def unavailable_for(self, repo: RepoId | None) -> Fault | None:
+        return self._catalog.unavailable_for(repo)
 
     def listing(self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None) -> Manifest:
         """The endpoint's own. Raises Fault.
@@ -40,25 +43,29 @@ class BlockingCatalog:
         """
         if known := self._catalog.manifests.get((repo, revision)):
             return known
-        if refusal := self._catalog.refusal(patient=patient):
+        if refusal := self._catalog.refusal(repo, patient=patient):
             raise refusal
         return self._loop.call(self._catalog.listing, repo, revision, patient, branch)
 
     def head(self, repo: RepoId, revision: str) -> str | None:
         """The commit that a revision names now, if the endpoint says so quickly."""
-        return None if self.unavailable else self._loop.call(self._catalog.head, repo, revision)
+        return None if self.unavailable_for(repo) else self._loop.call(self._catalog.head, repo, revision)
 
     def has_commit(self, repo: RepoId, commit: str) -> bool | None:
         """By the cache or by the endpoint. None if neither can tell."""
         if (repo, commit) in self._catalog.manifests or has_trace(repo_folder(self._settings.cache_dir, repo), commit):
             return True
-        return None if self.unavailable else self._loop.call(self._catalog.has_commit, repo, commit)
+        return None if self.unavailable_for(repo) else self._loop.call(self._catalog.has_commit, repo, commit)
 
     def history(self, repo: RepoId, branch: str) -> list[str]:
-        return [] if self.unavailable else self._loop.call(self._catalog.history, repo, branch)
+        return [] if self.unavailable_for(repo) else self._loop.call(self._catalog.history, repo, branch)
 
     def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
-        return None if self.unavailable else self._loop.call(self._catalog.samples, listing, entry, spans)
+        return (
+            None
+            if self.unavailable_for(listing.repo)
+            else self._loop.call(self._catalog.samples, listing, entry, spans)
+        )
 
 
 class Session:

@@ -66,7 +66,7 @@ def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Cont
 def _look_for_updates(identified: Identified, context: Context) -> Callable[[], Identified]:
     """Asks in the background, and briefly: the answer is only ever a note. Returns the function that adds it."""
     main = identified.identities[0] if identified.identities and not identified.store.repo else None
-    if context.catalog.unavailable or not (main and main.repo and main.commit and main.origin.branch):
+    if not (main and main.repo and main.commit and main.origin.branch) or context.catalog.unavailable_for(main.repo):
         return lambda: identified
     if main.origin.commit is None or main.is_outdated:
         return lambda: identified  # the branch has just been asked about

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 REPO_TYPES = ("model", "dataset", "space", "kernel")
+HUB_REGISTRY, MODELSCOPE, MODELSCOPE_AI = "hub", "modelscope", "modelscope-ai"
+REGISTRIES = (HUB_REGISTRY, MODELSCOPE, MODELSCOPE_AI)
+"""All but the first are the schemes of their repos' names. ModelScope's two sites have different repos."""
 
 Algorithm = Literal["sha256", "git-sha1", "git-sha256"]
 
 _HEX_LENGTH: dict[Algorithm, int] = {"sha256": 64, "git-sha1": 40, "git-sha256": 64}
 _HASH = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
+_LISTING_MARK = "0" * 16
 
 
 def is_hash(text: object) -> bool:
@@ -69,6 +73,24 @@ class Entry(NamedTuple):
 class RepoId:
     id: str
     type: str = "model"
+    registry: str = HUB_REGISTRY
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.registry == HUB_REGISTRY
+
+    @property
+    def default_branch(self) -> str:
+        return "main" if self.is_on_hub else "master"
+
+    @property
+    def full_id(self) -> str:
+        """For reports. With the type, it names the repo to any command."""
+        return self._scheme + self.id
+
+    @property
+    def _scheme(self) -> str:
+        return "" if self.is_on_hub else f"{self.registry}://"
 
     @property
     def url_path(self) -> str:
@@ -87,10 +109,10 @@ class RepoId:
 
     def is_same(self, other: "RepoId | None") -> bool:
         """The Hub ignores case."""
-        return other is not None and self.url_path.lower() == other.url_path.lower()
+        return other is not None and str(self).lower() == str(other).lower()
 
     def __str__(self) -> str:
-        return self.url_path
+        return self._scheme + self.url_path
 
 
 @dataclass(frozen=True)
@@ -100,6 +122,18 @@ class Manifest:
     entries: Mapping[str, Entry]
     whole: bool = True
     """False for a lock file's part of a repo, which says nothing about the files that it leaves out."""
+    undigested: frozenset[str] = frozenset()
+    """Further files of the repo, for which its registry has no digest."""
 
     def sizes(self) -> dict[str, int]:
         return {path: entry.size for path, entry in self.entries.items()}
+
+
+def listing_pin(entries: Mapping[str, Entry]) -> str:
+    """Stands in for a commit that the registry does not tell. It changes whenever a file does."""
+    lines = "".join(f"{path}\0{entries[path].size}\0{entries[path].digest}\0" for path in sorted(entries))
+    return hashlib.sha256(lines.encode()).hexdigest()[: 40 - len(_LISTING_MARK)] + _LISTING_MARK
+
+
+def is_listing_pin(commit: str) -> bool:
+    return is_hash(commit) and commit.endswith(_LISTING_MARK)

@@ -1,15 +1,20 @@
-"""Parses a repo as people type or paste it: an id, an hf:// URI, a browser URL or a git remote."""
+"""Parses a repo as people type or paste it: an id, an hf:// or modelscope:// URI, a browser URL or a git remote."""
 
 import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import REPO_TYPES, RepoId
+from fetchsafe.core.model import HUB_REGISTRY, MODELSCOPE, MODELSCOPE_AI, REPO_TYPES, RepoId
 from fetchsafe.core.text import printable, shell_word
 
 _HUB_HOSTS = ("huggingface.co", "hf.co")
+_SCOPE_SITES = {"modelscope.cn": MODELSCOPE, "modelscope.ai": MODELSCOPE_AI}
+_SCOPE_TYPES = ("model", "dataset")
+_SCOPE_TABS = frozenset({"summary", "files", "feedback", "quickstart", "dataPeview"})
+_SCOPE_PAGES = frozenset({"studios", "collections", "organization", "profile", "docs", "my", "mcp", "api"})
+_SCOPE_VERSION = re.compile(r"[?&](?:version|revision)=([^&#]+)", re.IGNORECASE)
 _TYPE_BY_PLURAL = {f"{name}s": name for name in REPO_TYPES}
 _FILE_ROUTES = frozenset({"tree", "blob", "resolve", "raw", "blame", "edit"})
 _REVISION_ROUTES = _FILE_ROUTES | {"commit", "commits", "revision"}
@@ -29,6 +34,7 @@ _LOCAL_PATH = re.compile(r"[/\\~]|\.\.?(?:[/\\]|$)|[A-Za-z]:[/\\]")
 _TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 
 _ID_HINT = "give an id such as openai-community/gpt2, or paste the repo's URL"
+_SCOPE_HINT = "give modelscope://org/name or modelscope://datasets/org/name, or paste the repo's URL"
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class _Url(NamedTuple):
 
 
 def parse_reference(text: str, endpoint: str, repo_type: str | None = None) -> Reference:
-    """Raises UsageError for anything that is not a repo on the Hub or at `endpoint`."""
+    """Raises UsageError for anything that is not a repo on the Hub, on ModelScope or at `endpoint`."""
     asked_type = normal_repo_type(repo_type) if repo_type else None
     text = _tidy(text)
     if not text:
@@ -65,9 +71,12 @@ def parse_reference(text: str, endpoint: str, repo_type: str | None = None) -> R
     if _LOCAL_PATH.match(text):
         raise UsageError(f"{_shown(text)} is a local path, not a repo id", _ID_HINT)
     home = _split_url(endpoint.strip())
-    if text[:5].lower() == "hf://":
-        stated_type, segments = _take_type(_segments(text[5:]))
+    registry = _scope_site(text) or HUB_REGISTRY
+    if text.lower().startswith(("hf://", f"{registry}://")) and not text.lower().startswith(f"{HUB_REGISTRY}://"):
+        stated_type, segments = _take_type(_segments(text.partition("://")[2]))
         reference = _from_uri(segments)
+    elif registry != HUB_REGISTRY:
+        stated_type, reference = _from_scope_page(text)
     elif _is_url(text, home):
         stated_type, segments = _take_type(_below_site(text, home))
         reference = _from_page(segments)
@@ -79,7 +88,25 @@ def parse_reference(text: str, endpoint: str, repo_type: str | None = None) -> R
             f"{reference.repo.id} is given as a {stated_type}, but the repo type is set to {asked_type}",
             "leave out the repo type, or correct it",
         )
-    return replace(reference, repo=RepoId(reference.repo.id, stated_type or asked_type or "model"))
+    repo = RepoId(reference.repo.id, stated_type or asked_type or "model", registry)
+    if not repo.is_on_hub and not ("/" in repo.id and repo.type in _SCOPE_TYPES):
+        raise UsageError(f"{repo} is not a model or a dataset of ModelScope's", _SCOPE_HINT)
+    return replace(reference, repo=repo)
+
+
+def scope_mirror(text: str) -> str | None:
+    """`modelscope://` for the namesake of each repo, or `modelscope://org/name`. None for another kind of mirror."""
+    text = _tidy(text)
+    if (word := text.lower().removesuffix("://")) in _SCOPE_SITES.values():
+        return f"{word}://"
+    if not (registry := _scope_site(text)):
+        return None
+    if (url := _split_url(text)) and url.site[0] in _SCOPE_SITES and not url.segments:
+        return f"{registry}://"
+    reference = parse_reference(text, "")
+    if reference.path or reference.quant:
+        raise UsageError("a mirror is a whole repo", _SCOPE_HINT)
+    return f"{reference.repo}@{quote(reference.revision, safe='')}" if reference.revision else str(reference.repo)
 
 
 def normal_repo_type(text: str) -> str:
@@ -207,6 +234,30 @@ def _below_site(text: str, home: _Url | None) -> list[str]:
     if not segments or segments[0] in _SITE_PAGES or (len(segments) == 1 and segments[0] in _TYPE_BY_PLURAL):
         raise UsageError("the URL is not the page of a repo", _ID_HINT)
     return segments if segments[0] in (*_TYPE_BY_PLURAL, "buckets") else ["models", *segments]
+
+
+def _scope_site(text: str) -> str | None:
+    """Which of ModelScope's sites a URI or a URL is of."""
+    if not (url := _split_url(text) if _is_url(text, None) else None):
+        scheme = text.partition("://")[0].lower() if "://" in text else None
+        return scheme if scheme in _SCOPE_SITES.values() else None
+    return url.scheme if url.scheme in _SCOPE_SITES.values() else _SCOPE_SITES.get(url.site[0])
+
+
+def _from_scope_page(text: str) -> tuple[str, Reference]:
+    """Its pages are the Hub's but for the tabs, and `file/view` in place of `blob`."""
+    url = _split_url(text)
+    stated_type, segments = _take_type(url.segments if url else [])
+    if len(segments) < 2 or (not stated_type and segments[0] in _SCOPE_PAGES):
+        raise UsageError("the URL is not the page of a model or a dataset", _SCOPE_HINT)
+    name, rest = segments[:2], segments[2:]
+    if rest[:2] == ["file", "view"]:
+        rest = ["blob", *rest[2:]]
+    elif _SCOPE_TABS.intersection(rest[:1]):
+        rest = []
+    if not rest and (version := _SCOPE_VERSION.search(text)):
+        rest = ["tree", version[1]]
+    return stated_type or "model", _from_page([*name, *rest])
 
 
 def _take_type(segments: list[str]) -> tuple[str | None, list[str]]:

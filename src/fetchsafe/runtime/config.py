@@ -13,6 +13,7 @@ import platformdirs
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.text import decode_user_text
 from fetchsafe.core.units import KIB, parse_rate
+from fetchsafe.names.reference import scope_mirror
 
 MOST_CONNECTIONS = 128
 LARGEST_CONFIG = 64 * KIB
@@ -34,6 +35,11 @@ def checked_url(value: object) -> str:
 
 def _checked_mirror(value: object) -> str:
     """A URL, or a folder as a full path. One that is given in full may be absent, as a disk that is not plugged in."""
+    try:
+        if isinstance(value, str) and (address := scope_mirror(value)):
+            return address
+    except UsageError as error:
+        raise ValueError(error.message) from None
     path = os.path.expanduser(value) if isinstance(value, str | Path) else ""
     if "://" not in path and "\0" not in path and (os.path.isabs(path) or os.path.isdir(path)):
         return os.path.abspath(path)

@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
@@ -36,6 +36,10 @@ class Question:
     shape: type
     refusal: Callable[[httpx.Response], Awaitable[Fault]]
     form: Form | None = None
+    parse: Callable[[bytearray], Any] = json.loads
+    headers: Mapping[str, str] = field(default_factory=dict)
+    hint: str | None = None
+    """For a registry that `--endpoint` does not name."""
 
 
 class ApiCalls:
@@ -53,7 +57,7 @@ class ApiCalls:
             if not site.has_answered:
                 silence = min(silence, max(patience.seconds - backoff.spent, 1))
             try:
-                return await self._try(question, min(silence, _LONGEST_SILENCE))
+                return await ask_once(site, question, min(silence, _LONGEST_SILENCE))
             except Fault as caught:
                 if caught.final:
                     raise
@@ -62,7 +66,9 @@ class ApiCalls:
             backoff.fail(now, now - began, fault.wait, jitter, self._tuning)
             if self._is_spent(backoff, patience, fault):
                 verb = "cannot list files" if site.has_answered else "cannot reach the endpoint"
-                raise Fault(fault.kind, f"{verb}: {fault.detail}", hint=fault.hint or _UNREACHABLE_HINT)
+                raise Fault(
+                    fault.kind, f"{verb}: {fault.detail}", hint=fault.hint or question.hint or _UNREACHABLE_HINT
+                )
             pause = backoff.not_before - now
             message = f"{fault.detail}; trying again in {human_duration(pause)}"
             self._monitor.say("wait" if fault.slows_everyone else "retry", message)
@@ -74,29 +80,30 @@ class ApiCalls:
             return backoff.spent > (patience.seconds if fault.kind == "stalled" else patience.seconds / 6)
         return backoff.exhausted(patience.seconds) if patience.waits_out_limits else backoff.spent > patience.seconds
 
-    async def _try(self, question: Question, silence: float) -> tuple[Any, httpx.Response]:
-        url = question.url
-        response = await self._site.request(url, silence, {"Accept-Encoding": "gzip"}, question.form)
-        if response.status_code != 200:
-            raise await question.refusal(response)
-        body: Reader = Gunzipped(body_of(response), url.host, "server") if is_gzipped(response) else body_of(response)
-        data, buffer = bytearray(), memoryview(bytearray(64 * KIB))
-        try:
-            if url.scheme == "https" and response.url.scheme != "https":
-                detail = "the listing was redirected to plain HTTP, where it could be forged"
-                raise Fault("server", detail, hint=_CHECK_ENDPOINT, final=True)
-            while count := await body.read_into(buffer):
-                data += buffer[:count]
-                if len(data) > LARGEST_PAGE:
-                    detail = "a page of the listing is over 64 MiB"
-                    raise Fault("listing", detail, hint=_CHECK_ENDPOINT, final=True, error=ListingError)
-            value = json.loads(data)
-        except (ValueError, RecursionError):
-            value = None
-        finally:
-            body.close()
-        if not isinstance(value, question.shape) or (isinstance(value, dict) and set(value) == {"error"}):
-            stand_in = identify(bytes(data[:4096]), len(data))
-            what = self._site.redact(stand_in.detail) if stand_in else "broken or unexpected JSON"
-            raise Fault("server", f"{url.host} sent {what} instead of the listing")
-        return value, response
+
+async def ask_once(site: Site, question: Question, silence: float) -> tuple[Any, httpx.Response]:
+    url = question.url
+    response = await site.request(url, silence, {"Accept-Encoding": "gzip", **question.headers}, question.form)
+    if response.status_code != 200:
+        raise await question.refusal(response)
+    body: Reader = Gunzipped(body_of(response), url.host, "server") if is_gzipped(response) else body_of(response)
+    data, buffer = bytearray(), memoryview(bytearray(64 * KIB))
+    try:
+        if url.scheme == "https" and response.url.scheme != "https":
+            detail = "the listing was redirected to plain HTTP, where it could be forged"
+            raise Fault("server", detail, hint=question.hint or _CHECK_ENDPOINT, final=True)
+        while count := await body.read_into(buffer):
+            data += buffer[:count]
+            if len(data) > LARGEST_PAGE:
+                detail = "a page of the listing is over 64 MiB"
+                raise Fault("listing", detail, hint=question.hint or _CHECK_ENDPOINT, final=True, error=ListingError)
+        value = question.parse(data)
+    except (ValueError, RecursionError):
+        value = None
+    finally:
+        body.close()
+    if not isinstance(value, question.shape) or (isinstance(value, dict) and set(value) == {"error"}):
+        stand_in = identify(bytes(data[:4096]), len(data))
+        what = site.redact(stand_in.detail) if stand_in else "broken or unexpected JSON"
+        raise Fault("server", f"{url.host} sent {what} instead of the listing")
+    return value, response

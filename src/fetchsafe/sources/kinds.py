@@ -13,6 +13,8 @@ PACKAGES = {
     "http": "fetchsafe.sources.hub",
     "https": "fetchsafe.sources.hub",
     "ollama": "fetchsafe.sources.ollama",
+    "modelscope": "fetchsafe.sources.modelscope",
+    "modelscope-ai": "fetchsafe.sources.modelscope",
 }
 
 
@@ -24,7 +26,7 @@ class Kind(Protocol):
     def byte_source(
         self, network: Network, address: str, repo: RepoId, ref: str, token_from: Settings | None
     ) -> ByteSource:
-        """`token_from` is given only where `address` is the repo's own registry."""
+        """`token_from` is given only where `address` is a registry, which then gets its own kind of token."""
 
 
 def kind_of(address: str) -> Kind:

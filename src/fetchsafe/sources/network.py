@@ -8,7 +8,7 @@ import anyio
 from fetchsafe.http.client import Client
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import Listing
-from fetchsafe.sources.site import Site
+from fetchsafe.sources.site import ReadToken, Site
 
 _MOST_ENTRIES_KEPT = 200_000
 
@@ -27,6 +27,12 @@ class Network:
         key = address, token_from.given_token if token_from else False
         if key not in self._sites:
             self._sites[key] = Site(self._client, address, token_from.read_token if token_from else None)
+        return self._sites[key]
+
+    def site_with(self, address: str, read_token: ReadToken | None, cookie: str) -> Site:
+        """For a registry with a token of its own. It is apart from the Hub's, even at the same address."""
+        if (key := (address, read_token, cookie)) not in self._sites:
+            self._sites[key] = Site(self._client, address, read_token, cookie)
         return self._sites[key]
 
     def kept_listing(self, key: Hashable) -> Listing | None:

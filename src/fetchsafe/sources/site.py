@@ -20,7 +20,10 @@ ReadToken = Callable[[], str | None]
 class Site:
     """A base URL and the credentials that belong to it. `read_token` may block, and is asked again after a 401."""
 
-    def __init__(self, client: Client, address: str, read_token: ReadToken | None = None) -> None:
+    def __init__(
+        self, client: Client, address: str, read_token: ReadToken | None = None, cookie: str | None = None
+    ) -> None:
+        """`cookie` names one in which this server wants the token as well."""
         try:
             url = httpx.URL(address)
         except (httpx.InvalidURL, ValueError):
@@ -31,6 +34,7 @@ class Site:
         self._secrets = {url.password} if url.password else set()
         self._password = basic_credentials(url).decode("ascii") if url.userinfo else None
         self._read_token = None if url.userinfo else read_token
+        self._cookie = cookie
         self._token: str | None = None
         self._token_reads = 0
         self._reading_token = anyio.Lock()
@@ -64,6 +68,8 @@ class Site:
             token, reads = self._token, self._token_reads
             if is_own and (authorization := self._password or (token and f"Bearer {token}")):
                 sent["Authorization"] = authorization
+            if is_own and token and self._cookie:
+                sent["Cookie"] = f"{self._cookie}={token}"
             response = await self._client.send(url, sent, silence, form)
             self.has_answered = True
             if response.status_code == 401 and is_own and token and not has_renewed:

@@ -6,6 +6,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores.hf_cache import kind as hf_cache
 from fetchsafe.stores.llama_cpp import kind as llama_cpp
 from fetchsafe.stores.lm_studio import kind as lm_studio
+from fetchsafe.stores.modelscope import kind as modelscope
 from fetchsafe.stores.ollama import kind as ollama
 from fetchsafe.stores.store import Kind, Statement, Store
 
@@ -14,6 +15,7 @@ KINDS: list[Kind] = [
     hf_cache.KIND,
     ollama.KIND,
     lm_studio.KIND,
+    modelscope.KIND,
 ]
 
 

@@ -6,16 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import REPO_TYPES, Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.names.paths import is_safe
-from fetchsafe.names.reference import check_revision, is_repo_id
+from fetchsafe.names.reference import check_revision
 from fetchsafe.names.selection import Selection
-from fetchsafe.stores import disk, gate
+from fetchsafe.stores import disk, gate, stored_repos
 from fetchsafe.stores.json_files import LARGEST_JSON, parse_json
 from fetchsafe.stores.state.claims import Claims
 
 DEFAULT_NAME = "fetchsafe.lock"
-_VERSION = 1
 _LARGEST_FILE = 2**50
 _PATTERN_KEYS = ("files", "include", "exclude")
 _CHOICE_KEYS = ("weights", "variant", "quant")
@@ -40,7 +39,9 @@ class Lock:
     def matching(self, repo: RepoId | None) -> list[LockedRepo]:
         found = [pin for pin in self.repos if repo is None or repo.is_same(pin.manifest.repo)]
         # A dataset may be named without its type, since the lock knows it.
-        found = found or [pin for pin in self.repos if repo and repo.id.lower() == pin.manifest.repo.id.lower()]
+        found = found or [
+            pin for pin in self.repos if repo and repo.full_id.lower() == pin.manifest.repo.full_id.lower()
+        ]
         if not found:
             raise UsageError(f"{self.path} does not lock {repo or 'any repo'}", f"it locks: {self._names()}")
         return found
@@ -63,11 +64,13 @@ def read_lock(path: str) -> Lock:
         document = _parse_json(data)
         del data
         version = _field(document, "version", int)
-        if version > _VERSION:
+        if version > stored_repos.NEWEST_VERSION:
             raise UsageError(f"{path} has version {version}, from a newer fetchsafe", "upgrade fetchsafe")
-        if version != _VERSION:
+        if version < 1:
             raise ValueError(f"there is no version {version}")
         repos = [_parse_repo(item) for item in _field(document, "repos", list)]
+        if version < stored_repos.version_for(pin.manifest.repo for pin in repos):
+            raise ValueError(f"version {version} holds only repos of the Hub")
         if len({str(pin.manifest.repo).lower() for pin in repos}) < len(repos):
             raise ValueError("it locks a repo twice")
         return Lock(path, repos)
@@ -93,10 +96,10 @@ def _lock_text(pins: list[LockedRepo]) -> str:
         return json.dumps(value, ensure_ascii=False)
 
     blocks = []
-    for pin in sorted(pins, key=lambda pin: (pin.manifest.repo.type, pin.manifest.repo.id.lower())):
+    for pin in sorted(pins, key=lambda pin: (pin.manifest.repo.type, pin.manifest.repo.full_id.lower())):
         manifest = pin.manifest
         selection = {key: value for key in _PATTERN_KEYS + _CHOICE_KEYS if (value := getattr(pin.selection, key))}
-        head = {"repo": manifest.repo.id, "type": manifest.repo.type, "revision": pin.revision}
+        head = stored_repos.fields_of(manifest.repo) | {"revision": pin.revision}
         fields = head | {"commit": manifest.commit, "selection": selection}
         files = ",\n".join(
             f"        {compact(path)}: {compact({'size': entry.size, 'digest': str(entry.digest)})}"
@@ -104,7 +107,8 @@ def _lock_text(pins: list[LockedRepo]) -> str:
         )
         lines = "".join(f"      {compact(key)}: {compact(value)},\n" for key, value in fields.items())
         blocks.append(f'    {{\n{lines}      "files": {{\n{files}\n      }}\n    }}')
-    return f'{{\n  "version": {_VERSION},\n  "repos": [\n' + ",\n".join(blocks) + "\n  ]\n}\n"
+    version = stored_repos.version_for(pin.manifest.repo for pin in pins)
+    return f'{{\n  "version": {version},\n  "repos": [\n' + ",\n".join(blocks) + "\n  ]\n}\n"
 
 
 def _parse_json(data: bytes) -> Any:
@@ -134,9 +138,10 @@ def _field(holder: Any, key: str, kind: type) -> Any:
 
 
 def _parse_repo(item: Any) -> LockedRepo:
-    repo, commit = RepoId(_field(item, "repo", str), _field(item, "type", str)), _field(item, "commit", str)
-    if repo.type not in REPO_TYPES or not is_repo_id(repo.id) or not is_hash(commit):
-        raise ValueError(f"the name, type or commit of {repo.id[:200]!r} is invalid")
+    name, _, commit = (_field(item, key, str) for key in ("repo", "type", "commit"))
+    if not is_hash(commit):
+        raise ValueError(f"the commit of {name[:200]!r} is invalid")
+    repo = stored_repos.repo_in(item)
     try:
         revision = check_revision(_field(item, "revision", str))
     except UsageError as error:

@@ -20,6 +20,8 @@ def saved_listing(
 
     if folder_state and (record := next(filter(fits, usable_records(folder_state)), None)):
         return record
+    if not repo.is_on_hub:
+        return None
     root = repo_folder(cache_dir, repo)
     state = disk.under(root, STATE_FOLDER)
     if commit := revision if is_hash(revision) else commit_in_ref(root, revision):

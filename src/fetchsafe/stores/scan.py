@@ -26,7 +26,9 @@ def unreadable(error: OSError) -> Problem:
 class Origin:
     """One witness's word on where some files came from."""
 
-    witness: Literal["fetchsafe", "lock", "hf", "store", "app", "git", "hfd", "webui", "user", "guess", "nobody"]
+    witness: Literal[
+        "fetchsafe", "lock", "hf", "store", "app", "git", "hfd", "webui", "modelscope", "user", "guess", "nobody"
+    ]
     repo: RepoId | None
     commit: str | None = None
     branch: str | None = "main"
@@ -43,6 +45,8 @@ class Origin:
     noted_at: float = 0.0
     revisions: tuple[str, ...] = ()
     """The names that the commit was fetched by."""
+    likely_commits: tuple[str, ...] = ()
+    """Where the commit is not noted: some that it may be."""
     is_repo_noted: bool = False
     """For the user's word: notes name the same repo, at another commit."""
     source: str | None = None

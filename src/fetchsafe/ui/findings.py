@@ -89,4 +89,5 @@ def place_name(item: Finding | Target) -> str:
 
 
 def repo_name(repo: str | None, repo_type: str | None) -> str | None:
-    return repo if repo_type in ("model", None) else f"{repo_type}s/{repo}"
+    scheme, separator, name = (repo or "").rpartition("://")
+    return repo if repo_type in ("model", None) else f"{scheme}{separator}{repo_type}s/{name}"

@@ -46,7 +46,7 @@ class Candidates:
             any_found = True
             yield replace(origin, commit_is_hint=False) if self._revision else origin
         if self._repo and not any_found:
-            yield Origin("user", self._repo, branch=self._revision or "main")
+            yield Origin("user", self._repo, branch=self._revision or self._repo.default_branch)
 
     def listings(self, origin: Origin) -> Iterator[Manifest]:
         """Raises Fault where the Hub has to be asked and does not answer."""
@@ -66,7 +66,7 @@ class Candidates:
                 if not commit_is_gone:
                     raise
         if not origin.commit or origin.commit_is_hint or commit_is_gone:
-            yield catalog.listing(repo, origin.branch or "main", patient=patient)
+            yield catalog.listing(repo, origin.branch or repo.default_branch, patient=patient)
 
     def traces(self, commit: str) -> list[tuple[RepoId, str | None]]:
         """The cache is the only place where hf leaves the name of the repo that a commit is of."""
@@ -141,4 +141,5 @@ class Candidates:
         if kinship == "same":
             return replace(by_hf, repo=stated, listing=None)
         # The saved listing would vouch for the files under any name that the user gives.
-        return by_hf if self._context.catalog.unavailable else Origin("user", stated, branch=self._revision or "main")
+        as_stated = Origin("user", stated, branch=self._revision or stated.default_branch)
+        return by_hf if self._context.catalog.unavailable_for(stated) else as_stated

@@ -30,7 +30,7 @@ def with_contradiction(identity: Identity, candidates: Candidates, statement: St
     if not identity.listing:
         return identity
     detail = _by_notes(identity, candidates, context) if statement.repo else None
-    is_only_named = origin.witness in ("user", "git", "hfd") and not origin.is_repo_noted
+    is_only_named = origin.witness in ("user", "git", "hfd", "modelscope") and not origin.is_repo_noted
     unlike = _unlike_weights(identity, identity.listing, context) if is_only_named and not detail else None
     whose = f"{origin.repo}'s at {identity.listing.commit[:8]}"
     if unlike == "other":
@@ -73,7 +73,7 @@ def _by_notes(identity: Identity, candidates: Candidates, context: Context) -> s
 def _unlike_weights(identity: Identity, listing: Manifest, context: Context) -> Likeness | None:
     """None unless some weights may be another model's, and none is shown to be this one's. A config shows nothing."""
     scan = identity.scan
-    names = list(filter(scan.covers, scan.files))
+    names = [name for name in scan.files if scan.covers(name) and name not in listing.undigested]
     if not any(map(identity.expected, names)):
         return None
     weights = [n for n in names if role_of(n) == "weights"] or [

@@ -32,9 +32,8 @@ def at_earlier_commit(
         return None
     if origin.witness == "webui" or not _has_sound_misfit(identity, context):
         return None
-    for commit in [c for c in context.catalog.history(origin.repo, origin.branch) if c != identity.commit][
-        :MOST_EARLIER
-    ]:
+    commits = dict.fromkeys([*origin.likely_commits, *context.catalog.history(origin.repo, origin.branch)])
+    for commit in [commit for commit in commits if commit != identity.commit][:MOST_EARLIER]:
         with contextlib.suppress(Fault):
             earlier = identify(replace(origin, commit=commit), context.catalog.listing(origin.repo, commit))
             if not _has_sound_misfit(earlier, context) and closeness(earlier, context) > closeness(identity, context):

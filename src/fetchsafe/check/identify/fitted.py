@@ -12,6 +12,7 @@ from fetchsafe.check.identify.contradiction import with_contradiction
 from fetchsafe.check.identify.earlier import at_earlier_commit, closeness
 from fetchsafe.check.identify.guesses import Guesses, confirmed
 from fetchsafe.check.identify.identity import Identity, listing_gap
+from fetchsafe.check.identify.moving_branch import allowing_for_other_commits, is_on_moving_branch
 from fetchsafe.check.identify.neighbours import neighbours_by_hf
 from fetchsafe.check.identify.renamed import with_renamed_files
 from fetchsafe.check.identify.sharing import divided, doubting, doubting_mixtures, doubting_shadows, without_noted_files
@@ -22,7 +23,7 @@ from fetchsafe.names.paths import is_litter
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.folder.notes import WEBUI_NOTES
+from fetchsafe.stores.folder.notes import NOTE_FILES
 from fetchsafe.stores.scan import Notes, Origin, Scan, look_at
 from fetchsafe.stores.store import Statement
 
@@ -53,7 +54,7 @@ class _Fitting:
 
     def identities(self) -> list[Identity]:
         if pin := self._statement.pin_for(None):
-            locked = Origin("lock", pin.manifest.repo, selected=frozenset(pin.manifest.entries))
+            locked = Origin("lock", pin.manifest.repo, branch=pin.revision, selected=frozenset(pin.manifest.entries))
             return [self._with_own_commits(self._identity(locked, pin.manifest))]
         main, neighbours = self._best_fit(), []
         for record in self._candidates.latest_records[1:]:
@@ -82,7 +83,7 @@ class _Fitting:
                     if self._fits(tried[-1]):
                         return tried[-1]
             except Fault as caught:
-                if origin.witness == "user" and not self._context.catalog.unavailable:
+                if origin.witness == "user" and not self._context.catalog.unavailable_for(origin.repo):
                     raise
                 fault = caught
             if len(tried) == count:
@@ -93,7 +94,11 @@ class _Fitting:
         if tried:
             newer = list(filter(self._candidates.supersedes, tried))
             best = max(newer or tried, key=lambda each: closeness(each, self._context))
-            return self._at_earlier_commit(best) or self._with_rivals(best, tried)
+            branches = [each for each in tried if each is not best and is_on_moving_branch(each)]
+            earlier = next(filter(None, map(self._at_earlier_commit, (best, *branches))), None)
+            return earlier or allowing_for_other_commits(
+                self._with_rivals(best, tried), [*tried, *unlisted], self._context
+            )
         return unlisted[0] if unlisted else self._guessed()
 
     def _guessed(self) -> Identity:
@@ -126,6 +131,7 @@ class _Fitting:
         # With a listing, hf's notes on other files are of other commits.
         noted = {} if listing and origin.commits else origin.digests
         why = "the repo does not have it" if origin.repo else "its repo is not known"
+        why = "its registry gives no digest for it" if listing and listing.undigested else why
         identity = Identity(
             self._scan_for(entries, selected or frozenset()),
             origin,
@@ -151,7 +157,7 @@ class _Fitting:
 
     def _scan_for(self, entries: Mapping[str, Entry], selected: frozenset[str]) -> Scan:
         scan = self._scan
-        noise = {name for name in scan.files if is_litter(name) or name in (WEBUI_NOTES, ".git")} - entries.keys()
+        noise = {name for name in scan.files if is_litter(name) or name in (*NOTE_FILES, ".git")} - entries.keys()
         # The disk may spell a name in another case or Unicode form.
         absent = {name: look_at(scan.path(name)) for name in selected - scan.files.keys() if scan.covers(name)}
         if not (noise or any(absent.values())):

@@ -93,7 +93,9 @@ class Identity:
     def is_extra(self, name: str) -> bool:
         """Whether the repo is known not to have this file, which then has no say in the verdict."""
         is_in_question = name == self.scan.only or name in self.unknown or name in self.digests or name in self.renamed
-        return self.listing is not None and name not in self.listing.entries and not is_in_question
+        return self.listing is not None and not (
+            name in self.listing.entries or name in self.listing.undigested or is_in_question
+        )
 
     def is_foreign(self, name: str) -> bool:
         """Whether a whole listing lacks this file and no note has its digest, so that no repair can fetch it."""

@@ -10,9 +10,7 @@ import httpx
 from fetchsafe.core.errors import AccessError, ListingError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Manifest, RepoId, is_hash
-from fetchsafe.core.units import counted
 from fetchsafe.http.client import Form
-from fetchsafe.names.paths import is_reserved
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.api_calls import ApiCalls, Question
@@ -24,7 +22,6 @@ from fetchsafe.sources.site import Site
 _FULL_PAGE = 1000
 _NAMES_PER_CALL = 500
 _MOST_FOLDERS = 50
-_MOST_NAMED = 3
 
 
 class HubRegistry:
@@ -61,7 +58,7 @@ class HubRegistry:
         expected = pin.some_files if folders is None or not subset else _within(pin.some_files, subset.names, folders)
         if unlisted := next((name for name in expected if name not in tree), None):
             raise incomplete(repo, f"the repo has {unlisted!r}, and the listing lacks it")
-        is_whole = not (self._leave_out_reserved(tree) or tree.masked) and folders is None
+        is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked) and folders is None
         why_masked = gated(self._site, repo, pages.answered_by) if tree.masked else None
         return Listing(
             Manifest(repo, pin.commit, tree.entries, is_whole),
@@ -127,18 +124,6 @@ class HubRegistry:
         except ListingError:
             return None
         return frozenset(folders)
-
-    def _leave_out_reserved(self, tree: Tree) -> bool:
-        reserved = sorted(path for paths in (tree.entries, tree.masked) for path in paths if is_reserved(path))
-        for path in reserved:
-            tree.entries.pop(path, None)
-            tree.masked.pop(path, None)
-        if reserved:
-            more = f" and {counted(len(reserved) - _MOST_NAMED, 'more file')}" if reserved[_MOST_NAMED:] else ""
-            why = "fetchsafe and hf keep their own notes under .fetchsafe/ and .cache/huggingface/"
-            named = ", ".join(reserved[:_MOST_NAMED])
-            self._monitor.say_once("warning", f"{tree.repo}: leaving out {named}{more}: {why}")
-        return bool(reserved)
 
 
 def _within(paths: list[str] | tuple[str, ...], names: frozenset[str], folders: frozenset[str]) -> list[str]:

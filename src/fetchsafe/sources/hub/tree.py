@@ -5,9 +5,12 @@ from typing import Any
 from fetchsafe.core.errors import ListingError
 from fetchsafe.core.model import Digest, Entry, RepoId, is_hash
 from fetchsafe.core.packed_entries import PackedEntries
-from fetchsafe.names.paths import refuse_unsafe
+from fetchsafe.core.units import counted
+from fetchsafe.names.paths import is_reserved, refuse_unsafe
+from fetchsafe.runtime.monitor import Monitor
 
 LARGEST_FILE = 2**50
+_MOST_NAMED = 3
 # hf takes `unknown`, which is what a git submodule gets, for a folder too.
 _NOT_FILES = ("directory", "unknown")
 
@@ -49,6 +52,18 @@ class Tree:
                 self.folders.add(path)
             else:
                 self._add_file(path, item)
+
+    def leave_out_reserved(self, monitor: Monitor) -> bool:
+        reserved = sorted(path for paths in (self.entries, self.masked) for path in paths if is_reserved(path))
+        for path in reserved:
+            self.entries.pop(path, None)
+            self.masked.pop(path, None)
+        if reserved:
+            more = f" and {counted(len(reserved) - _MOST_NAMED, 'more file')}" if reserved[_MOST_NAMED:] else ""
+            why = "fetchsafe and hf keep their own notes under .fetchsafe/ and .cache/huggingface/"
+            named = ", ".join(reserved[:_MOST_NAMED])
+            monitor.say_once("warning", f"{self.repo}: leaving out {named}{more}: {why}")
+        return bool(reserved)
 
     def _add_file(self, path: str, item: dict[str, Any]) -> None:
         refuse_unsafe([path])

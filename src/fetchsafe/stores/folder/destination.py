@@ -5,6 +5,7 @@ import os
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores.modelscope.destination import ScopeDestination
 
 HF_HOME = ".cache/huggingface"
 ARIA2_SUFFIX = ".aria2"
@@ -57,3 +58,8 @@ class FolderDestination(DiskDestination):
 
     def _note(self, entry: Entry, suffix: str) -> str:
         return disk.under(self.hf_home, f"download/{entry.path}{suffix}")
+
+
+def folder_destination(folder: str, repo: RepoId, commit: str) -> DiskDestination:
+    """hf's notes would pass another registry's commit off as the Hub's."""
+    return (FolderDestination if repo.is_on_hub else ScopeDestination)(folder, repo, commit)

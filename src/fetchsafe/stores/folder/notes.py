@@ -17,12 +17,15 @@ from fetchsafe.names.reference import check_revision, is_repo_id, repo_in_url
 from fetchsafe.names.selection import Selection, select
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores.modelscope.layout import OLD_NOTES
+from fetchsafe.stores.modelscope.notes import from_modelscope
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Origin
 from fetchsafe.stores.state.records import read_record, recorded_commits
 
 HFD_FOLDER = ".hfd"
 WEBUI_NOTES = "huggingface-metadata.txt"
+NOTE_FILES = (WEBUI_NOTES, *OLD_NOTES)
 TOKEN_WARNING = "hfd saved an access token here in clear; delete the file, and revoke the token if others can read it"
 _LARGEST_NOTES = 128 * MIB
 _HUB_LIKE = re.compile(r"(?:^|[./@])(?:huggingface\.co|hf\.co|hf-mirror\.com)[:/]")
@@ -56,7 +59,7 @@ class FolderNotes:
 
     @cached_property
     def by_others(self) -> tuple[Origin, ...]:
-        return tuple(filter(None, (from_hfd(self._folder), from_webui(self._folder))))
+        return tuple(filter(None, (from_hfd(self._folder), from_webui(self._folder), from_modelscope(self._folder))))
 
     def listing_by_hf(self, commit: str) -> Manifest | None:
         return _listing_by_hf(self._folder, commit)
@@ -68,7 +71,7 @@ def _listing_by_hf(folder: str, commit: str) -> Manifest | None:
 
 
 def has_notes(folder: str, endpoint: str) -> bool:
-    names = (f"{STATE_FOLDER}/records", f"{HF_HOME}/download", HFD_FOLDER, WEBUI_NOTES)
+    names = (f"{STATE_FOLDER}/records", f"{HF_HOME}/download", HFD_FOLDER, *NOTE_FILES)
     return any(os.path.exists(disk.under(folder, name)) for name in names) or from_git(folder, endpoint) is not None
 
 

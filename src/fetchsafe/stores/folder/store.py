@@ -8,17 +8,19 @@ from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk, leftovers
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder import notes
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, FolderDestination
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, folder_destination
 from fetchsafe.stores.folder.models import has_model_config, is_model
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
+from fetchsafe.stores.modelscope.layout import OLD_PARTIALS
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Scan, look_at, unreadable
 from fetchsafe.stores.single_file.notes import notes_in
 from fetchsafe.stores.state.records import recorded_commits
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
-_NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER)
+_NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER, OLD_PARTIALS)
 
 
 class Folder:
@@ -87,8 +89,8 @@ class Folder:
     def bytes_at_hand(self, entry: Entry) -> int:
         return self._partials.of(entry)
 
-    def destination(self, repo: RepoId, commit: str) -> FolderDestination:
-        return FolderDestination(self._root, repo, commit)
+    def destination(self, repo: RepoId, commit: str) -> Destination:
+        return folder_destination(self._root, repo, commit)
 
     def _abandoned(self) -> list[leftovers.Leftover]:
         return [each for each in leftovers.leftovers_in(self._root, None) if each.kind == leftovers.PARTIAL]

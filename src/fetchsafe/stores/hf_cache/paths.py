@@ -27,7 +27,7 @@ def whole_cache(cache_dir: str, statement: Statement) -> list[Store]:
     """With a lock file, only what that pins."""
     if statement.lock:
         repos = [pin.manifest.repo for pin in statement.lock.matching(statement.repo)]
-        return [_store(cache_dir, repo, Statement(repo, lock=statement.lock)) for repo in repos]
+        return [_store(cache_dir, repo, Statement(repo, lock=statement.lock)) for repo in repos if repo.is_on_hub]
     repos = layout.cached_repos(cache_dir)
     return [*(_store(cache_dir, repo, statement, is_named=False) for repo in repos), SharedBlobs(cache_dir, repos)]
 

@@ -7,13 +7,11 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fetchsafe.core.model import REPO_TYPES, Digest, Entry, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, RepoId, is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
-from fetchsafe.names.reference import is_repo_id
-from fetchsafe.stores import disk, gate
+from fetchsafe.stores import disk, gate, stored_repos
 
-_VERSION = 1
 _LARGEST = 64 * KIB
 
 
@@ -28,7 +26,12 @@ class FileNote(NamedTuple):
 
 def write_note(path: str, note: FileNote) -> None:
     folder, name = os.path.split(path)
-    document = {"version": _VERSION, "name": name, "repo": note.repo.id, "type": note.repo.type, "commit": note.commit}
+    document = {
+        "version": stored_repos.version_for([note.repo]),
+        "name": name,
+        **stored_repos.fields_of(note.repo),
+        "commit": note.commit,
+    }
     facts = {"path": note.entry.path, "size": note.entry.size, "digest": str(note.entry.digest)}
     data = json.dumps(document | facts).encode("ascii")
     gate.write_whole(_note_path(folder, name), data, disk.under(folder, STATE_FOLDER), durable=True)
@@ -53,10 +56,15 @@ def _read(path: str) -> tuple[str, FileNote] | None:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         note = json.loads(disk.read_small(path, _LARGEST) or b"")
         repo, entry = (
-            RepoId(note["repo"], note["type"]),
+            stored_repos.repo_in(note),
             Entry(note["path"], note["size"], Digest.parse(note["digest"])),
         )
-        is_valid = repo.type in REPO_TYPES and is_repo_id(repo.id) and is_hash(note["commit"]) and is_safe(entry.path)
-        if note["version"] == _VERSION and is_valid and type(entry.size) is int and entry.size >= 0:
+        is_valid = is_hash(note["commit"]) and is_safe(entry.path)
+        if (
+            note["version"] == stored_repos.version_for([repo])
+            and is_valid
+            and type(entry.size) is int
+            and entry.size >= 0
+        ):
             return str(note["name"]), FileNote(repo, note["commit"], entry, os.path.getmtime(path))
     return None

@@ -7,12 +7,9 @@ from typing import Any
 
 import xxhash
 
-from fetchsafe.core.model import REPO_TYPES, Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
 from fetchsafe.names.paths import is_safe
-from fetchsafe.names.reference import is_repo_id
-from fetchsafe.stores import disk, listing_files
-
-_VERSION = 1
+from fetchsafe.stores import disk, listing_files, stored_repos
 
 
 @dataclass
@@ -59,7 +56,7 @@ def read_record(state: str, commit: str) -> Record | None:
         file.seek(0)
         reader, checksum = listing_files.ListingReader(file), xxhash.xxh3_64()
         document.update(reader.head)
-        if document["version"] > _VERSION:
+        if document["version"] > stored_repos.NEWEST_VERSION:
             raise NewerRecordError("it was written by a newer fetchsafe")
         latest: list[dict[str, Any]] = []
 
@@ -99,9 +96,8 @@ def usable_records(state: str) -> list[Record]:
 def write_record(state: str, record: Record) -> None:
     manifest = record.manifest
     document = {
-        "version": _VERSION,
-        "repo": manifest.repo.id,
-        "type": manifest.repo.type,
+        "version": stored_repos.version_for([manifest.repo]),
+        **stored_repos.fields_of(manifest.repo),
         "commit": manifest.commit,
         "endpoint": record.endpoint,
         "revisions": record.revisions,
@@ -134,9 +130,7 @@ def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) ->
 
 
 def _parse(document: dict[str, Any], entries: Mapping[str, Entry]) -> Record:
-    if document["type"] not in REPO_TYPES or not is_repo_id(document["repo"]):
-        raise ValueError("it names no valid repo")
-    manifest = Manifest(RepoId(document["repo"], document["type"]), document["commit"], entries, document["whole"])
+    manifest = Manifest(stored_repos.repo_in(document), document["commit"], entries, document["whole"])
     selected, pending = ({entries[path].path for path in document.pop(key)} for key in ("selected", "pending"))
     revisions = [str(revision) for revision in document["revisions"]]
     updated = float(document["updated"])

@@ -1,0 +1,39 @@
+"""Allowing for ModelScope's client, which updates a folder in place and notes no commit.
+
+A file that differs may then be a sound one of another commit. Its own structure can still show damage.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fetchsafe.check.context import Context
+from fetchsafe.check.identify.identity import Identity
+from fetchsafe.check.identify.likeness import likeness
+from fetchsafe.names.roles import role_of
+
+_WHY = "it may be from another commit, which ModelScope's client does not note; get makes it the present one"
+
+
+def is_on_moving_branch(identity: Identity) -> bool:
+    return identity.origin.witness == "modelscope" and identity.origin.commit is None
+
+
+def allowing_for_other_commits(best: Identity, candidates: Sequence[Identity], context: Context) -> Identity:
+    """`best` is of the branch as it is now, or of our record."""
+    branch = next(filter(is_on_moving_branch, candidates), None)
+    if not (branch and best.listing):
+        return best
+    listing, is_recorded = best.listing, best.origin.commit is not None
+
+    def may_be_sound(name: str) -> bool:
+        if not (wanted := best.wanted(name)) or context.fits(*wanted):
+            return False
+        if is_recorded:
+            now = branch.entry(name)
+            return now != wanted.entry if branch.listing else wanted.stat.size != wanted.entry.size
+        if role_of(name) not in ("weights", "data"):
+            return True
+        return likeness(*wanted, listing, context, must_prove=False) in ("other", "unsampled")
+
+    unknown = frozenset(filter(may_be_sound, filter(best.scan.covers, best.scan.files)))
+    return replace(best, unknown=best.unknown | unknown, why_unknown=_WHY) if unknown else best

@@ -1,0 +1,1 @@
+"""ModelScope's cache, in both of its layouts."""

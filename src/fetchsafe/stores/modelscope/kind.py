@@ -1,0 +1,61 @@
+"""Which of ModelScope's cached repos a path, an id or a lock file names."""
+
+import contextlib
+import os
+
+from fetchsafe.core.errors import NotFoundError, UsageError
+from fetchsafe.core.model import RepoId
+from fetchsafe.names.roles import role_of
+from fetchsafe.runtime.settings import Settings
+from fetchsafe.stores import disk
+from fetchsafe.stores.modelscope.layout import PLURALS, Copy, copies_below, copy_at, folder_for, root_for, usual_root
+from fetchsafe.stores.modelscope.store import CachedCopy
+from fetchsafe.stores.store import Kind, Statement, Store, ancestors
+
+
+def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> list[Store]:
+    """The two sites share a cache."""
+    root, name = root_for(settings), repo.url_path.lower()
+    copies = [each for each in copies_below(root) if isinstance(each, Copy) and each.repo.url_path.lower() == name]
+    if not (copies := [copy for copy in copies if revision is None or copy.revision in (None, revision)]):
+        which = f"{repo} at {revision!r}" if revision else repo
+        raise NotFoundError(f"{which} is not in ModelScope's cache at {root}", "download it first, with get")
+    return [CachedCopy(copy, only) for copy in copies]
+
+
+def locked_repo(settings: Settings, repo: RepoId, revision: str, only: str | None = None) -> Store:
+    """Where `get --lock` puts the repo, whether or not it is there."""
+    return CachedCopy(Copy(folder_for(settings, repo, revision), repo, revision), only)
+
+
+def _stores_at(path: str, statement: Statement) -> list[Store] | None:
+    for spelling in (os.path.realpath(path), path) if os.path.isdir(path) else (path,):
+        for folder, below in ancestors(spelling):
+            if copy := copy_at(folder):
+                return [CachedCopy(copy, "/".join(below) or None)]
+    found: list[Copy | str] = []
+    with contextlib.suppress(OSError):  # as a plain tree, it is reported with what cannot be read
+        found = list(copies_below(path))
+    copies = [each for each in found if isinstance(each, Copy)]
+    # Other models beside them make it a tree, in which each copy is still recognised.
+    if not copies or any(_holds_models(each) for each in found if isinstance(each, str)):
+        return None
+    if statement != Statement() and copies[1:]:
+        raise UsageError(f"{path} holds several of ModelScope's repos", "name the folder of one")
+    return [CachedCopy(copy, is_named=False) for copy in copies]
+
+
+def _holds_models(path: str) -> bool:
+    try:
+        names = (name for name, _ in disk.walk(path)) if os.path.isdir(path) else [os.path.basename(path)]
+        return any(role_of(name) in ("weights", "data") for name in names)
+    except OSError:
+        return True
+
+
+def _usual_places(settings: Settings) -> list[str]:
+    """Not the root itself, which may be hf's cache as well."""
+    return [os.path.join(usual_root(), name) for name in (*PLURALS, "hub")]
+
+
+KIND = Kind(_usual_places, _stores_at)
