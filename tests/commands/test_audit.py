@@ -16,7 +16,7 @@ from tests.support import caches, environment, witness
 from tests.support.builders import INDEX, KIB, shard_name
 from tests.support.caches import MODEL, Cached
 from tests.support.folders import assert_holds, write_files
-from tests.support.origins import faults_in, flip, link, notes_in, refuse, run, state_of
+from tests.support.origins import faults_in, flip, link, notes_in, refuse, run, state_of, timeless
 
 ONE, TWO = shard_name(1), shard_name(2)
 SIZE = len(MODEL[TWO])
@@ -404,4 +404,4 @@ def test_the_report(cached, capsys):
         "1 of 17 files damaged; 6 B to fetch.",
         "hint: fetchsafe repair",
     ]
-    assert run(capsys, "audit", "--json").json == fetchsafe.audit().to_json()
+    assert timeless(run(capsys, "audit", "--json").json) == timeless(fetchsafe.audit().to_json())

@@ -16,7 +16,7 @@ from mock_hub import TOKEN, faults
 from tests.formats.specimens import aria2_control
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import assert_holds, write_files
-from tests.support.origins import faults_in, flip, link, overwrite, run, state_of
+from tests.support.origins import faults_in, flip, link, overwrite, run, state_of, timeless
 from tests.support.process import Command
 
 NAME = "model.safetensors"
@@ -150,10 +150,10 @@ def test_the_plan_and_the_json_document(folder, capsys):
     words = ["repair", folder, "--repo", "org/model"]
     plan = run(capsys, *words, "--dry-run")
     assert "would fetch 307.3 kB" in plan.stdout and "Nothing was changed" in plan.stdout
-    assert run(capsys, *words, "--json", "--dry-run").json == repair(folder, dry_run=True).to_json()
+    assert timeless(run(capsys, *words, "--json", "--dry-run").json) == timeless(repair(folder, dry_run=True).to_json())
     document = run(capsys, *words, "--json").json
     os.truncate(folder / NAME, 3 * MIB)
-    assert document == repair(folder).to_json()
+    assert timeless(document) == timeless(repair(folder).to_json())
 
 
 def test_damage_remains_where_nothing_can_be_fetched(hub, folder):

@@ -1,6 +1,7 @@
 """Trees of models with no notes: each is checked by itself, against a guess that its weights must confirm."""
 
 import os
+import shutil
 import struct
 
 import pytest
@@ -9,7 +10,7 @@ import fetchsafe
 from fetchsafe.check.identify import guesses
 from tests.support.builders import KIB, layered, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, write_files
-from tests.support.origins import faults_in, flip, notes_in, overwrite, state_of
+from tests.support.origins import by_hf, faults_in, flip, notes_in, overwrite, state_of, timeless
 
 NAME = "model.safetensors"
 
@@ -53,7 +54,7 @@ def test_each_model_has_its_row_and_one_unknown_hides_nothing(hub, folder, cli):
     ]
     report = fetchsafe.verify(folder)
     assert (report.exit_code, rows(report, folder)) == (1, expected)
-    assert cli("audit", folder, "--json").json == report.to_json()
+    assert timeless(cli("audit", folder, "--json").json) == timeless(report.to_json())
     assert fetchsafe.repair(folder).exit_code == 3
     assert_holds(folder / "org/cut", model(1))
     hub.log.clear()
@@ -74,6 +75,81 @@ def test_the_guesses_are_bounded(hub, folder, monkeypatch):
     for seed in range(9):
         write_files(folder / f"me/m{seed}", model(seed))
     assert (fetchsafe.verify(folder).exit_code, len(api_calls(hub))) == (3, 5)
+
+
+def test_a_flat_tree_costs_one_miss_in_all(hub, folder, monkeypatch):
+    monkeypatch.setattr(guesses, "MOST_MISSES", 3)
+    for seed in range(5):
+        write_files(folder / f"org_m{seed}", model(seed))
+        hub.add_repo(f"org/m{seed}", model(seed))
+    assert (fetchsafe.verify(folder).status, len(api_calls(hub))) == ("verified", 2 * 5 + 1)
+
+
+def test_a_repo_that_was_found_before_the_bound_was_reached_still_counts(hub, folder, monkeypatch):
+    monkeypatch.setattr(guesses, "MOST_MISSES", 2)
+    for seed, name in enumerate([hub.add_repo("a/model", model(0)).id, "me/x", "me/y"]):
+        write_files(folder / name, model(seed))
+    assert rows(fetchsafe.verify(folder), folder)[0] == ("a/model", "a/model", "verified")
+
+
+def test_the_path_names_the_repo_that_hfs_notes_lack(hub, folder, cache):
+    repo = hub.add_repo("org/model", model(1))
+    here = by_hf(folder / "org/model", hub, repo)
+    shutil.rmtree(cache, ignore_errors=True)
+    repo.commit(model(2))
+    hub.log.clear()
+    assert fetchsafe.verify(folder).ok and hub.log.requests() == []
+    os.truncate(here / NAME, 40 * KIB)
+    assert fetchsafe.repair(folder).ok
+    assert_holds(here, model(1))
+
+
+def test_the_path_does_not_make_repair_replace_a_fine_tune_that_was_saved_over_hfs_download(hub, folder, cache):
+    here = by_hf(folder / "org/model", hub, hub.add_repo("org/model", model(1)))
+    shutil.rmtree(cache, ignore_errors=True)
+    assert not fetchsafe.repair(write_files(here, model(2))).ok
+    assert_holds(here, model(2))
+
+
+def test_a_repair_on_a_guess_does_not_lose_the_origin_or_turn_an_edit_into_damage(hub, folder):
+    hub.add_repo("org/model", sharded_model())
+    here = write_files(folder / "org/model", edited := sharded_model() | {"config.json": b"{}"})
+    os.truncate(here / shard_name(2), 40 * KIB)
+    for _ in range(2):
+        report = fetchsafe.repair(folder)
+        assert (report.targets[0].repo, faults_in(report)) == ("org/model", {"config.json": "unproven"})
+    assert_holds(here, edited)
+
+
+@pytest.mark.parametrize("now", [{"a.gguf": gguf(3)}, {"a.gguf": gguf(1), "b.gguf": gguf(4)}])
+def test_what_the_app_has_fetched_since_our_record_is_proven_and_not_rolled_back(hub, folder, now):
+    repo = hub.add_repo("org/m-GGUF", {"a.gguf": gguf(1)})
+    here = write_files(folder / repo.id, {"a.gguf": gguf(1)})
+    assert fetchsafe.repair(here).ok
+    repo.commit({"a.gguf": gguf(3), "b.gguf": gguf(4)})
+    report = fetchsafe.repair(write_files(here, now))
+    assert (report.status, report.repaired, report.targets[0].files) == ("verified", [], len(now))
+    assert_holds(here, now)
+    write_files(here, {"b.gguf": gguf(4)[:9000]})
+    assert faults_in(fetchsafe.verify(here)) == {"b.gguf": "truncated"}
+
+
+@pytest.mark.parametrize("change", [model(2), {"config.json": b"{}"}])
+def test_work_that_was_done_after_a_guess_was_recorded_is_left_alone(hub, folder, change):
+    hub.add_repo("org/model", model(1))
+    here = write_files(folder / "org/model", model(1))
+    assert fetchsafe.repair(here).ok
+    assert fetchsafe.repair(write_files(here, change)).exit_code == 3
+    assert_holds(here, model(1) | change)
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_flipped_bit_after_a_guess_was_recorded_is_damage(hub, folder, offline):
+    hub.add_repo("org/model", model(1))
+    here = write_files(folder / "org/model", model(1))
+    assert fetchsafe.repair(here).ok
+    flip(here / NAME)
+    assert faults_in(fetchsafe.verify(here, offline=offline)) == {NAME: "mismatch"}
 
 
 def prune(path):

@@ -9,7 +9,7 @@ import fetchsafe
 from fetchsafe.check import hashes
 from tests.support.builders import INDEX, KIB, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import write_files
-from tests.support.origins import faults_in, flip, link, notes_in, overwrite, refuse, run
+from tests.support.origins import faults_in, flip, link, notes_in, overwrite, refuse, run, timeless
 
 FILES = sharded_model()
 ONE, TWO, THREE = (shard_name(number) for number in (1, 2, 3))
@@ -141,7 +141,7 @@ def test_a_faithful_copy_of_a_broken_file_is_exit_4_and_damage_outranks_it(hub, 
 def test_the_json_document_is_the_apis_report(folder, capsys):
     os.truncate(folder / TWO, 40_000)
     result = run(capsys, "verify", folder, "--repo", "org/model", "--json")
-    assert result.json == verify(folder).to_json()
+    assert timeless(result.json) == timeless(verify(folder).to_json())
     assert (result.code, result.json["schema"], result.json["status"]) == (1, 1, "damaged")
     (finding,) = result.json["findings"]
     expected = {"path": TWO, "kind": "truncated", "severity": "damage", "repo": "org/model", "size": 40_000}

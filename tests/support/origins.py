@@ -23,6 +23,11 @@ def run(capsys, *words):
     return Result(code, *capsys.readouterr())
 
 
+def timeless(document):
+    """Two reports may be made in different seconds."""
+    return document | {"time": None}
+
+
 def faults_in(report):
     """{path: kind} of all but the notes."""
     return {finding.path: finding.kind for finding in report.findings if finding.severity != "note"}

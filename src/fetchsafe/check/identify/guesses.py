@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -36,6 +36,7 @@ class Guesses:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._misses: set[RepoId] = set()
+        self._hits: set[RepoId] = set()
         self._learnt: dict[int, list[tuple[Entry, Origin]]] = defaultdict(list)
 
     def learn(self, origin: Origin, listing: Manifest) -> None:
@@ -50,8 +51,18 @@ class Guesses:
             return
         yield from self._by_digest(scan, weights)
         for repo in self._names(scan, weights):
-            if listing := self._listing(repo):
+            if listing := self.listing(repo):
                 yield Origin("guess", repo, listing=listing)
+
+    def listing_of(self, scan: Scan, commit: str) -> Manifest | None:
+        """hf notes a commit and no repo. A guess that has this commit is right."""
+        for repo in self._names(scan, [name for name in scan.files if role_of(name) == "weights"]):
+            if len(self._misses) < MOST_MISSES and repo not in self._misses:
+                try:
+                    return self._context.catalog.listing(repo, commit)
+                except Fault as fault:
+                    self._note_miss(repo, fault)
+        return None
 
     def may_know(self, scan: Scan) -> bool:
         """Without hashing: whether any guess has weights of the right size."""
@@ -59,18 +70,33 @@ class Guesses:
         sizes = {scan.files[name].size for name in weights}
         if any(size in self._cached or size in self._learnt for size in sizes):
             return True
-        listings = filter(None, map(self._listing, self._names(scan, weights))) if weights else ()
+        listings = filter(None, map(self.listing, self._names(scan, weights))) if weights else ()
         return any(entry.size in sizes for listing in listings for entry in listing.entries.values())
 
-    def _listing(self, repo: RepoId) -> Manifest | None:
-        catalog = self._context.catalog
-        if repo in self._misses or len(self._misses) >= MOST_MISSES:
+    def listing(self, repo: RepoId) -> Manifest | None:
+        """Of the main branch. What has been answered once is still at hand when no more may be asked."""
+        if repo in self._misses or (len(self._misses) >= MOST_MISSES and repo not in self._hits):
             return None
         try:
-            return catalog.listing(repo, "main")
-        except Fault:
-            self._misses |= set() if catalog.unavailable else {repo}
+            found = self._context.catalog.listing(repo, "main")
+        except Fault as fault:
+            self._note_miss(repo, fault)
             return None
+        self._hits.add(repo)
+        return found
+
+    def _note_miss(self, repo: RepoId, fault: Fault) -> None:
+        if not self._context.catalog.unavailable and fault.kind != "no-revision":
+            self._misses.add(repo)
+
+    def _is_flat(self, parent: str) -> bool:
+        """Whether this folder seems to hold `org_name` folders, and to be no owner itself."""
+
+        def owns_any(repos: set[RepoId]) -> bool:
+            return any(repo.id.partition("/")[0] == parent for repo in repos)
+
+        # text-generation-webui keeps them under a folder that is always called `models`.
+        return parent == "models" or (owns_any(self._misses) and not owns_any(self._hits))
 
     def _by_digest(self, scan: Scan, weights: list[str]) -> Iterator[Origin]:
         found: dict[tuple[RepoId | None, str | None], Origin] = {}
@@ -94,7 +120,7 @@ class Guesses:
 
     def _names(self, scan: Scan, weights: list[str]) -> Iterator[RepoId]:
         seen: set[str] = set()
-        for name in _spellings(scan, weights, self._context):
+        for name in _spellings(scan, weights, self._is_flat, self._context):
             if "/" in name and is_repo_id(name) and name.lower() not in seen:
                 seen.add(name.lower())
                 yield RepoId(name)
@@ -123,19 +149,22 @@ def confirmed(identity: Identity, context: Context) -> Identity | None:
         return None
     damaged = {name for name, found in likenesses.items() if found in (_COPIES if has_match else _COPIES[:1])}
     unlisted = {name for name in scan.files if name not in wanted and role_of(name) == "weights"}
-    why = f"it is not as {listing.repo} has it, and may be your own work or another version"
-    return replace(identity, unknown=frozenset((differing - damaged) | unlisted), why_unknown=why)
+    unknown = frozenset((differing - damaged) | unlisted)
+    return replace(identity, unknown=unknown, why_unknown=may_be_own_work(listing.repo))
 
 
-def _spellings(scan: Scan, weights: list[str], context: Context) -> Iterator[str]:
+def may_be_own_work(repo: RepoId) -> str:
+    return f"it is not as {repo} has it, and may be your own work or another version"
+
+
+def _spellings(scan: Scan, weights: list[str], is_flat: Callable[[str], bool], context: Context) -> Iterator[str]:
     """`org--name`, `org/name` and `org_name` as folders; what the files say; and a repo's subfolder."""
     parts = disk.plain_path(scan.folder).split(os.sep)[::-1] + [""] * 2
     name, parent, grandparent = parts[:3]
     if "--" in name:
         yield name.removeprefix("models--").replace("--", "/", 1)
     layouts = [f"{parent}/{name}", name.replace("_", "/", 1)]
-    # text-generation-webui keeps `org_name` under a folder that is always called so.
-    yield from reversed(layouts) if parent == "models" else layouts
+    yield from reversed(layouts) if is_flat(parent) else layouts
     for gguf in [name for name in weights if is_gguf(name)][:1]:
         for source in inspect_file(gguf, scan.path(gguf), context.monitor).sources:
             yield repo.id if (repo := repo_in_url(source)) else source

@@ -8,6 +8,7 @@ from fetchsafe.check.identify.fitted import identify_fitted
 from fetchsafe.check.identify.guesses import Guesses
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.check.identify.pinned import identify_pinned, second_opinion
+from fetchsafe.check.identify.reconsidered import reconsidered
 from fetchsafe.check.identify.unfinished import with_begun_files
 from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.core.model import RepoId
@@ -43,7 +44,8 @@ def identify(store: Store, statement: Statement, guesses: Guesses, context: Cont
         elif isinstance(scan.origin, Origin):
             identities.append(identify_pinned(scan, scan.origin, statement.pin_for(store.repo), context))
         else:
-            identities += identify_fitted(scan, scan.origin, statement, guesses, context)
+            main, *others = identify_fitted(scan, scan.origin, statement, guesses, context)
+            identities += [reconsidered(main, guesses, context) if statement == Statement() else main, *others]
     return Identified(store, tuple(identities), tuple(fault for scan in scans for fault in scan.faults))
 
 
