@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe import DiskError
+from fetchsafe.http.body import Body
 from fetchsafe.runtime import workers
 from fetchsafe.stores import hf_lock
 from fetchsafe.stores.disk_destination import DiskDestination
@@ -210,3 +212,34 @@ def test_a_fork_during_get_does_not_keep_hfs_locks(rig):
         for child in children:
             os.kill(child, 9)
             os.waitpid(child, 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has threads")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_get_can_get_too(rig, monkeypatch, tmp_path):
+    take, parent, reading, resume, endings = Body.take, os.getpid(), threading.Event(), threading.Event(), []
+
+    def take_slowly(body, buffer):
+        if os.getpid() == parent and threading.current_thread().name.startswith("AnyIO"):
+            reading.set()
+            resume.wait()
+        return take(body, buffer)
+
+    def fork_once(_):
+        if reading.is_set() and not endings:
+            if (child := os.fork()) == 0:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(40)
+                try:
+                    fetchsafe.get(REPO, local_dir=tmp_path / "child", connections=128)
+                finally:
+                    os._exit(0)
+            endings.append(os.waitpid(child, 0)[1])
+            resume.set()
+
+    monkeypatch.setattr(Body, "take", take_slowly)
+    rig.keep_connections()
+    rig.tune(tick=1.0, smallest_lease=MIB)  # so that a buffer fills, after which a thread reads on
+    rig.succeeds(watch=fork_once, connections=128)
+    assert endings == [0]
+    assert_holds(tmp_path / "child", rig.files)

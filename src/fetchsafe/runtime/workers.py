@@ -1,6 +1,7 @@
 """The bounded set of threads that do an event loop's blocking work, and the task group that the rest is run in."""
 
 import contextlib
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Literal, TypeVar
@@ -50,6 +51,11 @@ class Workers:
         }
         self._limiters = {kind: anyio.CapacityLimiter(min(count, share)) for kind, count in wanted.items()}
         self._brief_seconds = self._slow_disk_until = 0.0
+        self.decrypting = threading.Lock()
+        """Threads that decrypt side by side spend more on handing over the GIL than they gain.
+
+        Nothing waits for the network while it holds this. It is the loop's own, so no fork inherits it held.
+        """
         self._sure_to_end: set[object] = set()
         """Running work that waits for no other thread, so that its own is worth waiting for, however long."""
 

@@ -25,9 +25,6 @@ from fetchsafe.transfer.scheduling.scheduler import Scheduler
 _ALL_BUFFERS = 32 * MIB
 _ONE_TURN = 8 * MIB
 _WORTH_STAYING = 64 * KIB
-# Each 16 KiB record releases the GIL, and threads that decrypt side by side spend more on handing it over than they
-# gain. Nothing waits for the network while it holds this lock.
-_decrypting = threading.Lock()
 
 Write = Callable[[int, memoryview], None]
 
@@ -116,6 +113,7 @@ class Receiver:
 
     async def _read(self, lease: Lease, file: OpenTask, reply: Reply, buffer: memoryview) -> None:
         scheduler, write, offset = self._scheduler, file.partial.writer(lease.source), reply.start
+        decrypting = self._workers.decrypting
         while lease.remaining or (reply.runs_on and scheduler.leap(lease)):
             wanted = min(lease.end - offset, len(buffer))
             count = await reply.body.read_into(buffer[:wanted], self._tuning.tick) if wanted > 0 else 0
@@ -125,7 +123,7 @@ class Receiver:
                 raise Fault(kind, f"the body ended early, at byte {offset:,} of {file.size:,}")
             goes_on = count == len(buffer) and not self._pacer
             lease.kept_until = end = min(lease.end, offset + (_ONE_TURN if goes_on else count))
-            store = partial(_store, reply.body, buffer, count, offset, (lease.position, end), write)
+            store = partial(_store, reply.body, buffer, count, offset, (lease.position, end), write, decrypting)
             if end - offset <= self._tuning.small_body:
                 count = await self._workers.run_brief(store)
             else:
@@ -143,7 +141,15 @@ class Receiver:
                 await anyio.sleep(self._pacer.pause_after(count))
 
 
-def _store(body: Reader, buffer: memoryview, count: int, offset: int, span: tuple[int, int], write: Write) -> int:
+def _store(
+    body: Reader,
+    buffer: memoryview,
+    count: int,
+    offset: int,
+    span: tuple[int, int],
+    write: Write,
+    decrypting: "threading.Lock",
+) -> int:
     """Write the part in `span` of the `count` bytes in `buffer`, and of those waiting. Returns how many came."""
     first, (start, end) = offset, span
     while count:
@@ -152,6 +158,6 @@ def _store(body: Reader, buffer: memoryview, count: int, offset: int, span: tupl
         offset += count
         if offset >= end or count < _WORTH_STAYING:
             break
-        with _decrypting:
+        with decrypting:
             count = body.take(buffer[: end - offset])
     return offset - first
