@@ -151,7 +151,17 @@ def test_a_search_is_guided_by_format_progress_and_recent_use(hub, model):
         f"Error loading lora.safetensors\n{ERROR}",
     ]
     assert [log for log in others if api.explain(log).exit_code != 3] == []
-    assert api.explain(f"Model path: {model}\n{ERROR}").exit_code == 0
+
+
+def test_a_healthy_model_does_not_vouch_for_an_unnamed_adapter(model, tmp_path):
+    logs = [f"Model path: {model}\n{ERROR}", f"loading weights file {model / shard_name(1)}\n{ERROR}"]
+    adapter = write_files(tmp_path / "lora", {"adapter_model.safetensors": safetensors_bytes()})
+    assert [api.explain(log).exit_code for log in logs] == [0, 0]
+    cut(adapter / "adapter_model.safetensors")
+    for log in logs:
+        report = api.explain(log)
+        assert (report.exit_code, serious(report)) == (1, [("adapter_model.safetensors", "truncated")])
+    assert api.explain(logs[0], path=model).exit_code == 0
 
 
 @pytest.mark.parametrize(

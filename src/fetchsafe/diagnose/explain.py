@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fetchsafe.check.results import Checked, Tally
@@ -40,6 +40,7 @@ _FOREIGN_HINT = "move that file out of the folder, or copy it again from where i
 _UNLISTED_HINT = "check that the repo has the file that the loader asks for"
 _UNPROVEN_HINT = "compare that file with the place that it came from; --repo and --revision name another source"
 _PATH_HINT = "add --path with the model's folder, file or repo id; or: fetchsafe audit"
+_ELSEWHERE_HINT = "check the file that failed by itself, with fetchsafe verify and its path; or: fetchsafe audit"
 
 
 def explain_query(session: Session, query: Query, log: bytes, used: Sequence[str] = ()) -> Explanation:
@@ -69,7 +70,7 @@ class _Explainer:
         if not (any(self._check(name, is_stated=name == stated) for name in names[:_MOST_MODELS]) or self._search()):
             self._account_for_the_rest(names[_MOST_MODELS:])
         self._mention_foreign_files()
-        self._causes += causes(self._places, clues, context, self._query.endpoint)
+        self._causes += self._causes_shown()
         for cause in self._causes[:1]:
             self._notes.append(cause.sentence)
             # Damage that can be repaired comes first.
@@ -120,6 +121,9 @@ class _Explainer:
             report.hint = hints.after_check(report, asked)
         return any(stops_a_loader(finding, clues) for finding in report.findings)
 
+    def _causes_shown(self) -> Iterator[Cause]:
+        return causes(self._places, self._clues, self._targets.context, self._query.endpoint)
+
     def _has_read_its_kind(self) -> bool:
         """Whether the checked files include one that the error can be about."""
         error = self._clues.read_error
@@ -128,17 +132,24 @@ class _Explainer:
 
     def _search(self) -> bool:
         clues, error = self._clues, self._clues.read_error
-        if self._is_told or error is None or self._has_read_its_kind():
+        if self._is_told or error is None:
+            return False
+        # Sound files of that kind do not clear those that the log leaves unnamed, such as an adapter's.
+        has_read = self._has_read_its_kind()
+        if has_read and (self._used or self._report.exit_code in (1, 4) or any(self._causes_shown())):
             return False
         # A model that the log names by a path, and that is not here, is not to be mistaken for one that is.
         absent = absent_models(clues, self._session.settings.cache_dir, self._places, [])
         if any("/" in name or "\\" in name for name in absent):
             return False
-        found = search(replace(self._targets, statement=Statement()), clues, error)
+        cleared = {file.name.rpartition("/")[2] for file, _ in files_of(self._places)}
+        found = search(replace(self._targets, statement=Statement()), clues, error, cleared)
         if found is None:
-            self._notes.append("A quick look through the cache and the current folder found no damage that fits.")
+            if not has_read:
+                self._notes.append("A quick look through the cache and the current folder found no damage that fits.")
             return False
-        self._notes.append(f"The log gives no path. Of the models whose damage fits its error, {found} was used last.")
+        why = "What the log names shows no such damage" if has_read else "The log gives no path"
+        self._notes.append(f"{why}. Of the models whose damage fits its error, {found} was used last.")
         return self._check(found, is_stated=not self._places)
 
     def _account_for_the_rest(self, skipped: list[str]) -> None:
@@ -149,13 +160,16 @@ class _Explainer:
         details = [f"the log names {name}, which is not here" for name in elsewhere or unlisted]
         details += [f"the log names {listed(skipped)} too: more than are checked at once"] if skipped else []
         details = details or ([] if places else ["the log names no model that is here"])
-        bare = _without_weights(places, clues)
+        # A program that is known to have taken only a tokenizer or a config has no use for the weights.
+        is_missed = not self._used or any(error.name in _NOT_FOUND_ERRORS for error in clues.errors)
+        bare = _without_weights(places, clues) if is_missed else None
         self._absent = absent or ([] if bare else list(lost_weights(places)))
         if not (details or self._absent or bare) and clues.read_error and not self._has_read_its_kind():
             details = [f"the error is from reading a {clues.read_error.reads} file, and none is among those checked"]
         if self._absent or details:
             if report.exit_code in (0, 3):
-                advice = _UNLISTED_HINT if unlisted and not elsewhere else _PATH_HINT
+                advice = _ELSEWHERE_HINT if self._is_told or self._used else _PATH_HINT
+                advice = _UNLISTED_HINT if unlisted and not elsewhere else advice
                 report.hint = self._fetching(self._absent) if self._absent else advice
             report.findings += [_absence(file, is_damage=False) for file in self._absent]
             report.findings += [Finding(".", "nothing-there", "unchecked", detail) for detail in details]

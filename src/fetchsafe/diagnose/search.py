@@ -26,8 +26,8 @@ _MOST_SIZES_COMPARED = 5
 _CODE_FOLDERS = ("site-packages", "dist-packages", "node_modules", "__pycache__")
 
 
-def search(targets: Targets, clues: Clues, error: KnownError) -> str | None:
-    """The most recently used model with damage that fits the error."""
+def search(targets: Targets, clues: Clues, error: KnownError, cleared: set[str]) -> str | None:
+    """The most recently used model with damage that fits the error. The names in `cleared` do not narrow it down."""
     context, formless = targets.context, []
     roots = [
         disk.under(repo_folder(cache, repo), "snapshots")
@@ -35,7 +35,7 @@ def search(targets: Targets, clues: Clues, error: KnownError) -> str | None:
         for repo in cached_repos(cache)
     ]
     files = {path: used for folders in (roots, [os.getcwd()]) for path, used in _files(folders, error)}
-    for path in _guided(sorted(files, key=lambda path: -files[path]), clues, error)[:_MOST_INSPECTED]:
+    for path in _guided(sorted(files, key=lambda path: -files[path]), clues, error, cleared)[:_MOST_INSPECTED]:
         name = os.path.basename(path)
         inspection = inspect_file(name, path, context.monitor)
         damage = first_damage(inspection)
@@ -57,9 +57,9 @@ def _is_confirmed(targets: Targets, path: str, clues: Clues, error: KnownError) 
     return any(each.state in ("damaged", "broken-upstream") for each in outcomes if error.may_be_about(each.name))
 
 
-def _guided(paths: list[str], clues: Clues, error: KnownError) -> list[str]:
+def _guided(paths: list[str], clues: Clues, error: KnownError, cleared: set[str]) -> list[str]:
     """Leaves out the files that the log's names and its count of shards rule out."""
-    if named := set(filter(error.may_be_about, files_named(clues))):
+    if named := set(filter(error.may_be_about, files_named(clues) - cleared)):
         paths = [path for path in paths if os.path.basename(path) in named]
     if clues.shards_loaded and error.reads in ("safetensors", "torch", "weights"):
         loaded, total = clues.shards_loaded
