@@ -219,3 +219,52 @@ asyncio.run(cell())"""
     assert (result.returncode, result.stdout) == (0, "refused\n"), result.stderr
     assert f"healed {SHARD}" in result.stderr
     assert_holds(snapshot, files)
+
+
+def test_hf_never_puts_its_own_copy_over_a_proven_one(run, any_python, hub, repo, files, tmp_path):
+    """It would in a folder: on 0.x at the first download, and on all if its note is gone or has another ETag."""
+    source = ONE.format("config.json", ", local_dir='out'")
+    note = tmp_path / "out" / ".cache" / "huggingface" / "download" / "config.json.metadata"
+    first = run(source, python=any_python)
+    assert hub.log.bytes_served() == len(files["config.json"])
+    assert first.stdout == subprocess.check_output([any_python, "-c", source], cwd=tmp_path, text=True)
+
+    note.unlink()
+    hub.inject(faults.invented_etags())
+    hub.inject(faults.corrupt(at=3), method="GET")
+    assert summary(run(source, python=any_python)) == "1 file proven, 0 fetched, 0 healed"
+    assert (tmp_path / "out" / "config.json").read_bytes() == files["config.json"]
+    assert note.read_text("utf-8").split()[:2] == [repo["main"].sha, repo.blob("config.json").etag]
+
+
+def test_a_linked_subfolder_is_left_to_hf_and_proven_afterwards(run, hub, tmp_path):
+    hub.add_repo("org/model", {"vae/a.bin": b"weights"})
+    for name in ("out", "elsewhere"):
+        (tmp_path / name).mkdir()
+    try:
+        (tmp_path / "out" / "vae").symlink_to(tmp_path / "elsewhere", target_is_directory=True)
+    except OSError:
+        pytest.skip("no links here")
+    result = run(ONE.format("vae/a.bin", ", local_dir='out'"))
+    assert (result.code, summary(result)) == (0, "1 file proven, 0 fetched, 0 healed"), result
+    assert (tmp_path / "elsewhere" / "a.bin").read_bytes() == b"weights"
+
+
+def test_a_file_of_the_users_own_does_not_stop_an_offline_snapshot(run, snapshot):
+    write_files(snapshot, {"mine.safetensors": b""})
+    result = run(SNAPSHOT.format(", local_files_only=True"))
+    assert (result.code, summary(result)) == (0, "5 files proven, 0 fetched, 0 healed; 1 unproven"), result
+
+
+def test_our_notes_are_not_uploaded(run, any_python, repo, tmp_path):
+    source = f"""{ONE.format("config.json", ", local_dir='out'")}
+from huggingface_hub import CommitScheduler, HfApi
+class Api(HfApi):
+    def create_repo(self, repo_id, **_):
+        return type("Repo", (), {{"repo_id": repo_id}})
+    def create_commit(self, operations, **_):
+        print([each.path_in_repo for each in operations])
+CommitScheduler(repo_id="me/copy", folder_path="out", hf_api=Api()).__exit__(None, None, None)"""
+    result = run(source, python=any_python)
+    assert (tmp_path / "out" / ".fetchsafe").is_dir()
+    assert result.stdout.splitlines()[1:2] == ["['config.json']"], result

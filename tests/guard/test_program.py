@@ -7,7 +7,8 @@ import sys
 import psutil
 import pytest
 
-from tests.support.builders import shard_name, sharded_model
+from mock_hub import TOKEN, faults
+from tests.support.builders import random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import write_files
 from tests.support.process import wait_until
 
@@ -102,3 +103,39 @@ def test_nothing_is_said_after_ctrl_c_or_without_a_model(run, broken, tmp_path):
     write_files(tmp_path, {"config.json": "{}"})
     assert "fetchsafe" not in run("open('local/config.json').read(); raise KeyboardInterrupt").stderr
     assert "fetchsafe" not in run("import json; json.load(open('config.json')); json.loads('')").stderr
+
+
+def test_data_under_a_name_like_weights_is_no_model(run, tmp_path):
+    write_files(tmp_path, {"train.bin": b"\1\0" + random_bytes(5000), "paths.pth": "/some/where\n"})
+    assert "fetchsafe" not in run("open('train.bin', 'rb'); open('paths.pth'); 1 / 0").stderr
+
+
+def test_one_who_took_only_a_config_is_not_told_to_fetch_weights(run, hub):
+    hub.add_repo("org/model", sharded_model())
+    result = run("import huggingface_hub as hub; hub.hf_hub_download('org/model', 'config.json'); 1 / 0")
+    assert "The files are intact" in result.stderr
+    assert "hint" not in result.stderr
+
+
+def test_a_download_that_failed_is_not_called_intact(run, hub):
+    hub.add_repo("org/model", {"a.safetensors": safetensors_bytes(), "b.bin": random_bytes(5000)})
+    hub.inject(faults.garble(), file="b.bin", method="GET")
+    source = """
+import huggingface_hub as hub
+try:
+    [hub.hf_hub_download("org/model", name) for name in ("a.safetensors", "b.bin")]
+except OSError:
+    raise SystemExit("no model")"""
+    result = run(source)
+    assert "intact" not in result.stderr
+    assert "b.bin. No damage was found in the other files" in result.stderr
+
+
+def test_the_check_asks_only_where_the_program_asked(run, hub, make_hub):
+    own = make_hub()
+    own.add_repo("org/secret", sharded_model(), private=True)
+    source = "import huggingface_hub as hub; hub.hf_hub_download('org/secret', 'config.json', local_dir='m', {}); 1 / 0"
+    assert "The files are intact" in run(source.format(f"endpoint={own.url!r}, token={TOKEN!r}")).stderr
+    own.log.clear()
+    assert "the program failed; checked" in run(source.format("local_files_only=True")).stderr
+    assert not [*hub.log.requests(), *own.log.requests()]

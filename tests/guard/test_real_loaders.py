@@ -126,3 +126,14 @@ print(sum(datasets.load_dataset("org/numbers", split="train")["n"]))"""
     result = run(source, env={"HF_UPDATE_DOWNLOAD_COUNTS": 0})
     assert (result.code, result.stdout, wrong.hits) == (0, "499500\n", 1), result
     assert result.stderr.endswith("fetchsafe: 2 files proven, 2 fetched, 0 healed\n")
+
+
+def test_transformers_gets_no_unproven_copy_from_a_cache_without_links(run, hub, model, cache):
+    """As on Windows. Nothing on the disk has the digests, and with a known commit transformers only peeks."""
+    files, _ = model
+    repo, shard = hub.add_repo("org/model", files), max(files, key=lambda name: len(files[name]))
+    flipped = files[shard][:-1] + bytes([files[shard][-1] ^ 0x40])
+    snapshot = write_files(snapshot_folder(cache, repo), files | {shard: flipped})
+    load = f"transformers.GPT2Model.from_pretrained('org/model', revision={snapshot.name!r}, local_files_only={{}})"
+    result = run(f"import transformers; {load.format(True)}; {load.format(False)}")
+    assert (result.code, (snapshot / shard).read_bytes() == files[shard]) == (0, True), result

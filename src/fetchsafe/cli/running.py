@@ -56,6 +56,7 @@ def run_program(options: dict[str, Any]) -> int:
 
 
 def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
+    from fetchsafe.diagnose.answer import listed
     from fetchsafe.ui.findings import finding_lines
     from fetchsafe.ui.progress import Display
 
@@ -68,14 +69,14 @@ def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: boo
         return []
     sentences = report.answer if report.errors else report.answer[:-1]  # the last would call the error unknown
     faults = [finding for finding in report.findings if finding.severity in ("damage", "upstream")]
+    hint, checked = None if report.ok else report.hint, listed([str(target.path) for target in report.targets])
+    if not faults and (failed := ending.ledger.failed()):
+        sentences, hint = [f"It did not get {listed(failed)}. No damage was found in the other files."], None
     return [
-        *(
-            Line(f"the program failed; checked {target.path}", _LABEL, "dim", verbatim=True)
-            for target in report.targets
-        ),
+        Line(f"the program failed; checked {checked or 'no files'}", _LABEL, "dim", verbatim=True),
         *finding_lines(faults),
         *(Line(sentence, _LABEL, "dim") for sentence in sentences),
-        *([hint_line(report.hint)] if report.hint and not report.ok else []),
+        *([hint_line(hint)] if hint else []),
     ]
 
 

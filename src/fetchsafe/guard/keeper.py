@@ -60,12 +60,14 @@ class Keeper:
                 is_known = not question.force and place.is_unchanged(question)
                 fate = "proven" if is_known else self._supply(question, place, on_event)
                 answer["state"] = "unproven" if fate == "unproven" else "proven"
+                if question.etag and fate != "unproven":
+                    place.note_for_hf(question.name)
             except FetchsafeError as error:
                 fate, answer = "failed", {"state": "failed", "message": f"{error.message}\nhint: {error.hint}"}
                 if not question.is_peek:  # the program may well swallow the error
                     self._say_once(Notice("warning", error.message))
         with self._lock:
-            self.ledger.add(path, disk.plain_path(place.folder), fate)
+            self.ledger.add(question, path, disk.plain_path(place.folder), fate)
         return answer
 
     def proven_files(self) -> list[Wanted]:
@@ -85,7 +87,7 @@ class Keeper:
             endpoint=question.endpoint.rstrip("/"),
             given_token=question.token or False,
             given_cache_dir=question.cache_dir,
-            offline=question.offline,
+            offline=question.offline or question.is_peek,
         )
         return supplier.supply(question, place, settings, on_event)
 

@@ -64,6 +64,12 @@ class Place:
             self.destination.stamp(entry, self.path_of(entry.path), stat)
             self.destination.stamps.add_block_sums(entry.digest, block_sums)
 
+    def note_for_hf(self, name: str) -> None:
+        """In a plain folder, the note of commit and digest that the library would have written of a proven file."""
+        if self._is_plain and name in self._proven:
+            with contextlib.suppress(DiskError):
+                self.destination.link(self._proven[name].entry, in_place=True)
+
     def noted_entry(self, question: Question, stat: disk.Stat) -> Entry | None:
         """By a saved listing, the Hub's last answer, a blob's name or hf's note. Only the first knows the size."""
         name = question.name

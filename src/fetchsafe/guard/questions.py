@@ -44,8 +44,13 @@ class Ledger:
         self._fates: dict[str, Fate] = {}
         self.places: dict[str, None] = {}
         """The snapshots and folders of those files, the latest last."""
+        self.tokens: dict[str, str | None] = {}
+        """The endpoints that the program was free to ask, each with the last token that it sent there."""
 
-    def add(self, path: str, place: str, fate: Fate) -> None:
+    def add(self, question: Question, path: str, place: str, fate: Fate) -> None:
+        if not question.offline:
+            endpoint = question.endpoint.rstrip("/")
+            self.tokens[endpoint] = question.token or self.tokens.get(endpoint)
         if fate != "proven" or self._fates.get(path) not in ("fetched", "healed"):
             self._fates[path] = fate
         self.places.pop(place, None)
@@ -53,3 +58,6 @@ class Ledger:
 
     def count(self, fate: Fate) -> int:
         return list(self._fates.values()).count(fate)
+
+    def failed(self) -> list[str]:
+        return [path for path, fate in self._fates.items() if fate == "failed"]

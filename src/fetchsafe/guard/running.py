@@ -3,8 +3,8 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from fetchsafe.core.events import Notice, OnEvent
@@ -68,14 +68,41 @@ def explain_failure(
     from fetchsafe.commands.session import open_session
     from fetchsafe.diagnose.explain import explain_query
     from fetchsafe.diagnose.locating import models_among
+    from fetchsafe.diagnose.logs import read_log
 
     # A program that is not Python shows its model only on its command line.
     arguments = [os.path.abspath(word.rpartition("=")[2] or word) for word in command[1:] if word]
-    used = [*models_among(reversed(ending.files_read)), *reversed(ending.ledger.places)]
-    used = [path for path in used if os.path.exists(path)] or models_among(arguments)
+    log = "\n".join(ending.failures).encode("utf-8", "replace")
+    blames_files = read_log(log).blames_files
+
+    def models(paths: Iterable[str]) -> list[str]:
+        return [path for path in models_among(paths) if blames_files or not _is_other_data(path)]
+
+    used = [*models(reversed(ending.files_read)), *reversed(ending.ledger.places)]
+    used = [path for path in used if os.path.exists(path)] or models(arguments)
     if not used:
         return None
-    with open_session(settings, progress) as session:
+    with open_session(_as_the_program_had_them(settings, ending.ledger), progress) as session:
         for file in ending.proven:  # a typo in a script must not cost another reading of a large model
             session.hashes.vouch(file)
-        return explain_query(session, Query(), "\n".join(ending.failures).encode("utf-8", "replace"), used)
+        return explain_query(session, Query(), log, used)
+
+
+def _is_other_data(path: str) -> bool:
+    """Names such as `.bin` and `.pth` are not weights' alone."""
+    from fetchsafe.check.structure import first_damage, inspect_file
+    from fetchsafe.runtime.monitor import Monitor
+
+    found = inspect_file(os.path.basename(path), path, Monitor(None)) if os.path.isfile(path) else None
+    return found is not None and not (found.format or first_damage(found))
+
+
+def _as_the_program_had_them(settings: Settings, ledger: Ledger) -> Settings:
+    """No endpoint hears of another's repos or gets another's token, and none is asked for a program that asked none."""
+    if not ledger.places:
+        return settings
+    if len(ledger.tokens) != 1:
+        return replace(settings, offline=True)
+    [(endpoint, token)] = ledger.tokens.items()
+    otherwise = settings.given_token if endpoint == settings.endpoint else False
+    return replace(settings, endpoint=endpoint, given_token=token or otherwise)

@@ -1,6 +1,7 @@
 """The engine's part in guarding: one event loop, one pool of connections and one listing a commit, for a whole run."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import Counter
@@ -54,6 +55,10 @@ class Supplier:
 
     def supply(self, question: Question, place: Place, settings: Settings, on_event: Callable[[Event], None]) -> Fate:
         """Raises FetchsafeError if the file is damaged and stays so, or cannot be fetched."""
+        stat = place.stat_of(question.name)
+        if question.path and stat and not place.noted_entry(question, stat):
+            # Nothing speaks against this file, so a Hub that is down must not hold up the program for long.
+            settings = replace(settings, tuning=replace(settings.tuning, api_patience=settings.tuning.news_patience))
         with self._session(settings, on_event) as session:
             if not question.force and _matches_its_note(session, question, place):
                 return "proven"
@@ -61,7 +66,7 @@ class Supplier:
             if isinstance(found, Found) and question.name in found.manifest.entries:
                 with contextlib.suppress(_ReadOnly):
                     return self._fetch(session, question, place, found)
-                found = "its folder cannot be written"
+                found = "its folder cannot be written, or lies behind a link"
             why = found if isinstance(found, str) else "the repo's listing lacks it"
             if question.path:
                 return _judged(session, question, place, why)
@@ -94,7 +99,8 @@ class Supplier:
         with self._listing_locks.setdefault(key, threading.Lock()):
             if key in self._listings:
                 return self._listings[key]
-            until, why = self._refusals.get(key, (0, ""))
+            attempt = key, session.settings.tuning.api_patience
+            until, why = self._refusals.get(attempt, (0, ""))
             if time.monotonic() < until:
                 return why
             self._asked[key] += 1
@@ -106,7 +112,7 @@ class Supplier:
                 if found.listing.why_masked or (fault and not session.async_catalog.can_fetch(fault)):
                     raise fault or Fault("listing", "no listing")
             except (Fault, FetchsafeError) as error:
-                self._refusals[key] = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN, str(error)
+                self._refusals[attempt] = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN, str(error)
                 return str(error)
             if found.manifest.whole and not fault:
                 self._listings[key] = found
@@ -117,6 +123,7 @@ class Supplier:
         destination, name, entry = place.destination, question.name, found.manifest.entries[question.name]
         refuse_unwritable([name], folds_case=destination.folds_case(), windows=disk.WINDOWS)
         try:
+            destination.require_inside(os.path.dirname(destination.visible(entry)))
             destination.prepare()
         except (OSError, DiskError):
             raise _ReadOnly from None
@@ -167,7 +174,8 @@ def _judged(session: Session, question: Question, place: Place, why: str) -> Fat
     offline.hashes = session.hashes
     targets = targets_of(offline, Query())
     checked = [check(identified, targets.context) for identified in targets.read(path)]
-    outcomes = [each for one in checked for comparison in one.comparisons for each in comparison.outcomes]
+    comparisons = [each for one in checked for each in one.comparisons if not each.identity.is_foreign(question.name)]
+    outcomes = [each for comparison in comparisons for each in comparison.outcomes]
     for outcome in outcomes:
         if outcome.name == question.name and outcome.state == "damaged" and outcome.problem:
             detail = f"{outcome.problem.kind}: {outcome.problem.detail}"

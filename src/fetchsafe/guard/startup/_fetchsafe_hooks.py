@@ -1,7 +1,7 @@
 """Wraps huggingface_hub's download functions, so that each file passes the guard before the caller has its path.
 
 The library still resolves revisions and raises its own errors. Once it knows a file's commit, the guard puts the file
-in place, and the library finds it there.
+in place. In the cache, the library then finds it there; elsewhere its call ends at that point.
 """
 
 from __future__ import annotations
@@ -34,14 +34,15 @@ _SEAMS = {
 _WORTH_A_BAR = 10_000_000
 _HASHING_WORTH_A_BAR = 500_000_000
 _NOTES_SUFFIX = ".metadata"
+_OUR_NOTES = (".fetchsafe/*", "*/.fetchsafe/*")
 
 
 class UnsafeFileError(OSError):
     """A file is damaged and cannot be healed, or could not be fetched."""
 
 
-class _Fetched(BaseException):
-    """Ends a forced download early, since the library would fetch the file once more."""
+class _InPlace(BaseException):
+    """Ends a download early, where the library might put its own unproven copy over the proven one."""
 
 
 def when_imported(ask: Ask) -> None:
@@ -112,6 +113,7 @@ class _Hooks:
         for name in seams:
             wrappers[name] = self._wrapped(getattr(module, name), steps.get(name, self._download))
             setattr(module, name, wrappers[name])
+        _keep_our_notes_from_uploads()
         return wrappers
 
     def _wrapped(self, function: Function, step: Callable[[Callable[[], Any], Message], Any]) -> Function:
@@ -134,8 +136,8 @@ class _Hooks:
         call = self._calls.current = {"question": _question(given), "given": given}
         try:
             path = proceed()
-        except _Fetched as fetched:
-            return fetched.args[0]
+        except _InPlace as ending:
+            return ending.args[0]
         finally:
             self._calls.current = None
         if not call.get("is_proven"):
@@ -155,8 +157,12 @@ class _Hooks:
             if not given.get("proxies"):  # the guard cannot go by a proxy that is given for one call
                 answer = self._require({**call["question"], "force": bool(given["force_download"])}, given)
                 call["is_proven"] = answer["state"] == "proven"
+                if call["is_proven"] and given.get("local_dir") is not None:
+                    from pathlib import Path
+
+                    raise _InPlace(str(Path(given["local_dir"], *given["filename"].split("/"))))
                 if call["is_proven"] and given["force_download"]:
-                    raise _Fetched(answer["path"])
+                    raise _InPlace(answer["path"])
         return found
 
     def _peek(self, proceed: Callable[[], Any], given: Message) -> Any:
@@ -164,8 +170,8 @@ class _Hooks:
         path = proceed()
         if not isinstance(path, str):
             return path
-        question = {**_question(given), "path": path, "offline": True, "is_peek": True}
-        return None if self._answer(question, given)["state"] == "failed" else path
+        state = self._answer({**_question(given), "path": path, "is_peek": True}, given)["state"]
+        return None if state == "failed" or (state == "unproven" and _would_download_next()) else path
 
     def _snapshot(self, proceed: Callable[[], Any], given: Message) -> Any:
         """Without the Hub, the library returns the folder and looks at none of its files."""
@@ -210,9 +216,26 @@ class _Hooks:
 
 def _is_only_listing() -> bool:
     """transformers asks for a snapshot to see its chat templates' names. A tokenizer must not wait for the weights."""
+    return "list_repo_templates" in _callers()
+
+
+def _would_download_next() -> bool:
+    """transformers peeks before a download, which can get a file's digest from the Hub, and once more after it."""
+    callers = _callers()
+    return bool({"cached_file", "cached_files"} & callers) and "_get_cache_file_to_return" not in callers
+
+
+def _callers() -> set[str]:
     import traceback
 
-    return any(frame.f_code.co_name == "list_repo_templates" for frame, _ in traceback.walk_stack(None))
+    return {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+
+
+def _keep_our_notes_from_uploads() -> None:
+    """A `local_dir` gains our notes and what we set aside, and the program may go on to upload that folder."""
+    ignored = getattr(sys.modules.get("huggingface_hub.utils"), "DEFAULT_IGNORE_PATTERNS", None)
+    if isinstance(ignored, list):
+        ignored += [pattern for pattern in _OUR_NOTES if pattern not in ignored]
 
 
 def _question(given: Message) -> Message:
