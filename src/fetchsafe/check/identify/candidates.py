@@ -122,7 +122,8 @@ class Candidates:
         yield self.notes.by_git
         by_hf, others = self.notes.by_hf, self.notes.by_others
         if by_hf and not self._are_ours(by_hf):
-            yield self._named(by_hf, next((origin.repo for origin in (self.latest, *others) if origin), None))
+            nearby = (origin.repo for origin in (self.latest, *others) if origin and origin.repo)
+            yield self._named(by_hf, next((repo for repo in nearby if repo.is_on_hub), None))
         yield from others
 
     def _are_ours(self, by_hf: Origin) -> bool:

@@ -78,7 +78,7 @@ class ScopeRegistry:
 
         async def closed(response: httpx.Response) -> Fault:
             fault = await refusal(self._site, repo, "", response)
-            return fault if fault.slows_everyone else Fault("no-route", fault.detail, final=True)
+            return fault if fault.slows_everyone else Fault("not-found", fault.detail, final=True)
 
         def parse(data: bytearray) -> dict[str, str]:
             lines = _REF.findall(data) if data.endswith(b"0000") else []
@@ -89,7 +89,7 @@ class ScopeRegistry:
         try:
             return dict((await self._calls.ask(question, patience))[0])
         except Fault as fault:
-            if fault.kind != "no-route":
+            if fault.kind != "not-found":
                 raise
             return {}
 

@@ -59,7 +59,13 @@ class FolderNotes:
 
     @cached_property
     def by_others(self) -> tuple[Origin, ...]:
-        return tuple(filter(None, (from_hfd(self._folder), from_webui(self._folder), from_modelscope(self._folder))))
+        found = tuple(filter(None, (from_hfd(self._folder), from_webui(self._folder))))
+
+        def was_fetched(name: str) -> bool:
+            is_recorded = any(name in (record.selected or ()) for record in self.records)
+            return is_recorded or bool(found or self.by_git or (self.by_hf and name in self.by_hf.commits))
+
+        return (*found, *filter(None, [from_modelscope(self._folder, was_fetched)]))
 
     def listing_by_hf(self, commit: str) -> Manifest | None:
         return _listing_by_hf(self._folder, commit)

@@ -4,9 +4,10 @@ import contextlib
 import os
 import pickletools
 import re
+from collections.abc import Callable
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import is_hash
+from fetchsafe.core.model import RepoId, is_hash
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.reference import check_revision
@@ -17,14 +18,24 @@ from fetchsafe.stores.scan import Origin
 _LARGEST_PICKLE = 16 * MIB
 
 
-def from_modelscope(folder: str) -> Origin | None:
-    """By the folder's place in a cache, or else by `.mdl`. What was fetched or begun counts as asked for."""
+def from_modelscope(folder: str, was_fetched: Callable[[str], bool]) -> Origin | None:
+    """By the folder's place in a cache, or else by `.mdl`. What was fetched or begun counts as asked for.
+
+    People upload the old client's notes with their models. One that `was_fetched` says nothing about this folder.
+    """
     copy = copy_at(disk.plain_path(folder))
+    if copy and copy.revision:
+        return _origin(copy.repo, copy.revision, _begun(folder, copy), [])
+    if not copy and (not os.path.isfile(disk.under(folder, ".mdl")) or was_fetched(".mdl")):
+        return None
     if not (repo := copy.repo if copy else repo_named("".join(_values(folder, ".mdl", "id")[:1]))):
         return None
-    revision = (copy and copy.revision) or _noted_revision(folder) or repo.default_branch
-    selected = frozenset(filter(is_safe, [*_values(folder, ".msc", "Path"), *_begun(folder, copy)]))
-    likely = tuple(dict.fromkeys(filter(is_hash, _values(folder, ".msc", "Revision"))))
+    names = [*_values(folder, ".msc", "Path"), *_begun(folder, copy)]
+    return _origin(repo, _noted_revision(folder) or repo.default_branch, names, _values(folder, ".msc", "Revision"))
+
+
+def _origin(repo: RepoId, revision: str, names: list[str], file_commits: list[str]) -> Origin:
+    selected, likely = frozenset(filter(is_safe, names)), tuple(dict.fromkeys(filter(is_hash, file_commits)))
     commit = revision if is_hash(revision) else None
     return Origin("modelscope", repo, commit, revision, selected=selected or None, likely_commits=likely)
 
