@@ -152,6 +152,23 @@ def test_a_flipped_bit_after_a_guess_was_recorded_is_damage(hub, folder, offline
     assert faults_in(fetchsafe.verify(here, offline=offline)) == {NAME: "mismatch"}
 
 
+def test_an_update_that_was_cut_short_is_finished_and_not_rolled_back(hub, folder):
+    repo = hub.add_repo("org/m-GGUF", {"a.gguf": gguf(1)})
+    here = write_files(folder / repo.id, {"a.gguf": gguf(1)})
+    assert fetchsafe.repair(here).ok
+    repo.commit({"a.gguf": gguf(3)})
+    assert fetchsafe.repair(write_files(here, {"a.gguf": gguf(3)[:9000]})).ok
+    assert_holds(here, {"a.gguf": gguf(3)})
+
+
+def test_a_tree_of_home_folders_includes_their_caches(hub, folder):
+    write_files(folder / hub.add_repo("org/model", model(1)).id, model(1))
+    cached = fetchsafe.get(hub.add_repo("org/cached", model(2)).id, cache_dir=folder / "ann/.cache/huggingface/hub")
+    flip(cached.path / NAME)
+    found = [row[1:] for row in rows(fetchsafe.verify(folder), folder)]
+    assert found == [("org/cached", "damaged"), ("org/model", "verified")]
+
+
 def prune(path):
     overwrite(path, 8 * KIB + 72, bytes(16 * KIB))
 

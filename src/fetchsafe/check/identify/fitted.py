@@ -107,7 +107,7 @@ class _Fitting:
             guess = self._identity(origin, origin.listing)
             if found := confirmed(self._at_earlier_commit(guess) or guess, self._context):
                 return found
-            nobody = replace(nobody, why_unknown=f"its repo is not known, and the weights are not {origin.repo}'s")
+            nobody = replace(nobody, why_unknown=f"its repo is not known, and the weights differ from {origin.repo}'s")
         return nobody
 
     def _at_earlier_commit(self, identity: Identity) -> Identity | None:

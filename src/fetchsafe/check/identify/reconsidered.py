@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fetchsafe.check.context import Context
-from fetchsafe.check.identify.guesses import Guesses, may_be_own_work
+from fetchsafe.check.identify.guesses import Guesses, confirmed, may_be_own_work
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.check.identify.likeness import likeness
 from fetchsafe.core.model import Manifest
@@ -51,8 +51,9 @@ def _with_later_changes(recorded: Identity, listing: Manifest, guesses: Guesses,
     digests = dict(recorded.digests)
     if (head := guesses.listing(listing.repo)) and head.commit != listing.commit:
         updated = Identity(recorded.scan, Origin("guess", head.repo, listing=head), head, doubts=recorded.doubts)
-        if not (at_head := _misfits(updated, context)):
-            return replace(updated, selected=(recorded.selected or frozenset()).intersection(head.entries))
+        at_head = _misfits(updated, context)
+        if (found := confirmed(updated, context)) and not found.unknown:
+            return replace(found, selected=(recorded.selected or frozenset()).intersection(head.entries))
         whole_models = (name for name in misfits - at_head if is_gguf(name) and not series_of(name))
         digests |= {name: head.entries[name].digest for name in whole_models}
 

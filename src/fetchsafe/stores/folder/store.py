@@ -115,7 +115,11 @@ class Folder:
                 if not (item.is_dir(follow_symlinks=False) or (item.is_symlink() and os.path.isdir(item.path))):
                     found[name] = look_at(item.path)
                     continue
-                is_bookkeeping = item.name in _NOT_CONTENT or f"/{name}".endswith(f"/{HF_HOME}")
+                is_hf_home = f"/{name}".endswith(f"/{HF_HOME}")
+                # In a user's home it holds the cache, and elsewhere only hf's notes.
+                if is_hf_home and is_tree and self._is_store(disk.under(item.path, "hub")):
+                    nested.append(f"{name}/hub")
+                is_bookkeeping = item.name in _NOT_CONTENT or is_hf_home
                 if is_bookkeeping or (
                     item.is_symlink() and any(disk.is_inside(p, item.path) for p in (*entered, here))
                 ):
