@@ -131,12 +131,15 @@ class Catalog:
         """Why not to ask. A rate limit that was not waited out is no reason for one who cannot do without."""
         return None if patient and self._reach[repo.registry].may_wait else self.unavailable_for(repo)
 
-    async def listing(self, repo: RepoId, revision: str, patient: bool, branch: str | None) -> Manifest:
-        """The endpoint's own whole listing. Raises Fault."""
+    async def listing(
+        self, repo: RepoId, revision: str, patient: bool, branch: str | None, names: Sequence[str] = ()
+    ) -> Manifest:
+        """The endpoint's own listing: the whole, unless `names` are enough and that saves calls. Raises Fault."""
         patience = self._patient if patient else self._brief
+        subset = Subset(frozenset(names)) if 0 < len(names) <= _MOST_NAMES else None
         try:
             pin = await self._pin(repo, revision, patience, branch)
-            listing = (await self._list(repo, revision, pin, patience))[1]
+            listing = (await self._list(repo, revision, pin, patience, subset))[1]
             if listing.why_masked and not listing.manifest.undigested:
                 raise listing.why_masked
         except Fault as fault:
@@ -145,7 +148,8 @@ class Catalog:
         except ListingError as error:
             raise Fault(error.kind, error.message, hint=error.hint, final=True, error=ListingError) from None
         self._reach[repo.registry] = _Reach(None, has_news=self._reach[repo.registry].has_news)
-        self.manifests[repo, revision] = self.manifests[repo, listing.manifest.commit] = listing.manifest
+        if listing.manifest.whole or not subset:
+            self.manifests[repo, revision] = self.manifests[repo, listing.manifest.commit] = listing.manifest
         return listing.manifest
 
     async def head(self, repo: RepoId, revision: str) -> str | None:

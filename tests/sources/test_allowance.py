@@ -77,6 +77,18 @@ def test_checking_a_part_of_a_huge_repo_costs_no_listing(huge):
     assert api_calls(huge.hub) == []
 
 
+@pytest.mark.parametrize("into_cache", [False, True])
+def test_repairing_a_part_of_a_huge_repo_costs_a_few_calls(huge, into_cache):
+    options = {"include": "data/g/*"} | ({"local_dir": None} if into_cache else {})
+    path = huge.run(**options).path
+    (path / "data/g/7.txt").resolve().write_bytes(b"")
+    huge.hub.log.clear()
+    assert fetchsafe.repair(REPO if into_cache else path).ok
+    assert len(api_calls(huge.hub)) == 3
+    assert_holds(path, under("data/g/"))
+    assert huge.run(**options, offline=True).ok
+
+
 def test_a_file_beside_a_partial_listing_is_still_compared_with_the_hub(huge):
     path = huge.run(files="data/g/7.txt", local_dir=None).path
     path.with_name("8.txt").write_bytes(b"??")

@@ -21,7 +21,7 @@ from fetchsafe.stores.disk_destination import DiskDestination
 from mock_hub import faults
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds, read_files
-from tests.transfer.rig import BIG, REPO, size_of
+from tests.transfer.rig import BIG, REPO, SMALL, size_of
 
 SHARD = 600 * KIB
 
@@ -168,6 +168,17 @@ def test_too_few_threads_are_named_as_the_cause(rig, grant_threads, monkeypatch,
     grant_threads(most)
     with pytest.raises(fetchsafe.UsageError, match="refuses to start a thread"):
         rig.run()
+
+
+@pytest.mark.parametrize(("most", "notes"), [(0, 0), (4, 6)])
+def test_looking_for_updates_takes_no_thread_for_each_folder(rig, grant_threads, monkeypatch, tmp_path, most, notes):
+    monkeypatch.setattr("fetchsafe.commands.verify._UPDATE_PATIENCE", 60)
+    rig.tune(news_patience=60)
+    folders = [rig.run(files=SMALL, local_dir=tmp_path / str(number)).path.parent for number in range(6)]
+    rig.repo.commit({"new.txt": b"new"})
+    grant_threads(most)
+    report = fetchsafe.verify(folders)
+    assert (report.ok, [finding.kind for finding in report.findings]) == (True, ["outdated"] * notes)
 
 
 def test_a_thread_at_long_work_is_waited_for(grant_threads, monkeypatch):

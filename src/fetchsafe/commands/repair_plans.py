@@ -1,6 +1,7 @@
 """What a repair will fetch for each folder or snapshot. Working that out writes nothing."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fetchsafe.check.compare import compare
 from fetchsafe.check.context import Context
@@ -107,8 +108,16 @@ class RepairPlanner:
             return replace(repair, obstacle=catalog.unavailable if self._session.settings.offline else None)
         if identity.origin.witness == "lock":
             return replace(repair, obstacle=catalog.unavailable_for(identity.repo))
+        ask = partial(
+            self._session.catalog.listing, identity.repo, identity.commit, patient=True, branch=identity.origin.branch
+        )
         try:
-            listing = catalog.listing(identity.repo, identity.commit, patient=True, branch=identity.origin.branch)
+            if recorded := _in_recorded_part(repair):
+                part = ask(names=repair.damaged)
+                listed = {name: part.entries[name] for name in recorded if name in part.entries}
+                if not part.whole and hf_files.same_files(recorded, listed):
+                    return repair
+            listing = ask()
         except Fault as fault:
             return replace(repair, obstacle=fault)
         if repair.renamed or (repair.listing and hf_files.same_files(repair.listing.entries, listing.entries)):
@@ -119,6 +128,15 @@ class RepairPlanner:
         return self.planned(
             RepairPlan(repair.store, relisted, damaged, listing, listing_was_wrong=identity.is_listed_whole)
         )
+
+
+def _in_recorded_part(repair: RepairPlan) -> dict[str, Entry]:
+    """The damaged files, if our record of a part of the repo has them all. The rest of it may be huge."""
+    listing = repair.listing
+    if not listing or listing.whole or repair.identity.origin.witness != "fetchsafe":
+        return {}
+    entries = {name: listing.entries[name] for name in repair.damaged if name in listing.entries}
+    return entries if len(entries) == len(repair.damaged) else {}
 
 
 def _to_fetch(comparison: Comparison) -> tuple[str, ...]:

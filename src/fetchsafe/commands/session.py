@@ -1,7 +1,7 @@
 """What one call of the API works with."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fetchsafe.catalog import Catalog
@@ -35,17 +35,25 @@ class BlockingCatalog:
     def unavailable_for(self, repo: RepoId | None) -> Fault | None:
         return self._catalog.unavailable_for(repo)
 
-    def listing(self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None) -> Manifest:
+    def listing(
+        self,
+        repo: RepoId,
+        revision: str,
+        *,
+        patient: bool = False,
+        branch: str | None = None,
+        names: Sequence[str] = (),
+    ) -> Manifest:
         """The endpoint's own. Raises Fault.
 
         `patient` is for a listing that the command cannot do without. Where the endpoint serves only branches, a
-        commit is looked for at `branch`, or without one at main.
+        commit is looked for at `branch`, or without one at main. With `names`, a huge repo may be listed in part.
         """
         if known := self._catalog.manifests.get((repo, revision)):
             return known
         if refusal := self._catalog.refusal(repo, patient=patient):
             raise refusal
-        return self._loop.call(self._catalog.listing, repo, revision, patient, branch)
+        return self._loop.call(self._catalog.listing, repo, revision, patient, branch, names)
 
     def head(self, repo: RepoId, revision: str) -> str | None:
         """The commit that a revision names now, if the endpoint says so quickly."""

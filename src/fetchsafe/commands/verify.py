@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
 
 from fetchsafe.check.context import Context
@@ -13,11 +14,11 @@ from fetchsafe.check.results import NOTHING_THERE, Checked, Tally, check, hash_a
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.session import Session
+from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import is_hash
 from fetchsafe.core.report import Check, Finding
 from fetchsafe.formats.base import Problem
 from fetchsafe.runtime.settings import absolute
-from fetchsafe.runtime.threads import Background
 from fetchsafe.stores.hf_cache.paths import cache_at
 from fetchsafe.stores.remedies import StoreFault
 
@@ -35,7 +36,7 @@ def verify_query(session: Session, query: Query) -> Check:
     if not query.quick:
         stores = list(stores)
         count = 0 if targets.statement.lock or targets.statement.revision else _MOST_UPDATE_CHECKS
-        asking = [_look_for_updates(each, context) for each in stores[:count]]
+        asking = [_look_for_updates(each, session) for each in stores[:count]]
         hash_ahead(stores, context)
         stores = [*(answer() for answer in asking), *stores[count:]]
     sum_up(report, (check(each, context) for each in stores), query, context)
@@ -63,18 +64,23 @@ def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Cont
         report.findings.append(Finding(".", NOTHING_THERE, "unchecked", detail, folder=place))
 
 
-def _look_for_updates(identified: Identified, context: Context) -> Callable[[], Identified]:
+def _look_for_updates(identified: Identified, session: Session) -> Callable[[], Identified]:
     """Asks in the background, and briefly: the answer is only ever a note. Returns the function that adds it."""
     main = identified.identities[0] if identified.identities and not identified.store.repo else None
-    if not (main and main.repo and main.commit and main.origin.branch) or context.catalog.unavailable_for(main.repo):
+    if not (main and main.repo and main.commit and main.origin.branch) or session.catalog.unavailable_for(main.repo):
         return lambda: identified
     if main.origin.commit is None or main.is_outdated:
         return lambda: identified  # the branch has just been asked about
     repo, commit, branch = main.repo, main.commit, main.origin.branch
-    asking = Background(lambda: None if is_hash(branch) else context.catalog.head(repo, branch))
+    if is_hash(branch):
+        return lambda: identified
+    try:
+        asking = session.loop.start(partial(session.async_catalog.head, repo, branch))
+    except UsageError:
+        return lambda: identified  # there is no thread for a loop
 
     def with_note() -> Identified:
-        now = asking.result() if asking.wait(_UPDATE_PATIENCE) else None
+        now = session.loop.result_within(asking, _UPDATE_PATIENCE)
         if now is None or now == commit:
             return identified
         detail = f"{branch} has moved on from {commit[:8]} to {now[:8]}; fetchsafe get would update it"

@@ -43,6 +43,13 @@ class Loop:
         except RuntimeError:
             raise Stopped from None  # the async caller has left
 
+    @staticmethod
+    def result_within(future: "Future[T]", seconds: float) -> T | None:
+        """Of something that was started. None if it is late, and is cancelled."""
+        from concurrent.futures import wait
+
+        return None if not wait([future], seconds).done and future.cancel() else _result(future)
+
     def call(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Progress is delivered meanwhile. If that fails or is interrupted, the coroutine is cancelled."""
         monitor, ended = self._monitor, threading.Event()

@@ -57,9 +57,6 @@ class Background(Generic[T]):
             self._outcome = error
         self._done.set()
 
-    def wait(self, seconds: float) -> bool:
-        return self._done.wait(seconds)
-
     def result(self, meanwhile: Callable[[], object] = lambda: None) -> T:
         while not self._done.wait(TICK):
             meanwhile()
