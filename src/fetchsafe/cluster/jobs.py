@@ -1,0 +1,83 @@
+"""Turns what the user asked for into jobs, each pinned to one commit before any node hears of it."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+
+from fetchsafe.commands.arguments import locked_at, read_repo
+from fetchsafe.commands.get import Request, choose
+from fetchsafe.commands.session import Session
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.version import __version__
+from fetchsafe.names.selection import Selection
+from fetchsafe.runtime.settings import StrPath, absolute
+from fetchsafe.sources.protocols import Listing
+from fetchsafe.stores.lockfile import Lock, read_lock
+
+
+@dataclass(frozen=True)
+class Order:
+    """The arguments of `fleet` that say what goes where."""
+
+    repos: tuple[str, ...]
+    repo_type: str | None
+    revision: str | None
+    selection: Selection
+    lock: StrPath | None
+    cache_dir: StrPath | None
+    local_dir: StrPath | None
+    allow_broken_upstream: bool
+    check_space: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """One repo at one commit. `~` in its folders is each node's own home."""
+
+    request: Request
+    manifest: Manifest
+    paths: list[str]
+    cache_dir: str | None
+    version: str = __version__
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.manifest.entries[path] for path in self.paths]
+
+
+def jobs_for(session: Session, order: Order) -> list[Job]:
+    cache_dir, folder = _on_nodes(order.cache_dir, "--cache-dir"), _on_nodes(order.local_dir, "--local-dir")
+    lock = None if order.lock is None else read_lock(absolute(order.lock))
+    wishes = [read_repo(session, text, order.repo_type, order.revision, order.selection) for text in order.repos]
+    if lock and not wishes:
+        wishes = [(pin.manifest.repo, order.revision, order.selection) for pin in lock.matching(None)]
+    if not wishes:
+        raise UsageError("name a repo, or a lock file", "fetchsafe fleet org/model --ray-address auto")
+    if folder and wishes[1:]:
+        raise UsageError("--local-dir takes one repo, and there are several", "name one, or use the cache")
+    jobs = []
+    for repo, asked, selection in wishes:
+        revision, listing = _pin(session, repo, asked, lock)
+        options = {"allow_broken_upstream": order.allow_broken_upstream, "check_space": order.check_space}
+        request = Request(listing.manifest.repo, revision, selection, folder, locked=None, **options)
+        jobs.append(Job(request, listing.manifest, choose(session, listing, selection), cache_dir))
+    return jobs
+
+
+def _pin(session: Session, repo: RepoId, revision: str | None, lock: Lock | None) -> tuple[str, Listing]:
+    if lock:
+        pin = locked_at(lock, repo, revision)
+        return pin.revision, Listing(pin.manifest)
+    revision = revision or "main"
+    found = session.loop.call(partial(session.async_catalog.look_up, repo, revision, None, patient=True))
+    if found.access.unavailable and not session.settings.offline:
+        session.monitor.say("warning", f"could not look for updates ({found.access.unavailable.detail})")
+    return revision, found.listing
+
+
+def _on_nodes(path: StrPath | None, flag: str) -> str | None:
+    """A node's working folder is Ray's choice."""
+    if path is not None and not os.path.isabs(os.path.expanduser(path)):
+        raise UsageError(f"{flag} is a folder on each node, so it cannot be relative", "begin it with / or with '~/'")
+    return None if path is None else os.fspath(path)

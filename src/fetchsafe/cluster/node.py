@@ -1,0 +1,156 @@
+"""What runs on each node: it looks at its own disk, takes parcels, and proves its own copy."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fetchsafe.catalog import Catalog
+from fetchsafe.cluster.jobs import Job
+from fetchsafe.cluster.parcels import Part, Survey
+from fetchsafe.commands.execute import require_space
+from fetchsafe.commands.get import Request, destination_for, fetch
+from fetchsafe.commands.local_copies import LocalCopies
+from fetchsafe.commands.plan import Plan, Planner
+from fetchsafe.commands.recording import Recording
+from fetchsafe.commands.session import Session, open_session
+from fetchsafe.core.errors import FetchsafeError, UsageError
+from fetchsafe.core.events import Event, Notice
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.model import Digest, Entry
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.core.report import Download
+from fetchsafe.core.units import MIB
+from fetchsafe.core.version import __version__
+from fetchsafe.runtime.settings import Settings, absolute
+from fetchsafe.stores import disk
+from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.state.claims import Claims
+from fetchsafe.stores.state.journal import EARLIER_RUN
+from fetchsafe.stores.state.partial import Partial, partials_in
+
+
+class _PartialsOnly(Catalog):
+    """Offline, `get` gives up if any file is lacking. With this, it first finishes those that are not."""
+
+    def can_fetch(self, obstacle: Fault | None) -> bool:
+        return True
+
+
+class Node:
+    """One node's share of one job at a time. It never uses the network, and never sees the token."""
+
+    def __init__(self) -> None:
+        self._partials: dict[Digest, Partial] = {}
+        self._gaps: dict[Digest, RangeSet] = {}
+        self._asked_whole: set[Digest] = set()
+        self._warnings: list[str] = []
+
+    def survey(self, job: Job, is_retry: bool, hashes_afresh: bool) -> Survey | FetchsafeError:
+        """`hashes_afresh` is for a node whose files may have given others wrong bytes."""
+        try:
+            if job.version != __version__:
+                message = f"it has fetchsafe {__version__}, not {job.version}"
+                raise UsageError(message, "install the same release on every node")
+            self._job = job
+            with self._session() as session:
+                return self._survey(session, is_retry, hashes_afresh)
+        except FetchsafeError as error:
+            return error
+
+    def write(self, parts: list[Part], data: bytes) -> tuple[int, int] | FetchsafeError:
+        """Returns the bytes that were wanted, and the number of files that now have no gap."""
+        rest, written, completed = memoryview(data), 0, 0
+        if len(data) != sum(part.end - part.start for part in parts):
+            return 0, 0  # Ray lost the parcel, and reading it again failed
+        try:
+            for entry, start, end in parts:
+                gaps = self._gaps.get(entry.digest, RangeSet())
+                for low, high in list(gaps.within(start, end)):
+                    self._write(entry, low, rest[low - start : high - start])
+                    gaps.remove(low, high)
+                    written += high - low
+                if not gaps and entry.digest in self._partials:
+                    self._partials.pop(entry.digest).shelve()
+                    completed += 1
+                rest = rest[end - start :]
+        except OSError as error:
+            self._shelve()
+            return disk.disk_error(error, self._destination.root)
+        return written, completed
+
+    def finish(self) -> tuple[Download | FetchsafeError, list[str]]:
+        """The result of `get`, and its warnings."""
+        self._shelve()
+        self._warnings = []
+        try:
+            with self._session() as session:
+                session.async_catalog = _PartialsOnly(session.settings, session.monitor)
+                return session.loop.call(fetch, session, self._request()), self._warnings
+        except FetchsafeError as error:
+            return error, self._warnings
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[Session]:
+        def note(event: Event) -> None:
+            if isinstance(event, Notice) and event.kind == "warning":
+                self._warnings.append(event.message)
+
+        settings = Settings.load(token=False, offline=True, cache_dir=self._job.cache_dir, mirrors=())
+        with open_session(settings, note) as session:
+            yield session
+
+    def _request(self) -> Request:
+        request = self._job.request
+        return replace(request, folder=request.folder and absolute(request.folder), locked=self._job.manifest)
+
+    def _survey(self, session: Session, is_retry: bool, hashes_afresh: bool) -> Survey:
+        job, request = self._job, self._request()
+        self._destination = destination = destination_for(session, job.manifest, request.folder)
+        earlier = Recording(destination, job.manifest).earlier_manifests
+        planner = Planner(session, destination, earlier, LocalCopies(session.settings.cache_dir))
+        plan = planner.plan(job.entries, trust_stamps=not hashes_afresh, force=False)
+        if plan.tasks:
+            _make_ready(plan, destination, check_space=request.check_space)
+        survey = Survey({present.entry.digest: present.path for present in plan.present})
+        partials = partials_in(destination.partials)
+        for task in plan.tasks:
+            digest, size = task.entry.digest, task.entry.size
+            at_hand = [seed.spans for seed in task.seeds] + [name.held(size) for name in partials.get(digest.hex, [])]
+            if is_retry and self._gaps.get(digest) == RangeSet():
+                survey.wrong.add(digest)
+                at_hand = []
+            elif copies := [seed.path for seed in task.seeds if seed.spans.total == size and not seed.users_own]:
+                survey.held[digest] = copies[0]
+            survey.gaps[digest] = RangeSet(span for spans in at_hand for span in spans).gaps(size)
+        survey.sent_wrong = survey.wrong & self._asked_whole
+        self._gaps = {digest: RangeSet(gaps) for digest, gaps in survey.gaps.items()}
+        self._asked_whole = {
+            task.entry.digest for task in plan.tasks if 0 < task.entry.size == survey.gaps[task.entry.digest].total
+        }
+        return survey
+
+    def _write(self, entry: Entry, offset: int, data: memoryview) -> None:
+        """Into a partial of its own, which `get` later joins with earlier ones and with what it can keep."""
+        if (partial := self._partials.get(entry.digest)) is None:
+            folder = self._destination.partials
+            partial = self._partials[entry.digest] = Partial(folder, entry.digest.hex, entry.size, Claims(folder).owner)
+            partial.create()
+        write = partial.writer(EARLIER_RUN)
+        for at in range(0, len(data), MIB):
+            write(offset + at, data[at : at + MIB])
+
+    def _shelve(self) -> None:
+        while self._partials:
+            self._partials.popitem()[1].shelve()
+
+
+def _make_ready(plan: Plan, destination: Destination, *, check_space: bool) -> None:
+    for task in plan.tasks:
+        task.frees = 0  # no old file goes until all the new bytes are here
+        for need in task.needs:
+            if need.seen and destination.is_unchanged(need.entries[0], need.home, need.seen):
+                # It has decayed under the same stat, and `get` must not go by its earlier hash.
+                destination.stamp(need.entries[0], need.home, need.seen._replace(size=-1))
+    if check_space:
+        require_space(plan, destination)
+    destination.prepare()
