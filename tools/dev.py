@@ -3,6 +3,7 @@
 python tools/dev.py run get org/model    the command itself
 python tools/dev.py test [PYTEST ARGS]   the tests
 python tools/dev.py lowest [PYTEST ARGS] the tests, on the oldest dependencies that we declare (use Python 3.10)
+python tools/dev.py fleet [PYTEST ARGS]  the tests on real Ray nodes, in namespaces with loopback alone
 python tools/dev.py lint                 ruff, mypy and import-linter
 python tools/dev.py wheel                build the wheel, and try it in a clean environment
 python tools/dev.py add PACKAGE...       install more into .venv, such as ".[judges]"
@@ -77,6 +78,12 @@ def run_tests(python: str, arguments: list[str]) -> None:
     call(python, "-m", "pytest", "-q", "-n", workers, "--dist", "worksteal", *arguments, cwd=ROOT, env=variables)
 
 
+def fleet(arguments: list[str]) -> None:
+    python = environment(".venv", "-e", ".[test,ray]")
+    tests = [python, "-m", "pytest", "-q", "tests/cluster/test_nodes.py", *arguments]
+    call(python, "-m", "tests.cluster.namespaces", *tests, cwd=ROOT)
+
+
 def lint(_: list[str]) -> None:
     tools = Path(environment(".venv", "-e", ".[lint]")).parent
     for tool, *arguments in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]):
@@ -94,7 +101,7 @@ def add(requirements: list[str]) -> None:
 if __name__ == "__main__":
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("fetchsafe needs Python 3.10 or later")
-    tasks = {task.__name__: task for task in (run, test, lowest, lint, wheel, add)}
+    tasks = {task.__name__: task for task in (run, test, lowest, fleet, lint, wheel, add)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     tasks[sys.argv[1]](sys.argv[2:])

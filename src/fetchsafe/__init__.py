@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fetchsafe.core.version import __version__
 
 if TYPE_CHECKING:
-    from fetchsafe.api import aaudit, aget, arepair, audit, averify, explain, get, install, lock, repair, verify
+    from fetchsafe.api import aaudit, aget, arepair, audit, averify, explain, fleet, get, install, lock, repair, verify
     from fetchsafe.core.errors import (
         AccessError,
         BrokenUpstreamError,
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         UsageError,
     )
     from fetchsafe.core.events import Notice, Progress
+    from fetchsafe.core.fleet_report import Fleet
     from fetchsafe.core.report import Check, Download, Explanation, Finding, Locking, Repair, Report
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Explanation",
     "FetchsafeError",
     "Finding",
+    "Fleet",
     "IntegrityError",
     "ListingError",
     "Locking",
@@ -47,6 +49,7 @@ __all__ = [
     "audit",
     "averify",
     "explain",
+    "fleet",
     "get",
     "install",
     "lock",

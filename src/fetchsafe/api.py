@@ -3,13 +3,15 @@
 import os
 from collections.abc import Awaitable, Callable, Sequence
 
-from fetchsafe.commands.arguments import Paths, Texts, as_tuple, read_rate_of, read_repo, selection_of
+from fetchsafe.commands.arguments import Paths, Texts, as_tuple, locked_at, read_rate_of, read_repo, selection_of
 from fetchsafe.commands.calls import InThread, OnLoop, awaitable, blocking
 from fetchsafe.commands.query import Query
 from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.events import OnEvent
+from fetchsafe.core.fleet_report import Fleet
 from fetchsafe.core.report import Check, Download, Explanation, Locking, Repair
+from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.settings import Settings, StrPath, absolute
 from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
@@ -51,9 +53,7 @@ def _get(
         repo_id, wanted, chosen = read_repo(session, repo, repo_type, revision, selection)
         locked = None
         if lock is not None:
-            pin = read_lock(absolute(lock)).only(repo_id)
-            if wanted not in (None, pin.revision, pin.manifest.commit):
-                raise UsageError(f"{repo_id} is locked at {pin.revision!r}, not {wanted!r}", "drop --revision")
+            pin = locked_at(read_lock(absolute(lock)), repo_id, wanted)
             locked, wanted, repo_id = pin.manifest, pin.revision, pin.manifest.repo
         folder = None if local_dir is None else absolute(local_dir)
         path = None if output is None else absolute(output)
@@ -188,6 +188,40 @@ def explain(
     query = Query(as_tuple(path), repo, revision, repo_type, None, cache_dir, endpoint)
     with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
         return explain_query(session, query, data)
+
+
+def fleet(
+    repos: Texts = None,
+    *,
+    ray_address: str | None = None,
+    resource: str | None = None,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    include: Texts = None,
+    exclude: Texts = None,
+    weights: str | None = None,
+    variant: str | None = None,
+    lock: StrPath | None = None,
+    cache_dir: StrPath | None = None,
+    local_dir: StrPath | None = None,
+    allow_broken_upstream: bool = False,
+    space_check: bool = True,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    offline: bool = False,
+    progress: OnEvent | None = None,
+) -> Fleet:
+    """Put one commit of each repo on every node of a running Ray cluster. Returns only if every node is proven."""
+    require_extra("ray", "ray")
+    from fetchsafe.cluster.command import run_fleet
+    from fetchsafe.cluster.jobs import Order
+
+    selection = selection_of(None, include, exclude, weights, variant)
+    order = Order(
+        as_tuple(repos), repo_type, revision, selection, lock, cache_dir, local_dir, allow_broken_upstream, space_check
+    )
+    with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
+        return run_fleet(session, order, ray_address, resource)
 
 
 def install(

@@ -238,6 +238,12 @@ def serve(run: Run, options: Options) -> Report:
     raise SystemExit(0)  # its result was printed when it began
 
 
+def fleet(run: Run, options: Options) -> Report:
+    from fetchsafe.cli.fleets import run_fleet
+
+    return run_fleet(options, run.display, as_json=run.json, quiet=run.quiet)
+
+
 COMMANDS: dict[str, Callable[[Run, Options], Report]] = {
-    command.__name__: command for command in (get, hfd, verify, audit, repair, explain, lock, serve, clean)
+    command.__name__: command for command in (get, hfd, verify, audit, repair, explain, lock, serve, fleet, clean)
 }

@@ -74,6 +74,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--open": _switch("let everyone who can connect read the whole cache"),
     "--tls-cert": _value("FILE", "a PEM certificate chain, to serve HTTPS"),
     "--tls-key": _value("FILE", "its private key, unless that is in the same file"),
+    "--ray-address": _value("ADDRESS", "HOST:PORT of the Ray cluster's head node, or auto"),
+    "--resource": _value("NAME", "only the nodes that have this Ray resource"),
     "--json": _switch("print one JSON document on stdout"),
     "--quiet -q": _switch("no progress and no summary"),
 }
@@ -149,6 +151,14 @@ _COMMANDS = {
         "--cache-dir --host --port --key-file --open --tls-cert --tls-key",
         "serve\nserve --host 0.0.0.0 --key-file serve.key",
     ),
+    "fleet": (
+        "[REPO...]",
+        "put one verified commit on every node of a Ray cluster",
+        # No --token: Ray keeps the command line of each job, and shows it.
+        f"--ray-address --resource {_SELECT} --local-dir --lock --allow-broken-upstream "
+        "--cache-dir --endpoint --offline --no-space-check",
+        "fleet org/model --ray-address auto\nfleet --lock fetchsafe.lock --ray-address head:6379 --resource GPU",
+    ),
     "hfd": (
         "REPO",
         "hfd.sh's command line, on this engine",
@@ -169,6 +179,7 @@ _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "explain": [("log", _value("LOG", "the log (default: standard input)", nargs="?"))],
     "run": [("program", _value("PROGRAM", "the program and its arguments", nargs=argparse.REMAINDER))],
     "lock": [("repos", _value("REPO", "as for get", nargs="*"))],
+    "fleet": [("repos", _value("REPO", "as for get", nargs="*"))],
     "clean": [("folder", _value("DIR", "a download folder or Ollama's (default: the cache)", nargs="?"))],
     "hfd": [
         ("repo", _value("REPO", "saved in ./NAME unless --local-dir is given")),

@@ -2,7 +2,7 @@
 
 from fetchsafe.cluster.delivery import Account
 from fetchsafe.cluster.jobs import Job, Order, jobs_for
-from fetchsafe.cluster.members import check_address, joined
+from fetchsafe.cluster.members import checked_address, joined
 from fetchsafe.cluster.rounds import spread
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import BrokenUpstreamError, FetchsafeError
@@ -11,7 +11,7 @@ from fetchsafe.core.units import counted
 
 
 def run_fleet(session: Session, order: Order, address: str | None, resource: str | None) -> Fleet:
-    check_address(address)
+    address = checked_address(address)
     jobs = jobs_for(session, order)
     report, failures = Fleet(), []
     with joined(address, resource) as members:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import signal
 import socket
 import threading
@@ -36,34 +37,35 @@ def on_node(node: str, *, or_elsewhere: bool = False) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=or_elsewhere)}
 
 
-def check_address(address: str | None) -> None:
+def checked_address(address: str | None) -> str:
     """Given `local` or nothing, Ray would start a cluster. It would try a dead address for minutes."""
     if ray.is_initialized():
         if address not in (None, "auto"):
             raise UsageError("this process is connected to a Ray cluster already", "leave out ray_address to use it")
-        return
-    if address == "auto":
-        return
+        return "auto"
+    if address == "auto" and (address := os.environ.get("RAY_ADDRESS") or "auto") == "auto":  # as Ray reads it
+        return address
     try:
         parts = urlsplit("//" + (address or "").removeprefix("ray://"))
         host, port = parts.hostname, parts.port
     except ValueError:
         host = port = None
-    if not (host and port):
+    if not (address and host and port):
         raise UsageError("name a Ray cluster that is running; fetchsafe starts none", _ADDRESS_HINT)
     try:
         socket.create_connection((host, port), _CONNECT_TIMEOUT).close()
     except (OSError, UnicodeError) as error:
         raise NetworkError(f"no Ray cluster answers at {host}:{port}: {error}", _ADDRESS_HINT) from None
+    return address
 
 
 @contextlib.contextmanager
-def joined(address: str | None, resource: str | None) -> Iterator[list[Member]]:
-    """Call `check_address` first. A connection that the caller has made stays open."""
+def joined(address: str, resource: str | None) -> Iterator[list[Member]]:
+    """`address` is from `checked_address`. A connection that the caller has made stays open."""
     with contextlib.ExitStack() as leaving:
         if not ray.is_initialized():
             leaving.callback(ray.shutdown)
-            _connect(address or "auto")
+            _connect(address)
         nodes = [
             node for node in ray.nodes() if node["Alive"] and (resource is None or node["Resources"].get(resource))
         ]

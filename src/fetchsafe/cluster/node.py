@@ -107,7 +107,7 @@ class Node:
         job, request = self._job, self._request()
         self._destination = destination = destination_for(session, job.manifest, request.folder)
         earlier = Recording(destination, job.manifest).earlier_manifests
-        planner = Planner(session, destination, earlier, LocalCopies(session.settings.cache_dir))
+        planner = Planner(session, destination, earlier, LocalCopies(session.settings))
         plan = planner.plan(job.entries, trust_stamps=not hashes_afresh, force=False)
         if plan.tasks:
             _make_ready(plan, destination, check_space=request.check_space)

@@ -12,6 +12,7 @@ from fetchsafe.names.selection import Selection
 from fetchsafe.names.weights import normal_weights
 from fetchsafe.runtime.config import checked_rate
 from fetchsafe.runtime.settings import StrPath
+from fetchsafe.stores.lockfile import Lock, LockedRepo
 
 Texts = str | Iterable[str] | None
 Paths = StrPath | Iterable[StrPath] | None
@@ -33,6 +34,13 @@ def selection_of(files: Texts, include: Texts, exclude: Texts, weights: str | No
     return Selection(
         as_tuple(files), as_tuple(include), as_tuple(exclude), weights and normal_weights(weights), variant
     )
+
+
+def locked_at(lock: Lock, repo: RepoId, revision: str | None) -> LockedRepo:
+    pin = lock.only(repo)
+    if revision not in (None, pin.revision, pin.manifest.commit):
+        raise UsageError(f"{repo} is locked at {pin.revision!r}, not {revision!r}", "drop --revision")
+    return pin
 
 
 def read_repo(
