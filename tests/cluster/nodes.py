@@ -18,6 +18,8 @@ from tests.support.builders import MIB
 _QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 # Starting a worker costs more than all that a test does with it.
 _KEEP_WORKERS = {"num_workers_soft_limit": 4}
+# By default they give way to every other process, and a busy machine starves them.
+_FAIR_SHARE = {"worker_niceness": 0}
 
 
 class _UsageSink(BaseHTTPRequestHandler):
@@ -53,7 +55,7 @@ class Nodes:
     def add(self, **resources):
         home = Path(tempfile.mkdtemp(prefix="node-", dir=self.folder))
         keep_from_asking_clouds(home)
-        head = {"_system_config": _QUICK_TO_NOTICE | _KEEP_WORKERS} if not self.live else {}
+        head = {"_system_config": _QUICK_TO_NOTICE | _KEEP_WORKERS | _FAIR_SHARE} if not self.live else {}
         with pytest.MonkeyPatch.context() as patch:
             environment.isolate(patch, home, "http://127.0.0.1:1")
             sizes = {"num_cpus": 1, "object_store_memory": self._object_store}

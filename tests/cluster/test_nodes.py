@@ -1,12 +1,13 @@
 """`fleet` on three real Ray nodes, which the tests share.
 
-Run them with: python -m tests.cluster.namespaces python -m pytest tests/cluster/test_nodes.py
+Run them with: python tools/dev.py fleet
 """
 
 import contextlib
 import importlib.util
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -75,6 +76,19 @@ def assert_all_hold(result, folders):
         assert_holds(folder, FILES)
 
 
+def assert_token_is_nowhere(nodes, result):
+    """Not in the output, Ray's logs, the nodes' disks, Ray's table of jobs, or any process of the PID namespace."""
+    from ray._private.state import jobs
+
+    on_disk = [path for path in nodes.folder.rglob("*") if path.is_file()]
+    assert any(path.name == "raylet.out" for path in on_disk) and jobs()
+    texts = {"output": (result.stdout + result.stderr).encode(), "jobs": repr(jobs()).encode()}
+    for path in [*on_disk, *Path("/proc").glob("*/environ"), *Path("/proc").glob("*/cmdline")]:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            texts[path] = path.read_bytes()
+    assert [place for place, text in texts.items() if TOKEN.encode() in text] == []
+
+
 def spoil(path):
     data = path.read_bytes()
     path.write_bytes(data[:MIB] + bytes([data[MIB] ^ 1]) + data[MIB + 1 :])
@@ -94,11 +108,9 @@ def test_the_nodes_divide_one_download_of_a_gated_repo(hub, repo, nodes, folders
     for row, folder in zip(rows_of(result, nodes.live), folders, strict=True):
         assert (row["status"], row["commit"], row["path"]) == ("verified", commit, str(folder))
         assert row["bytes_received"] == SIZE and row["bytes_from_origin"] > SIZE / 4
-    assert not hub.log.authorized("cdn") and TOKEN not in result.stdout + result.stderr
+    assert not hub.log.authorized("cdn")
     assert api.verify(folders[0], offline=True).ok
-    on_disk = [path for path in nodes.folder.rglob("*") if path.is_file()]
-    assert any(path.name == "raylet.out" for path in on_disk)
-    assert [path for path in on_disk if TOKEN.encode() in path.read_bytes()] == []
+    assert_token_is_nowhere(nodes, result)
 
 
 def test_one_good_copy_spares_the_origin_and_a_corrupt_one_is_replaced(hub, repo, folders, fleet):
@@ -168,7 +180,8 @@ def test_from_python_with_a_lock_a_resource_and_the_cache(hub, repo, nodes, tmp_
         assert_holds(snapshot_folder(cache_in(node.home), repo), {"sub/a.txt": "same", "sub/b.txt": "same"})
         assert_holds(snapshot_folder(cache_in(node.home), data), {"a.csv": "1", "b.csv": "2"})
         assert api.audit(cache_in(node.home), offline=True).ok
-    assert events[-1].done == events[-1].total > 0
+    last = {event.phase: event for event in events if isinstance(event, api.Progress)}
+    assert all(last[phase].done == last[phase].total > 0 for phase in ("downloading", "hashing"))
     with pytest.raises(api.UsageError, match="no live node has the resource"):
         api.fleet(repo.id, resource="absent")
 
@@ -178,6 +191,9 @@ def test_from_python_with_a_lock_a_resource_and_the_cache(hub, repo, nodes, tmp_
     [
         ("org/model", 2, "fetchsafe starts none"),
         ("org/model --ray-address local", 2, "fetchsafe starts none"),
+        ("RAY_ADDRESS=local org/model --ray-address auto", 2, "fetchsafe starts none"),
+        ("org/model --ray-address auto --token secret", 2, "unrecognized arguments: --token"),
+        ("org/model --ray-address auto --endpoint http://:secret@127.0.0.1:1", 2, "the password"),
         ("org/model --ray-address 127.0.0.1:1", 3, "no Ray cluster answers"),
         ("--ray-address auto", 2, "name a repo"),
         ("org/model --ray-address auto --local-dir here", 2, "cannot be relative"),
@@ -187,15 +203,20 @@ def test_from_python_with_a_lock_a_resource_and_the_cache(hub, repo, nodes, tmp_
 def test_what_is_refused(nodes, cli, monkeypatch, flags, code, cause):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was called"))
-    result = cli("fleet", *flags.split())
-    assert result.code == code and cause in result.stderr, result
+    words = flags.split()
+    if "=" in words[0]:
+        monkeypatch.setenv(*words.pop(0).split("="))
+    result = cli("fleet", *words)
+    assert result.code == code and cause in result.stderr and "secret" not in result.stderr, result
 
 
-def test_a_node_that_is_killed_half_way(hub, nodes, folders, fleet, fetchsafe, words):
+def test_a_node_that_is_killed_half_way(hub, repo, nodes, folders, fleet, fetchsafe, words, monkeypatch):
+    repo.gated = True
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
     before, go_on = list(nodes.live), threading.Event()
     hub.inject(faults.stall(after=1000, until=go_on), file=BIG, skip=30)
     running = fetchsafe.spawn(*words, "--json", "--ray-address", nodes.address)
-    hub.log.wait_until(lambda: len(hub.log.requests("content", BIG)) >= 36)
+    hub.log.wait_until(lambda: len(hub.log.requests("content", BIG)) >= 36, timeout=200)
     nodes.kill(before[2])
     go_on.set()
 
@@ -205,6 +226,7 @@ def test_a_node_that_is_killed_half_way(hub, nodes, folders, fleet, fetchsafe, w
     assert [row["error"] for row in rows_of(result, before)] == [None, None, "node-lost"]
     assert not (folders[2] / BIG).exists()
     assert SIZE < hub.log.bytes_served() <= 1.1 * SIZE
+    assert_token_is_nowhere(nodes, result)
 
     hub.log.clear()
     replacement = nodes.add(chosen=1)

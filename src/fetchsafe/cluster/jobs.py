@@ -59,8 +59,11 @@ def jobs_for(session: Session, order: Order) -> list[Job]:
     jobs = []
     for repo, asked, selection in wishes:
         revision, listing = _pin(session, repo, asked, lock)
-        options = {"allow_broken_upstream": order.allow_broken_upstream, "check_space": order.check_space}
-        request = Request(listing.manifest.repo, revision, selection, folder, locked=None, **options)
+        request = Request(
+            *(listing.manifest.repo, revision, selection, folder),
+            allow_broken_upstream=order.allow_broken_upstream,
+            check_space=order.check_space,
+        )
         jobs.append(Job(request, listing.manifest, choose(session, listing, selection), cache_dir))
     return jobs
 

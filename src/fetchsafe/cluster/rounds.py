@@ -1,5 +1,7 @@
 """Runs rounds for one job, until every node has proven its copy or cannot."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ray
@@ -10,10 +12,14 @@ from fetchsafe.cluster.members import Member
 from fetchsafe.cluster.parcels import Packer, Survey
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import FetchsafeError, IntegrityError, NetworkError
+from fetchsafe.core.events import Progress
 from fetchsafe.core.report import Download, Finding
+from fetchsafe.runtime.monitor import TICK
 
 # Wrong bytes from several senders, then from one alone, leave two rounds for others to send the right ones.
 _MOST_ROUNDS = 4
+
+ByNode = dict[str, Any]
 
 
 def spread(session: Session, job: Job, members: list[Member]) -> tuple[list[Account], list[Finding]]:
@@ -21,13 +27,14 @@ def spread(session: Session, job: Job, members: list[Member]) -> tuple[list[Acco
     accounts = {member.id: Account(member) for member in members}
     room = min(member.object_store for member in members) // 2
     packer, shared_job = Packer(job.entries, room // most_under_way(len(members))), ray.put(job)
+    gather = partial(_gather, session, len(job.paths), sum(entry.size for entry in job.entries))
     notes: dict[Finding, None] = {}
     wrong: set[str] = set()
     for number in range(_MOST_ROUNDS):
-        surveys = _survey(accounts, shared_job, is_retry=number > 0)
+        surveys = _survey(accounts, gather, shared_job, is_retry=number > 0)
         wrong = {entry.path for entry in job.entries if any(entry.digest in each.wrong for each in surveys.values())}
         Delivery(session, job, accounts, packer, surveys).run()
-        notes |= dict.fromkeys(_finish(session, accounts))
+        notes |= dict.fromkeys(_finish(session, accounts, gather))
         if all(account.download or account.failure for account in accounts.values()):
             break
     why_lacking = _why_lacking(session, list(accounts.values()), wrong)
@@ -36,27 +43,39 @@ def spread(session: Session, job: Job, members: list[Member]) -> tuple[list[Acco
     return list(accounts.values()), list(notes)
 
 
-def _survey(accounts: dict[str, Account], job: Any, *, is_retry: bool) -> dict[str, Survey]:
+def _gather(session: Session, files: int, size: int, calls: ByNode) -> ByNode:
+    """The answers to calls that may hash the whole repo. Progress is counted in whole nodes."""
+    waiting = list(calls.values())
+    while waiting:
+        waiting = ray.wait(waiting, num_returns=len(waiting), timeout=TICK)[1]
+        done, total = len(calls) - len(waiting), len(calls)
+        session.monitor.emit(Progress("hashing", done * size, total * size, done * files, total * files, 0))
+    return {node: answer_of(call) for node, call in calls.items()}
+
+
+def _survey(
+    accounts: dict[str, Account], gather: Callable[[ByNode], ByNode], job: Any, *, is_retry: bool
+) -> dict[str, Survey]:
     calls = {
         node: account.member.actor.survey.remote(job, is_retry, account.has_sent_own_files)
         for node, account in accounts.items()
         if not account.failure
     }
     surveys = {}
-    for node, call in calls.items():
+    for node, answer in gather(calls).items():
         accounts[node].download, accounts[node].has_sent_own_files = None, False
-        if isinstance(answer := answer_of(call), Survey):
+        if isinstance(answer, Survey):
             surveys[node] = answer
         else:
             accounts[node].failure = answer
     return surveys
 
 
-def _finish(session: Session, accounts: dict[str, Account]) -> list[Finding]:
+def _finish(session: Session, accounts: dict[str, Account], gather: Callable[[ByNode], ByNode]) -> list[Finding]:
     calls = {node: account.member.actor.finish.remote() for node, account in accounts.items() if not account.failure}
     notes = []
-    for node, call in calls.items():
-        account, answer = accounts[node], answer_of(call)
+    for node, answer in gather(calls).items():
+        account = accounts[node]
         result, warnings = (answer, []) if isinstance(answer, FetchsafeError) else answer
         report = result if isinstance(result, Download) else result.report
         found = [finding for finding in report.findings if finding.severity == "note"] if report else []
