@@ -197,6 +197,7 @@ def test_from_python_with_a_lock_a_resource_and_the_cache(hub, repo, nodes, tmp_
         ("org/model --ray-address 127.0.0.1:1", 3, "no Ray cluster answers"),
         ("--ray-address auto", 2, "name a repo"),
         ("org/model --ray-address auto --local-dir here", 2, "cannot be relative"),
+        ("modelscope://org/model --ray-address auto", 2, "only the Hub's repos"),
         ("org/model org/other --ray-address auto --local-dir /m", 2, "takes one repo"),
     ],
 )

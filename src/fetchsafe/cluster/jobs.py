@@ -56,6 +56,9 @@ def jobs_for(session: Session, order: Order) -> list[Job]:
         raise UsageError("name a repo, or a lock file", "fetchsafe fleet org/model --ray-address auto")
     if folder and wishes[1:]:
         raise UsageError("--local-dir takes one repo, and there are several", "name one, or use the cache")
+    for repo, _, _ in wishes:
+        if not repo.is_on_hub:  # another registry's address and token would be each node's own
+            raise UsageError(f"fleet takes only the Hub's repos, not {repo}", "run fetchsafe get on each node")
     jobs = []
     for repo, asked, selection in wishes:
         revision, listing = _pin(session, repo, asked, lock)

@@ -105,7 +105,7 @@ class Node:
 
     def _survey(self, session: Session, is_retry: bool, hashes_afresh: bool) -> Survey:
         job, request = self._job, self._request()
-        self._destination = destination = destination_for(session, job.manifest, request.folder)
+        self._destination = destination = destination_for(session, job.manifest, request)
         earlier = Recording(destination, job.manifest).earlier_manifests
         planner = Planner(session, destination, earlier, LocalCopies(session.settings))
         plan = planner.plan(job.entries, trust_stamps=not hashes_afresh, force=False)
