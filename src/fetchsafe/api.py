@@ -62,7 +62,7 @@ def _get(
                 "--output names a file, and --local-dir a folder", "give --output alone, with a file's path"
             )
         options = force_download, dry_run, allow_broken_upstream, space_check
-        return Request(repo_id, wanted or "main", chosen, folder, *options, locked, path)
+        return Request(repo_id, wanted or repo_id.default_branch, chosen, folder, *options, locked, path)
 
     async def work(session: Session) -> Download:
         return await fetch(session, await in_thread(lambda: request(session)))
