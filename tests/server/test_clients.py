@@ -159,6 +159,13 @@ def test_fetchsafe_outlasts_slow_hashing(served, repo, files, filled, folder, sl
     assert not [event for event in events if isinstance(event, fetchsafe.Notice)]
 
 
+def test_fetchsafe_passes_on_what_is_amiss_in_the_cache(cli, served, repo, files, filled, store):
+    (filled / SHARD).write_bytes(bytes(len(files[SHARD])))
+    assert "is damaged in this cache" in cli("get", repo.id, "--endpoint", served.url).stderr
+    forget_listings(store, repo)
+    assert "no complete listing" in cli("get", repo.id, "--endpoint", served.url, "--cache-dir", "other").stderr
+
+
 def test_llama_cpp(served, hub, store, cache):
     program = shutil.which("llama-completion") or pytest.skip("llama.cpp is not installed")
     gguf = b"GGUF\x03" + bytes(19)

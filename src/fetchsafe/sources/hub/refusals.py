@@ -17,6 +17,7 @@ from fetchsafe.http.proxies import PROXY_HINT
 from fetchsafe.sources.site import Site
 
 _LOG_IN = "hf auth login (or set HF_TOKEN)"
+_ELSEWHERE = "try another --endpoint or --mirror"
 
 
 def asked_wait(headers: httpx.Headers) -> float | None:
@@ -46,6 +47,8 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
     host = response.url.netloc.decode("ascii")
     message = site.redact(await _server_message(response))[:200]
     answer = f"{host} answered HTTP {status}" + (f": {message}" if message else "")
+    # `fetchsafe serve` borrows the Hub's codes for what is amiss in its cache, and says what that is.
+    reason = message if "this cache" in message else ""
 
     def denied(kind: str, detail: str, hint: str) -> Fault:
         return Fault(kind, detail, hint=hint, final=True, error=AccessError)
@@ -66,9 +69,12 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
     if site.has_token and not site.is_own(response.url) and (status in (401, 403) or code == "RepoNotFound"):
         return _token_dropped(site, repo, response.url)
     if code == "RevisionNotFound":
+        if reason:
+            return absent("no-revision", f"{host} does not serve {repo} at {revision!r}: {reason}", _ELSEWHERE)
         return absent("no-revision", f"{repo} has no revision {revision!r}", "check --revision against the repo's page")
     if code == "EntryNotFound":
-        return absent("not-found", f"{host} lists the file but does not have it", "try another --endpoint or --mirror")
+        detail = f"does not serve it: {reason}" if reason else "does not have it"
+        return absent("not-found", f"{host} lists the file but {detail}", _ELSEWHERE)
     if status == 402:
         return denied("access", f"the download allowance is spent ({answer})", "see your plan, or use --mirror")
     if status == 407:
