@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -139,3 +140,34 @@ def test_the_check_asks_only_where_the_program_asked(run, hub, make_hub):
     own.log.clear()
     assert "the program failed; checked" in run(source.format("local_files_only=True")).stderr
     assert not [*hub.log.requests(), *own.log.requests()]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it arrives twice")
+def test_a_signal_to_the_whole_group_arrives_once(bare_python):
+    """`run` is stopped until the program has taken each signal, so that a second one could not merge with it."""
+    source = """
+import signal as s
+s.pthread_sigmask(s.SIG_BLOCK, both := {s.SIGUSR1, s.SIGWINCH})
+print(flush=True)
+for _ in range(6):
+    print(s.sigwait(both).name, flush=True)"""
+    command = [sys.executable, "-m", "fetchsafe", "run", "--", bare_python, "-c", source]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as child:
+        try:
+            child.stdout.readline()
+            wait_until(lambda: len(psutil.Process(child.pid).children()) == 2)
+            for send in (os.killpg, os.kill, os.killpg):
+                if send is os.killpg:
+                    child.send_signal(signal.SIGSTOP)
+                send(child.pid, signal.SIGUSR1)
+                assert child.stdout.readline() == "SIGUSR1\n"
+                child.send_signal(signal.SIGCONT)
+                child.send_signal(signal.SIGWINCH)
+                assert child.stdout.readline() == "SIGWINCH\n"
+        finally:
+            child.kill()
+
+
+def test_it_says_so_if_no_python_had_the_hooks(fetchsafe, bare_python):
+    result = fetchsafe("run", "--", bare_python, "-E", "-c", "pass")
+    assert (result.code, result.stderr.startswith("fetchsafe: no download was protected")) == (0, True)

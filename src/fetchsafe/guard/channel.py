@@ -51,8 +51,14 @@ class Channel:
     def files_read(self) -> list[str]:
         """The model files that the program has opened, in that order."""
         with contextlib.suppress(OSError), open(self._notes, "rb") as notes:
-            return [os.fsdecode(path) for path in notes.read(_LONGEST_MESSAGE).split(b"\0")[:-1]]
+            return [os.fsdecode(path) for path in notes.read(_LONGEST_MESSAGE).split(b"\0")[:-1] if path]
         return []
+
+    def was_reached(self) -> bool:
+        """Whether any Python has loaded the hooks. True also if a cleaner of temporary files has taken the notes."""
+        with contextlib.suppress(OSError):
+            return os.path.getsize(self._notes) > 0
+        return True
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

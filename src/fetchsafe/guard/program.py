@@ -8,6 +8,8 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from fetchsafe.guard.bystander import Bystander
+
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH", "SIGBREAK")
 _STOPPING = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGBREAK")
 _PR_SET_PDEATHSIG = 1
@@ -39,21 +41,22 @@ class Program:
             except OSError:
                 signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
                 raise
+            self._bystander = Bystander()
         else:
             found = shutil.which(command[0]) or command[0]  # Windows would not find a .bat or a .cmd
             self._child = subprocess.Popen([found, *command[1:]], env=environment, close_fds=False)
 
     def wait(self) -> int:
-        """The exit code, or minus the signal that ended it. Signals from the terminal reach it without us."""
+        """The exit code, or minus the signal that ended it. Signals to our whole group reach it without us."""
         if sys.platform == "linux":
             awaited = {*self._signals, signal.SIGCHLD}
             while True:
                 has_ended = self._child.poll() is not None
                 if received := signal.sigtimedwait(awaited, 0 if has_ended else 1):
-                    # A hang-up goes to the session's leader alone, which may be us.
-                    is_ours_alone = received.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
-                    self._pass_on(received.si_signo, has_it=received.si_code > 0 and not is_ours_alone)
+                    if received.si_signo != signal.SIGCHLD:
+                        self._pass_on(received.si_signo, has_it=self._has_it(received.si_signo, received.si_code > 0))
                 elif has_ended:
+                    self._bystander.close()
                     signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
                     return self._child.returncode
         else:
@@ -63,6 +66,17 @@ class Program:
             finally:
                 for number, handler in earlier.items():
                     signal.signal(number, handler)
+
+    if sys.platform == "linux":
+
+        def _has_it(self, number: int, is_from_kernel: bool) -> bool:
+            """Whether the program was sent this signal too. To many programs, a second one means: stop at once."""
+            is_to_all = self._bystander.has_received(number)
+            if is_from_kernel:  # a hang-up goes to the session's leader alone, which may be us
+                return not (number == signal.SIGHUP and os.getsid(0) == os.getpid())
+            with contextlib.suppress(OSError):
+                return is_to_all and os.getpgid(self._child.pid) == os.getpgrp()
+            return False
 
     def _on_signal(self, number: int, _: object) -> None:
         is_from_keys = number in _numbers(("SIGINT", "SIGQUIT", "SIGWINCH"))

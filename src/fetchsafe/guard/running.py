@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fetchsafe.core.report import Explanation
 
 _MOST_FAILURES = 8
+_NOT_REACHED = "no download was protected: the program ran no Python, or one with -I, -E, -S or a PYTHONPATH of its own"
 _INTERRUPTED = (130, -2, -13, -15)  # Ctrl-C as an exit code or a signal, a reader that left, and a plain kill
 
 
@@ -57,6 +58,8 @@ def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notic
             ending.code = program.wait()
         ending.was_stopped = program.was_told_to_stop or ending.code in _INTERRUPTED
         ending.ledger, ending.proven, ending.files_read = keeper.ledger, keeper.proven_files(), channel.files_read()
+        if not (ending.was_stopped or channel.was_reached()):
+            say(Notice("warning", _NOT_REACHED))
     return ending
 
 

@@ -25,6 +25,7 @@ def start() -> None:
         _fetchsafe_hooks.when_imported(_ask)
         sys.addaudithook(_note_opened)
         sys.excepthook = _reporting(sys.excepthook)
+        _append(b"")  # an entry without a path says that the hooks are set
 
 
 def _ask(question: dict[str, Any], on_progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
@@ -62,17 +63,24 @@ def _note_opened(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _note(path: object, endings: tuple[str, ...]) -> None:
-    """In a file, so that a crash loses nothing and no import is needed."""
     try:
         name = os.fspath(path) if isinstance(path, os.PathLike) else path
         if isinstance(name, str) and name.endswith(endings) and name not in _noted and len(_noted) < _MOST_NOTED:
             _noted.add(name)
-            notes = os.open(_NOTES, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
-            try:
-                os.write(notes, os.fsencode(os.path.abspath(name)) + b"\0")
-            finally:
-                os.close(notes)
+            _append(os.fsencode(os.path.abspath(name)))
     except Exception:  # whatever it is, it must not fail the program's own `open`
+        pass
+
+
+def _append(entry: bytes) -> None:
+    """To a file, so that a crash loses nothing and no import is needed."""
+    try:
+        notes = os.open(_NOTES, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
+        try:
+            os.write(notes, entry + b"\0")
+        finally:
+            os.close(notes)
+    except OSError:
         pass
 
 
