@@ -8,8 +8,7 @@ from fetchsafe.names.pieces import pieces_of_split_files
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores.disk import File
-from fetchsafe.stores.scan import Scan
-from fetchsafe.stores.scan import unreadable as unreadable
+from fetchsafe.stores.scan import Scan, unreadable
 
 
 def inspect_file(name: str, path: str, monitor: Monitor, *, deep: bool = False, is_piece: bool = False) -> Inspection:

@@ -15,7 +15,7 @@ from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk, gate, kinds
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import from_hf
-from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo
+from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo, snapshots_folder
 from fetchsafe.stores.leftovers import PARTIAL, SET_ASIDE, Leftover, leftovers_in
 from fetchsafe.stores.scan import unreadable
 
@@ -94,7 +94,7 @@ def _destinations(top: str) -> Iterator[Location]:
 
 def _unused(root: str, cache_dir: str | None) -> list[Leftover]:
     leftovers = leftovers_in(root, cache_dir)
-    snapshots = disk.walk(disk.under(root, "snapshots")) if cache_dir and leftovers else ()
+    snapshots = disk.walk(snapshots_folder(root)) if cache_dir and leftovers else ()
     in_use = {os.path.realpath(item.path) for _, item in snapshots}
     unused = [each for each in leftovers if os.path.realpath(disk.under(root, each.name)) not in in_use]
     noted = from_hf(root) if unused and not cache_dir else None

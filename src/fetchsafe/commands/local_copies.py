@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
-from fetchsafe.stores.hf_cache.layout import repo_folder
+from fetchsafe.stores.hf_cache.layout import blobs_folder, repo_folder, shared_blob_path, snapshots_folder
 
 if TYPE_CHECKING:
     from fetchsafe.stores.copies import Copies
@@ -32,7 +32,7 @@ class LocalCopies:
     def in_snapshots(self, repo: RepoId, entry: Entry) -> list[str]:
         """The entry's path at each commit that the cache has, whether or not a file is there."""
         if repo not in self._snapshots:
-            snapshots = disk.under(repo_folder(self._cache, repo), "snapshots")
+            snapshots = snapshots_folder(repo_folder(self._cache, repo))
             self._snapshots[repo] = [disk.under(snapshots, commit) for commit in disk.readable_names_in(snapshots)]
         return [disk.under(snapshot, entry.path) for snapshot in self._snapshots[repo]]
 
@@ -42,7 +42,7 @@ class LocalCopies:
         if entry.digest in self._arrived:
             places.insert(0, self._arrived[entry.digest])
         if entry.xet_hash:
-            places.append(disk.under(self._cache, f"blobs/{entry.xet_hash[:2]}/{entry.xet_hash}"))
+            places.append(shared_blob_path(self._cache, entry.xet_hash))
         # A cache without symlinks keeps its files in the snapshots.
         copies = self.in_snapshots(repo, entry)
         places += [copy for copy in copies if not os.path.islink(copy)]
@@ -59,7 +59,7 @@ class LocalCopies:
         folders = defaultdict(list)
         for name in disk.readable_names_in(self._cache):
             if RepoId.from_cache_folder(name):
-                blobs = disk.under(self._cache, f"{name}/blobs")
+                blobs = blobs_folder(disk.under(self._cache, name))
                 for blob in disk.readable_names_in(blobs):
                     folders[blob].append(blobs)
         return folders

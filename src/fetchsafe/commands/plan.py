@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from fetchsafe.check.diagnosis import Diagnosis, diagnose
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.structure import unreadable
 from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.mirror_folders import MirrorFolders, Offer
 from fetchsafe.commands.session import Session
@@ -18,6 +17,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.stores import disk, gate, hf_lock
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.state.partial import partials_in, written_parts
 from fetchsafe.transfer.task import Need, Seed, Task, least_space
 

@@ -193,9 +193,10 @@ class Recording:
                 write_record(destination.state, _without(old, gone))
 
     def _is_still_old(self, path: str, old: Record, manifest: Manifest) -> bool:
-        stat, digest = disk.stat_of(disk.under(self._destination.folder, path)), old.manifest.entries[path].digest
-        is_unchanged = stat is not None and self._destination.stamps.digest_of(path, stat) == str(digest)
-        return is_unchanged and digest != manifest.entries[path].digest
+        entry = old.manifest.entries[path]
+        stat = disk.stat_of(visible := self._destination.visible(entry))
+        is_unchanged = stat is not None and self._destination.is_unchanged(entry, visible, stat)
+        return is_unchanged and entry.digest != manifest.entries[path].digest
 
 
 def _without(record: Record, paths: set[str]) -> Record:

@@ -1,7 +1,7 @@
 """Which of the things that a log names are models on this machine, and which of its models and files are not here."""
 
+import glob
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from fetchsafe.names.shards import parse_shard
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import HFD_FOLDER, from_hf
-from fetchsafe.stores.hf_cache.layout import cached_repos, commit_in_ref, repo_folder
+from fetchsafe.stores.hf_cache.layout import cached_repos, commit_in_ref, repo_folder, snapshot_folder, snapshot_name, snapshots_folder
 from fetchsafe.stores.hf_cache.paths import cache_at
 
 _PIPELINE = "model_index.json"
@@ -56,7 +56,13 @@ def models_among(paths: Iterable[str]) -> list[str]:
 
 def as_patterns(names: Iterable[str]) -> list[str]:
     """For a `get` command, which also reads a name as a glob. One pattern stands for all the shards of a set."""
-    return sorted({re.sub(r"\d+(?=-of-\d)", "*", re.sub(r"[\[*?]", r"[\g<0>]", name)) for name in names})
+    return sorted(set(map(_as_pattern, names)))
+
+
+def _as_pattern(name: str) -> str:
+    shard = parse_shard(name)
+    parts = [shard.series.prefix, "".join(shard.series[1:])] if shard else [name]
+    return "*".join(map(glob.escape, parts))
 
 
 def files_named(clues: Clues) -> set[str]:
@@ -73,7 +79,7 @@ def absent_files(clues: Clues, places: list[Checked], *, is_told: bool) -> tuple
     named = [Sought(spellings) for spellings in clues.mentions if is_needed_to_load(spellings[0])]
     for cached in clues.cached:
         if cached.file and _holds_weights(cached.file):
-            named.append(Sought((cached.file,), (f"snapshots/{cached.commit}",)))
+            named.append(Sought((cached.file,), (snapshot_name(str(cached.commit)),)))
     listed: dict[tuple[str, str], Needed] = {}
     unlisted = []
     for sought in [*clues.sought, *named]:
@@ -156,7 +162,7 @@ def _meant_by(path: str, places: list[Checked], is_told: bool) -> Iterator[Neede
 
 
 def _is_called(place: Checked, identity: Identity, folder: str) -> bool:
-    if place.store.cache_dir and f"/{folder}".endswith(f"/snapshots/{identity.commit}"):
+    if place.store.cache_dir and f"/{folder}".endswith("/" + snapshot_name(str(identity.commit))):
         return True
     if local := _local(folder):
         return os.path.realpath(local) == os.path.realpath(disk.plain_path(identity.scan.folder))
@@ -232,10 +238,13 @@ def _snapshot(cached: CachedPath, cache_dir: str, in_cache: list[RepoId]) -> str
     # A cache that is here, and lacks the model, is not to be mistaken for this one.
     if not (named_cache and os.path.isabs(cached.root)):
         roots += [repo_folder(cache_dir, repo) for repo in in_cache if cached.repo.is_same(repo)]
-    below = f"snapshots/{cached.commit}" if cached.commit and is_safe(cached.commit) else "snapshots"
+
+    def below(root: str) -> str:
+        return snapshot_folder(root, cached.commit) if cached.commit and is_safe(cached.commit) else snapshots_folder(root)
+
     # Another commit of the repo is not the copy that failed, so it proves nothing.
-    root = next((root for root in roots if os.path.isdir(disk.under(root, below))), None)
-    return root and disk.plain_path(disk.under(root, below) if cached.commit else root)
+    root = next((root for root in roots if os.path.isdir(below(root))), None)
+    return root and disk.plain_path(below(root) if cached.commit else root)
 
 
 def _model_at(text: str, *, is_surely_one: bool) -> Iterator[str]:

@@ -10,7 +10,7 @@ from fetchsafe.core.units import MIB
 from fetchsafe.runtime.settings import env_flag
 from fetchsafe.stores import disk, foreign_partials, gate, hf_files
 from fetchsafe.stores.disk_destination import DiskDestination
-from fetchsafe.stores.hf_cache.layout import repo_folder, write_ref
+from fetchsafe.stores.hf_cache.layout import shared_blob_path, repo_folder, write_ref
 
 
 class CacheDestination(DiskDestination):
@@ -100,7 +100,7 @@ class CacheDestination(DiskDestination):
         if not os.path.islink(blob):
             return None
         name = os.path.basename(os.readlink(blob))
-        payload = disk.under(self.cache_dir, f"blobs/{name[:2]}/{name}")
+        payload = shared_blob_path(self.cache_dir, name)
         if os.path.realpath(blob) != os.path.realpath(payload) or os.path.islink(payload):
             return None
         if entry.xet_hash:

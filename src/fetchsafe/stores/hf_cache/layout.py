@@ -52,8 +52,25 @@ def has_trace(root: str, commit: str) -> bool:
     return os.path.isdir(snapshot_folder(root, commit)) or bool(refs_to(root, commit))
 
 
+def snapshot_name(commit: str) -> str:
+    return f"snapshots/{commit}"
+
+
+def snapshots_folder(root: str) -> str:
+    return disk.under(root, "snapshots")
+
+
 def snapshot_folder(root: str, commit: str) -> str:
-    return disk.under(root, f"snapshots/{commit}")
+    return disk.under(root, snapshot_name(commit))
+
+
+def blobs_folder(root: str) -> str:
+    return disk.under(root, "blobs")
+
+
+def shared_blob_path(cache_dir: str, name: str) -> str:
+    """In the store that all repos share."""
+    return disk.under(cache_dir, f"blobs/{name[:2]}/{name}")
 
 
 def blob_path(root: str, name: str) -> str:
@@ -66,7 +83,7 @@ def cached_repos(cache_dir: str) -> list[RepoId]:
 
 
 def snapshot_names(root: str) -> list[str]:
-    snapshots = disk.under(root, "snapshots")
+    snapshots = snapshots_folder(root)
     return [name for name in disk.names_in(snapshots) if os.path.isdir(disk.under(snapshots, name))]
 
 
