@@ -80,17 +80,19 @@ def test_a_file_that_a_trainer_is_writing_survives_a_tight_disk(hub, folder, mon
     ],
     ids=["swift", "rust", "llama.cpp"],
 )
-def test_another_clients_partial_is_left_while_it_is_in_use(hub, cache, cli, suffix, lock):
+def test_another_clients_partial_is_left_while_it_is_in_use(hub, cache, cli, monkeypatch, suffix, lock):
     fcntl = pytest.importorskip("fcntl")
     repo = hub.add_repo("org/model", model(1))
     root, digest = repo_folder(cache, repo), repo.blob(WEIGHTS).etag
     lock = lock.format(repo=root.name, digest=digest)
-    write_files(cache, {lock: b"", f"{root.name}/blobs/{digest}{suffix}": b"begun"})
+    write_files(cache, {lock: b"", f"{root.name}/blobs/{digest}{suffix}": model(1)[WEIGHTS][:9000]})
     partial = root / "blobs" / f"{digest}{suffix}"
     os.utime(partial, (0, 0))
     with open(cache / lock, "ab") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert (cli("clean", "--yes").code, partial.exists()) == (0, True)
+        monkeypatch.setattr(DiskDestination, "free_space", lambda _: 0)  # a tight disk makes get adopt what it can
+        assert (cli("get", "org/model", "--no-space-check").code, partial.exists()) == (0, True)
     assert (cli("clean", "--yes").code, partial.exists()) == (0, False)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import fetchsafe
 from mock_hub import faults
-from tests.support.builders import KIB, safetensors_bytes, shard_name, sharded_model
+from tests.support.builders import KIB, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, read_files, write_files
 from tests.support.origins import by_hf, by_hfd, faults_in, flip, state_of
 
@@ -30,6 +30,8 @@ MAKERS = {
     "a bare copy": lambda folder, hub, other: write_files(folder, model(2)),
     "a bare copy of another size": lambda folder, hub, other: write_files(folder, model(2, 80 * KIB)),
     "a fine-tune": lambda folder, hub, other: write_files(folder, model(1) | {NAME: model(2)[NAME]}),
+    "a cut copy": lambda folder, hub, other: write_files(folder, model(2) | {NAME: model(2)[NAME][: 40 * KIB]}),
+    "a pointer": lambda folder, hub, other: write_files(folder, model(2) | {NAME: other.blob(NAME).pointer}),
     "a conversion": lambda folder, hub, other: write_files(
         folder, {"config.json": b"{}", "a.safetensors": model(2)[NAME]}
     ),
@@ -46,6 +48,14 @@ def test_another_model_is_not_damage_and_is_not_touched(hub, repo, folder, maker
         assert "--revision" in report.hint and "--local-dir" in report.hint
         assert ("org/other" in report.findings[0].detail) == (maker in ("hf", "hfd", "fetchsafe"))
     assert state_of(folder) == before
+
+
+@pytest.mark.parametrize("kept", [0, 5, 50, 40 * KIB])
+@pytest.mark.parametrize("junk", [0, 9000])
+def test_the_repos_own_file_is_repaired_however_little_of_it_is_left(repo, folder, kept, junk):
+    write_files(folder, model(1) | {NAME: model(1)[NAME][:kept] + random_bytes(junk)})
+    assert fetchsafe.repair(folder, repo="org/model").ok
+    assert_holds(folder, model(1))
 
 
 def test_a_fine_tune_saved_over_an_hfd_download_is_left_alone(repo, folder):

@@ -74,7 +74,7 @@ def test_only_the_damage_is_fetched(hub, folder, case):
 
     plan = repair(folder, dry_run=True)
     assert (plan.exit_code, plan.bytes_to_fetch, plan.bytes_kept) == (1, cost, len(DATA) - cost)
-    samples = SAMPLES if case == "fallback" else 0
+    samples = SAMPLES if case in ("tail", "aria2 pieces", "fallback") else 0
     assert (state_of(folder), hub.log.bytes_served()) == (before, samples)
     hub.log.clear()
     report = repair(folder)
@@ -115,7 +115,7 @@ def test_the_digest_decides_when_the_kept_part_is_wrong_too(hub, folder):
     os.truncate(folder / NAME, 2 * MIB)
     spoilt = (folder / NAME).read_bytes()
     assert repair(folder).ok
-    assert hub.log.bytes_served() == len(DATA)
+    assert hub.log.bytes_served() == len(DATA) + SAMPLES
     assert_holds(folder, FILES)
     assert set_aside(folder) == [spoilt]
 

@@ -14,7 +14,7 @@ from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import FileState
 from fetchsafe.formats.base import Problem
-from fetchsafe.stores import disk, gate, hf_lock
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.scan import unreadable
@@ -247,7 +247,7 @@ class Planner:
         for path in self._destination.incomplete_files(entry):
             if (stat := readable_stat(path)) and stat.size:
                 seeds.append(Seed(path, RangeSet([(0, min(stat.size, entry.size))])))
-                if stat.size <= entry.size and not hf_lock.is_held(self._destination.hf_lock_path(entry)):
+                if stat.size <= entry.size and not self._destination.is_in_use(entry, path):
                     self._offer_for_adoption(seeds[-1], stat)
         return sorted(seeds, key=lambda seed: -seed.spans.total)
 

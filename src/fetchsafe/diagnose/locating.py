@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,14 @@ from fetchsafe.names.shards import parse_shard
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import HFD_FOLDER, from_hf
-from fetchsafe.stores.hf_cache.layout import cached_repos, commit_in_ref, repo_folder, snapshot_folder, snapshot_name, snapshots_folder
+from fetchsafe.stores.hf_cache.layout import (
+    cached_repos,
+    commit_in_ref,
+    repo_folder,
+    snapshot_folder,
+    snapshot_name,
+    snapshots_folder,
+)
 from fetchsafe.stores.hf_cache.paths import cache_at
 
 _PIPELINE = "model_index.json"
@@ -240,7 +248,9 @@ def _snapshot(cached: CachedPath, cache_dir: str, in_cache: list[RepoId]) -> str
         roots += [repo_folder(cache_dir, repo) for repo in in_cache if cached.repo.is_same(repo)]
 
     def below(root: str) -> str:
-        return snapshot_folder(root, cached.commit) if cached.commit and is_safe(cached.commit) else snapshots_folder(root)
+        return (
+            snapshot_folder(root, cached.commit) if cached.commit and is_safe(cached.commit) else snapshots_folder(root)
+        )
 
     # Another commit of the repo is not the copy that failed, so it proves nothing.
     root = next((root for root in roots if os.path.isdir(below(root))), None)

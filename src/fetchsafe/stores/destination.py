@@ -47,6 +47,9 @@ class Destination(Protocol):
     def incomplete_files(self, entry: Entry, *, fresh: bool = False) -> list[str]:
         """Other downloaders' partial copies of this file."""
 
+    def is_in_use(self, entry: Entry, partial: str) -> bool:
+        """Whether its downloader holds one of those open, or a lock on it."""
+
     def remove_leftovers(self, entry: Entry) -> None:
         """Remove those partial copies that are not in use, once the file is verified."""
 

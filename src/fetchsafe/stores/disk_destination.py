@@ -96,10 +96,13 @@ class DiskDestination(ABC):
             self._incomplete[folder] = by_digest
         return self._incomplete[folder].get(entry.digest.hex, [])
 
+    def is_in_use(self, entry: Entry, partial: str) -> bool:
+        return foreign_partials.is_in_use(partial, self.locks_on(entry, partial))
+
     def remove_leftovers(self, entry: Entry) -> None:
         for path in self.incomplete_files(entry):
             with contextlib.suppress(OSError):
-                if not foreign_partials.is_in_use(path, self.locks_on(entry, path)):
+                if not self.is_in_use(entry, path):
                     gate.give_up(path, gate.Examined(disk.stat_of(path), "abandoned-partial"))
 
     def put(self, verified: str, entry: Entry, home: str, proof: gate.Proof | None) -> str | None:

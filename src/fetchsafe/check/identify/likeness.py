@@ -11,7 +11,7 @@ from typing import Literal
 from fetchsafe.check.context import Context
 from fetchsafe.check.diagnosis import STAND_INS, Diagnosis, diagnose
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.structure import inspect_file
+from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.core.model import Entry, Manifest
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB, MIB
@@ -40,20 +40,22 @@ _MOST_FLIPPED = 8
 def likeness(
     path: str, stat: disk.Stat, entry: Entry, listing: Manifest, context: Context, *, must_prove: bool
 ) -> Likeness:
-    """Without `must_prove`, a file that is plainly broken is not sampled."""
+    """Without `must_prove`, a file that is plainly broken passes for spoilt, unless it shows whose it is."""
     if context.fits(path, stat, entry):
         return "same"
     try:
         found = diagnose(Wanted(path, stat, entry), None, None if context.quick else context.hashes, context.monitor)
         with disk.File(path) as file:
             if found.problem.kind in STAND_INS:
-                is_its_pointer = lfs_pointer(file.read_at(0, KIB)) == (entry.digest.hex, entry.size)
-                return "incomplete-copy" if is_its_pointer else "spoilt"
+                pointer = lfs_pointer(file.read_at(0, KIB))
+                if pointer == (entry.digest.hex, entry.size):
+                    return "incomplete-copy"
+                return "other" if pointer and not must_prove else "spoilt"
             if found.problem.kind == "surplus" and not context.quick:
                 return "changed-copy"  # the digest of its start has matched
             is_broken = found.is_broken and not found.is_another_file
             if is_broken and not must_prove:
-                return "spoilt"
+                return "other" if _is_cut_from_another(file, entry, listing, context) else "spoilt"
             alike = _is_alike(file, found, entry, listing, context)
             if alike and must_prove and role_of(entry.path) == "weights":
                 edges = inspect_file(entry.path, path, context.monitor).edges
@@ -69,15 +71,25 @@ def likeness(
     return "incomplete-copy" if is_broken and found.is_incomplete else "changed-copy"
 
 
+def _is_cut_from_another(file: disk.File, entry: Entry, listing: Manifest, context: Context) -> bool:
+    """Sound as far as it goes, unlike junk, and nowhere like the repo's file."""
+    flaw = first_damage(inspect_file(entry.path, file.path, context.monitor))
+    return flaw is not None and flaw.kind == "truncated" and _share_differing(file, entry, listing, context) == 1
+
+
 def _is_alike(file: disk.File, found: Diagnosis, entry: Entry, listing: Manifest, context: Context) -> bool | None:
+    differing = _share_differing(file, entry, listing, context)
+    return None if differing is None else differing <= (0 if found.is_incomplete else _MOST_DIFFERING)
+
+
+def _share_differing(file: disk.File, entry: Entry, listing: Manifest, context: Context) -> float | None:
     """None if there is nothing to go by. Zeros here show nothing, since a hole looks the same in any file."""
     here = {span: file.read_at(span[0], span[1] - span[0]) for span in _spread(min(file.size(), entry.size))}
     here = {span: data for span, data in here.items() if data.strip(b"\0")}
     there = None if context.quick or not here else context.catalog.samples(listing, entry, list(here))
     if there is None:
         return None
-    differing = sum(not _agree(ours, theirs) for ours, theirs in zip(here.values(), there, strict=True))
-    return differing <= (0 if found.is_incomplete else _MOST_DIFFERING) * len(here)
+    return sum(not _agree(ours, theirs) for ours, theirs in zip(here.values(), there, strict=True)) / len(here)
 
 
 def _has_same_parts(

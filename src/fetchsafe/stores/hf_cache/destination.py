@@ -10,7 +10,7 @@ from fetchsafe.core.units import MIB
 from fetchsafe.runtime.settings import env_flag
 from fetchsafe.stores import disk, foreign_partials, gate, hf_files
 from fetchsafe.stores.disk_destination import DiskDestination
-from fetchsafe.stores.hf_cache.layout import shared_blob_path, repo_folder, write_ref
+from fetchsafe.stores.hf_cache.layout import repo_folder, shared_blob_path, write_ref
 
 
 class CacheDestination(DiskDestination):
