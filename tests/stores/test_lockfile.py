@@ -44,7 +44,7 @@ def test_the_format_is_sorted_with_a_line_to_a_file(tmp_path):
     assert (tmp_path / "my.lock").read_bytes() == TEXT.encode()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
 @pytest.mark.parametrize("text", [TEXT, TEXT.replace("\n", "\r\n"), json.dumps(json.loads(TEXT))], ids=range(3))
 def test_line_ends_marks_and_layout_change_nothing(tmp_path, text, encoding):
     assert read(tmp_path, text, encoding).repos == [PIN]

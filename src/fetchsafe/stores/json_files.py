@@ -16,6 +16,10 @@ _BYTES_PER_PAIR = 100
 _BELOW_FOUR_BYTE_CHARACTERS = bytes(range(0xF0))
 
 
+class NotUnicodeError(ValueError):
+    """The bytes are in no encoding that JSON allows."""
+
+
 def load_json(path: str, limit: int = LARGEST_JSON) -> Any:
     """None if there is no such file. Raises ValueError if it is over a limit or is no JSON object or array."""
     data = disk.read_small(path, limit)
@@ -29,7 +33,7 @@ def parse_json(data: bytes, object_pairs_hook: Callable[[list[tuple[str, Any]]],
     try:
         document = json.loads(data, object_pairs_hook=object_pairs_hook)
     except UnicodeDecodeError as error:
-        raise ValueError(f"it is not UTF-8 or UTF-16 at byte {error.start:,}") from None
+        raise NotUnicodeError(f"it is not UTF-8 or UTF-16 at byte {error.start:,}") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except MemoryError:  # widening one huge string takes more than the estimate, for a moment

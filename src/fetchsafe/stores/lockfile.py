@@ -7,15 +7,18 @@ from typing import Any
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.text import decode_user_text
+from fetchsafe.core.units import MIB
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.reference import check_revision
 from fetchsafe.names.selection import Selection
 from fetchsafe.stores import disk, gate, stored_repos
-from fetchsafe.stores.json_files import LARGEST_JSON, parse_json
+from fetchsafe.stores.json_files import LARGEST_JSON, NotUnicodeError, parse_json
 from fetchsafe.stores.state.claims import Claims
 
 DEFAULT_NAME = "fetchsafe.lock"
 _LARGEST_FILE = 2**50
+_LARGEST_TO_CONVERT = 64 * MIB
 _PATTERN_KEYS = ("files", "include", "exclude")
 _CHOICE_KEYS = ("weights", "variant", "quant")
 
@@ -114,6 +117,10 @@ def _lock_text(pins: list[LockedRepo]) -> str:
 def _parse_json(data: bytes) -> Any:
     try:
         return parse_json(data, _without_repeats)
+    except NotUnicodeError:  # an editor has saved it in the system's own encoding
+        if len(data) > _LARGEST_TO_CONVERT or "\ufffd" in (text := decode_user_text(data)):
+            raise
+        return _parse_json(text.encode())
     except json.JSONDecodeError as error:
         if not error.doc or error.doc.isspace():
             raise ValueError("it is empty") from None
