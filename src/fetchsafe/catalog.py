@@ -200,7 +200,10 @@ class Catalog:
                         break
         return None
 
-    async def is_restricted(self, repo: RepoId, commit: str, branch: str | None) -> bool:
+    async def bars_mirrors(self, repo: RepoId, commit: str, branch: str | None) -> bool:
+        """Whether the repo is gated or private. That costs a request, so it is asked only if there are mirrors."""
+        if not (self._settings.mirrors and repo.is_on_hub):
+            return False
         return (self._pins.get((repo, commit)) or await self._pin(repo, commit, self._patient, branch)).restricted
 
     def can_fetch(self, obstacle: Fault | None) -> bool:

@@ -111,6 +111,17 @@ def test_a_stamped_file_that_this_user_cannot_read_is_not_verified_and_is_left_a
     assert (rig.folder / BIG).stat().st_ino == before.st_ino
 
 
+def test_nor_is_one_without_a_stamp_replaced(rig, monkeypatch):
+    before, real = (rig.succeeds().path / BIG).stat(), os.open
+    (rig.folder / ".fetchsafe/stamps.jsonl").unlink()
+    monkeypatch.setattr(
+        os, "open", lambda path, *a, **k: (refuse(errno.EACCES) if str(path).endswith(BIG) else real)(path, *a, **k)
+    )
+    with pytest.raises(DiskError, match=f"{BIG}: unreadable"):
+        rig.succeeds()
+    assert (rig.folder / BIG).stat().st_ino == before.st_ino
+
+
 def test_a_cache_without_symlinks_gets_plain_files(rig, monkeypatch):
     monkeypatch.setattr(os, "symlink", refuse(errno.EPERM))
     rig.publish(rig.files | {"twin.safetensors": rig.files[BIG]})

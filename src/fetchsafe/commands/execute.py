@@ -80,9 +80,8 @@ def mend(
     refuse_unwritable(names, folds_case=destination.folds_case(), windows=disk.WINDOWS)
     if check_space:
         require_space(plan, destination)
-    uses_mirrors = bool(session.settings.mirrors) and any(task.to_fetch for task in plan.tasks)
-    asks = uses_mirrors and manifest.repo.is_on_hub and not (unavailable or is_locked or source)
-    restricted = asks and session.loop.call(catalog.is_restricted, manifest.repo, manifest.commit, branch)
+    asks = any(task.to_fetch for task in plan.tasks) and not (unavailable or is_locked or source)
+    restricted = asks and session.loop.call(catalog.bars_mirrors, manifest.repo, manifest.commit, branch)
     access = Access(manifest.commit, restricted, unavailable, branch, source)
     destination.prepare()
     with running(destination.partials):

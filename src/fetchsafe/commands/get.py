@@ -30,7 +30,7 @@ from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder.destination import folder_destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
-from fetchsafe.stores.scan import unreadable
+from fetchsafe.stores.scan import UNREADABLE, unreadable
 from fetchsafe.stores.single_file.destination import FileDestination
 from fetchsafe.stores.state.runs import running
 
@@ -142,6 +142,11 @@ def _plan(session: Session, request: Request, found: Found) -> _Attempt:
     planner = Planner(session, destination, recording.earlier_manifests, LocalCopies(session.settings))
     read_only = None if request.dry_run else _prepare(destination, found.access)
     plan = planner.plan([manifest.entries[path] for path in paths], trust_stamps=True, force=request.force)
+    if plan.denied:
+        name = min(plan.denied)
+        more = f" (and {counted(len(plan.denied) - 1, 'more file')})" if len(plan.denied) > 1 else ""
+        hint = "have its owner make it readable; --force sets it aside and fetches everything again"
+        raise DiskError(f"{name}{more}: {UNREADABLE}: {plan.denied[name].strerror}", hint)
     to_fetch = sum(task.to_fetch for task in plan.tasks)
     _mention_saving(session, request.selection, manifest, to_fetch)
     return _Attempt(found, paths, destination, recording, plan, to_fetch, read_only)
@@ -189,7 +194,7 @@ def _conclude(session: Session, request: Request, attempt: _Attempt, outcome: Ou
     if lost:
         outcome.findings += [location.finding(name, lost[name], "unchecked") for name in sorted(lost)]
         outcome.files = [replace(file, state="failed") if file.path in lost else file for file in outcome.files]
-    names = upstream.needed_to_load([file.path for file in outcome.files if file.state != "failed"])
+    names = upstream.worth_inspecting([file.path for file in outcome.files if file.state != "failed"])
     fingerprint = upstream.fingerprint(manifest, names)
     flaws = [] if fingerprint == recording.sound else upstream.upstream_findings(session, destination, manifest, names)
     for flaw in flaws:

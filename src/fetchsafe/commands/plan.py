@@ -43,6 +43,8 @@ class Plan:
     tasks: list[Task] = field(default_factory=list)
     problems: dict[str, Problem] = field(default_factory=dict)
     """What is wrong with the files that are here and are to be replaced."""
+    denied: dict[str, OSError] = field(default_factory=dict)
+    """Files of the right size that this user may not read. Nothing shows them to be damaged."""
     long_shots: set[Digest] = field(default_factory=set)
     """Files whose damage could not be located. A cheap guess is tried first."""
 
@@ -115,6 +117,8 @@ class Planner:
                 self._plan.present.append(Present(entry, path, stat, "hashed", path == destination.visible(entry)))
             else:
                 lacking.append(entry)
+                if isinstance(error := self._session.hashes.of(wanted).error, PermissionError):
+                    self._plan.denied[entry.path] = error
         return lacking
 
     def _gather_seeds(self, force: bool) -> None:

@@ -21,7 +21,7 @@ def fingerprint(manifest: Manifest, names: list[str]) -> str:
     return digest.hexdigest()
 
 
-def needed_to_load(paths: list[str]) -> list[str]:
+def worth_inspecting(paths: list[str]) -> list[str]:
     """A model's files, and a dataset's."""
     return sorted(path for path in paths if role_of(path) != "other")
 
