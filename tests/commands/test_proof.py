@@ -9,6 +9,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.core.report import verdict
+from fetchsafe.stores import listing_files
 from mock_hub import faults
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import repo_folder, snapshot_folder, write_files
@@ -48,7 +49,7 @@ def test_a_partial_of_the_only_weights_is_never_exit_0(hub, cache, suffix, hub_i
 
 
 @pytest.mark.parametrize("place", ["cache", "folder"])
-def test_nor_is_it_while_hf_is_still_fetching_them(hub, hf, folder, place):
+def test_nor_is_it_while_hf_is_still_fetching_them(hub, hf, cli, folder, place):
     hub.add_repo("org/model", FILES)
     words, target = (["--local-dir", folder], folder) if place == "folder" else ([], "org/model")
     hub.inject(faults.stall(at=9000), file=NAME)
@@ -56,7 +57,7 @@ def test_nor_is_it_while_hf_is_still_fetching_them(hub, hf, folder, place):
     hub.log.wait_for_bytes(9000, NAME)
     for report in fetchsafe.verify(target), fetchsafe.verify(target, offline=True), fetchsafe.repair(target):
         assert (report.exit_code, faults_in(report)) == (3, {".": "in-progress"})
-    assert place == "folder" or notes_in(fetchsafe.audit()) == {"in-progress"}
+    assert place == "folder" or "A download is running, and" in cli("audit").stdout
     child.kill()
 
 
@@ -166,3 +167,23 @@ def test_a_repo_that_hf_has_put_over_ours_is_not_damage_while_the_hub_is_limited
     shutil.rmtree(by_hf(folder, hub, other) / ".cache/huggingface/trees")
     hub.inject(LONG_LIMIT)
     assert faults_in(fetchsafe.verify(folder)) == {".": "rate-limited"}
+
+
+def test_running_out_of_memory_is_said_plainly_and_costs_no_record(hub, cache, cli, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    root = fetchsafe.get(hub.add_repo("org/model", FILES).id).path.parent.parent
+    monkeypatch.setattr(listing_files, "packed", exhausted)
+    result = cli("repair", "--json")
+    assert (result.code, result.json["error"]["kind"]) == (3, "memory")
+    assert list(root.glob(".fetchsafe/records/*.json"))
+
+
+@pytest.mark.parametrize("verb", ["verify", "repair"])
+def test_the_only_repo_of_a_cache_is_named(hub, cache, cli, verb):
+    repo = hub.add_repo("org/model", FILES)
+    as_old_clients_leave_it(hub, repo, cache, allow_patterns=["config.json"])
+    write_files(repo_folder(cache, repo) / "blobs", {repo.blob(NAME).etag + ".incomplete": b"begun"})
+    assert cli(verb, cache, "--offline").stdout.startswith("org/model\nunchecked ")
+    assert cli(verb, "org/model", "--offline").stdout.startswith("unchecked ")

@@ -131,6 +131,7 @@ class Tally:
                 verdict(states, report._success)[0],
                 listed=all(identity.listing and not identity.contradiction for identity in identities),
             )
+            report._has_unnamed |= not checked.store.is_named
             report.targets.append(labelled(target, checked.store))
 
     def _add_cost(self, content: Hashable, cost: int) -> None:

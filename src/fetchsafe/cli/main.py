@@ -51,6 +51,10 @@ def main(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         hint = _keeping_progress(f"{_RERUN} to continue", arguments)
         return _fail("interrupted", "interrupted; progress is kept", hint, _INTERRUPTED, wants_json)
+    except MemoryError as error:
+        error.__traceback__ = None  # its frames hold the memory that printing needs
+        hint = "allow it more: a check takes about 2 kB for each file, and a repair 4 kB"
+        return _fail("memory", "there is not enough memory", hint, 3, wants_json)
     except Exception as error:
         from fetchsafe.core.errors import FetchsafeError
 

@@ -178,6 +178,8 @@ class Check(Report):
     """When the check began, in UTC."""
     host: str | None = None
     _states: set[State] = field(default_factory=set, repr=False)
+    _has_unnamed: bool = field(default=False, repr=False)
+    """Whether a target was found in a larger store, so that the user has yet to be told its name."""
 
     def _shown(self) -> set[State]:
         return self._states

@@ -47,7 +47,7 @@ def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
             return listing_files.packed(commit, read)
     except _NotUnderstood:
         return None
-    except (TypeError, KeyError, AttributeError, RecursionError, MemoryError, json.JSONDecodeError, UnicodeError):
+    except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
         raise ValueError("it is not a valid listing") from None
 
 

@@ -90,7 +90,8 @@ def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[
     table = table and bool(report.targets)
     if table:
         yield from _table(report)
-    yield from grouped_lines(report.findings, headings=table)
+    lines = grouped_lines(report.findings, headings=table or report._has_unnamed)
+    yield from lines if table else _without_leading_gap(lines)
     if table:
         yield Line("")
     if report.targets:
@@ -101,14 +102,19 @@ def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[
 
 
 def repair_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
-    return dropwhile(lambda line: line == Line(""), _repair_lines(report, was_real))
+    return _without_leading_gap(_repair_lines(report, was_real))
+
+
+def _without_leading_gap(lines: Iterator[Line]) -> Iterator[Line]:
+    return dropwhile(lambda line: line == Line(""), lines)
 
 
 def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
-    headings = len(report.targets) > 1
+    are_many = len(report.targets) > 1
+    headings = are_many or report._has_unnamed
     yield from grouped_lines(report.repaired, headings=headings, label=("repaired", "green"))
     yield from moved_lines(report)
-    remaining = [finding for finding in report.findings if finding.severity != "note" or not headings]
+    remaining = [finding for finding in report.findings if finding.severity != "note" or not are_many]
     if not was_real:
         remaining = [replace(finding, detail=finding.detail + _price(finding)) for finding in remaining]
     yield from grouped_lines(remaining, headings=headings)
@@ -226,6 +232,10 @@ def _summary(report: Check, quick: bool) -> Line:
     if not report.ok:
         what = "not everything could be checked" if quick else "the contents are unproven"
         return Line(f"No damage found, but {what}.{not_hashed}" if files else "Nothing was checked.")
+    if any(finding.kind == "in-progress" for finding in report.findings):
+        return Line(
+            f"No damage in {total}. A download is running, and what it has yet to bring was not checked.{not_hashed}"
+        )
     if quick:
         return Line(f"{total}: sizes and structure are sound.{not_hashed}", "structure-ok ", "green")
     if unlisted := sum(not target.listed for target in report.targets):

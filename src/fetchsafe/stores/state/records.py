@@ -76,7 +76,7 @@ def read_record(state: str, commit: str) -> Record | None:
         with file:
             entries = listing_files.packed(commit, read)
         return replace(_parse(document, entries), stat=stat)
-    except (TypeError, KeyError, AttributeError, RecursionError, MemoryError, json.JSONDecodeError, UnicodeError):
+    except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
         raise ValueError("it is not a valid record") from None
 
 
