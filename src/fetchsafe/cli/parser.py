@@ -64,7 +64,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "--token": _value("TOKEN", "default: HF_TOKEN, or that of `hf auth login`"),
     "--endpoint": _value("URL", "where listings and digests come from (HF_ENDPOINT)"),
-    "--mirror": _value("URL", "a further, untrusted source of bytes; repeatable", action="append", dest="mirrors"),
+    "--mirror": _value("URL", "an untrusted source: a URL or a folder; repeatable", action="append", dest="mirrors"),
     "--offline": _switch("use no network (HF_HUB_OFFLINE)"),
     "--connections --max-workers": _value("N", "the most at once (default: adapts, up to 64)"),
     "--limit-rate": _value("RATE", "a cap on the bytes a second, such as 5M"),
