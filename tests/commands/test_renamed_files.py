@@ -78,6 +78,12 @@ def test_a_damaged_file_is_found_among_many_of_one_size(hub, folder):
     assert faults_in(fetchsafe.verify(folder, repo="org/model")) == {"x.safetensors": "mismatch"}
 
 
+def test_many_files_of_one_size_share_their_samples(hub, repo, folder):
+    loras = {f"{seed}.safetensors": safetensors_bytes(64 * KIB, seed=seed) for seed in range(4, 10)}
+    assert fetchsafe.verify(write_files(folder, loras | {"vae.safetensors": VAE}), repo="org/model").ok
+    assert len(hub.log.requests("content")) == 8
+
+
 def test_a_cut_second_copy_is_damaged(repo, folder):
     assert fetchsafe.repair(write_files(folder, COMFY | {"b.safetensors": VAE[: 40 * KIB]}), repo="org/model").ok
     assert files_in(folder) == COMFY | {"b.safetensors": VAE}

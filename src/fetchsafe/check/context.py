@@ -1,12 +1,12 @@
 """What the steps of one check share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from fetchsafe.check.hashes import Hashes, Wanted
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
@@ -44,6 +44,13 @@ class Context:
     hashes: Hashes
     monitor: Monitor
     quick: bool = False
+    _samples: dict[tuple[Digest, tuple[Span, ...]], list[bytes] | None] = field(default_factory=dict)
+
+    def kept_samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
+        """Fetched once, since a folder may have many files of one size to compare with them."""
+        if not self._samples.get(key := (entry.digest, tuple(spans))):
+            self._samples[key] = self.catalog.samples(listing, entry, spans)
+        return self._samples[key]
 
     def fits(self, path: str, stat: Stat, entry: Entry) -> bool:
         """Whether a file is the entry, as far as this check looks."""

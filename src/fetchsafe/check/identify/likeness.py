@@ -86,7 +86,7 @@ def _share_differing(file: disk.File, entry: Entry, listing: Manifest, context: 
     """None if there is nothing to go by. Zeros here show nothing, since a hole looks the same in any file."""
     here = {span: file.read_at(span[0], span[1] - span[0]) for span in _spread(min(file.size(), entry.size))}
     here = {span: data for span, data in here.items() if data.strip(b"\0")}
-    there = None if context.quick or not here else context.catalog.samples(listing, entry, list(here))
+    there = None if context.quick or not here else context.kept_samples(listing, entry, list(here))
     if there is None:
         return None
     return sum(not _agree(ours, theirs) for ours, theirs in zip(here.values(), there, strict=True)) / len(here)
