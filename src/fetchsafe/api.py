@@ -57,7 +57,7 @@ def _get(
             locked, wanted, repo_id = pin.manifest, pin.revision, pin.manifest.repo
         folder = None if local_dir is None else absolute(local_dir)
         path = None if output is None else absolute(output)
-        if path and (folder or os.path.isdir(path)):
+        if path and (folder or os.path.isdir(path) or str(output).endswith(("/", os.sep))):
             raise UsageError(
                 "--output names a file, and --local-dir a folder", "give --output alone, with a file's path"
             )

@@ -131,6 +131,11 @@ def test_output_takes_exactly_one_file(repo, cli, tmp_path, words):
     assert (cli("get", "org/model", *words, "--output", "x").code, list(tmp_path.iterdir())) == (2, [])
 
 
+def test_output_does_not_make_a_file_of_a_new_folders_name(repo, cli, tmp_path):
+    result = cli("get", "org/model", "README.md", "--output", f"{tmp_path / 'new'}/")
+    assert (result.code, list(tmp_path.iterdir())) == (2, [])
+
+
 def test_version_1_of_a_files_note_opens(folder):
     note = {"version": 1, "name": "a.txt", "repo": "org/model", "type": "model", "commit": "c" * 40, "path": "b.txt"}
     facts = {"size": 1, "digest": "git-sha1:2e65efe2a145dda7ee51d1741299f848e5bf752e"}
