@@ -36,28 +36,6 @@ def test_no_proxy(monkeypatch, no_proxy, host, is_direct):
     assert (proxy_for(Origin("https", host, 8443)) is None) == is_direct
 
 
-_ENTRIES = """* *:8443 hub.example HUB.Example .example *.example example b.example .hub.example hub.example:8443
-    hub.example:9 hub.example:x :8443 . hub.example/a https://hub.example https://hub.example/ http://hub.example
-    https://example https://*.example https://*hub.example https://hub.example:9 https:// all://hub.example localhost
-    localhost:8443 10.1.2.3 10.1.2.3:8443 10.1.2.3:9 10.0.0.0/8 10.1.2.9/24 10.0.0.0/99 https://10.0.0.0/8 10.*
-    ::1 [::1] [::1]:8443 [::1]:9 fd00::/8 [fd00::]/8 [ a,,b"""
-_HOSTS = "hub.example cdn.hub.example example localhost a.localhost 10.1.2.3 11.1.2.3 ::1 fd00::5"
-
-
-def test_no_proxy_is_read_as_by_hfs_http_library(monkeypatch):
-    httpx2 = pytest.importorskip("httpx2", minversion="2.18")
-    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.example:3128")
-    differences = []
-    for entry in _ENTRIES.split():
-        monkeypatch.setenv("NO_PROXY", entry)
-        with httpx2.Client(verify=False) as client:  # it is asked for its choice, and sends nothing
-            for host in _HOSTS.split():
-                chosen = client._transport_for_url(httpx2.URL(scheme="https", host=host, port=8443))
-                if (chosen is client._transport) != (proxy_for(Origin("https", host, 8443)) is None):
-                    differences.append((entry, host))
-    assert not differences, str(differences)
-
-
 @pytest.mark.parametrize(("hub_says", "is_offline"), [("0", False), ("", True), ("1", True)])
 def test_hf_hub_offline_overrides_transformers_offline(monkeypatch, hub_says, is_offline):
     monkeypatch.setenv("TRANSFORMERS_OFFLINE", "1")

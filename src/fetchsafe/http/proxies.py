@@ -1,8 +1,5 @@
 """Which proxy, if any, the environment names for an origin."""
 
-import contextlib
-import ipaddress
-import urllib.parse
 import urllib.request
 
 import httpx
@@ -19,34 +16,18 @@ def proxy_for(origin: Origin) -> httpx.URL | None:
     text = (configured.get(origin.scheme) or configured.get("all") or "").strip()
     if not text:
         return None
-    if entries := configured.get("no"):
-        is_exempt = any(_exempts(entry.strip().lower(), origin) for entry in entries.split(",") if entry.strip())
-    else:
-        is_exempt = urllib.request.proxy_bypass(origin.host)  # the system's own list, on macOS and Windows
+    is_exempt = _is_in_no_proxy(origin) if configured.get("no") else urllib.request.proxy_bypass(origin.host)
     return None if is_exempt else _proxy_url(text)
 
 
-def _exempts(entry: str, origin: Origin) -> bool:
-    """One entry of NO_PROXY, as hf reads it. Its HTTP library keeps these rules private; a test compares the two."""
-    scheme, _, place = entry.rpartition("://")
-    if scheme not in ("", "all", origin.scheme):
-        return False
-    with contextlib.suppress(ValueError):
-        network = ipaddress.ip_network(place.replace("]/", "/").strip("[]"), strict=False)
-        return ipaddress.ip_address(origin.host) in network
-    try:
-        parts = urllib.parse.urlsplit(f"//{place}")
-        if parts.port not in (None, origin.port) or (parts.path and not scheme):
-            return False
-    except ValueError:
-        return False
-    host = parts.hostname or ""
-    if not (name := host.removeprefix("*")):
-        return not host or bool(scheme) or entry == "*"
-    if name.startswith("."):
-        return origin.host.endswith(name)
-    has_subdomains = name != host or not (scheme or place == "localhost")
-    return origin.host == name or (has_subdomains and origin.host.endswith(f".{name}"))
+def _is_in_no_proxy(origin: Origin) -> bool:
+    """By the rules of hf's own HTTP library, which has no public name for them."""
+    from httpx2 import URL
+    from httpx2._utils import URLPattern, get_environment_proxies
+
+    url = URL(scheme=origin.scheme, host=origin.host, port=origin.port)
+    rules = {URLPattern(pattern): proxy for pattern, proxy in get_environment_proxies().items()}
+    return next((rules[pattern] for pattern in sorted(rules) if pattern.matches(url)), None) is None
 
 
 def _proxy_url(text: str) -> httpx.URL:
