@@ -17,7 +17,7 @@ from fetchsafe.diagnose.logs import Clues
 from fetchsafe.names.roles import is_companion
 from fetchsafe.names.shards import parse_shard
 from fetchsafe.stores import disk
-from fetchsafe.stores.hf_cache.layout import cached_repos, repo_folder
+from fetchsafe.stores.hf_cache.layout import cached_repos, repo_folder, snapshots_folder
 
 _MOST_ENTRIES = 50_000
 _DEEPEST = 5
@@ -30,7 +30,7 @@ def search(targets: Targets, clues: Clues, error: KnownError, cleared: set[str])
     """The most recently used model with damage that fits the error. The names in `cleared` do not narrow it down."""
     context, formless = targets.context, []
     roots = [
-        disk.under(repo_folder(cache, repo), "snapshots")
+        snapshots_folder(repo_folder(cache, repo))
         for cache in caches_in(clues, context.settings.cache_dir)
         for repo in cached_repos(cache)
     ]

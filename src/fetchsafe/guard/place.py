@@ -13,7 +13,7 @@ from fetchsafe.stores import disk
 from fetchsafe.stores.disk_destination import DiskDestination
 from fetchsafe.stores.folder.destination import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
-from fetchsafe.stores.hf_cache.layout import blob_linked_by
+from fetchsafe.stores.hf_cache.layout import blob_linked_by, snapshot_name
 from fetchsafe.stores.saved_listings import saved_listing
 
 
@@ -47,7 +47,7 @@ class Place:
                 self.note_proven(entry, stat)
             return self._proven.get(name) == Wanted(self.path_of(name), stat, entry)
         # In a cache without links, the stamp of a snapshot's file is the only note of its digest.
-        key = f"snapshots/{destination.commit}/{name}"
+        key = f"{snapshot_name(destination.commit)}/{name}"
         return not self._is_plain and destination.stamps.digest_of(key, stat) is not None
 
     def note_proven(self, entry: Entry, stat: disk.Stat) -> None:
