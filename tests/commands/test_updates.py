@@ -187,3 +187,12 @@ def test_a_source_without_ranges_sends_the_whole_file(hub):
     publish(hub, OLD, MENDED)
     hub.inject(faults.ignore_range())
     assert (fetchsafe.get("org/model").path / NAME).read_bytes() == MENDED
+
+
+def test_an_update_from_modelscope_costs_its_header(scope):
+    repo = scope.add_repo("org/model", {NAME: OLD})
+    fetchsafe.get("modelscope://org/model")
+    repo.commit({NAME: MENDED})
+    download = fetchsafe.get("modelscope://org/model")
+    assert (download.path / NAME).read_bytes() == MENDED
+    assert download.bytes_fetched < len(MENDED) / 10
