@@ -77,7 +77,7 @@ def _after_check(command, history):
         if not sum(target["files"] for target in command.report["targets"]):
             yield "no file was checked", " ".join(command.targets)
     for place in command.places:
-        if TREE in command.targets and all(name == "README.md" for name in command.after.content(place)):
+        if TREE in command.targets and set(command.after.content(place)) <= {"README.md", "my-notes.json"}:
             continue  # no model is there
         if command.asked.quick:
             yield from _sizes(command, place)

@@ -59,7 +59,8 @@ class RepairPlanner:
             listing = identity.listing or self._from_blob_names(checked.store, identity, damaged)
             plain = tuple(name for name in damaged if name not in identity.renamed)
             drafts = [RepairPlan(checked.store, identity, plain, listing)] if plain else []
-            drafts += [RepairPlan(checked.store, identity, (), listing, renamed=n) for n in damaged if n not in plain]
+            renamed = filter(identity.renamed.__contains__, damaged)
+            drafts += [RepairPlan(checked.store, identity, (), listing, renamed=name) for name in renamed]
             for repair in map(self.planned, drafts):
                 is_listed = listing and all(name in listing.entries for name in repair.damaged)
                 is_local = is_listed and repair.plan and not any(task.to_fetch for task in repair.plan.tasks)
