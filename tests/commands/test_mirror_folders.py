@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import fetchsafe
+from mock_hub import faults
 from tests.support.builders import MIB, safetensors_bytes
 from tests.support.folders import assert_holds, read_files, repo_folder, snapshot_folder, write_files
 from tests.support.origins import flip
@@ -141,3 +142,70 @@ def test_an_absent_disk_is_a_warning_and_a_mistyped_name_an_error(hub, cli, usb)
     assert (result.code, f"the mirror {usb} cannot be read" in result.stderr) == (0, True)
     result = cli("get", "org/model", "--mirror", "usb")
     assert (result.code, "nor a folder" in result.stderr) == (2, True)
+
+
+def test_repair_mends_what_lies_outside_a_mirror_and_only_checks_the_rest(hub, cli, usb, folder):
+    pack(hub, cli, usb, "cache", model=FILES, other=OTHER)
+    fetchsafe.get("org/model", local_dir=folder)
+    flip(folder / NAME)
+    (usb / "models--org--other/refs/main").write_text("")
+    before = state_of(usb)
+    result = cli("repair", folder, usb, "--mirror", usb)
+    assert state_of(usb) == before
+    assert (result.code, "never written to" in result.stdout + result.stderr) == (1, True)
+    assert (folder / NAME).read_bytes() == WEIGHTS
+
+
+def test_repair_leaves_no_record_in_a_mirror(hub, cli, usb):
+    hub.add_repo("org/model", FILES)
+    write_files(usb, FILES)
+    before = state_of(usb)
+    assert cli("repair", usb, "--repo", "org/model", "--mirror", usb).code == 0
+    assert state_of(usb) == before
+
+
+def test_no_link_is_made_in_a_snapshot_that_is_a_mirror(hub, cli, cache):
+    repo = hub.add_repo("org/model", FILES)
+    fetchsafe.get("org/model", NAME)
+    before = state_of(snapshot := snapshot_folder(cache, repo))
+    assert cli("get", "org/model", "--mirror", snapshot).code == 2
+    assert state_of(snapshot) == before
+
+
+def test_a_file_that_the_disk_lacks_is_named(hub, cli, usb):
+    pack(hub, cli, usb, "tree", model=FILES)
+    next(usb.rglob("config.json")).unlink()
+    result = unpack(cli, usb)
+    assert (result.code, "lacks 1 file: config.json" in result.stderr) == (3, True)
+
+
+def test_a_good_disk_is_enough_after_a_bad_one_has_seeded_the_partial(hub, cli, usb, tmp_path):
+    pack(hub, cli, usb, "cache", model=FILES)
+    write_files(tmp_path / "bad", {NAME: WEIGHTS[:MIB] + b"rot" + WEIGHTS[MIB + 3 : -MIB]})
+    hub.inject(faults.status(404), route="resolve")
+    assert cli("get", "org/model", "--mirror", "bad").code != 0
+    assert unpack(cli, usb).code == 0
+
+
+def test_a_folder_that_has_been_updated_is_not_called_damaged(hub, cli, usb):
+    repo = hub.add_repo("org/model", {NAME: WEIGHTS})
+    first = fetchsafe.get("org/model", local_dir=usb).commit
+    repo.commit({NAME: safetensors_bytes(MIB + MIB // 2, seed=2)})
+    fetchsafe.get("org/model", local_dir=usb)
+    result = cli("get", "org/model", "--revision", first, "--mirror", usb)
+    assert (result.code, "is damaged:" in result.stderr) == (0, False)
+
+
+def test_hfd_takes_a_folder(hub, cli, usb, folder):
+    pack(hub, cli, usb, "cache", model=FILES)
+    assert cli("hfd", "org/model", "--mirror", usb).code == 0
+    assert (folder / NAME).read_bytes() == WEIGHTS
+    assert hub.log.bytes_served() == 0
+
+
+def test_namesakes_are_told_apart_by_their_folders(hub, cli, usb):
+    files = {f"{name}/train/0.raw": name.encode() * 9 for name in "abc"}
+    hub.add_repo("org/model", files)
+    write_files(usb / "deep/model", files | {"b/train/0.raw": b"other"})
+    warnings = [line for line in cli("get", "org/model", "--mirror", usb).stderr.splitlines() if "warning" in line]
+    assert [str(usb / "deep/model/b/train/0.raw") in line for line in warnings] == [True]

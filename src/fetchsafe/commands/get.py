@@ -159,8 +159,9 @@ async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> t
         return _download(request, destination, outcome, "planned"), outcome
     fault = found.access.unavailable
     if attempt.to_fetch and fault and not session.async_catalog.can_fetch(fault):
-        lacking = sum(len(need.entries) for task in plan.tasks if task.to_fetch for need in task.needs)
-        raise fault.error(f"{fault.detail}, and the copy on disk lacks {counted(lacking, 'file')}", fault.hint)
+        lacking = [entry.path for task in plan.tasks if task.to_fetch for need in task.needs for entry in need.entries]
+        what = f"{counted(len(lacking), 'file')}{', such as' if lacking[1:] else ':'} {min(lacking)}"
+        raise fault.error(f"{fault.detail}, and the copy on disk lacks {what}", fault.hint)
     if plan.tasks and attempt.read_only:
         raise attempt.read_only
     with contextlib.ExitStack() as run:

@@ -47,16 +47,24 @@ class MirrorFolders:
         offer.whole = offer.whole or self._under_any_name(entry)
         for wanted in differing:
             self._salvage(wanted, offer)
+        if not (offer.whole or offer.other_version) and self._can_update(entry):
+            offer.other_version = self._at_another_commit(entry, differing)
         return offer
 
     def refuse_writing_to(self, path: str) -> None:
-        for folder in self._folders:
-            if disk.is_inside(path, folder.path):
-                place, mirror = disk.plain_path(path), disk.plain_path(folder.path)
-                raise UsageError(
-                    f"{place} is inside the mirror {mirror}, and a mirror is never written to",
-                    "choose another destination, or another --mirror",
-                )
+        if refusal := refusal_to_write(self._session, path):
+            raise refusal
+
+    def _can_update(self, entry: Entry) -> bool:
+        settings = self._session.settings
+        return entry.size >= settings.tuning.worth_updating and not settings.offline
+
+    def _at_another_commit(self, entry: Entry, differing: list[Wanted]) -> str | None:
+        """The newest in a cache's snapshots, apart from damaged copies of the wanted one."""
+        paths = (path for folder in self._folders for path in folder.in_snapshots(self._destination.repo, entry))
+        others = set(map(os.path.realpath, paths)) - {os.path.realpath(wanted.path) for wanted in differing}
+        dated = [(stat.mtime_ns, path) for path in others if isinstance(stat := look_at(path), disk.Stat)]
+        return max(dated)[1] if dated else None
 
     def _namesakes(self, entry: Entry) -> Iterator[Wanted]:
         what, seen = (self._destination.repo, self._destination.commit, entry), set()
@@ -90,18 +98,32 @@ class MirrorFolders:
         except OSError as error:
             session.monitor.say_once("warning", f"{shown} in the mirror cannot be read: {error.strerror}")
             return
-        was_this_file = is_named_as(path, self._destination.commit, entry) or bool(
-            stamps and diagnosis.keep and stamps.block_sums(entry.digest, entry.size)
-        )
-        if was_this_file or diagnosis.is_broken:
+        is_named = is_named_as(path, self._destination.commit, entry)
+        # Block sums outlive an update of the folder, so a file that is sound at another size is not judged by them.
+        has_sums = bool(stamps and diagnosis.keep and stamps.block_sums(entry.digest, entry.size))
+        is_damaged = is_named or diagnosis.is_broken or (has_sums and not diagnosis.may_be_another_version)
+        if is_damaged:
             session.monitor.say_once("warning", f"{shown} in the mirror is damaged: {diagnosis.problem.detail}")
         elif not offer.whole:
             what = f"{shown} in the mirror is damaged, or is another file: {diagnosis.problem.detail}"
             session.monitor.say_once("warning", what)
-        if diagnosis.may_be_another_version:
+        # A version of the same size shows only as other contents, perhaps with zeros that are its own.
+        is_unexplained = not is_damaged and (diagnosis.is_long_shot or diagnosis.problem.kind == "zeroed")
+        if (diagnosis.may_be_another_version and not is_named) or (is_unexplained and self._can_update(entry)):
             offer.other_version = offer.other_version or path
         elif diagnosis.keep:
             offer.parts.append(Seed(path, diagnosis.keep))
+
+
+def refusal_to_write(session: Session, path: str) -> UsageError | None:
+    for folder in session.mirror_folders:
+        if disk.is_inside(path, folder.path):
+            place, mirror = disk.plain_path(path), disk.plain_path(folder.path)
+            return UsageError(
+                f"{place} is inside the mirror {mirror}, and a mirror is never written to",
+                "choose another destination, or another --mirror",
+            )
+    return None
 
 
 def _stamps_beside(path: str) -> Stamps | None:

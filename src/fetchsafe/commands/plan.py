@@ -81,6 +81,8 @@ class Planner:
         lacking = entries
         if not force:
             lacking = self._sift([(entry, destination.visible(entry)) for entry in entries], trust_stamps)
+        for folder in {os.path.dirname(destination.visible(entry)) for entry in lacking}:
+            self._mirror_folders.refuse_writing_to(folder)
         homes = [(entry, destination.home(entry)) for entry in lacking]
         if not force:
             elsewhere = [(entry, home) for entry, home in homes if home != destination.visible(entry)]
@@ -132,11 +134,13 @@ class Planner:
                 if need.seen and not force:
                     self._examine(task, need, need.seen)
             offer = Offer(copies[entry.digest]) if entry.digest in copies else self._mirror_folders.offer(entry)
+            is_update = not (force or task.seeds or offer.whole or offer.parts) and self._is_worth_updating(entry)
             if offer.whole:
-                task.seeds = [Seed(offer.whole, RangeSet([(0, entry.size)]))]
+                task.seeds = [Seed(offer.whole, RangeSet([(0, entry.size)]), is_proven=True)]
             else:
                 task.seeds += offer.parts if force else self._left_by_hf(entry) + offer.parts
-            is_update = not (force or task.seeds) and self._is_worth_updating(entry)
+            # A wrong guess costs all the seeds, so it is not worth risking most of a file that hf has left.
+            is_update = is_update and all(seed.spans.total < entry.size // 2 for seed in task.seeds)
             task.predecessor = (
                 (task.predecessor or self._last_cached(task) or offer.other_version) if is_update else None
             )

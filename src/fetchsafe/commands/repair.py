@@ -1,6 +1,6 @@
 """`repair`: check, apply the remedies, and check again. Only the second check says what was repaired."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fetchsafe.check.context import Context
@@ -8,6 +8,7 @@ from fetchsafe.check.results import Checked, check, hash_ahead
 from fetchsafe.check.targets import Reading
 from fetchsafe.commands import hints
 from fetchsafe.commands.mending import Mender
+from fetchsafe.commands.mirror_folders import refusal_to_write
 from fetchsafe.commands.origin_records import record_if_proven
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
@@ -29,13 +30,16 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
     before = [(reading, [check(each, context) for each in stores]) for reading, stores in read]
     report = Repair(findings=[*unread], **began)
     sum_up(report, (checked for _, stores in before for checked in stores), query, context)
-    plans = [plan for _, stores in before for checked in stores for plan in planner.plans(checked)]
+    after = [checked for _, stores in before for checked in stores]
+    for checked in after:
+        if "damaged" in checked.states() and (refusal := refusal_to_write(session, checked.store.path)):
+            mender.note_obstacle(checked.store, checked.repo, refusal)
+    plans = [plan for checked in _outside_mirrors(session, after) for plan in planner.plans(checked)]
     for plan in plans:
         if plan.obstacle:
             mender.note_obstacle(plan.store, plan.identity.repo, plan.obstacle)
     _price(report, plans)
     is_real = go_ahead(report.bytes_to_fetch)
-    after = [checked for _, stores in before for checked in stores]
     if is_real and report.status == "damaged":
         for plan in plans:
             mender.fetch(plan)
@@ -47,7 +51,7 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
         after = [checked for reading, stores in before for checked in _finish(reading, stores, mender, context)]
         sum_up(report, after, query, context)
         _credit(report, found, mender.moved)
-    for checked in after if is_real else ():
+    for checked in _outside_mirrors(session, after) if is_real else ():
         record_if_proven(checked)
     damage = [finding for finding in report.findings if finding.severity == "damage"]
     report.hint = hints.after_check(report, query, is_repair_tried=is_real or bool(mender.hint))
@@ -58,12 +62,16 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
     return report
 
 
+def _outside_mirrors(session: Session, stores: list[Checked]) -> Iterable[Checked]:
+    return (checked for checked in stores if not refusal_to_write(session, checked.store.path))
+
+
 def _finish(reading: Reading, stores: list[Checked], mender: Mender, context: Context) -> list[Checked]:
     """Refs and the like are put right last, and by how things stand once the files are mended."""
     if not any("damaged" in checked.states() for checked in stores):
         return stores
     stores = [check(each, context) for each in reading()]
-    if not sum(map(mender.put_right, stores)):
+    if not sum(map(mender.put_right, _outside_mirrors(mender.session, stores))):
         return stores
     return [check(each, context) for each in reading()]
 

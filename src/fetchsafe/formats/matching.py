@@ -17,6 +17,8 @@ _LONGEST_SAMPLE = 64 * KIB
 _LARGE_SHARE = 24
 # Odd, so that the last sample is the very end, where an archive has its index.
 _PREFIX_PARTS = 31
+# Each gap between two runs costs a request.
+_MOST_RUNS = 2048
 
 
 class Match(NamedTuple):
@@ -36,12 +38,12 @@ def layout_of(read_at: ReadAt, size: int) -> Layout | None:
         return None
 
 
-def same_tensors(old: Layout, new: Layout, size: int) -> list[Match]:
-    """In order, apart from each other, and inside the new file's `size`, whatever its header claims."""
+def same_tensors(old: Layout, new: Layout, old_size: int, size: int) -> list[Match]:
+    """In order, apart from each other, and inside both files, whatever their headers claim."""
     matches, position = [], new.header_end
     for key, (start, end) in sorted(new.tensors.items(), key=lambda item: item[1]):
         old_start, old_end = old.tensors.get(key, (0, 0))
-        end = min(end, start + old_end - old_start, size)
+        end = min(end, start + min(old_end, old_size) - old_start, size)
         if position <= start < end:
             matches.append(Match(start, end, old_start - start))
             position = end
@@ -91,7 +93,7 @@ def compare(matches: list[Match], samples: dict[Span, bytes], read_old: ReadAt) 
 
 
 def agreeing_runs(matches: list[Match], agrees: dict[int, bool]) -> list[Match]:
-    """Joined where they touch. A match without a sample counts only if no sample differs."""
+    """The longest, joined where they touch. A match without a sample counts only if no sample differs."""
     by_default = bool(agrees) and all(agrees.values())
     runs: list[Match] = []
     for index, match in enumerate(matches):
@@ -100,4 +102,4 @@ def agreeing_runs(matches: list[Match], agrees: dict[int, bool]) -> list[Match]:
                 runs[-1] = runs[-1]._replace(end=match.end)
             else:
                 runs.append(match)
-    return runs
+    return sorted(sorted(runs, key=lambda run: run.start - run.end)[:_MOST_RUNS])

@@ -122,12 +122,12 @@ class Supplier:
         """As the library would, this records no selection: the program may want any part of the repo."""
         destination, name, entry = place.destination, question.name, found.manifest.entries[question.name]
         refuse_unwritable([name], folds_case=destination.folds_case(), windows=disk.WINDOWS)
+        planner = Planner(session, destination, [], LocalCopies(session.settings))
         try:
             destination.require_inside(os.path.dirname(destination.visible(entry)))
             destination.prepare()
         except (OSError, DiskError):
             raise _ReadOnly from None
-        planner = Planner(session, destination, [], LocalCopies(session.settings))
         plan = planner.plan([entry], trust_stamps=True, force=question.force)
         access = replace(found.access, branch=question.revision)
         with self._turns, running(destination.partials):

@@ -4,10 +4,12 @@ import anyio
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.ranges import Span
-from fetchsafe.core.units import MIB
+from fetchsafe.core.units import KIB, MIB
 from fetchsafe.sources.protocols import FileHandle, Silences
 
 _MOST_SKIPPED = 4 * MIB
+_SLOWEST = KIB
+"""Bytes a second. A source that drips is never silent, and would hold a sample for as long as it likes."""
 
 
 async def read_samples(handle: FileHandle, spans: list[Span], silence: float) -> list[bytes]:
@@ -35,7 +37,10 @@ async def _read(handle: FileHandle, span: Span, silence: float) -> bytes:
         if not 0 <= span[0] - reply.start <= _MOST_SKIPPED:
             raise Fault("bad-range", "the source does not serve ranges")
         body, filled = memoryview(bytearray(span[1] - reply.start)), 0
+        overdue = anyio.current_time() + silence
         while filled < len(body):
+            if anyio.current_time() > overdue + filled / _SLOWEST:
+                raise Fault("stalled", "the source sends too slowly")
             if not (count := await reply.body.read_into(body[filled:])):
                 raise Fault("cut", "the body ended early")
             filled += count

@@ -17,6 +17,8 @@ class MirrorFolder:
 
     def __init__(self, path: str, monitor: Monitor) -> None:
         self.path, self._monitor = disk.long_path(path), monitor
+        self._by_ending: dict[str, dict[int, dict[str, list[str]]]] = defaultdict(dict)
+        self._snapshots: dict[RepoId, list[str]] = {}
 
     def obvious_places(self, repo: RepoId, commit: str, entry: Entry) -> list[str]:
         cached = repo_folder(self.path, repo)
@@ -26,11 +28,29 @@ class MirrorFolder:
     def namesakes(self, repo: RepoId, commit: str, entry: Entry) -> list[str]:
         """At any depth, the files whose place suggests that they are this one."""
         names = [*_names_in_a_cache(commit, entry), f"{repo.id.rpartition('/')[2]}/{entry.path}"]
-        by_name = self._files[0]
-        return [path for name in names for path in by_name.get(name.rpartition("/")[2], []) if _is_at(path, name)]
+        return [path for name in names for path in self._ending_in(name)]
+
+    def in_snapshots(self, repo: RepoId, entry: Entry) -> list[str]:
+        """Where a cache would have this path, at each of its commits."""
+        if repo not in self._snapshots:
+            snapshots = disk.under(repo_folder(self.path, repo), "snapshots")
+            self._snapshots[repo] = [disk.under(snapshots, commit) for commit in disk.readable_names_in(snapshots)]
+        return [disk.under(snapshot, entry.path) for snapshot in self._snapshots[repo]]
 
     def of_size(self, size: int) -> list[str]:
         return self._files[1].get(size, [])
+
+    def _ending_in(self, name: str) -> list[str]:
+        """Indexed, since a dataset may have one name in each of thousands of folders."""
+        parts = name.split("/")
+        if not (paths := self._files[0].get(parts[-1])):
+            return []
+        indexes, depth = self._by_ending[parts[-1]], len(parts)
+        if depth not in indexes:
+            indexes[depth] = defaultdict(list)
+            for path in paths:
+                indexes[depth]["/".join(path.split(os.sep)[-depth:])].append(path)
+        return indexes[depth].get(name, [])
 
     @cached_property
     def _files(self) -> tuple[dict[str, list[str]], dict[int, list[str]]]:

@@ -68,6 +68,8 @@ class Engine:
         self._receiver = Receiver(self._scheduler, self._sources, settings, self._dispatch, self._follow)
         self._opener = Opener(destination, self._tuning, monitor, self._check)
         self._open: dict[OpenTask, None] = {}
+        self._updating: set[OpenTask] = set()
+        """Open, but still counted in the scheduler's backlog."""
         self._opening = self._opening_bytes = self._requests = 0
         self._unfinished, self._total = len(tasks), sum(task.entry.size for task in tasks)
         self._workers = workers()
@@ -223,6 +225,7 @@ class Engine:
         borrowed = max(min(idle, min(settings.connections_per_file or _SAMPLERS, _SAMPLERS) - 1), 0)
         sampler = Sampler(file, scheduler.sources, 1 + borrowed, settings, self._monitor, self._receiver.count)
         update = Update(file, predecessor, sampler, self._check)
+        self._updating.add(file)
         self._opening += borrowed
         runs = await update.find_runs()
         self._opening -= borrowed
@@ -231,6 +234,7 @@ class Engine:
             await self._workers.run("copy", partial(update.copy, runs))
         updated = OpenTask(task, file.partial, file.release)
         updated.handles, updated.routes = file.handles, file.routes
+        self._updating.remove(file)
         del self._open[file]
         self._open[updated] = None
         spared = max(task.to_fetch - task.fetched - updated.free.total, 0)
@@ -287,7 +291,8 @@ class Engine:
     def _on_end(self, file: OpenTask) -> None:
         del self._open[file]
         if file.task.predecessor and not file.failure:
-            file.task.reused = file.partial.journal.seeded().total
+            from_others = (span for seed in file.task.seeds for span in seed.spans)
+            file.task.reused = file.partial.journal.seeded().without(from_others).total
         self._conclude(file.task, file.failure)
         self._dispatch()
 
@@ -299,7 +304,7 @@ class Engine:
             self._ended.set()
 
     def _progress(self) -> Progress:
-        missing = self._scheduler.backlog + sum(file.size - file.held.total for file in self._open)
+        missing = self._scheduler.backlog + sum(f.size - f.held.total for f in self._open if f not in self._updating)
         active = tuple(ActiveFile(file.task.entry.path, file.held.total, file.size) for file in list(self._open)[:8])
         files, moved = len(self._tasks), self._receiver.received
         return Progress(

@@ -69,6 +69,8 @@ class Opener:
         if task.from_scratch and earlier:
             keep_adopted(self._destination, task, partial, self._check)
             partial.forget(partial.held())
+        if any(seed.is_proven for seed in task.seeds) and not partial.journal.adoption:
+            partial.forget(partial.journal.seeded())  # an earlier run's guesses would keep the right bytes out
         for seed in task.seeds:
             length = (disk.stat_of(seed.path) or (0,))[0]
             adoption = Adoption(task.entry.path, length) if seed.users_own else None

@@ -34,6 +34,8 @@ class Seed:
     adopt: bool = False
     """Take the file itself rather than a copy."""
     users_own: bool = False
+    is_proven: bool = False
+    """A whole copy that matched the digest when the plan was made."""
 
 
 @dataclass(slots=True, eq=False)

@@ -46,7 +46,7 @@ class Update:
         size, old_size = self._file.size, old.size()
         old_layout = await self._in_thread(partial(matching.layout_of, old.read_at, old_size))
         if old_layout and (layout := await self._new_layout(old_layout.header_end)):
-            matches = matching.same_tensors(old_layout, layout, size)
+            matches = matching.same_tensors(old_layout, layout, old_size, size)
             old_header = await self._in_thread(partial(old.read_at, 0, old_layout.header_end))
             has_new_header = not self._head.startswith(old_header)
         else:
@@ -70,18 +70,18 @@ class Update:
         furthest = 0
 
         def read_at(offset: int, count: int) -> bytes:
-            """A parser reads ahead, so what has not been fetched counts only if the header reaches into it."""
+            """A read past what has been fetched comes back short, which stops the parser if it needs those bytes."""
             nonlocal furthest
+            self._check()
             furthest = max(furthest, offset + count)
-            return bytes(head[offset : offset + count]).ljust(count, b"\0")
+            return bytes(head[offset : offset + count])
 
         while len(head) < (length := min(length, size, _LONGEST_HEADER)):
             spans = [(start, min(start + MIB, length)) for start in range(len(head), length, MIB)]
             for data, source in await self._sampler.fetch(spans):
                 await self._in_thread(partial(self._keep, len(head), data, source))
                 head += data
-            layout = await self._in_thread(partial(matching.layout_of, read_at, size))
-            if layout and layout.header_end <= length:
+            if layout := await self._in_thread(partial(matching.layout_of, read_at, size)):
                 return layout
             length = min(furthest, 2 * length)
         return None
