@@ -190,7 +190,7 @@ def test_a_good_disk_is_enough_after_a_bad_one_has_seeded_the_partial(hub, cli, 
 def test_a_folder_that_has_been_updated_is_not_called_damaged(hub, cli, usb):
     repo = hub.add_repo("org/model", {NAME: WEIGHTS})
     first = fetchsafe.get("org/model", local_dir=usb).commit
-    repo.commit({NAME: safetensors_bytes(MIB + MIB // 2, seed=2)})
+    repo.commit({NAME: WEIGHTS[:-3] + b"new"})
     fetchsafe.get("org/model", local_dir=usb)
     result = cli("get", "org/model", "--revision", first, "--mirror", usb)
     assert (result.code, "is damaged:" in result.stderr) == (0, False)

@@ -8,7 +8,7 @@ from fetchsafe.check.diagnosis import diagnose
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Entry
+from fetchsafe.core.model import Digest, Entry
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
@@ -99,9 +99,10 @@ class MirrorFolders:
             session.monitor.say_once("warning", f"{shown} in the mirror cannot be read: {error.strerror}")
             return
         is_named = is_named_as(path, self._destination.commit, entry)
-        # Block sums outlive an update of the folder, so a file that is sound at another size is not judged by them.
+        # Block sums outlive an update of the folder, so having them does not show that this is the file they are of.
         has_sums = bool(stamps and diagnosis.keep and stamps.block_sums(entry.digest, entry.size))
-        is_damaged = is_named or diagnosis.is_broken or (has_sums and not diagnosis.may_be_another_version)
+        was_this_file = has_sums and not (diagnosis.may_be_another_version or self._was_verified(wanted, stamps))
+        is_damaged = is_named or diagnosis.is_broken or was_this_file
         if is_damaged:
             session.monitor.say_once("warning", f"{shown} in the mirror is damaged: {diagnosis.problem.detail}")
         elif not offer.whole:
@@ -113,6 +114,12 @@ class MirrorFolders:
             offer.other_version = offer.other_version or path
         elif diagnosis.keep:
             offer.parts.append(Seed(path, diagnosis.keep))
+
+    def _was_verified(self, wanted: Wanted, stamps: Stamps | None) -> bool:
+        """Whether its present contents have block sums of their own."""
+        found = self._session.hashes.of(wanted).hex
+        digest = found and Digest.of(found, lfs=wanted.entry.digest.is_lfs)
+        return bool(stamps and digest and stamps.block_sums(digest, wanted.stat.size))
 
 
 def refusal_to_write(session: Session, path: str) -> UsageError | None:
