@@ -13,6 +13,7 @@ from fetchsafe.check.hashes import Wanted
 from fetchsafe.commands import hints
 from fetchsafe.commands.execute import carry_out, require_space
 from fetchsafe.commands.local_copies import LocalCopies
+from fetchsafe.commands.mirror_folders import refusal_to_write
 from fetchsafe.commands.plan import Planner
 from fetchsafe.commands.query import Query, targets_of
 from fetchsafe.commands.session import Session
@@ -161,7 +162,10 @@ def _matches_its_note(session: Session, question: Question, place: Place) -> boo
     wanted = Wanted(place.path_of(question.name), stat, entry)
     if not (session.hashes.matches(wanted) and place.stat_of(question.name) == stat):
         return False
-    place.remember(entry, stat, session.hashes.of(wanted).block_sums)
+    if refusal_to_write(session, place.destination.root):
+        place.note_proven(entry, stat)
+    else:
+        place.remember(entry, stat, session.hashes.of(wanted).block_sums)
     return True
 
 
