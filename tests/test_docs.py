@@ -1,16 +1,21 @@
 """The manual's examples run, its links lead somewhere, and its tables are complete."""
 
+import importlib.util
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
+import fetchsafe
 from fetchsafe.cli.parser import build
+from tests.support import witness
 from tests.support.builders import random_bytes, sharded_model
+from tests.support.process import Command
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")])
 EMPTY_GGUF = b"GGUF\x03" + bytes(19)
 
 
@@ -22,15 +27,21 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", text_of(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def commands_in(page):
     return [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("fetchsafe ")]
 
 
 @pytest.fixture
-def examples(hub):
+def examples(hub, scope):
     extras = {"tokenizer.json": "{}", "README.md": "A model.", "pytorch_model.bin": random_bytes(190_000)}
     repo = hub.add_repo("org/model", sharded_model() | extras)
     repo.tag("v1", repo.head)
+    scope.add_repo("org/model", sharded_model())
     hub.add_repo("org/model-GGUF", {f"model-{quant}.gguf": EMPTY_GGUF for quant in ("Q4_K_M", "Q8_0")})
     hub.add_repo("org/data", {"train.csv": "a,b\n1,2\n", "README.md": "Data."}, type="dataset")
 
@@ -50,16 +61,51 @@ def test_the_python_examples_run(examples, hub, tmp_path, monkeypatch, page):
     assert hub.log.requests()
 
 
+def test_what_snapshot_download_does_offline(examples, cli, cache):
+    assert cli("get", "org/model", "--include", "*.json").code == 0
+    with pytest.raises(AssertionError, match="IncompleteSnapshotError"):
+        witness.cached_snapshot(cache, "org/model")
+    folder = witness.cached_snapshot(cache, "org/model", allow_patterns="*.json")
+    assert cli("get", "org/model").code == 0
+    assert witness.cached_snapshot(cache, "org/model") == folder
+
+
+LOAD_DATASETS = """
+import datasets, sys
+for name in sys.argv[1:]:
+    try:
+        print(len(datasets.load_dataset(name, split="train")))
+    except (OSError, ValueError):
+        print("fails")
+"""
+
+
+def test_what_load_dataset_does_offline(hub, tmp_path):
+    if not importlib.util.find_spec("datasets"):
+        pytest.skip("datasets is not installed")
+    files = {f"{name}.csv": "a\n1\n" for name in ("train-0", "train-1", "test-0")}
+    splits = "".join(f"  - {{split: {name}, path: '{name}-*'}}\n" for name in ("train", "test"))
+    files["README.md"] = f"---\nconfigs:\n- config_name: default\n  data_files:\n{splits}---\n"
+    paths = []
+    for name, left_out in (("whole", ()), ("part", ["train-1.csv"]), ("no-split", ["test-0.csv"])):
+        hub.add_repo(f"org/{name}", files | {"README.md": files["README.md"] + name}, type="dataset")
+        paths.append(fetchsafe.get(f"datasets/org/{name}", exclude=left_out).path)
+    with Command([sys.executable, "-c", LOAD_DATASETS], tmp_path) as load:
+        result = load("org/whole", *paths, env={"HF_HUB_OFFLINE": 1, "HF_UPDATE_DOWNLOAD_COUNTS": 0})
+    assert result.stdout.split() == ["fails", "2", "1", "fails"], result
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", text_of(page))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), (path, anchor)
 
 
 def test_the_readme_lists_every_page():
-    assert [
-        page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in text_of(ROOT / "README.md")
-    ] == []
+    readme = text_of(ROOT / "README.md")
+    assert [page for page in ROOT.glob("docs/**/*.md") if page.relative_to(ROOT).as_posix() not in readme] == []
 
 
 def test_every_flag_is_in_the_manual():
@@ -77,4 +123,4 @@ def test_every_finding_kind_in_the_source_is_in_the_manual():
     source = "".join(map(text_of, ROOT.glob("src/**/*.py")))
     kinds = set(re.findall(r'\b(?:Problem|Fault|denied|absent)\(\s*"([a-z-]+)"', source))
     assert len(kinds) > 30
-    assert sorted(kind for kind in kinds if f"`{kind}`" not in text_of(ROOT / "docs/findings.md")) == []
+    assert sorted(kind for kind in kinds if f"`{kind}`" not in text_of(ROOT / "docs/output.md")) == []

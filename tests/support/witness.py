@@ -68,8 +68,8 @@ def cache_warnings(cache):
     return set(_call("cache_warnings", cache))
 
 
-def cached_snapshot(cache, repo_id):
-    return _call("snapshot_download", repo_id, cache_dir=cache, local_files_only=True)
+def cached_snapshot(cache, repo_id, **options):
+    return _call("snapshot_download", repo_id, cache_dir=cache, local_files_only=True, **options)
 
 
 def download(hub, repo, folder, **options):
