@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from fetchsafe import api
-from fetchsafe.commands import hints
 from fetchsafe.commands.arguments import selection_of
 from fetchsafe.commands.session import open_session
 from fetchsafe.core.errors import FetchsafeError, UsageError
@@ -202,6 +201,7 @@ def lock(run: Run, options: Options) -> Report:
 
 
 def clean(run: Run, options: Options) -> Report:
+    from fetchsafe.commands import hints
     from fetchsafe.commands.clean import clean
 
     was_listed = False

@@ -1,17 +1,21 @@
 """What a look at the disk finds: the first of a check's three steps. It takes no network and no hashing."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.formats.base import Problem
 from fetchsafe.stores import disk
-from fetchsafe.stores.leftovers import Leftover
-from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.single_file.notes import FileNote
 from fetchsafe.stores.state.records import Record
+
+if TYPE_CHECKING:  # `get` needs none of these, and a rerun is mostly imports
+    from fetchsafe.stores.leftovers import Leftover
+    from fetchsafe.stores.remedies import StoreFault
+    from fetchsafe.stores.single_file.notes import FileNote
 
 UNREADABLE = "unreadable"
 DANGLING_LINK = Problem("dangling-link", "the link leads to nothing")
@@ -55,7 +59,7 @@ class Origin:
     """The repo's files, by the names that an app has given them."""
 
     @classmethod
-    def of_record(cls, record: Record) -> "Origin":
+    def of_record(cls, record: Record) -> Origin:
         manifest = record.manifest
         return cls(
             "fetchsafe",
@@ -123,7 +127,7 @@ class Scan:
     faults: tuple[StoreFault, ...] = ()
 
     @classmethod
-    def of_names(cls, folder: str, names: Iterable[str], origin: Origin, state: str, only: str | None) -> "Scan":
+    def of_names(cls, folder: str, names: Iterable[str], origin: Origin, state: str, only: str | None) -> Scan:
         """For a folder that several models share."""
         found = {name: look_at(disk.under(folder, name)) for name in names}
         files = {name: stat for name, stat in found.items() if isinstance(stat, disk.Stat)}
