@@ -9,6 +9,7 @@ import importlib
 import itertools
 import json
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -59,9 +60,17 @@ def loaded_modules():
     return list(sys.modules)
 
 
+def _imported_late():
+    """Another user may not be allowed to read this Python or this checkout."""
+    [root] = importlib.import_module("fetchsafe").__path__
+    for package in ("check", "commands", "formats", "sources", "stores", "transfer", "ui"):
+        yield from (each.name for each in pkgutil.walk_packages([f"{root}/{package}"], f"fetchsafe.{package}."))
+    yield from ("anyio._backends._asyncio", "encodings.idna", "encodings.utf_8_sig", "psutil")
+
+
 def fetchsafe_apart(modules, die_at=None, elsewhere=False, other_user=False, **command):
     """Runs the command in a process of its own. Loading `modules` here spares each such process the time."""
-    for name in modules:
+    for name in [*modules, *(_imported_late() if other_user else ())]:
         if name not in sys.modules:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
