@@ -195,16 +195,17 @@ def test_from_python_with_a_lock_a_resource_and_the_cache(hub, repo, nodes, tmp_
         ("org/model --ray-address auto --token secret", 2, "unrecognized arguments: --token"),
         ("org/model --ray-address auto --endpoint http://:secret@127.0.0.1:1", 2, "the password"),
         ("org/model --ray-address 127.0.0.1:1", 3, "no Ray cluster answers"),
+        ("org/model --ray-address WEB", 3, "a web server does"),
         ("--ray-address auto", 2, "name a repo"),
         ("org/model --ray-address auto --local-dir here", 2, "cannot be relative"),
         ("modelscope://org/model --ray-address auto", 2, "only the Hub's repos"),
         ("org/model org/other --ray-address auto --local-dir /m", 2, "takes one repo"),
     ],
 )
-def test_what_is_refused(nodes, cli, monkeypatch, flags, code, cause):
+def test_what_is_refused(nodes, hub, cli, monkeypatch, flags, code, cause):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was called"))
-    words = flags.split()
+    words = flags.replace("WEB", hub.url.removeprefix("http://")).split()
     if "=" in words[0]:
         monkeypatch.setenv(*words.pop(0).split("="))
     result = cli("fleet", *words)

@@ -19,6 +19,7 @@ from fetchsafe.cluster.node import Node
 from fetchsafe.core.errors import NetworkError, UsageError
 
 _CONNECT_TIMEOUT = 10.0
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _ADDRESS_HINT = "give --ray-address as HOST:PORT of the head node, or as auto on one of the cluster's nodes"
 
 
@@ -38,7 +39,7 @@ def on_node(node: str, *, or_elsewhere: bool = False) -> dict[str, Any]:
 
 
 def checked_address(address: str | None) -> str:
-    """Given `local` or nothing, Ray would start a cluster. It would try a dead address for minutes."""
+    """Given `local` or nothing, Ray would start a cluster. It would try a wrong address for minutes."""
     if ray.is_initialized():
         if address not in (None, "auto"):
             raise UsageError("this process is connected to a Ray cluster already", "leave out ray_address to use it")
@@ -53,10 +54,20 @@ def checked_address(address: str | None) -> str:
     if not (address and host and port):
         raise UsageError("name a Ray cluster that is running; fetchsafe starts none", _ADDRESS_HINT)
     try:
-        socket.create_connection((host, port), _CONNECT_TIMEOUT).close()
+        with socket.create_connection((host, port), _CONNECT_TIMEOUT) as connection:
+            if _is_web_server(connection):
+                raise OSError("a web server does, such as Ray's dashboard")
     except (OSError, UnicodeError) as error:
         raise NetworkError(f"no Ray cluster answers at {host}:{port}: {error}", _ADDRESS_HINT) from None
     return address
+
+
+def _is_web_server(connection: socket.socket) -> bool:
+    """Ray speaks gRPC. Only an answer in HTTP/1 counts: with its TLS on, Ray hangs up."""
+    with contextlib.suppress(OSError):
+        connection.sendall(_HTTP2_GREETING)
+        return connection.recv(16).startswith((b"HTTP/", b"<"))
+    return False
 
 
 @contextlib.contextmanager
