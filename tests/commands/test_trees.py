@@ -8,6 +8,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.check.identify import guesses
+from mock_hub import faults
 from tests.support.builders import KIB, layered, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, write_files
 from tests.support.origins import by_hf, faults_in, flip, notes_in, overwrite, state_of, timeless
@@ -144,6 +145,18 @@ def test_work_that_was_done_after_a_guess_was_recorded_is_left_alone(hub, folder
 
 
 @pytest.mark.parametrize("offline", [False, True])
+def test_so_is_a_fine_tune_of_weights_that_were_once_mended_and_are_cached(hub, folder, offline):
+    fetchsafe.get(hub.add_repo("org/model", model(1)).id)
+    here = write_files(folder / "org/model", model(1))
+    os.truncate(here / NAME, 40 * KIB)
+    assert fetchsafe.repair(here).ok
+    flip(here / NAME)
+    assert fetchsafe.repair(here, offline=offline).ok
+    assert fetchsafe.repair(write_files(here, model(2)), offline=offline).exit_code == 3
+    assert_holds(here, model(2))
+
+
+@pytest.mark.parametrize("offline", [False, True])
 def test_a_flipped_bit_after_a_guess_was_recorded_is_damage(hub, folder, offline):
     hub.add_repo("org/model", model(1))
     here = write_files(folder / "org/model", model(1))
@@ -159,6 +172,20 @@ def test_an_update_that_was_cut_short_is_finished_and_not_rolled_back(hub, folde
     repo.commit({"a.gguf": gguf(3)})
     assert fetchsafe.repair(write_files(here, {"a.gguf": gguf(3)[:9000]})).ok
     assert_holds(here, {"a.gguf": gguf(3)})
+
+
+def test_a_repair_on_a_guess_that_fails_halfway_is_still_seen_to_be_unfinished(hub, folder):
+    hub.add_repo("org/model", model(1))
+    here = write_files(folder / "org/model", model(1))
+    os.truncate(here / NAME, 40 * KIB)
+    assert fetchsafe.verify(here).exit_code == 1
+    samples = len([request for request in hub.log.requests() if request.route == "content"])
+    hub.inject(faults.status(503, retry_after=86400), route="content", skip=samples)
+    assert not fetchsafe.repair(here).ok
+    hub.heal()
+    assert list(faults_in(fetchsafe.verify(here, offline=True))) == [NAME]
+    assert fetchsafe.repair(here).ok
+    assert_holds(here, model(1))
 
 
 def test_a_tree_of_home_folders_includes_their_caches(hub, folder):

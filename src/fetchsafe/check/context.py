@@ -1,5 +1,6 @@
 """What the steps of one check share."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,7 +11,8 @@ from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.disk import File, Stat, stat_of
+from fetchsafe.stores.hf_cache.layout import blob_path, repo_folder
 from fetchsafe.stores.scan import Scan
 
 
@@ -49,8 +51,19 @@ class Context:
     def kept_samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
         """Fetched once, since a folder may have many files of one size to compare with them."""
         if not self._samples.get(key := (entry.digest, tuple(spans))):
-            self._samples[key] = self.catalog.samples(listing, entry, spans)
+            self._samples[key] = self.samples(listing, entry, spans)
         return self._samples[key]
+
+    def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
+        """From the endpoint, or else from a sound copy in the cache, which a repair could use offline too."""
+        if (fetched := self.catalog.samples(listing, entry, spans)) is not None or not listing.repo.is_on_hub:
+            return fetched
+        blob = blob_path(repo_folder(self.settings.cache_dir, listing.repo), entry.digest.hex)
+        with contextlib.suppress(OSError):
+            if (stat := stat_of(blob)) and self.fits(blob, stat, entry):
+                with File(blob) as file:
+                    return [file.read_at(start, end - start) for start, end in spans]
+        return None
 
     def fits(self, path: str, stat: Stat, entry: Entry) -> bool:
         """Whether a file is the entry, as far as this check looks."""

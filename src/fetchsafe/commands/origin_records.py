@@ -46,6 +46,8 @@ def record_origin(identity: Identity, destination: Destination, absent: Iterable
     if identity.scan.only or identity.unknown or identity.digests:
         return
     # A folder that was only guessed at belongs to another app, in which people add and delete files at will.
-    names = set(absent) if origin.witness == "guess" else {*identity.scan.files, *absent, *(identity.selected or ())}
+    # It stays so through a repair: a selection would make damage of a later update or fine-tune.
+    is_anothers = origin.witness == "guess" or (origin.witness == "fetchsafe" and not identity.selected)
+    names = set() if is_anothers else {*identity.scan.files, *absent, *(identity.selected or ())}
     branch = None if is_hash(origin.branch) else origin.branch
     Recording(destination, listing).settle(list((names - identity.renamed.keys()) & listing.entries.keys()), branch)

@@ -107,7 +107,7 @@ def _has_same_parts(
     spans = list(dict.fromkeys([*spans, *filter(None, [header])]))
     for first in range(0, len(spans), _AT_ONCE):
         batch = spans[first : first + _AT_ONCE]
-        if (there := context.catalog.samples(listing, entry, batch)) is None:
+        if (there := context.samples(listing, entry, batch)) is None:
             return None
         for span, theirs in zip(batch, there, strict=True):
             if (ours := file.read_at(span[0], span[1] - span[0])) == theirs:
