@@ -90,7 +90,7 @@ def _verify(
 
     names = as_tuple(target)
     if not names and lock is None:
-        raise UsageError("name a folder, a file or a cached repo", "fetchsafe audit checks the whole cache")
+        raise UsageError("name a folder, a file or a cached repo", "to check the whole cache: fetchsafe audit")
     query = Query(
         names, repo, revision, repo_type, lock, cache_dir, endpoint, quick, read_rate=read_rate_of(limit_rate)
     )
@@ -144,7 +144,9 @@ def _repair(
     if all and (names or repo or revision or lock):
         raise UsageError("--all finds the models by itself", "drop --all, or the target, --repo, --revision and --lock")
     if not names and lock is None and (repo or revision):
-        raise UsageError("--repo and --revision describe a folder, and none is named", "fetchsafe repair DIR --repo …")
+        raise UsageError(
+            "--repo and --revision describe a folder, and none is named", "name the folder too, before --repo"
+        )
     settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
     query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, all=all)
 
@@ -255,7 +257,7 @@ def lock(
 
     selection = selection_of(None, include, exclude, weights, variant)
     if not as_tuple(repos) and (revision or selection != selection_of(None, None, None, None, None)):
-        raise UsageError("a revision or a selection needs a repo to apply to", "fetchsafe lock REPO …")
+        raise UsageError("a revision or a choice of files needs a repo", "name the repo too, after lock")
     with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
         wishes = [read_repo(session, text, repo_type, revision, selection) for text in as_tuple(repos)]
         return lock_repos(session, absolute(lock), wishes, update=update)

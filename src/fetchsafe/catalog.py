@@ -31,6 +31,9 @@ if TYPE_CHECKING:
     from fetchsafe.sources.network import Network
 
 _OUT_OF_REACH = ("connection", "stalled", "certificate", "proxy")
+_GO_ONLINE = "run again without --offline, and with HF_HUB_OFFLINE unset"
+_FILL_THE_MIRROR = "the mirror has no good copy of that: download it on a machine with a network, and copy it over"
+_BRING_A_LOCK = "run fetchsafe lock on a machine with a network, copy the lock file over, and name it with --lock"
 _MOST_NAMES = 2000
 _SAMPLE_TRIES = 3
 
@@ -88,7 +91,7 @@ class Catalog:
         self._registries: dict[str, Registry] = {}
         self._matched: dict[tuple[RepoId, str], ByteSource | None] = {}
         self.manifests: dict[tuple[RepoId, str], Manifest] = {}
-        hint = "run again without --offline, and with HF_HUB_OFFLINE unset"
+        hint = _FILL_THE_MIRROR if settings.mirror_folders else _GO_ONLINE
         offline = Fault("offline", "working offline", hint=hint, final=True) if settings.offline else None
         self._reach: dict[str, _Reach] = defaultdict(partial(_Reach, offline))
 
@@ -317,7 +320,8 @@ class Catalog:
         if was_hasty:
             return await self.look_up(repo, revision, folder, subset, patient=True)
         if self._settings.offline:
-            raise NotFoundError(f"working offline, and no listing of {repo} at {revision!r} is on disk", fault.hint)
+            hint = _BRING_A_LOCK if self._settings.mirror_folders else fault.hint
+            raise NotFoundError(f"working offline, and no file list of {repo} at {revision!r} is on disk", hint)
         raise fault
 
     async def _recorded(self, repo: RepoId, revision: str, pin: Pin, state: str, subset: Subset | None) -> Found | None:

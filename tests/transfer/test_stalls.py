@@ -50,6 +50,7 @@ def test_a_trickle_among_fast_connections_is_replaced(rig, direct):
     rule = rig.hub.inject(faults.trickle(200), file=BIG, times=1)
     assert rig.succeeds().bytes_fetched < size_of(rig.files) + MIB
     assert rule.hits == 1
+    assert "slower" not in rig.said("retry")
 
 
 def test_a_small_file_that_trickles_after_fast_ones_is_asked_for_again(rig):

@@ -107,7 +107,7 @@ class _Comparer:
         if is_needed_to_load(name):
             return Outcome(name, "broken-upstream", flaw) if flaw else _by_structure(name, "proven", inspection)
         if flaw and wanted.stat.size:
-            return Outcome(name, "proven", remarks=(replace(flaw, detail=f"{flaw.detail}; so is the Hub's own file"),))
+            return Outcome(name, "proven", remarks=(replace(flaw, detail=f"{flaw.detail}; the original is the same"),))
         return Outcome(name, "proven")
 
     def _flawed(self, name: str, problem: Problem) -> Outcome:
@@ -135,7 +135,7 @@ class _Comparer:
         outcome = _by_structure(name, "sound", inspection)
         if self._context.quick or outcome.problem:
             return outcome
-        why = f"structure checked, contents not: {self._identity.why_unknown}"
+        why = f"the structure is sound, but the contents could not be verified: {self._identity.why_unknown}"
         return outcome._replace(state="unproven", problem=Problem("unproven", why))
 
     def _looks_wrong(self, wanted: Wanted) -> bool:
@@ -202,7 +202,7 @@ class _Comparer:
             return Outcome(name, "damaged", problem, Fetch(None))
         noted = before._replace(remarks=(*before.remarks, problem))
         if problem.kind == "stale-index" and not self._context.quick and self._may_be_mislinked(name):
-            why = f"{problem.detail}; only a listing can tell whether the links are right"
+            why = f"{problem.detail}; the links cannot be checked without the repo's file list"
             return noted._replace(state="unproven", problem=Problem("unproven", why))
         return noted
 

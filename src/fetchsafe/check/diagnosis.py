@@ -83,10 +83,10 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
         is_whole = inspection.format is not None and flaw is None
         return _diagnose_short(wanted, flaw, same, is_whole)
     if size > entry.size and (hashes is None or hashes.of(wanted).hex == entry.digest.hex):
-        detail = f"{human_size(size - entry.size)} longer than the Hub's file of {human_size(entry.size)}"
+        detail = f"{human_size(size - entry.size)} longer than the original of {human_size(entry.size)}"
         return Diagnosis(Problem("surplus", detail, offset=entry.size), RangeSet([(0, entry.size)]))
     if same is not None and 0 < same.total < entry.size:
-        return Diagnosis(_differing("mismatch", same.gaps(entry.size), "differ"), same)
+        return Diagnosis(_differing("mismatch", same.gaps(entry.size), "something differs within the {}"), same)
     if size > entry.size:
         return Diagnosis(_another_file(size, entry.size), is_another_file=True)
 
@@ -100,8 +100,8 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
     keep = zeros.gaps(size) if zeros else RangeSet()
     is_torn = "sectors" in holes or flaw is not None
     if holes or (zeros and flaw and flaw.kind == "zeroed"):
-        return Diagnosis(_differing("zeroed", zeros, "of zeros"), keep, is_broken=is_torn, is_incomplete=is_torn)
-    detail = "the size is right, but the contents differ from the Hub's" + (f"; {flaw.detail}" if flaw else "")
+        return Diagnosis(_differing("zeroed", zeros, "{} of zeros"), keep, is_broken=is_torn, is_incomplete=is_torn)
+    detail = "the size is right, but the contents differ from the original" + (f"; {flaw.detail}" if flaw else "")
     return Diagnosis(Problem("mismatch", detail), keep, is_long_shot=True, is_broken=flaw is not None)
 
 
@@ -139,10 +139,10 @@ def _diagnose_short(wanted: Wanted, flaw: Problem | None, same: RangeSet | None,
 
 
 def _another_file(size: int, expected: int) -> Problem:
-    return Problem("mismatch", f"edited, or another version: {size:,} bytes where the Hub's has {expected:,}")
+    return Problem("mismatch", f"edited, or another version: {size:,} bytes where the original has {expected:,}")
 
 
-def _differing(kind: str, spans: RangeSet, verb: str) -> Problem:
+def _differing(kind: str, spans: RangeSet, what: str) -> Problem:
     places = list(spans)
     where = f"at offset {places[0][0]:,}" + (f" and in {counted(len(places) - 1, 'more place')}" if places[1:] else "")
-    return Problem(kind, f"{human_size(spans.total)} {verb} {where}", offset=places[0][0])
+    return Problem(kind, f"{what.format(human_size(spans.total))} {where}", offset=places[0][0])

@@ -74,10 +74,12 @@ class Mismatches:
         if name in identity.digests:
             return self.estimated(name, self.own_flaw(name, self._inspections.of(name)) or _unlike_digest(stat.size))
         if is_hash(blob := self._scan.links.get(name)) and blob != entry.digest.hex:
-            problem = Problem("wrong-link", "it links to another file's blob")
+            problem = Problem("wrong-link", "it links to the contents of another file")
             return Outcome(name, "damaged", problem, Fetch(entry.size - self._at_hand(entry)))
         if identity.git_may_convert_text and _differs_in_line_endings(wanted):
-            return Outcome(name, "proven", remarks=(Problem("line-endings", "git changed its line endings, no more"),))
+            return Outcome(
+                name, "proven", remarks=(Problem("line-endings", "git changed its line endings, and nothing else"),)
+            )
         if not context.quick and (commit := context.commit_of(self._scan, name, identity.other_commits)):
             problem = Problem(MIXED, f"from commit {commit[:8]}, while the rest is from {str(identity.commit)[:8]}")
             return Outcome(name, "damaged", problem, Fetch(entry.size))

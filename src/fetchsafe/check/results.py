@@ -70,7 +70,7 @@ def check(identified: Identified, context: Context) -> Checked:
     if comparisons and not store.repo and any(map(comparisons[0].identity.entry, comparisons[0].identity.digests)):
         faults.append(StoreFault(".", Problem("outdated", "the repo has newer weights"), "note"))
     for earlier in (each.identity for each in comparisons if each.identity.is_outdated):
-        detail = f"this is commit {str(earlier.commit)[:8]}, and {earlier.origin.branch} has moved on since"
+        detail = f"this is commit {str(earlier.commit)[:8]}, and {earlier.origin.branch} has newer ones"
         faults.append(StoreFault(".", Problem("outdated", detail), "note"))
     if not store.is_named:
         comparisons = [replace(each, outcomes=tuple(map(_running_is_fine, each.outcomes))) for each in comparisons]
@@ -108,6 +108,8 @@ class Tally:
         files, sizes = 0, {}
         for comparison in checked.comparisons:
             identity, scan = comparison.identity, comparison.identity.scan
+            if any(outcome.state == "unproven" for outcome in comparison.outcomes):
+                report._obstacle = report._obstacle or identity.obstacle
             for outcome in comparison.outcomes:
                 name = outcome.name
                 is_here = name in scan.files or name in scan.flawed or outcome.state == "damaged"

@@ -32,7 +32,7 @@ class Strays:
         if hidden and (flaw or f"{name}.index.json" in hidden):
             is_mere_note = self._context.quick and not flaw
             return Outcome(name, "noted" if is_mere_note else "unproven", Problem(SHADOWING, SHADOWING_DETAIL + state))
-        return Outcome(name, "noted", Problem("extra", f"not among the repo's files, so not proven{state}"))
+        return Outcome(name, "noted", Problem("extra", f"not among the repo's files, so not verified{state}"))
 
     def _left_from_another_commit(self, name: str, hidden: list[str]) -> Outcome | None:
         identity, listing = self._identity, self._identity.listing
@@ -43,7 +43,7 @@ class Strays:
             return None
         since, now = f"left from commit {commit[:8]}", listing.commit[:8]
         if _place_and_format(name) in self._unsupplied:
-            detail = f"{since}, and the weights of {now} are not here; get with --local-dir fetches them"
+            detail = f"{since}, and the weights of {now} are not here; fetchsafe get with --local-dir fetches them"
             return Outcome(name, "unproven", Problem(MIXED, detail))
         # Only a whole listing can show that the repo does not have two formats.
         if f"{name}.index.json" in listing.entries or (listing.whole and hidden):

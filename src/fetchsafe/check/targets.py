@@ -91,7 +91,7 @@ class Targets:
         if repo is None and self.repo_type is None:
             repo = next((other for other in repos if other.id == reference.repo.id), None)
         if repo is None and not self.statement.lock:
-            hint = "check the path; if it is a repo's id, download it first, with get"
+            hint = "check the path; if it is a repo's id, download it first, with fetchsafe get"
             raise NotFoundError(f"{nowhere.message}, nor a repo in the cache at {settings.cache_dir}", hint)
         store = hf_cache.named_repo(
             settings.cache_dir, repo or reference.repo, revision, reference.path, self.statement
@@ -106,7 +106,9 @@ class Targets:
         loose = [name for each in found.identities for name in each.scan.files]
         is_no_model = not any(each.repo or each.scan.flawed for each in found.identities)
         if nested and is_no_model and all(role_of(name) == "other" for name in loose):
-            note = StoreFault(".", Problem("extra", f"{counted(len(loose), 'file')} of no model, not checked"), "note")
+            note = StoreFault(
+                ".", Problem("extra", f"{counted(len(loose), 'file')} outside any model, not checked"), "note"
+            )
             return [Identified(found.store, (), (note,)), *nested] if loose else nested
         return [found if self.context.quick else _doubting_passed_over(found, nested), *nested]
 
@@ -173,7 +175,7 @@ def _doubting_passed_over(found: Identified, nested: list[Identified]) -> Identi
     """A selected file was left to a download in its subfolder, which may take it for an extra."""
     main, others = found.identities[0], [identity for each in nested for identity in each.identities]
     passed_over = {other.scan.path(name) for other in others for name in other.scan.files if other.is_extra(name)}
-    problem = Problem("unproven", "a download into its subfolder replaced it, and no listing there has it")
+    problem = Problem("unproven", "a download into its subfolder replaced it, and that repo does not have it")
     names = sorted(main.scan.left_to_nested & (main.origin.selected or frozenset()))
     faults = (StoreFault(name, problem, "unchecked") for name in names if main.scan.path(name) in passed_over)
     return replace(found, faults=(*found.faults, *faults))

@@ -20,6 +20,7 @@ class Parser(argparse.ArgumentParser):
 class _Help(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
         super().__init__(prog, max_help_position=26)
+        self._action_max_length = 14  # before Python 3.13, argparse leaves too little room for the commands' names
 
     def _format_action_invocation(self, action: argparse.Action) -> str:
         if not action.option_strings or action.nargs == 0:
@@ -40,37 +41,42 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--repo-type --type": _value("TYPE", "model (the default), dataset or space"),
     "--include": _value("GLOB", "only the files that match", nargs="+", action="extend"),
     "--exclude": _value("GLOB", "leave out the files that match", nargs="+", action="extend"),
-    "--weights": _value("FORMAT", "one copy of the weights: auto, safetensors, pytorch, onnx or gguf"),
+    "--weights": _value("FORMAT", "the weights in one format only: auto, safetensors, pytorch, onnx or gguf"),
     "--variant": _value("NAME", "one variant of the weights, such as fp16"),
     "--lock": _value("FILE", "the lock file to use"),
     "--repo": _value("REPO", "the repo that a folder came from, or a file's URL"),
     "--path": _value("MODEL", "the folder, file or cached repo, if the log lacks it"),
-    "--local-dir": _value("DIR", "a plain folder instead of the cache"),
-    "--output": _value("PATH", "save the one file that is named under this path"),
-    "--cache-dir": _value("DIR", "the cache (default: as for hf)"),
+    "--local-dir": _value("DIR", "save in this folder instead of the cache"),
+    "--output": _value("PATH", "save a single file under this path"),
+    "--cache-dir": _value("DIR", "the Hugging Face cache (default: the one hf uses)"),
     "--all": _switch("other apps' models too: Ollama's, LM Studio's and more"),
-    "--quick": _switch("sizes and structure only; contents are not hashed"),
-    "--update": _switch("move the pins to where their branches are now"),
+    "--quick": _switch("check only sizes and structure, not contents"),
+    "--update": _switch("lock each repo at its branch's latest commit"),
     "--force-download": _switch("fetch everything again"),
-    "--dry-run": _switch("show the plan and its cost, and change nothing"),
-    "--set-aside": _switch("remove set-aside files too"),
-    "--orphans": _switch("remove blobs that no model uses too"),
+    "--dry-run": _switch("show what would be fetched, and change nothing"),
+    "--set-aside": _switch("also remove the files that were set aside"),
+    "--orphans": _switch("also remove cached files that no model uses"),
     "--yes -y": _switch("do not ask first"),
-    "--allow-broken-upstream": _switch("only warn of a file that is unloadable on the Hub"),
+    "--allow-broken-upstream": _switch("only warn if a file in the repo itself cannot load"),
     "--no-space-check": {
         "action": "store_false",
         "dest": "space_check",
         "help": "start even if the disk looks too small",
     },
-    "--token": _value("TOKEN", "default: HF_TOKEN, or that of `hf auth login`"),
-    "--endpoint": _value("URL", "where listings and digests come from (HF_ENDPOINT)"),
-    "--mirror": _value("URL", "an untrusted source: a URL or a folder; repeatable", action="append", dest="mirrors"),
+    "--token": _value("TOKEN", "access token (default: HF_TOKEN, or your hf login)"),
+    "--endpoint": _value("URL", "a server to trust in the Hub's place (HF_ENDPOINT)"),
+    "--mirror": _value(
+        "URL",
+        "also fetch from this URL or folder, or from modelscope; its files are verified; repeatable",
+        action="append",
+        dest="mirrors",
+    ),
     "--offline": _switch("use no network (HF_HUB_OFFLINE)"),
-    "--connections --max-workers": _value("N", "the most at once (default: adapts, up to 64)"),
-    "--limit-rate": _value("RATE", "a cap on the bytes a second, such as 5M"),
+    "--connections --max-workers": _value("N", "connections at once (default: adapts, up to 64)"),
+    "--limit-rate": _value("RATE", "at most this many bytes a second, such as 5M"),
     "--host": _value("HOST", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1"),
-    "--port": _value("N", "default: 8090; 0 takes any that is free", default=8090, type=int),
-    "--key-file": _value("FILE", "holds the key that clients must send as HF_TOKEN"),
+    "--port": _value("N", "the port (default: 8090; 0 takes any that is free)", default=8090, type=int),
+    "--key-file": _value("FILE", "a file with the key that clients must send as HF_TOKEN"),
     "--open": _switch("let everyone who can connect read the whole cache"),
     "--tls-cert": _value("FILE", "a PEM certificate chain, to serve HTTPS"),
     "--tls-key": _value("FILE", "its private key, unless that is in the same file"),
@@ -88,8 +94,9 @@ _TRANSFER = "--mirror --connections --limit-rate --no-space-check"
 
 _EXIT_CODES = """\
 exit codes:
-  0 established   1 damage on disk   2 wrong command line or empty selection
-  3 could not finish or check   4 broken on the Hub itself   130 interrupted"""
+  0 success                     3 could not finish, or could not check
+  1 damaged files               4 a file in the repo itself cannot load
+  2 wrong command or no match   130 interrupted"""
 _PROGRAMS_EXIT_CODES = """\
 exit codes:
   the program's own   126 it cannot be run   127 it is not found"""
@@ -98,14 +105,14 @@ exit codes:
 _COMMANDS = {
     "get": (
         "REPO [FILE...]",
-        "download, resume and verify; prints the resulting path",
+        "download, resume and verify a repo, and print where it is",
         f"{_SELECT} --local-dir --output --lock --force-download --dry-run --allow-broken-upstream {_HUB} {_TRANSFER}",
         "get org/model\nget org/model --weights auto --local-dir model\nget org/model-GGUF:Q4_K_M\n"
         "get https://huggingface.co/org/model/blob/main/config.json\nget --lock fetchsafe.lock",
     ),
     "verify": (
         "TARGET...",
-        "check a folder, a file, a tree of models or a cached repo",
+        "check a folder, a file, a folder of models or a cached repo",
         f"--quick --limit-rate {_ORIGIN} --lock {_HUB}",
         "verify ./model\nverify ./model --repo org/model\nverify --quick ./my-checkpoint\nverify org/model",
     ),
@@ -117,13 +124,13 @@ _COMMANDS = {
     ),
     "repair": (
         "[TARGET...]",
-        "mend what verify finds; with no target, what audit finds",
+        "repair damaged files, in the whole cache if none are named",
         f"--all --dry-run --yes {_ORIGIN} --lock {_HUB} {_TRANSFER}",
         "repair ./model\nrepair --dry-run\nrepair --all",
     ),
     "explain": (
         "[LOG]",
-        "read a loader's error, and say whether the files are its cause",
+        "say whether the files are why a model will not load",
         f"--path {_ORIGIN} {_HUB}",
         "explain error.log\nexplain --path ./model < error.log",
     ),
@@ -135,25 +142,25 @@ _COMMANDS = {
     ),
     "lock": (
         "[REPO...]",
-        "pin commits, sizes and digests in fetchsafe.lock",
+        "pin repos to exact versions, in fetchsafe.lock",
         f"--update --lock {_SELECT} {_HUB}",
         "lock org/model --weights auto\nlock --update",
     ),
     "clean": (
         "[DIR]",
-        "list, then remove, abandoned partial downloads",
+        "list what unfinished downloads left, and offer to remove it",
         "--yes --set-aside --orphans --cache-dir",
         "clean\nclean --orphans\nclean ./model --set-aside --yes",
     ),
     "serve": (
         "",
-        "serve the cache's proven files as a read-only Hub; prints its URL",
+        "share the cache's verified files as a read-only Hub",
         "--cache-dir --host --port --key-file --open --tls-cert --tls-key",
         "serve\nserve --host 0.0.0.0 --key-file serve.key",
     ),
     "fleet": (
         "[REPO...]",
-        "put one verified commit on every node of a Ray cluster",
+        "put a verified copy of a repo on every node of a Ray cluster",
         # No --token: Ray keeps the command line of each job, and shows it.
         f"--ray-address --resource {_SELECT} --local-dir --lock --allow-broken-upstream "
         "--cache-dir --endpoint --offline --no-space-check",
@@ -161,7 +168,7 @@ _COMMANDS = {
     ),
     "hfd": (
         "REPO",
-        "hfd.sh's command line, on this engine",
+        "download with the options of hfd.sh",
         "--revision --local-dir --weights --variant --mirror --limit-rate --allow-broken-upstream --no-space-check",
         "hfd org/model --exclude '*.bin' '*.h5' -x 8\nhfd org/data --dataset",
     ),
@@ -175,22 +182,25 @@ _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     ],
     "verify": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
     "repair": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
-    "audit": [("folder", _value("DIR", "check this instead, as verify does", nargs="?"))],
-    "explain": [("log", _value("LOG", "the log (default: standard input)", nargs="?"))],
+    "audit": [("folder", _value("DIR", "a folder to check instead of the cache", nargs="?"))],
+    "explain": [("log", _value("LOG", "a file with the error (default: standard input)", nargs="?"))],
     "run": [("program", _value("PROGRAM", "the program and its arguments", nargs=argparse.REMAINDER))],
-    "lock": [("repos", _value("REPO", "as for get", nargs="*"))],
-    "fleet": [("repos", _value("REPO", "as for get", nargs="*"))],
+    "lock": [("repos", _value("REPO", "org/name, org/name:QUANT, hf://... or a URL", nargs="*"))],
+    "fleet": [("repos", _value("REPO", "org/name, org/name:QUANT, hf://... or a URL", nargs="*"))],
     "clean": [("folder", _value("DIR", "a download folder or Ollama's (default: the cache)", nargs="?"))],
     "hfd": [
         ("repo", _value("REPO", "saved in ./NAME unless --local-dir is given")),
-        ("--include", _value("PATTERN", "hfd's patterns, which match anywhere in a path", nargs="*", action="extend")),
-        ("--exclude", _value("PATTERN", "likewise; it wins over --include", nargs="*", action="extend")),
+        ("--include", _value("PATTERN", "only the files with this anywhere in their path", nargs="*", action="extend")),
+        (
+            "--exclude",
+            _value("PATTERN", "leave out such files, even if --include has them", nargs="*", action="extend"),
+        ),
         ("--dataset", _switch("the repo is a dataset")),
-        ("--hf_token", _value("TOKEN", "default: HF_TOKEN, or that of `hf auth login`")),
-        ("--hf_username", _value("NAME", "accepted, and not needed")),
-        ("--tool", _value("TOOL", "aria2c or wget; accepted, and not needed", choices=["aria2c", "wget"])),
+        ("--hf_token", _value("TOKEN", "access token (default: HF_TOKEN, or your hf login)")),
+        ("--hf_username", _value("NAME", "ignored: the token is enough")),
+        ("--tool", _value("TOOL", "aria2c or wget; ignored, since neither is needed", choices=["aria2c", "wget"])),
         ("-x", _value("N", "the most connections to one file")),
-        ("-j", _value("N", "caps all connections at j times x (x defaults to 4)")),
+        ("-j", _value("N", "at most j times x connections (x defaults to 4)")),
     ],
     "completion": [("shell", _value("SHELL", "bash or zsh", choices=["bash", "zsh"]))],
 }
@@ -214,7 +224,7 @@ def build() -> tuple[Parser, dict[str, Parser]]:
             name,
             help=summary,
             usage=" ".join(filter(None, ["fetchsafe", name, *words])),
-            description=f"{summary[0].upper()}{summary[1:]}.".replace("Hfd", "hfd"),
+            description=f"{summary[0].upper()}{summary[1:]}.",
             epilog=_epilog(examples, _PROGRAMS_EXIT_CODES if is_wrapper else _EXIT_CODES),
             formatter_class=_Help,
             allow_abbrev=False,

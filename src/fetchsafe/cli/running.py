@@ -83,8 +83,10 @@ def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: boo
 def _summary(ledger: Ledger) -> str:
     fetched, healed = ledger.count("fetched"), ledger.count("healed")
     unproven, failed = ledger.count("unproven"), ledger.count("failed")
-    proven = counted(ledger.count("proven") + fetched + healed, "file")
+    verified = counted(ledger.count("proven") + fetched + healed, "file")
     rest = [
-        f"; {count:,} {word}" for count, word in ((unproven, "unproven"), (failed, "damaged or not fetched")) if count
+        f"; {count:,} {word}"
+        for count, word in ((unproven, "not checked"), (failed, "damaged or not fetched"))
+        if count
     ]
-    return f"{proven} proven, {fetched:,} fetched, {healed:,} healed{''.join(rest)}"
+    return f"{verified} verified, {fetched:,} fetched, {healed:,} repaired{''.join(rest)}"

@@ -45,7 +45,10 @@ def serve_until_stopped(options: dict[str, Any], *, as_json: bool, quiet: bool) 
             if key_file and not (tls or is_loopback(host)):
                 _warn("the key and the files cross the network unencrypted", "add --tls-cert and --tls-key")
             if not quiet:
-                show(sys.stderr, [Line(f"{cache_dir}; clients set HF_ENDPOINT", "serving ", "bold green")])
+                show(
+                    sys.stderr,
+                    [Line(f"{cache_dir}; on a client, set HF_ENDPOINT to this URL:", "serving ", "bold green")],
+                )
             document = {"schema": SCHEMA, "status": "serving", "findings": [], "hint": None, "url": url}
             print(json.dumps(document) if as_json else url, flush=True)
             await stopped.wait()

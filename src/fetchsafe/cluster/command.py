@@ -27,7 +27,7 @@ def run_fleet(session: Session, order: Order, address: str | None, resource: str
         member, worst = max(failures, key=lambda failure: failure[1].exit_code)
         nodes = f"{len({member.id for member, _ in failures}):,} of {counted(len(members), 'node')}"
         kind = type(worst) if worst.exit_code == report.exit_code else FetchsafeError
-        error = kind(f"not proven on {nodes}; {member.host} {member.id[:8]}: {worst.message}", worst.hint)
+        error = kind(f"not verified on {nodes}; {member.host} {member.id[:8]}: {worst.message}", worst.hint)
         report.hint, error.report = error.hint, report
         raise error
     return report

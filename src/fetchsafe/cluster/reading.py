@@ -91,7 +91,7 @@ class _Range:
         try:
             if not 0 <= (surplus := self._offset - reply.start) <= _MOST_SKIPPED:
                 hint = "get the repo on one node first; fleet then copies it from there"
-                raise Fault("bad-range", "the origin does not serve ranges", hint=hint, final=True)
+                raise Fault("bad-range", "the source cannot send parts of a file", hint=hint, final=True)
             while surplus:
                 surplus -= await self._read(reply, self._buffer[:surplus])
             while self._buffer:
@@ -103,4 +103,4 @@ class _Range:
     async def _read(self, reply: Reply, buffer: memoryview) -> int:
         if count := await reply.body.read_into(buffer, self._tuning.tick):
             return count
-        raise Fault("connection", "the origin ended a range early")
+        raise Fault("connection", "the source stopped sending early")

@@ -93,8 +93,10 @@ def _finish(session: Session, accounts: dict[str, Account], gather: Callable[[By
 def _why_lacking(session: Session, accounts: list[Account], wrong: set[str]) -> FetchsafeError:
     if wrong:
         message = f"{min(wrong)} arrived with wrong bytes from every sender that was tried"
-        return IntegrityError(message, "run fetchsafe get on one node, which tells whether the origin's copy is bad")
+        return IntegrityError(message, "run fetchsafe get on one node, which tells whether the source's copy is bad")
     if session.settings.offline:
-        return NetworkError("working offline, and no node has every file", "run again without --offline")
+        return NetworkError(
+            "working offline, and no node has every file", "get the repo onto one node first, or drop --offline"
+        )
     errors = (account.origin_error for account in accounts if account.origin_error)
     return next(errors, NetworkError("some bytes never arrived", "run the same command again"))

@@ -150,7 +150,9 @@ def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: 
                 outcome.files.append(_result(entry, state, fetched, to_fetch, reused))
                 fetched = to_fetch = reused = 0  # identical files are fetched once
                 if problem or need.moved_to:
-                    finding = location.finding(entry.path, problem or Problem("set-aside", "it was in the way"), "note")
+                    finding = location.finding(
+                        entry.path, problem or Problem("set-aside", "set aside, since it was in the way"), "note"
+                    )
                     size = need.seen.size if need.seen else None
                     outcome.findings.append(
                         replace(finding, size=size, expected_size=entry.size, moved_to=need.moved_to)

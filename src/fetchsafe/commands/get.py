@@ -17,7 +17,7 @@ from fetchsafe.commands.recording import Recording
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import BrokenUpstreamError, DiskError, FetchsafeError, UsageError
 from fetchsafe.core.model import Manifest, RepoId, is_hash
-from fetchsafe.core.report import Download
+from fetchsafe.core.report import Download, described
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import refuse_unwritable
@@ -145,7 +145,7 @@ def _plan(session: Session, request: Request, found: Found) -> _Attempt:
     if plan.denied:
         name = min(plan.denied)
         more = f" (and {counted(len(plan.denied) - 1, 'more file')})" if len(plan.denied) > 1 else ""
-        hint = "have its owner make it readable; --force sets it aside and fetches everything again"
+        hint = "have its owner make it readable; --force-download sets it aside and fetches everything again"
         raise DiskError(f"{name}{more}: {UNREADABLE}: {plan.denied[name].strerror}", hint)
     to_fetch = sum(task.to_fetch for task in plan.tasks)
     _mention_saving(session, request.selection, manifest, to_fetch)
@@ -267,7 +267,7 @@ def _raise_unless_proven(download: Download, outcome: Outcome) -> None:
     first = (broken or wrong)[0]
     more = f" (and {counted(len(wrong) - 1, 'more file')})" if wrong[1:] else ""
     if broken:
-        message = f"{first.path} matches the Hub's digest but cannot load: {first.kind}: {first.detail}{more}"
+        message = f"{first.path} is an exact copy, but the original cannot load: {described(first)}{more}"
         hint = "downloading again will not help; try another --revision, or accept it with --allow-broken-upstream"
         error = BrokenUpstreamError(message, hint)
     elif outcome.faults:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fetchsafe.commands.query import Query
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Check, Finding
 from fetchsafe.core.text import shell_word
@@ -15,16 +16,16 @@ from fetchsafe.stores.leftovers import PARTIAL
 from fetchsafe.stores.store import Store
 
 _BY_KIND = {
-    "other-model": "such a folder is left as it is. If it is an older version, name that with --revision; "
-    "to replace it with the repo's files, use get with --local-dir",
+    "other-model": "nothing was changed. If it is an older version, name that with --revision; "
+    "to replace it with the repo's files, use fetchsafe get with --local-dir",
     "shadowing": "unless you mean to load that file, move it out of the folder",
-    "unproven": "run it again online, with access to the repo; --repo and --revision name another source",
+    "unproven": "if you know where these files came from, name that with --repo and --revision",
     "nothing-there": "check the path",
     "unreadable": "check the files' permissions and the disk",
     "in-progress": "run it again when the download has ended",
     "changing": "run it again when the download has ended",
     "newer-record": "upgrade fetchsafe",
-    "mixed-commits": "fetch all of the model that you want into the folder, with get and --local-dir",
+    "mixed-commits": "download the version that you want into the folder, using fetchsafe get with --local-dir",
 }
 
 
@@ -66,18 +67,33 @@ def after_check(report: Check, query: Query, *, is_repair_tried: bool = False) -
         anonymous = next((finding for finding in damage if not finding.repo), None)
         if anonymous and not query.repo:
             return _asking_for_repo(anonymous, "repair")
-        return "what remains has no good copy to be had; see the lines above"
+        return "no good copy of the remaining files could be found; the lines above say why"
     if report.status == "broken-upstream":
         return "downloading again will not help; try another revision or upload of this model"
     anonymous = next((finding for finding in serious if finding.kind == "unproven" and not finding.repo), None)
     if anonymous and not query.repo:
         return _asking_for_repo(anonymous, "verify")
     kinds = {finding.kind for finding in serious}
-    if hint := next((hint for kind, hint in _BY_KIND.items() if kind in kinds), None):
+    if hint := next((hint for kind, hint in _by_kind(report, query).items() if kind in kinds), None):
         return hint
     if any(finding.path == "." and finding.commit for finding in serious):
-        return "run it again when the Hub answers; with --offline, the files are compared with what is saved here"
+        return "run it again when the server answers, or add --offline to use only the digests that are saved here"
     return "see the lines above" if serious else _cleaning(report)
+
+
+def _by_kind(report: Check, query: Query) -> dict[str, str]:
+    by_kind = dict(_BY_KIND)
+    if obstacle := report._obstacle:
+        by_kind["unproven"] = _past(obstacle) or by_kind["unproven"]
+    if not query.names:
+        by_kind["nothing-there"] = "if your models are elsewhere, name their folder, or their cache with --cache-dir"
+    return by_kind
+
+
+def _past(obstacle: Fault) -> str:
+    if obstacle.kind == "offline":
+        return "run it again with a network, and without --offline or HF_HUB_OFFLINE; or add --lock with a lock file"
+    return obstacle.hint if obstacle.final else "run it again when the server answers"
 
 
 def _narrowed(query: Query, damage: Finding) -> Query:
@@ -98,4 +114,6 @@ def _cleaning(report: Check) -> str | None:
     folders = {f.folder for f in report.findings if f.kind == PARTIAL and f.folder}
     if len(folders) > 1 and all(map(is_cached_repo, folders)):
         folders = {os.path.dirname(folder) for folder in folders}
-    return f"to free the partials' space: {command('clean', list(folders))}" if len(folders) == 1 else None
+    return (
+        f"to free the space of unfinished downloads: {command('clean', list(folders))}" if len(folders) == 1 else None
+    )

@@ -20,7 +20,7 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
     """A repo that is locked already keeps its revision and selection unless given others, and its commit too."""
     lock = read_lock(path) if os.path.lexists(path) or not wishes else Lock(path)
     if not wishes and not update:
-        raise UsageError("name a repo to lock", "fetchsafe lock REPO, or fetchsafe lock --update to move every pin")
+        raise UsageError("name a repo to lock", "add a repo's id, or --update to update every repo in the lock file")
     if update and session.catalog.unavailable:
         raise session.catalog.unavailable  # what is on disk may be older than the pins
     report = Locking(path=Path(path), _success="locked")
@@ -40,7 +40,9 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
             subset, afresh = subset_for(selection), not session.settings.offline
             found = session.loop.call(partial(session.async_catalog.look_up, repo, wanted, None, subset, afresh=afresh))
             if old and is_pinned and found.manifest.commit != old.manifest.commit:
-                raise UsageError(f"{repo} has changed, and its locked listing is not to be had again", "add --update")
+                raise UsageError(
+                    f"{repo} has changed, and the file list that was locked is no longer available", "add --update"
+                )
             entries = {name: found.manifest.entries[name] for name in choose(session, found.listing, selection)}
             new = LockedRepo(Manifest(repo, found.manifest.commit, entries, whole=False), revision, selection)
         pins.append(new)

@@ -120,7 +120,7 @@ class Mender:
                 commit = self.session.catalog.head(repo, revision)
                 if commit is None or commit not in cached:
                     command = hints.to_get(self.session.settings, store, repo, "--revision", revision)
-                    detail = f"nothing tells which of the cached commits refs/{revision} named"
+                    detail = f"nothing says which of the cached commits {revision} pointed to"
                     raise NotFoundError(detail, f"to fetch what {revision} is now: {command}")
                 self._apply(store, WriteNote(path, commit.encode("ascii")))
             case SaveListing(listing):

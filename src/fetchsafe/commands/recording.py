@@ -175,7 +175,11 @@ class Recording:
 
     def _clear_older_commits(self, record: Record, verified: set[str], old_files: OldFiles) -> None:
         destination, manifest = self._destination, record.manifest
-        why = "the repo no longer has it" if manifest.whole else "it is from another commit, and is not listed now"
+        why = (
+            "the repo no longer has it"
+            if manifest.whole
+            else "it is from another commit, and is not in the new file list"
+        )
         protected = {path for neighbour in self._neighbours for path in neighbour.selected}
         for age, old in enumerate(self._earlier):
             dropped = {path for path in old.selected if path not in manifest.entries} - protected

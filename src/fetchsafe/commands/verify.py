@@ -58,7 +58,7 @@ def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Cont
     report.findings += duplicates.findings
     if not report.ok and all(finding.severity == "note" for finding in report.findings):
         place = query.names[0] if query.names else context.settings.cache_dir
-        detail = f"there is nothing to check at {place}" + (", nor in any other app's store" if query.all else "")
+        detail = f"there is nothing to check at {place}" + (", nor among other apps' models" if query.all else "")
         if (inner := cache_at(absolute(place))) and inner != absolute(place) and not query.names:
             detail += f"; there is a cache at {inner}"
         report.findings.append(Finding(".", NOTHING_THERE, "unchecked", detail, folder=place))

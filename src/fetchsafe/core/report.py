@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from fetchsafe.core.faults import Fault
+
 SCHEMA = 1
 
 Severity = Literal["damage", "upstream", "unchecked", "note"]
@@ -126,6 +128,12 @@ class Report:
         return {"schema": SCHEMA, "status": self.status, **fields}
 
 
+def described(finding: Finding) -> str:
+    """A finding's detail for people, after its kind where the detail is no sentence without that."""
+    needs_kind = finding.kind in ("truncated", "surplus", "empty", "zeroed", "malformed", "missing", "unfinished")
+    return f"{finding.kind}: {finding.detail}" if needs_kind else finding.detail
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
@@ -180,6 +188,8 @@ class Check(Report):
     _states: set[State] = field(default_factory=set, repr=False)
     _has_unnamed: bool = field(default=False, repr=False)
     """Whether a target was found in a larger store, so that the user has yet to be told its name."""
+    _obstacle: Fault | None = field(default=None, repr=False, compare=False)
+    """Why a server gave no digests for files that were left without any."""
 
     def _shown(self) -> set[State]:
         return self._states

@@ -19,14 +19,14 @@ def verdict(report: Explanation, clues: Clues, absent: list[str]) -> str:
     if report.status == "damaged":
         return _damage(of("damage"), clues)
     if report.status == "broken-upstream":
-        return f"Your copy is faithful, but the Hub's own is broken: {listed([f.path for f in of('upstream')])}."
+        return f"Your copy is exact, but the original is broken: {listed([f.path for f in of('upstream')])}."
     if not report.targets:
         return "No files were checked, so this says nothing about the download."
     if absent:
         return f"The download is incomplete: it lacks {listed(absent)}, which the repo has."
     if not report.ok:
-        return "No damage was found, but the files that the loader needs are not proven right."
-    return "The files are intact: they match the Hub's digests, so downloading again will not help."
+        return "No damage was found, but the files that the loader needs could not be verified."
+    return "The files are intact: they match the originals, so downloading again will not help."
 
 
 def _damage(damage: list[Finding], clues: Clues) -> str:
@@ -35,7 +35,7 @@ def _damage(damage: list[Finding], clues: Clues) -> str:
     amount = f", {human_size(lacking)} short" + (f" ({lacking:,} bytes)" if lacking >= 1000 else "")
     sentence = f"The files are damaged: {listed([f.path for f in damage])}{amount if lacking > 0 else ''}."
     if any(error.may_come_from(finding.path, finding.kind) for error in clues.errors for finding in damage):
-        return f"{sentence} It is not memory, nor the GPU."
+        return f"{sentence} The cause is not memory or the GPU."
     return f"{sentence} The error may have another cause as well."
 
 

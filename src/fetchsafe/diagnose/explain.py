@@ -35,7 +35,7 @@ from fetchsafe.stores.store import Statement
 _MOST_MODELS = 12
 _NOT_FOUND_ERRORS = ("file-not-found", "not-in-cache")
 _ABSENT = Problem("nothing-there", "the repo has this file, and it is not here")
-_ABSENT_SHARD = Problem("missing", "other parts of its set are here")
+_ABSENT_SHARD = Problem("missing", "other parts of the same weights are here")
 _FOREIGN_HINT = "move that file out of the folder, or copy it again from where it came from"
 _UNLISTED_HINT = "check that the repo has the file that the loader asks for"
 _UNPROVEN_HINT = "compare that file with the place that it came from; --repo and --revision name another source"

@@ -21,6 +21,7 @@ from fetchsafe.core.errors import DiskError, FetchsafeError, IntegrityError
 from fetchsafe.core.events import Event
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import is_hash
+from fetchsafe.core.report import described
 from fetchsafe.guard.place import Place
 from fetchsafe.guard.questions import Fate, Question
 from fetchsafe.names.paths import refuse_unwritable
@@ -68,10 +69,10 @@ class Supplier:
                 with contextlib.suppress(_ReadOnly):
                     return self._fetch(session, question, place, found)
                 found = "its folder cannot be written, or lies behind a link"
-            why = found if isinstance(found, str) else "the repo's listing lacks it"
+            why = found if isinstance(found, str) else "it is not in the repo's file list"
             if question.path:
                 return _judged(session, question, place, why)
-            session.monitor.say("warning", f"huggingface_hub fetches from {question.repo_id} by itself: {why}")
+            session.monitor.say("warning", f"the download from {question.repo_id} is not protected: {why}")
             return "unproven"
 
     def close(self) -> None:
@@ -111,7 +112,7 @@ class Supplier:
                 found = session.loop.call(session.async_catalog.look_up, repo, commit, question.folder, subset)
                 fault = found.listing.why_masked or found.access.unavailable
                 if found.listing.why_masked or (fault and not session.async_catalog.can_fetch(fault)):
-                    raise fault or Fault("listing", "no listing")
+                    raise fault or Fault("listing", "the repo's file list could not be fetched")
             except (Fault, FetchsafeError) as error:
                 self._refusals[attempt] = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN, str(error)
                 return str(error)
@@ -143,10 +144,8 @@ class Supplier:
             place.note_proven(entry, stat)
         for finding in outcome.findings:
             moved = f"; the old file is now {finding.moved_to}" if finding.moved_to else ""
-            verb = "healed " if finding.path in plan.problems and finding.kind != "bad-source" else ""
-            session.monitor.say(
-                "warning", f"{verb}{name} of {question.repo_id}: {finding.kind}: {finding.detail}{moved}"
-            )
+            verb = "repaired " if finding.path in plan.problems and finding.kind != "bad-source" else ""
+            session.monitor.say("warning", f"{verb}{name} of {question.repo_id}: {described(finding)}{moved}")
         return "healed" if plan.problems else "fetched" if plan.tasks else "proven"
 
 
@@ -185,6 +184,6 @@ def _judged(session: Session, question: Question, place: Place, why: str) -> Fat
             detail = f"{outcome.problem.kind}: {outcome.problem.detail}"
             folder = disk.plain_path(place.folder)
             repair = hints.command("repair", [folder, *(["--repo", str(question.repo_id)] if question.folder else [])])
-            raise IntegrityError(f"{path} is damaged ({detail}), and cannot be healed: {why}", repair)
+            raise IntegrityError(f"{path} is damaged ({detail}), and cannot be repaired: {why}", repair)
     is_proven = any(each.name == question.name and each.state in ("proven", "broken-upstream") for each in outcomes)
     return "proven" if is_proven else "unproven"

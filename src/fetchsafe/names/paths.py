@@ -42,7 +42,7 @@ def refuse_unsafe(paths: Iterable[str]) -> None:
     for path in paths:
         if not is_listable(path):
             raise ListingError(
-                f"the listing holds an unsafe name, {path[:200]!r}; nothing was written",
+                f"the repo's file list holds an unsafe name, {path[:200]!r}; nothing was written",
                 "the Hub does not serve such names: check --endpoint and HF_ENDPOINT",
             )
 

@@ -14,7 +14,7 @@ from fetchsafe.names.weight_sets import find_weight_sets
 from fetchsafe.names.weights import normal_weights, redundant_weights
 
 _POSIX_CLASSES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "digit": "0-9", "lower": "a-z", "upper": "A-Z"}
-_LIST_HINT = "fetchsafe get with --dry-run and no filters lists the repo's files"
+_LIST_HINT = "to see the repo's files, give only the repo and --dry-run"
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,14 @@ def _unwanted_weights(
     return redundant_weights(left, weights, selection.variant)
 
 
+def _looks_like_a_repo(typed: str, paths: Collection[str]) -> bool:
+    """A URL, or owner/name that begins with none of the repo's folders and does not end as a file does."""
+    if not (parts := re.fullmatch(r"(?:datasets/|spaces/)?([\w.-]+)/([\w.-]+)(?::\w+)?", typed)):
+        return "://" in typed
+    is_file = re.search(r"\.[a-z][a-z0-9]{2,}$|\.(?:pt|py|md|h5|gz)$", parts[2])
+    return not (is_file or any(path.startswith(typed.split("/")[0] + "/") for path in paths))
+
+
 def _find_files(files: tuple[str, ...], paths: Collection[str]) -> tuple[set[str], set[str]]:
     """The files that were named exactly, and all that the names cover as files, folders or globs."""
     named: set[str] = set()
@@ -100,6 +108,11 @@ def _find_files(files: tuple[str, ...], paths: Collection[str]) -> tuple[set[str
         found = [path for path in paths if path.startswith(folder)] or _match_glob(name, paths)
         if not found or not typed.strip():
             nearest = _nearest_name(name, paths)
+            if not nearest and _looks_like_a_repo(typed.strip(), paths):
+                raise UsageError(
+                    f"'{printable(typed)}' looks like a second repo, and get takes one at a time",
+                    "run get once for each repo; names after the first are files or folders inside it",
+                )
             raise UsageError(
                 f"the repo has no file or folder '{printable(typed)}'",
                 f"did you mean {shell_word(nearest)}?" if nearest else _LIST_HINT,

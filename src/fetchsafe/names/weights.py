@@ -174,7 +174,7 @@ def _warnings(kept: list[WeightSet], sizes: Mapping[str, int], weights: str, var
     warnings = []
     models = [found for found in kept if found.role in _MAIN_ROLES]
     if weights != "auto" and (others := [found for found in models if found.format != weights]):
-        warnings.append(f"no {weights} copy can stand in for the weights in {_folders(others)}, so they are kept")
+        warnings.append(f"the weights in {_folders(others)} do not come as {weights}, so they are kept")
     if variant and (others := [found for found in models if found.variant != variant]):
         warnings.append(f"there is no {variant} variant in {_folders(others)}, so the weights there are kept")
     quants = quant_sizes({path: size for found in kept if found.format == "gguf" for path, size in found.files.items()})

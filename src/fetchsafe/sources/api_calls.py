@@ -25,7 +25,7 @@ from fetchsafe.sources.site import Site
 LARGEST_PAGE = 64 * MIB
 _LONGEST_SILENCE = 120.0
 _CHECK_ENDPOINT = "check --endpoint and any proxy"
-_UNREACHABLE_HINT = "check the network, or list from a mirror with --endpoint URL (its digests are then taken on trust)"
+_UNREACHABLE_HINT = "check the network, or use a mirror that you trust in the Hub's place, with --endpoint URL"
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,12 @@ async def ask_once(site: Site, question: Question, silence: float) -> tuple[Any,
     data, buffer = bytearray(), memoryview(bytearray(64 * KIB))
     try:
         if url.scheme == "https" and response.url.scheme != "https":
-            detail = "the listing was redirected to plain HTTP, where it could be forged"
+            detail = "the file list was redirected to plain HTTP, where it could be forged"
             raise Fault("server", detail, hint=question.hint or _CHECK_ENDPOINT, final=True)
         while count := await body.read_into(buffer):
             data += buffer[:count]
             if len(data) > LARGEST_PAGE:
-                detail = "a page of the listing is over 64 MiB"
+                detail = "a page of the file list is over 64 MiB"
                 raise Fault("listing", detail, hint=question.hint or _CHECK_ENDPOINT, final=True, error=ListingError)
         value = question.parse(data)
     except (ValueError, RecursionError):
@@ -105,5 +105,5 @@ async def ask_once(site: Site, question: Question, silence: float) -> tuple[Any,
     if not isinstance(value, question.shape) or (isinstance(value, dict) and set(value) == {"error"}):
         stand_in = identify(bytes(data[:4096]), len(data))
         what = site.redact(stand_in.detail) if stand_in else "broken or unexpected JSON"
-        raise Fault("server", f"{url.host} sent {what} instead of the listing")
+        raise Fault("server", f"{url.host} sent {what} instead of the file list")
     return value, response

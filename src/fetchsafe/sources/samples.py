@@ -35,7 +35,7 @@ async def _read(handle: FileHandle, span: Span, silence: float) -> bytes:
     reply = await handle.open(span, Silences(silence, silence))
     try:
         if not 0 <= span[0] - reply.start <= _MOST_SKIPPED:
-            raise Fault("bad-range", "the source does not serve ranges")
+            raise Fault("bad-range", "the source cannot send parts of a file")
         body, filled = memoryview(bytearray(span[1] - reply.start)), 0
         overdue = anyio.current_time() + silence
         while filled < len(body):

@@ -117,7 +117,7 @@ class DiskDestination(ABC):
         if folder not in self._safe_folders:
             if not self._contains(folder):
                 detail = f"{disk.plain_path(folder)} leads outside {disk.plain_path(self.root)}, through a link"
-                raise DiskError(detail, "fetchsafe never writes through a link: replace it with a real folder")
+                raise DiskError(detail, "replace the link with a real folder; nothing is ever written through one")
             self._safe_folders.add(folder)
 
     def _contains(self, folder: str) -> bool:

@@ -48,7 +48,7 @@ def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
     except _NotUnderstood:
         return None
     except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
-        raise ValueError("it is not a valid listing") from None
+        raise ValueError("it is not a valid file list") from None
 
 
 def usable_tree(home: str, commit: str) -> Mapping[str, Entry] | None:

@@ -156,7 +156,7 @@ def _parse_repo(item: Any) -> LockedRepo:
     entries = {}
     for path, facts in _field(item, "files", dict).items():
         if not is_safe(path):
-            raise ValueError(f"the path {path[:200]!r} is unsafe: it leads outside its folder or into our records")
+            raise ValueError(f"the path {path[:200]!r} is unsafe: it leads outside its folder or into fetchsafe's own")
         if not 0 <= _field(facts, "size", int) <= _LARGEST_FILE:
             raise ValueError(f"the size of {path!r} is impossible")
         entries[path] = Entry(path, facts["size"], Digest.parse(_field(facts, "digest", str)))
@@ -164,7 +164,7 @@ def _parse_repo(item: Any) -> LockedRepo:
         raise ValueError(f"{repo} has no files")
     chosen = _field(item, "selection", dict) if "selection" in item else {}
     if unknown := chosen.keys() - {*_PATTERN_KEYS, *_CHOICE_KEYS}:
-        raise ValueError(f"{min(unknown)[:200]!r} is no part of a selection")
+        raise ValueError(f"{min(unknown)[:200]!r} is not a known way to choose files")
     patterns: dict[str, Any] = {k: tuple(map(str, _field(chosen, k, list))) for k in _PATTERN_KEYS if k in chosen}
     choices = {key: _field(chosen, key, str) for key in _CHOICE_KEYS if key in chosen}
     return LockedRepo(Manifest(repo, commit, entries, whole=False), revision, Selection(**patterns, **choices))

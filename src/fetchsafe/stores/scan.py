@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # `get` needs none of these, and a rerun is mostly imports
 
 UNREADABLE = "unreadable"
 DANGLING_LINK = Problem("dangling-link", "the link leads to nothing")
-INTERRUPTED_REPAIR = Problem("missing", "a repair took it over and was interrupted; its bytes are kept")
+INTERRUPTED_REPAIR = Problem("missing", "its repair was interrupted; what it held is kept for the next repair")
 
 
 def unreadable(error: OSError) -> Problem:

@@ -261,7 +261,7 @@ class Engine:
         if fault and not fault.final:
             if fault.slows_everyone and (pause := scheduler.sources[lease.source].backoff.not_before - now) > 0:
                 self._monitor.say("wait", f"{fault.detail}; waiting {human_duration(pause)}")
-            else:
+            elif fault.kind != "slow":  # replacing a slow connection is our choice, and no failure
                 self._monitor.say("retry", f"{file.task.entry.path}: {fault.detail}")
 
     def _schedule(self, file: OpenTask) -> None:
@@ -315,8 +315,8 @@ class Engine:
         for index, state in enumerate(self._scheduler.sources if len(self._sources) > 1 else []):
             name = self._sources[index].name
             if path := self._finisher.wrong_senders.get(index):
-                self._monitor.say_once("warning", f"{name} sent wrong bytes for {path}, and is dropped")
+                self._monitor.say_once("warning", f"{name} sent wrong bytes for {path}, and is no longer used")
             elif state.times_left_out:
-                self._monitor.say_once("warning", f"{name} is set aside: {state.complaint}")
+                self._monitor.say_once("warning", f"{name} is paused: {state.complaint}")
             elif at_end and (state.failures or state.has_lost_any):
                 self._monitor.say_once("warning", f"{name} did not deliver: {state.complaint}")

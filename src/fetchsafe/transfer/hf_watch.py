@@ -26,6 +26,8 @@ class HfWatch:
         if seen != progress:
             self._progress[key] = progress, now
         elif now - since > self._idle_limit:
-            self._monitor.say_once("warning", f"the holder of the lock on {entry.path} makes no progress; going ahead")
+            self._monitor.say_once(
+                "warning", f"the program that has locked {entry.path} makes no progress; going ahead without it"
+            )
             return False
         return True

@@ -95,11 +95,11 @@ def _verdict(file: OpenTask, names: list[str]) -> Fault:
     if senders := [names[source] for source, seen in sorted(file.wrong_digests.items()) if seen]:
         what += f" from {' and '.join(senders)}"
     if len(set(digests)) < len(digests) or not digests:
-        detail = f"{what}: the same wrong digest repeats, so the source's copy is bad"
+        detail = f"{what}: they are the same on every try, so the source's copy is bad"
         hint = "fetch it from another source, with --mirror or --endpoint"
     elif len(digests) == 1:
         detail, hint = f"{what}, and no source is left to ask again", "run the same command again"
     else:
-        detail = f"{what}: the wrong digest varies from try to try, so the network path or the hardware corrupts data"
+        detail = f"{what}: they vary from try to try, so the network or this machine's hardware corrupts data"
         hint = "try another network or proxy, and test this machine's memory"
     return Fault("wrong-bytes", detail, hint=hint, error=IntegrityError)

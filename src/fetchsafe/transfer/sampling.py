@@ -64,7 +64,7 @@ class Sampler:
         now = time.monotonic()
         pauses = {index: max(self._states[index].backoff.not_before - now, 0) for index in self._failures}
         if not pauses:
-            raise Fault("bad-range", "no source serves samples")
+            raise Fault("bad-range", "no source can send parts of a file")
         source = min(pauses, key=lambda index: (pauses[index], self._failures[index]))
         await anyio.sleep(pauses[source])
         return source

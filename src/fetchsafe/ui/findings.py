@@ -4,20 +4,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from fetchsafe.core.model import RepoId
-from fetchsafe.core.report import Finding, Target
+from fetchsafe.core.report import Finding, Target, described
 from fetchsafe.core.units import counted, human_size
 from fetchsafe.ui.screen import Line
 
 _LABELS = {
     "damage": ("damaged", "bold red"),
-    "upstream": ("upstream", "bold magenta"),
-    "unchecked": ("unchecked", "yellow"),
+    "upstream": ("unloadable", "bold magenta"),
+    "unchecked": ("not checked", "yellow"),
     "note": ("note", "cyan"),
 }
 _UNFINISHED = ("unfinished", "yellow")
 _WIDEST_NAME = 44
 _ALIKE_SHOWN = {"damage": 100, "upstream": 20, "unchecked": 5, "note": 5}
-_SUMMED = {"orphan-blob": "orphan blob", "abandoned-partial": "abandoned partial", "set-aside": "set-aside file"}
+_SUMMED = {"orphan-blob": "unused file", "abandoned-partial": "unfinished download", "set-aside": "set-aside file"}
 
 
 def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = None, summed: bool = False) -> list[Line]:
@@ -42,12 +42,12 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
                 rows.append((style, f"{counted(totals[key], _SUMMED[finding.kind])}, {amount}", ""))
         elif finding.kind == "unproven" and reasons[finding.detail] != 1:
             if count := reasons.pop(finding.detail, 0):
-                rows.append((style, counted(count, "file"), f"unproven: {finding.detail}"))
+                rows.append((style, counted(count, "file"), finding.detail))
         elif seen[key] <= most:
-            detail = f"{finding.kind}: {finding.detail}"
+            detail = described(finding)
             rows.append((style, detail, "") if finding.path == "." else (style, finding.path, detail))
         elif seen[key] == most + 1:
-            rows.append((style, f"and {totals[key] - most:,} more", finding.kind))
+            rows.append((style, f"and {totals[key] - most:,} more of this kind", ""))
     label_width = max((len(style[0]) for style, _, _ in rows), default=0) + 2
     name_width = min(max((len(name) for _, name, detail in rows if detail), default=0), _WIDEST_NAME)
     return [
@@ -76,7 +76,7 @@ def set_aside_lines(findings: list[Finding], how_to_keep: str) -> Iterator[Line]
     for finding in moved:
         yield Line(f"{finding.path} -> {finding.moved_to}", "set aside: ", "yellow", verbatim=True)
     if any(finding.kind != "dropped" for finding in moved):
-        yield Line(f"A file that differs from the Hub's may be your own work. {how_to_keep}")
+        yield Line(f"A file that differs from the original may be your own work. {how_to_keep}")
 
 
 def place_name(item: Finding | Target) -> str:

@@ -9,7 +9,7 @@ from fetchsafe.ui.screen import Line
 
 
 def fleet_lines(fleet: Fleet) -> Iterator[Line]:
-    rows = [("NODE", "HOST", "REPO", "RECEIVED", "FROM ORIGIN"), *map(_cells, fleet.nodes)]
+    rows = [("NODE", "HOST", "REPO", "RECEIVED", "FROM SOURCE"), *map(_cells, fleet.nodes)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     heading, *texts = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     room = max(len(row.status) for row in fleet.nodes) + 2
@@ -20,7 +20,7 @@ def fleet_lines(fleet: Fleet) -> Iterator[Line]:
     nodes = {row.node for row in fleet.nodes}
     proven = nodes - {row.node for row in fleet.nodes if row.status != "verified"}
     origin = human_size(fleet.bytes_from_origin)
-    yield Line(f"{len(proven):,} of {counted(len(nodes), 'node')} verified; {origin} came from the origin.")
+    yield Line(f"{len(proven):,} of {counted(len(nodes), 'node')} verified; {origin} came from the source.")
 
 
 def _cells(row: NodeResult) -> tuple[str, ...]:

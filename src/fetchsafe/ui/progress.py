@@ -18,7 +18,7 @@ _FIRST_LOG_GAP = 2.0
 _LONGEST_LOG_GAP = 60.0
 _RETRIES_ALWAYS_LOGGED = 10
 _REPEAT_GAP = 5.0
-_LABELS = {"info": ("note: ", "cyan"), "warning": ("warning: ", "yellow"), "retry": ("retry: ", "yellow")}
+_LABELS = {"info": ("info: ", "cyan"), "warning": ("warning: ", "yellow"), "retry": ("retry: ", "yellow")}
 
 
 class Display:

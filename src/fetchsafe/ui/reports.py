@@ -16,24 +16,25 @@ _STATUS_COLOURS = {
     "unchecked": "yellow",
     "unfinished": "yellow",
 }
+_STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
 _STATE_WORDS = {
     "fetched": "fetched",
     "repaired": "repaired",
     "copied": "copied from disk",
     "shared": "fetched by another process",
-    "hashed": "hashed now",
-    "unchanged": "unchanged since last hashed",
+    "hashed": "already here and checked now",
+    "unchanged": "unchanged since the last check",
     "failed": "failed",
 }
 _LEFTOVER_WORDS = {
     "set-aside": "set aside",
-    "abandoned-partial": "litter",
-    "orphan-blob": "orphan",
+    "abandoned-partial": "leftover",
+    "orphan-blob": "unused",
     "kept-blob": "kept",
 }
 _NAMED_UP_TO = 3
 _CHANGES_SHOWN = 20
-_KEEP = "To keep yours in place, move it back and use get with --exclude."
+_KEEP = "To keep yours in place, move it back, and run fetchsafe get with --exclude."
 
 
 def download_lines(download: Download, seconds: float) -> Iterator[Line]:
@@ -166,7 +167,7 @@ def locking_lines(report: Locking) -> Iterator[Line]:
 def leftover_lines(report: Cleaning, named: str) -> Iterator[Line]:
     """`named` is the folder that the user gave, which goes without saying."""
     for finding in [*report.removed, *report.findings]:
-        kind = "resumable" if finding.resumable else _LEFTOVER_WORDS.get(finding.kind, "unchecked")
+        kind = "resumable" if finding.resumable else _LEFTOVER_WORDS.get(finding.kind, "skipped")
         name = repo_name(finding.repo, finding.repo_type) or (finding.folder if finding.folder != named else None)
         place = f"{name}: " if name else ""
         size = finding.detail if finding.size is None else human_size(finding.size)
@@ -185,7 +186,7 @@ def cleaning_lines(report: Cleaning) -> Iterator[Line]:
 
 
 def _table(report: Check) -> Iterator[Line]:
-    rows = [("VERDICT", "REVISIONS", "SIZE", "REPO")]
+    rows = [("STATUS", "REVISIONS", "SIZE", "REPO")]
     by_place = defaultdict(list)
     for finding in report.findings:
         by_place[place_name(finding)].append(finding)
@@ -195,10 +196,12 @@ def _table(report: Check) -> Iterator[Line]:
         rows.append(
             ("unfinished" if is_unfinished else target.status, str(len(target.commits)), human_size(target.size), name)
         )
-    width = max(len(row[0]) for row in rows) + 2
+    width = max(len(_STATUS_WORDS.get(row[0], row[0])) for row in rows) + 2
     for index, (status, revisions, size, name) in enumerate(rows):
         colour = _STATUS_COLOURS.get(status, "green") if index else ""
-        yield Line(f"{revisions:>9}  {size:>8}  {name}", status.ljust(width), colour, verbatim=True)
+        yield Line(
+            f"{revisions:>9}  {size:>8}  {name}", _STATUS_WORDS.get(status, status).ljust(width), colour, verbatim=True
+        )
 
 
 def _is_unfinished(findings: list[Finding]) -> bool:
@@ -209,7 +212,7 @@ def _is_unfinished(findings: list[Finding]) -> bool:
 def _summary(report: Check, quick: bool) -> Line:
     files = sum(target.files for target in report.targets)
     total = f"{counted(files, 'file')}, {human_size(sum(target.size for target in report.targets))}"
-    not_hashed = " Contents were not hashed." if quick else ""
+    not_hashed = " Contents were not checked." if quick else ""
 
     def count(severity: str) -> int:
         return len({(f.folder, f.path) for f in report.findings if f.severity == severity})
@@ -224,35 +227,29 @@ def _summary(report: Check, quick: bool) -> Line:
             return Line(f"A download is unfinished: {share} not here yet{cost}.{not_hashed}")
         return Line(f"{share} damaged{cost}.{not_hashed}")
     if report.status == "broken-upstream":
-        return Line(
-            f"No damage here, but {counted(count('upstream'), 'file')} cannot load on the Hub either.{not_hashed}"
-        )
+        broken = counted(count("upstream"), "file")
+        return Line(f"No damage here, but the repo itself has {broken} that cannot load.{not_hashed}")
     if any(finding.kind == "other-model" for finding in report.findings):
         return Line("Not everything could be checked: some files seem to be another model, or another version.")
     if not report.ok:
-        what = "not everything could be checked" if quick else "the contents are unproven"
+        what = "not everything could be checked" if quick else "not all contents could be verified"
         return Line(f"No damage found, but {what}.{not_hashed}" if files else "Nothing was checked.")
     if any(finding.kind == "in-progress" for finding in report.findings):
         return Line(
-            f"No damage in {total}. A download is running, and what it has yet to bring was not checked.{not_hashed}"
+            f"No damage in {total}. A download is running, and what it has yet to fetch was not checked.{not_hashed}"
         )
     if quick:
         return Line(f"{total}: sizes and structure are sound.{not_hashed}", "structure-ok ", "green")
     if unlisted := sum(not target.listed for target in report.targets):
-        which = (
-            "No listing was compared"
-            if len(report.targets) == 1
-            else f"For {counted(unlisted, 'repo')}, no listing was compared"
-        )
-        limit = f"{which}, so an absent file or two swapped links may not show."
+        whose = "the repo" if len(report.targets) == 1 else counted(unlisted, "repo")
+        limit = f"Without the file list of {whose}, a missing file or two swapped links may not show."
         return Line(f"{total}, each matching the digest that it was saved under. {limit}", "verified ", "bold green")
     if any(target.app for target in report.targets):
-        return Line(f"{total}, each matching the digest that its registry gave.", "verified ", "bold green")
+        return Line(f"{total}, each matching the digest that it was published with.", "verified ", "bold green")
     target = report.targets[0]
     is_one = len(report.targets) == len(target.commits) == 1
-    source = (
-        f"{repo_name(target.repo, target.repo_type) or 'the Hub'} at {target.commits[0][:8]}" if is_one else "the Hub"
-    )
+    name = repo_name(target.repo, target.repo_type) or "the repo"
+    source = f"{name} at {target.commits[0][:8]}" if is_one else "the originals"
     return Line(f"{total}, identical to {source}.", "verified ", "bold green")
 
 

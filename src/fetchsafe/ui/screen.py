@@ -1,12 +1,15 @@
 """Writes lines to a terminal or a log. All text passes through here, and none of it is ever markup or an escape."""
 
 import os
+import re
 import shutil
 import textwrap
 from collections.abc import Iterable
 from typing import NamedTuple, TextIO
 
 from fetchsafe.core.text import printable
+
+_COMMAND = re.compile(r"(?:(?<=run: )|(?:^|(?<=: ))(?=(?:fetchsafe|python|tail|hf|ray) )).*", re.DOTALL)
 
 
 class Line(NamedTuple):
@@ -17,6 +20,8 @@ class Line(NamedTuple):
     colour: str = ""
     detail: str = ""
     verbatim: bool = False
+    command: str = ""
+    """Follows the text, on a line of its own if need be, and is never broken."""
 
 
 def is_terminal(stream: TextIO) -> bool:
@@ -25,6 +30,11 @@ def is_terminal(stream: TextIO) -> bool:
 
 def fitted(line: Line, width: int | None) -> tuple[str, str]:
     """The label and the rest. A detail that does not fit moves to lines of its own."""
+    if line.command:
+        label, rest = fitted(line._replace(command=""), width)
+        command = printable(line.command)
+        fits = width is None or len(f"{label}{rest} {command}") <= width
+        return label, (" " if fits else "\n" + " " * len(label)).join(filter(None, (rest, command)))
     label, text, detail = printable(line.label), printable(line.text), printable(line.detail)
     whole = f"{text}  {detail}" if detail else text
     if width is None or line.verbatim or len(label) + len(whole) <= width:
@@ -49,4 +59,5 @@ def show(stream: TextIO, lines: Iterable[Line]) -> None:
 
 
 def hint_line(hint: str) -> Line:
-    return Line(hint, "hint: ", "cyan", verbatim="fetchsafe " in hint)
+    start = found.start() if (found := _COMMAND.search(hint)) else len(hint)
+    return Line(hint[:start].rstrip(), "hint: ", "cyan", command=hint[start:])

@@ -25,18 +25,18 @@ _MOST_SAMPLED = 3
 def with_contradiction(identity: Identity, candidates: Candidates, statement: Statement, context: Context) -> Identity:
     origin = identity.origin
     if statement.repo and not origin.repo:
-        why = f"it fits hf's notes, but only the Hub can tell whether those are of {statement.repo}"
+        why = f"the files match hf's metadata, but only the Hub can tell whether they are from {statement.repo}"
         return replace(identity, gap=Problem("unproven", why))
     if not identity.listing:
         return identity
     detail = _by_notes(identity, candidates, context) if statement.repo else None
     is_only_named = origin.witness in ("user", "git", "hfd", "modelscope") and not origin.is_repo_noted
     unlike = _unlike_weights(identity, identity.listing, context) if is_only_named and not detail else None
-    whose = f"{origin.repo}'s at {identity.listing.commit[:8]}"
+    whose = f"{origin.repo} at {identity.listing.commit[:8]}"
     if unlike == "other":
-        detail = f"none of the weights here is {whose}, or a damaged copy of it"
+        detail = f"the weights here are not those of {whose}, nor damaged copies of them"
     elif unlike:
-        detail = f"the weights differ from {whose}, and no samples could be fetched to tell damage from another model"
+        detail = f"the weights differ from {whose}; telling damage from another model takes access to the repo"
     return replace(identity, contradiction=Problem(OTHER_MODEL, detail)) if detail else identity
 
 
@@ -55,7 +55,7 @@ def _by_notes(identity: Identity, candidates: Candidates, context: Context) -> s
         return (by.selected is None or name in by.selected) and digest != differing[name].digest
 
     def seems(other: object) -> str:
-        return f"its notes say that it came from {other}, not from {repo}"
+        return f"the folder's metadata says that it came from {other}, not from {repo}"
 
     for origin in filter(None, (*notes.records, notes.by_git, *notes.by_others) if differing else ()):
         if origin.witness == "modelscope" and identity.entry(".mdl"):
@@ -68,7 +68,11 @@ def _by_notes(identity: Identity, candidates: Candidates, context: Context) -> s
     for commit in sorted(claimed)[:_MOST_COMMITS]:
         if candidates.kinship(commit, repo) in ("other", "disowned"):
             owner = next((other for other, _ in candidates.traces(commit)), candidates.recorded.get(commit))
-            return seems(owner) if owner else f"its notes say that it came from commit {commit[:8]}, which {repo} lacks"
+            return (
+                seems(owner)
+                if owner
+                else f"the folder's metadata says that it came from commit {commit[:8]}, which {repo} lacks"
+            )
     return None
 
 

@@ -24,7 +24,7 @@ def identify_declared(scan: Scan, origin: Origin, context: Context) -> Identity:
         origin.selected,
         origin.digests,
         origin.renamed,
-        why_unknown="its app noted no digest for it",
+        why_unknown="the app saved no digest for it",
     )
 
 
@@ -38,7 +38,7 @@ def completed(identity: Identity, context: Context) -> Identity:
         listing = context.catalog.listing(repo, identity.origin.branch or "main")
     except Fault as fault:
         return replace(
-            identity, obstacle=fault, why_unknown=f"{identity.why_unknown}, nor has the Hub ({fault.detail})"
+            identity, obstacle=fault, why_unknown=f"{identity.why_unknown}, and none could be fetched ({fault.detail})"
         )
     if not all(
         entry.path in listing.entries and listing.entries[entry.path].digest == entry.digest for entry in noted.values()

@@ -27,7 +27,7 @@ from fetchsafe.stores.folder.notes import NOTE_FILES
 from fetchsafe.stores.scan import Notes, Origin, Scan, look_at
 from fetchsafe.stores.store import Statement
 
-_MIXED = Problem("unproven", "it was fetched at another commit than the rest of its set; only a listing can tell")
+_MIXED = Problem("unproven", "it came from another commit than the other shards, and may not belong with them")
 
 
 def identify_fitted(
@@ -63,7 +63,7 @@ class _Fitting:
                 main, neighbour = divided(main, neighbour, neighbour.selected or frozenset())
                 neighbours.append(neighbour)
         for origin, doubtful in [] if self._statement.repo else list(neighbours_by_hf(self._candidates, main)):
-            why = f"it is from a commit that {main.repo} does not have; another repo's, or of a rewritten history"
+            why = f"{main.repo} lacks its commit: it is from another repo, or the history was rewritten"
             main, neighbour = divided(main, self._identity(origin, origin.listing), frozenset(origin.commits))
             neighbours.append(doubting(neighbour, doubtful, Problem("unproven", why)))
         if not self._context.quick:
@@ -107,7 +107,7 @@ class _Fitting:
             guess = self._identity(origin, origin.listing)
             if found := confirmed(self._at_earlier_commit(guess) or guess, self._context):
                 return found
-            nobody = replace(nobody, why_unknown=f"its repo is not known, and the weights differ from {origin.repo}'s")
+            nobody = replace(nobody, why_unknown=f"the repo is not known, and the weights differ from {origin.repo}'s")
         return nobody
 
     def _at_earlier_commit(self, identity: Identity) -> Identity | None:
@@ -130,15 +130,15 @@ class _Fitting:
             selected = (selected.intersection(entries) if listing else selected) - self._scan.left_to_nested
         # With a listing, hf's notes on other files are of other commits.
         noted = {} if listing and origin.commits else origin.digests
-        why = "the repo does not have it" if origin.repo else "its repo is not known"
-        why = "its registry gives no digest for it" if listing and listing.undigested else why
+        why = "the repo does not have it" if origin.repo else "the repo is not known"
+        why = "the repo gives no digest for it" if listing and listing.undigested else why
         identity = Identity(
             self._scan_for(entries, selected or frozenset()),
             origin,
             listing,
             selected,
             digests={name: digest for name, digest in noted.items() if name not in entries},
-            why_unknown=f"no listing could be had ({obstacle.detail})" if obstacle else why,
+            why_unknown=f"the repo's file list could not be fetched ({obstacle.detail})" if obstacle else why,
             obstacle=obstacle,
             git_may_convert_text=self._notes.by_git is not None,
         )
@@ -151,7 +151,7 @@ class _Fitting:
             return replace(
                 identity,
                 unknown=unlisted,
-                why_unknown="it was not fetched with the rest, and no whole listing is at hand",
+                why_unknown="it was not fetched with the rest, and the repo's full file list is not here",
             )
         return self._allowing_for_updates(identity) if origin.witness == "webui" else identity
 
@@ -197,7 +197,7 @@ class _Fitting:
             for name, (_, stat, entry) in differing.items()
             if name not in noted and (older or (not entry.digest.is_lfs and 0 < stat.size != entry.size))
         )
-        why = "it differs from the Hub's present file, and the commit that it came from was not noted"
+        why = "it differs from the repo's latest version, and nothing says which commit it came from"
         return replace(identity, digests={**identity.digests, **older}, unknown=unknown, why_unknown=why)
 
     def _hash(self, identity: Identity) -> None:

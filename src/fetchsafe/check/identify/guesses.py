@@ -154,7 +154,7 @@ def confirmed(identity: Identity, context: Context) -> Identity | None:
 
 
 def may_be_own_work(repo: RepoId) -> str:
-    return f"it is not as {repo} has it, and may be your own work or another version"
+    return f"it differs from the file in {repo}, and may be your own work or another version"
 
 
 def _spellings(scan: Scan, weights: list[str], is_flat: Callable[[str], bool], context: Context) -> Iterator[str]:

@@ -12,7 +12,7 @@ from fetchsafe.stores.scan import Origin, Scan
 
 
 def listing_gap(fault: Fault) -> Problem:
-    return Problem(fault.kind, f"the Hub's listing was needed, and did not come: {fault.detail}")
+    return Problem(fault.kind, f"the repo's file list could not be fetched: {fault.detail}")
 
 
 @dataclass(frozen=True)

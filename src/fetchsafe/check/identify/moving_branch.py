@@ -11,7 +11,7 @@ from fetchsafe.check.identify.identity import Identity
 from fetchsafe.check.identify.likeness import likeness
 from fetchsafe.names.roles import role_of
 
-_WHY = "it may be from another commit, which ModelScope's client does not note; get makes it the present one"
+_WHY = "it may be an older version (ModelScope's client saves no commit); fetchsafe get would update it"
 
 
 def is_on_moving_branch(identity: Identity) -> bool:

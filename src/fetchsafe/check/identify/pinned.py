@@ -17,7 +17,7 @@ from fetchsafe.stores.lockfile import LockedRepo
 from fetchsafe.stores.scan import Origin, Scan
 
 _SHARES_A_BLOB = Problem(
-    "unproven", "it shares its blob with another name while a blob lies unused; only a listing can tell"
+    "unproven", "it may link to the wrong file; that cannot be checked without the repo's file list"
 )
 
 
@@ -96,12 +96,12 @@ def _ask_hub(identity: Identity, context: Context) -> Identity:
     try:
         listing = context.catalog.listing(origin.repo, origin.commit, branch=origin.branch)
     except Fault as fault:
-        why = f"{identity.why_unknown}, nor has the Hub ({fault.detail})"
+        why = f"{identity.why_unknown}, and none could be fetched ({fault.detail})"
         return replace(
             identity, obstacle=fault, why_unknown=why, gap=None if identity.is_listed_whole else listing_gap(fault)
         )
     is_wrong = saved and _rests_on_hf(identity) and not hf_files.same_files(saved.entries, listing.entries)
-    flaw = "it differs from the Hub's listing" if is_wrong else identity.saved_listing_flaw
+    flaw = "this saved file list differs from the Hub's" if is_wrong else identity.saved_listing_flaw
     return replace(_listed_by(identity.scan, origin, listing), saved_listing_flaw=flaw)
 
 
@@ -112,11 +112,11 @@ def _flaw_of_listing(identity: Identity, context: Context) -> str | None:
     for name, blob in scan.links.items():
         stat, entry = scan.files.get(name), identity.entry(name)
         if stat and not entry and is_hash(blob) and blob not in listed:
-            return f"it lacks {name}, which the snapshot has"
+            return f"this saved file list lacks {name}, which is here"
         if stat and entry and entry.size != stat.size and not context.quick:
             as_it_is = Wanted(scan.path(name), stat, entry._replace(size=stat.size))
             if context.hashes.matches(as_it_is):
-                return f"its size for {name} is wrong"
+                return f"this saved file list has the wrong size for {name}"
     return None
 
 

@@ -17,9 +17,9 @@ from fetchsafe.names.shards import series_of
 
 _MOST_SAMPLED = 32
 _DOUBTS: dict[Likeness, str] = {
-    "relative": "it is like {} but for some tensors or its header: your own work, or damage",
-    "unsampled": "it has the size of {}, and no samples were had to tell damage from another model",
-    "spoilt": "it is broken and has the size of {}, and no samples were had to tell whether it is that file",
+    "relative": "it differs from {} in some tensors or in its header: your own work, or damage",
+    "unsampled": "it has the size of {}; telling damage from another model takes access to the repo",
+    "spoilt": "it is broken and has the size of {}; telling whether it is that file takes access to the repo",
 }
 
 

@@ -59,7 +59,9 @@ def settled(identity: Identity, context: Context) -> Identity:
             identity = second_opinion(identity, context)
     if _are_digests_invented(identity, context):
         identity = replace(
-            identity, digests={}, why_unknown="no file matches its noted digest, so a mirror made those up"
+            identity,
+            digests={},
+            why_unknown="no file matches its digest in the metadata, so a mirror must have made those up",
         )
     return with_begun_files(identity)
 

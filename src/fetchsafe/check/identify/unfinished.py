@@ -11,8 +11,10 @@ from fetchsafe.names.shards import series_of
 from fetchsafe.names.weight_sets import sets_with
 
 _PIPELINE = "model_index.json"
-_GAP = Problem("unproven", "a download was begun here and never finished; only a listing can tell what it lacks")
-_RUNNING = Problem(IN_PROGRESS, "a download is running, and may have more files to bring")
+_GAP = Problem(
+    "unproven", "a download was begun here and never finished; only the repo's file list can show what is missing"
+)
+_RUNNING = Problem(IN_PROGRESS, "a download is running, and may have more files to fetch")
 
 
 def with_begun_files(identity: Identity) -> Identity:

@@ -200,7 +200,10 @@ class _Hooks:
         except (OSError, EOFError):
             self._is_on = False
             if sys.stderr:
-                print("fetchsafe: run cannot be reached, so downloads are no longer protected", file=sys.stderr)
+                print(
+                    "fetchsafe: lost contact with `fetchsafe run`, so downloads are no longer protected",
+                    file=sys.stderr,
+                )
             return {"state": "unproven"}
         finally:
             bar.close()

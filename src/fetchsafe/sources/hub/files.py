@@ -156,7 +156,7 @@ class HubFile:
 def _refused_by_cdn(response: httpx.Response, entry: Entry) -> Fault:
     refused = f"the CDN at {response.url.host} refused the file (HTTP {response.status_code})"
     if response.status_code == 400 and entry.xet_hash and entry.size >= _LARGEST_WITHOUT_XET:
-        detail = f"{refused}; at {human_size(entry.size)} it needs Xet, which fetchsafe does not speak"
+        detail = f"{refused}; at {human_size(entry.size)} it needs Xet, which fetchsafe does not support"
         hint = "fetch this file with hf download and hf_xet, then run fetchsafe again to verify it"
         return Fault("needs-xet", detail, hint=hint, final=True)
     return Fault("cdn-refused", refused, hint="a firewall or a proxy may block that host: try --mirror")

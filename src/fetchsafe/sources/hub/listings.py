@@ -57,7 +57,7 @@ class HubRegistry:
         # A proxy that strips the Link header would otherwise pass off page one as the whole.
         expected = pin.some_files if folders is None or not subset else _within(pin.some_files, subset.names, folders)
         if unlisted := next((name for name in expected if name not in tree), None):
-            raise incomplete(repo, f"the repo has {unlisted!r}, and the listing lacks it")
+            raise incomplete(repo, f"the repo has {unlisted!r}, and the list lacks it")
         is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked) and folders is None
         why_masked = gated(self._site, repo, pages.answered_by) if tree.masked else None
         return Listing(

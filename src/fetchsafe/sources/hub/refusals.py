@@ -17,6 +17,8 @@ from fetchsafe.http.proxies import PROXY_HINT
 from fetchsafe.sources.site import Site
 
 _LOG_IN = "hf auth login (or set HF_TOKEN)"
+_NEVER_SENT = "which a mirror is never sent"
+_TRUST_IT = "if you trust that server with the token, name it with --endpoint"
 _ELSEWHERE = "try another --endpoint or --mirror"
 
 
@@ -61,7 +63,9 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
         if wait is not None and wait > LONGEST_WAIT:
             answer += f", and asks for a wait of {human_duration(wait)}"
         if status == 429:
-            hint = "try again later" + ("" if site.has_token else f"; logging in raises the limit: {_LOG_IN}")
+            hint = "try again later" + (
+                "" if site.has_token or site.is_mirror else f"; logging in raises the limit: {_LOG_IN}"
+            )
             return Fault("rate-limited", f"rate limit: {answer}", hint=hint, wait=wait)
         return Fault("server", answer, wait=wait)
     if code == "GatedRepo":
@@ -83,6 +87,8 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
         return denied("access", f"{repo} has been disabled on the Hub", "look for another upload of it")
     if status == 401 and site.has_token and re.search(r"invalid (credentials|.*token)|expired", message, re.IGNORECASE):
         return denied("bad-token", f"{host} rejected the token as invalid or expired", _LOG_IN)
+    if site.is_mirror and (code == "RepoNotFound" or status == 401):
+        return absent("no-repo", f"{host} does not have {repo}, or wants a token, {_NEVER_SENT}", _TRUST_IT)
     if code == "RepoNotFound" or status == 401:
         private = "the token has no access to it" if site.has_token else "no token was given"
         hint = "check the name and --repo-type" + ("" if site.has_token else f"; for a private repo: {_LOG_IN}")
@@ -98,13 +104,15 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
 def _token_dropped(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
     other = f"{answered_by.scheme}://{answered_by.netloc.decode('ascii')}"
     detail = f"{site.base} redirected to {other}, which is not sent the token, and refuses {repo} without it"
-    hint = "if you trust that server with the token, name it with --endpoint"
-    return Fault("access", detail, hint=hint, final=True, error=AccessError)
+    return Fault("access", detail, hint=_TRUST_IT, final=True, error=AccessError)
 
 
 def gated(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
     if site.has_token and not site.is_own(answered_by):
         return _token_dropped(site, repo, answered_by)
+    if site.is_mirror:
+        detail = f"{repo} is gated, and needs a token, {_NEVER_SENT}"
+        return Fault("gated", detail, hint=_TRUST_IT, final=True, error=AccessError)
     why = "the token's account has not been granted access" if site.has_token else "no token was given"
     hint = f"accept its terms at https://huggingface.co/{repo}" + ("" if site.has_token else f", then: {_LOG_IN}")
     return Fault("gated", f"{repo} is gated, and {why}", hint=hint, final=True, error=AccessError)

@@ -16,8 +16,8 @@ _NOT_FILES = ("directory", "unknown")
 
 
 def incomplete(repo: RepoId, why: str) -> ListingError:
-    hint = "list from another --endpoint; --mirror URL can still supply the bytes"
-    return ListingError(f"the listing of {repo} is unusable or incomplete: {why}", hint)
+    hint = "use another --endpoint; this one can still supply the files, as a --mirror"
+    return ListingError(f"the file list of {repo} is unusable or incomplete: {why}", hint)
 
 
 class Tree:
@@ -60,7 +60,7 @@ class Tree:
             self.masked.pop(path, None)
         if reserved:
             more = f" and {counted(len(reserved) - _MOST_NAMED, 'more file')}" if reserved[_MOST_NAMED:] else ""
-            why = "fetchsafe and hf keep their own notes under .fetchsafe/ and .cache/huggingface/"
+            why = "fetchsafe and hf keep their records and metadata under .fetchsafe/ and .cache/huggingface/"
             named = ", ".join(reserved[:_MOST_NAMED])
             monitor.say_once("warning", f"{self.repo}: leaving out {named}{more}: {why}")
         return bool(reserved)

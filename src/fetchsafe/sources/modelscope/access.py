@@ -79,4 +79,4 @@ def no_revision(repo: RepoId, revision: str) -> Fault:
 
 def incomplete(repo: RepoId, why: str) -> ListingError:
     hint = "try again later, or get the repo from the Hub"
-    return ListingError(f"the listing of {repo} is unusable or incomplete: {why}", hint)
+    return ListingError(f"the file list of {repo} is unusable or incomplete: {why}", hint)

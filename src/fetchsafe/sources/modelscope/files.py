@@ -82,7 +82,11 @@ class File:
         if is_own and status == 500 and not self._is_known_to_exist and await self._is_absent(silence):
             detail = f"{self._repo} has no such file at {self._ref!r}"
             return Fault(
-                "not-found", detail, hint="the repo has changed: get it afresh", final=True, error=NotFoundError
+                "not-found",
+                detail,
+                hint="the repo has changed: run fetchsafe get for it again",
+                final=True,
+                error=NotFoundError,
             )
         return fault
 

@@ -68,7 +68,7 @@ class ScopeRegistry:
         is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked)
         why_masked = None
         if tree.masked:
-            detail = f"ModelScope gives no digest for {min(tree.masked)!r} of {repo}, so nothing could prove it"
+            detail = f"ModelScope gives no digest for {min(tree.masked)!r} of {repo}, so it cannot be verified"
             why_masked = Fault("listing", detail, hint="leave it out with --exclude", final=True, error=ListingError)
         manifest = Manifest(repo, commit or listing_pin(tree.entries), tree.entries, is_whole, frozenset(tree.masked))
         return Listing(manifest, frozenset(), tree.masked, why_masked)

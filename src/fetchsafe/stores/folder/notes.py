@@ -26,7 +26,9 @@ from fetchsafe.stores.state.records import read_record, recorded_commits
 HFD_FOLDER = ".hfd"
 WEBUI_NOTES = "huggingface-metadata.txt"
 NOTE_FILES = (WEBUI_NOTES, *OLD_NOTES)
-TOKEN_WARNING = "hfd saved an access token here in clear; delete the file, and revoke the token if others can read it"
+TOKEN_WARNING = (
+    "hfd saved an access token here as plain text; delete the file, and revoke the token if others can read it"
+)
 _LARGEST_NOTES = 128 * MIB
 _HUB_LIKE = re.compile(r"(?:^|[./@])(?:huggingface\.co|hf\.co|hf-mirror\.com)[:/]")
 
@@ -45,7 +47,9 @@ class FolderNotes:
             try:
                 records.append(read_record(state, commit))
             except (ValueError, OSError) as error:
-                problem = Problem("unusable-record", f"ignored: {getattr(error, 'strerror', None) or error}")
+                problem = Problem(
+                    "unusable-record", f"this record was ignored: {getattr(error, 'strerror', None) or error}"
+                )
                 self.faults.append(StoreFault(f"{STATE_FOLDER}/records/{commit}.json", problem, "note"))
         self.records = tuple(sorted(map(Origin.of_record, filter(None, records)), key=lambda each: -each.noted_at))
 

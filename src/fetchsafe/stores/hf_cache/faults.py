@@ -30,7 +30,7 @@ def of_snapshot(root: str, listed: Listed) -> Iterator[StoreFault]:
             problem = Problem("false-marker", f"it tells loaders that {name} does not exist, and it does")
             yield StoreFault(marker, problem, "damage", WriteNote(disk.under(root, marker), None))
     if scan.unused_blobs and not (scan.files or scan.flawed or listed.selected or listing):
-        detail = "it is empty while blobs lie unused; only a listing can tell whether it has lost its links"
+        detail = "it is empty, and may have lost its links; only the repo's file list can show that"
         yield StoreFault(f"snapshots/{commit}", Problem("unproven", detail), "unchecked")
 
 
@@ -52,7 +52,7 @@ def of_refs(root: str, repo: RepoId, commits: list[str], listed: Sequence[Listed
             unnamed = [other for other in commits if other not in named.values()] or commits
             known = recorded.get(name) or (unnamed[0] if len(unnamed) == 1 else None)
             remedy = write(name, known)
-            detail = "it does not hold a commit" if contents[name].strip(b"\0 \t\r\n") else "it is empty"
+            detail = "it should name a commit, and does not" if contents[name].strip(b"\0 \t\r\n") else "it is empty"
             yield bad(name, detail, remedy if known or not commits else WriteHead(remedy.path, repo, name, (*commits,)))
         elif contents[name] != commit.encode("ascii"):
             detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"

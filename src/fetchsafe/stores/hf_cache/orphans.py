@@ -14,7 +14,7 @@ from fetchsafe.stores.state.records import read_record, recorded_commits
 
 _MOST_LINKS = 40
 _RUNNING = "a download may be running"
-_ASKED_FOR = "a recorded download needs it"
+_ASKED_FOR = "an earlier download still needs it"
 
 
 def orphans_in(folder: str) -> list[Leftover]:

@@ -13,6 +13,7 @@ from fetchsafe.stores.hf_cache.store import CachedRepo
 from fetchsafe.stores.store import Statement, Store, ancestors
 
 _DOWNLOAD_NOTES = re.compile(r"(?:^|/)(?:\.fetchsafe|\.cache/huggingface|\.hfd|\.git|snapshots)/")
+_CACHE_MARKS = {".locks", "CACHEDIR.TAG"}
 _IN_HF_HOME = ("accelerate", "assets", "datasets", "hub", "modules", "stored_tokens", "token", "xet")
 
 
@@ -92,7 +93,15 @@ def _inside_repo(path: str, statement: Statement) -> Store | None:
     return None
 
 
+def _is_emptied_cache(folder: str) -> bool:
+    """hf's own files are here, and nothing else."""
+    names = set(disk.names_in(folder))
+    return bool(names & _CACHE_MARKS) and names <= _CACHE_MARKS | {"version.txt", "version_diffusers_cache.txt"}
+
+
 def _is_cache(folder: str) -> bool:
+    if _is_emptied_cache(folder):
+        return True
     return any(layout.is_cached_repo(layout.repo_folder(folder, repo)) for repo in layout.cached_repos(folder))
 
 

@@ -135,7 +135,7 @@ class CachedRepo:
         if ours is None:
             return replace(origin, witness="hf", listing=Manifest(self._repo, commit, entries)), flaws
         if not hf_files.same_files(entries, ours.entries):
-            why = "it differs from the listing that the Hub gave"
+            why = "this saved file list differs from the one that the Hub gave"
             flaws.append(faults.corrupt_listing(self._root, commit, why, ours))
         return origin, flaws
 

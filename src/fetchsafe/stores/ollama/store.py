@@ -87,6 +87,6 @@ class Remainder(_Part):
         if layout.has_other_manifests(root):
             unknown = Problem("unproven", "it has manifests in a folder that fetchsafe does not know")
             found.append(StoreFault(".", unknown, "unchecked"))
-        extra = Problem("extra", "not among Ollama's files, so not proven; verify it by its own path")
+        extra = Problem("extra", "not among Ollama's files, so not checked; verify it by its own path")
         others = disk.walk(root, skip=lambda name: name in ("blobs", "manifests", STATE_FOLDER))
         return found + [StoreFault(name, extra, "note") for name, _ in others if role_of(name) == "weights"]

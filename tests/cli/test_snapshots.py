@@ -1,0 +1,216 @@
+"""Messages and help, as an 80-column terminal shows them. FETCHSAFE_TEST_REWRITE=1 rewrites snapshots/."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from fetchsafe.cli.parser import build
+from fetchsafe.runtime import extras
+from fetchsafe.ui import reports, screen
+from mock_hub import faults
+from tests.support import ollama
+from tests.support.builders import MIB, random_bytes, shard_name, sharded_model
+from tests.support.folders import write_files
+from tests.support.origins import flip, overwrite
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="the snapshots have POSIX paths and quoting")
+
+SNAPSHOTS = Path(__file__).with_name("snapshots")
+REWRITE = os.environ.get("FETCHSAFE_TEST_REWRITE")  # read before the tests isolate the environment
+WIDTH = 80
+FILES = sharded_model()
+ONE, TWO, THREE = (shard_name(number) for number in (1, 2, 3))
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 65900\n"
+# Only a command may be wider than the terminal: broken in two, it could not be pasted.
+COMMAND = re.compile(r"(hint:)? +fetchsafe ")
+
+
+class Terminal:
+    """Runs command lines, and keeps what they show."""
+
+    def __init__(self, cli, steady, snapshot):
+        self._cli, self._steady, self._snapshot = cli, steady, snapshot
+        self._shown = []
+
+    def __call__(self, line):
+        ran = self._cli(*shlex.split(line))
+        output = self._steady(ran.stderr + ran.stdout)
+        assert [row for row in output.splitlines() if len(row) > WIDTH and not COMMAND.match(row)] == []
+        self._shown.append(f"$ fetchsafe {self._steady(line)}\n{output}[exit {ran.code}]\n")
+
+    def compare(self):
+        shown = "\n".join(self._shown)
+        if REWRITE:
+            self._snapshot.write_text(shown, encoding="utf-8")
+        assert shown == self._snapshot.read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def terminal(request, cli, hub, home, tmp_path, monkeypatch):
+    def steady(text):
+        """Without what differs from run to run."""
+        text = text.replace(str(tmp_path), "/work").replace(str(home), "/home/me").replace(sys.executable, "python")
+        text = re.sub(r"127\.0\.0\.1:\d+", "server", text)
+        return re.sub(r"\b[0-9a-f]{40}\b|\b[0-9a-f]{64}\b|\b[0-9a-f]{8}\b", "0123abcd", text)
+
+    printable = screen.printable
+    monkeypatch.setattr(screen, "printable", lambda text: printable(steady(text)))  # before lines are wrapped
+    monkeypatch.setattr(screen, "is_terminal", lambda _: True)
+    monkeypatch.setattr(reports, "human_duration", lambda _: "0.1 s")
+    monkeypatch.setenv("COLUMNS", str(WIDTH))
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    hub.add_repo("org/model", FILES)
+    return Terminal(cli, steady, SNAPSHOTS / f"{request.node.name.removeprefix('test_')}.txt")
+
+
+def test_help(terminal):
+    terminal("--help")
+    for name in build()[1]:
+        terminal(f"{name} --help")
+    terminal.compare()
+
+
+def test_mistakes(terminal, hub):
+    hub.add_repo("org/gated", FILES, gated=True)
+    for line in (
+        "org/model",
+        "get",
+        "get org/model org/other",
+        "get org/model Qwen/Qwen2.5-7B",
+        "get org/model onnx/model.onnx",
+        "get org/model confg.json",
+        "get org/model --include *.gguf",
+        "get org/model:Q4_K_M",
+        "get org/model --weights onnx",
+        "get org/model --revision v9",
+        "get org/model --limit-rate fast",
+        "get org/model --offline",
+        "get org/absent",
+        "get org/gated",
+        "get --lock absent.lock",
+        "verify",
+        "verify absent",
+        "repair --repo org/model",
+        "lock",
+        "explain absent.log",
+        "run",
+    ):
+        terminal(line)
+    terminal.compare()
+
+
+def test_download(terminal, hub, folder):
+    terminal("get org/model --local-dir model --dry-run")
+    terminal("get org/model --local-dir model")
+    (folder / ONE).write_bytes(FILES[ONE][:30_000])
+    (folder / "config.json").write_text('{"mine": true}')
+    terminal("get org/model --local-dir model --dry-run")
+    hub.add_repo("org/broken", {"model.safetensors": FILES[ONE][:-100]})
+    terminal("get org/broken")
+    terminal("verify org/broken")
+    terminal.compare()
+
+
+def test_damage(terminal, folder):
+    write_files(folder, FILES | {ONE: FILES[ONE][:30_000], TWO: POINTER, "extra.safetensors": FILES[ONE]})
+    flip(folder / THREE)
+    terminal("verify model")
+    terminal("verify model --repo org/model")
+    terminal("repair model --repo org/model --dry-run")
+    Path("error.log").write_text("SafetensorError: incomplete metadata, file not fully covered")
+    terminal("explain error.log --path model --repo org/model")
+    flip(folder / THREE)
+    terminal("repair model --repo org/model")
+    terminal("verify model")
+    terminal("verify model --quick")
+    terminal("explain error.log --path model")
+    terminal.compare()
+
+
+def test_four_changed_bytes(terminal, hub, cli, folder):
+    hub.add_repo("org/data", {"data.dat": random_bytes(3 * MIB)})
+    cli("get", "org/data", "--local-dir", folder)
+    overwrite(folder / "data.dat", MIB + 5, b"four")
+    terminal("verify model")
+    terminal.compare()
+
+
+def test_not_checked(terminal, hub, folder):
+    write_files(folder, FILES)
+    terminal("verify model")
+    terminal("verify model --repo org/model --offline")
+    hub.add_repo("org/other", {"config.json": FILES["config.json"]})
+    write_files(folder.parent, {"mine.safetensors": FILES[ONE]})
+    terminal("verify mine.safetensors --repo org/other")
+    terminal.compare()
+
+
+def test_cache(terminal, cli, cache):
+    terminal("audit")
+    (cache / ".locks").mkdir(parents=True)
+    (cache / "version.txt").write_text("1")
+    terminal("audit")
+    terminal(f"audit {cache}")
+    terminal("clean")
+    cli("get", "org/model")
+    terminal("audit")
+    repo = cache / "models--org--model"
+    write_files(repo / "blobs", {"a" * 64: b"unused"})
+    os.utime(repo / "blobs" / ("a" * 64), (0, 0))
+    terminal("clean --orphans")
+    next(repo.glob(f"snapshots/*/{ONE}")).resolve().unlink()
+    terminal("audit")
+    terminal.compare()
+
+
+def test_other_registries(terminal, scope, cli, home, folder):
+    scope.add_repo("org/model", FILES)
+    cli("get", "modelscope://org/model", "--local-dir", folder)
+    (folder / ONE).write_bytes(FILES[ONE] + b"more")
+    flip(folder / TWO)
+    terminal("verify model")
+    root, weights = home / ".ollama" / "models", ollama.gguf()
+    ollama.install(root, "registry.ollama.ai/library/tiny/latest", ollama.layers_of(weights))
+    flip(ollama.blob_path(root, weights))
+    terminal("audit --all --offline")
+    terminal.compare()
+
+
+def test_air_gap(terminal, tmp_path):
+    write_files(tmp_path / "usb", {name: data for name, data in FILES.items() if name != TWO})
+    terminal("get org/model --offline --mirror ./usb")
+    terminal("lock org/model")
+    terminal("get --lock fetchsafe.lock --offline --mirror ./usb")
+    terminal.compare()
+
+
+def test_extras(terminal, tmp_path, monkeypatch):
+    find_spec = extras.importlib.util.find_spec
+    absent = {"aiohttp": None, "pip": True}
+    monkeypatch.setattr(
+        extras.importlib.util, "find_spec", lambda name: absent[name] if name in absent else find_spec(name)
+    )
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", "python")
+    terminal("serve")
+    absent["pip"] = None
+    terminal("serve")
+    for mark in ("uv-receipt.toml", "pipx_metadata.json"):
+        (tmp_path / mark).touch()
+        terminal("serve")
+    terminal.compare()
+
+
+@pytest.mark.parametrize("kind", ["gated", "private"])
+def test_a_mirror_that_wants_a_token_does_not_say_that_none_was_given(cli, hub, make_hub, monkeypatch, kind):
+    hub.add_repo("org/model", FILES)
+    mirror = make_hub()
+    mirror.add_repo("org/model", FILES, **{kind: True})
+    cli("lock", "org/model")
+    hub.inject(faults.status(404))
+    ran = cli("get", "--lock", "fetchsafe.lock", "--mirror", mirror.url, "--token", "hf_mine")
+    assert "a mirror is never sent" in ran.stderr and "no token was given" not in ran.stderr
