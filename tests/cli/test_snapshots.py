@@ -121,7 +121,7 @@ def test_damage(terminal, folder):
     terminal("verify model")
     terminal("verify model --repo org/model")
     terminal("repair model --repo org/model --dry-run")
-    Path("error.log").write_text("SafetensorError: incomplete metadata, file not fully covered")
+    Path("error.log").write_text("SafetensorError: incomplete metadata, file not fully covered", encoding="utf-8")
     terminal("explain error.log --path model --repo org/model")
     flip(folder / THREE)
     terminal("repair model --repo org/model")

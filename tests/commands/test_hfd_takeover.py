@@ -69,7 +69,7 @@ def test_finished_files_are_hashed_and_kept_and_stale_control_files_go(hub, cli,
     result = take_over(hub, cli, folder, files)
 
     assert hub.log.bytes_served() == 0
-    assert "5 hashed now" in result.stderr
+    assert "5 already here and checked now" in result.stderr
 
 
 def test_what_hfd_took_for_finished_is_mended(hub, cli, folder):

@@ -56,7 +56,7 @@ def test_only_hashing_sees_a_hole_and_quick_says_that_it_did_not(folder, hub, ca
     monkeypatch.delattr(hashes, "hash_file")
     result = run(capsys, "verify", "--quick", folder)
     assert (result.code, hub.log.requests()) == (0, [])
-    assert "Contents were not hashed" in result.stdout and "verified" not in result.stdout
+    assert "Contents were not checked" in result.stdout and "verified" not in result.stdout
 
 
 def test_an_earlier_hash_is_not_trusted(folder):
@@ -153,8 +153,8 @@ def test_the_json_document_is_the_apis_report(folder, capsys):
 def test_the_report(folder, capsys, monkeypatch):
     monkeypatch.chdir(folder.parent)
     assert run(capsys, "verify", "model").stdout.splitlines() == [
-        "unchecked  5 files  unproven: structure checked, contents not: its repo is not known",
-        "No damage found, but the contents are unproven.",
+        "not checked  5 files  the structure is sound, but the contents could not be verified: the repo is not known",
+        "No damage found, but not all contents could be verified.",
         f"hint: nothing says where {folder} came from: verify it by itself, with --repo and the id of its repo",
     ]
     os.truncate(folder / TWO, 40_000)

@@ -151,7 +151,7 @@ def test_a_file_that_is_broken_on_the_hub_too(hub, files, tmp_path):
     folder = hfd.finished_folder(tmp_path / "model", hub, hub.add_repo("org/broken", files), files)
     report = api.explain(f"Model path: {folder}\n{ERROR}")
     assert report.exit_code == 4
-    assert report.answer[0] == f"Your copy is faithful, but the Hub's own is broken: {SHARD}."
+    assert report.answer[0] == f"Your copy is exact, but the original is broken: {SHARD}."
 
 
 def test_files_without_digests_are_unproven_until_their_repo_is_named(repo, files, folder, tmp_path):

@@ -46,7 +46,7 @@ def test_a_short_shard_is_not_memory(hub, explain, tmp_path):
     result = explain(log)
 
     assert result.code == 1, result
-    assert f"damaged: {short}, 1.2 kB short (1,234 bytes). It is not memory" in result.stdout
+    assert f"damaged: {short}, 1.2 kB short (1,234 bytes). The cause is not memory" in result.stdout
     assert "hint: fetchsafe repair " in result.stdout
     assert "Llama-70B" in result.stdout.splitlines()[-1]
 

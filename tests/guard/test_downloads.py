@@ -54,21 +54,21 @@ def asked(hub):
 def test_files_are_fetched_proven_and_healed(run, any_python, hub, repo, files, cache, tmp_path):
     wrong = hub.inject(faults.corrupt(at=500), file=SHARD, method="GET", times=1)
     result = run(BOTH, python=any_python)
-    assert (result.code, summary(result), wrong.hits) == (0, "10 files proven, 10 fetched, 0 healed", 1), result
+    assert (result.code, summary(result), wrong.hits) == (0, "10 files verified, 10 fetched, 0 repaired", 1), result
     places = [snapshot_folder(cache, repo), tmp_path / "out"]
     assert result.stdout == f"{places[0]}\n"
     assert all("fetchsafe" in each.headers["user-agent"] for each in hub.log.requests("content", method="GET"))
 
     subprocess.run([any_python, "-c", BOTH], cwd=tmp_path, check=True, capture_output=True)
     hub.log.clear()
-    assert summary(run(BOTH, python=any_python)) == "10 files proven, 0 fetched, 0 healed"
+    assert summary(run(BOTH, python=any_python)) == "10 files verified, 0 fetched, 0 repaired"
     guarded = asked(hub)
     subprocess.run([any_python, "-c", BOTH], cwd=tmp_path, check=True, capture_output=True)
     assert guarded == asked(hub)
 
     flip(places[0] / SHARD)
     flip(places[1] / shard_name(1))
-    assert summary(run(BOTH, python=any_python)) == "10 files proven, 0 fetched, 2 healed"
+    assert summary(run(BOTH, python=any_python)) == "10 files verified, 0 fetched, 2 repaired"
     for place in places:
         assert_holds(place, files)
 
@@ -98,7 +98,7 @@ print(json.dumps([
 ]))"""
     result = run(source, "--mirror", hub.url, python=any_python)
     assert json.loads(result.stdout) == ["raised", "raised", "old", "new", "new", "raised", "raised", "raised"], result
-    assert summary(result) == "2 files proven, 2 fetched, 0 healed"
+    assert summary(result) == "2 files verified, 2 fetched, 0 repaired"
     assert other.log.bytes_served("a.bin") == 6
     assert not other.log.authorized("cdn")
     assert not hub.log.requests("resolve")
@@ -130,14 +130,14 @@ def test_with_xet_on_the_bytes_still_come_through_us(run, any_python, hub, repo,
     hub.inject(faults.set_headers(xet), route="resolve", file=SHARD, method="HEAD")
     source = "import huggingface_hub.utils._runtime as r; assert r.is_xet_available(); " + BOTH
     result = run(source, python=any_python, env={"HF_HUB_DISABLE_XET": None})
-    assert summary(result) == "10 files proven, 10 fetched, 0 healed", result
+    assert summary(result) == "10 files verified, 10 fetched, 0 repaired", result
     assert_holds(snapshot_folder(cache, repo), files)
 
 
 def test_what_hf_has_cached_is_proven_without_a_request(run, hub, repo, snapshot):
     shutil.rmtree(snapshot.parent.parent / "trees", ignore_errors=True)
     result = run(ONE.format(SHARD, f", revision={snapshot.name!r}"))
-    assert (summary(result), asked(hub)) == ("1 file proven, 0 fetched, 0 healed", [])
+    assert (summary(result), asked(hub)) == ("1 file verified, 0 fetched, 0 repaired", [])
 
 
 def test_a_cache_without_links_is_healed_too(run, repo, files, cache):
@@ -146,7 +146,7 @@ def test_a_cache_without_links_is_healed_too(run, repo, files, cache):
     pinned, path = ONE.format(SHARD, f", revision={repo['main'].sha!r}"), snapshot_folder(cache, repo) / SHARD
     assert not path.is_symlink()
     flip(path)
-    assert summary(run(pinned, env=env)) == "1 file proven, 0 fetched, 1 healed"
+    assert summary(run(pinned, env=env)) == "1 file verified, 0 fetched, 1 repaired"
     assert path.read_bytes() == files[SHARD]
 
 
@@ -187,7 +187,7 @@ import subprocess, sys
 children = [subprocess.Popen([sys.executable, "-c", {ONE.format(SHARD, "")!r}]) for _ in range(3)]
 sys.exit(max(child.wait() for child in children))"""
     result = run(source)
-    assert (result.code, summary(result)) == (0, "1 file proven, 1 fetched, 0 healed")
+    assert (result.code, summary(result)) == (0, "1 file verified, 1 fetched, 0 repaired")
     assert hub.log.bytes_served() == len(files[SHARD])
 
 
@@ -217,7 +217,7 @@ async def cell():
 asyncio.run(cell())"""
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "refused\n"), result.stderr
-    assert f"healed {SHARD}" in result.stderr
+    assert f"repaired {SHARD}" in result.stderr
     assert_holds(snapshot, files)
 
 
@@ -232,7 +232,7 @@ def test_hf_never_puts_its_own_copy_over_a_proven_one(run, any_python, hub, repo
     note.unlink()
     hub.inject(faults.invented_etags())
     hub.inject(faults.corrupt(at=3), method="GET")
-    assert summary(run(source, python=any_python)) == "1 file proven, 0 fetched, 0 healed"
+    assert summary(run(source, python=any_python)) == "1 file verified, 0 fetched, 0 repaired"
     assert (tmp_path / "out" / "config.json").read_bytes() == files["config.json"]
     assert note.read_text("utf-8").split()[:2] == [repo["main"].sha, repo.blob("config.json").etag]
 
@@ -246,14 +246,14 @@ def test_a_linked_subfolder_is_left_to_hf_and_proven_afterwards(run, hub, tmp_pa
     except OSError:
         pytest.skip("no links here")
     result = run(ONE.format("vae/a.bin", ", local_dir='out'"))
-    assert (result.code, summary(result)) == (0, "1 file proven, 0 fetched, 0 healed"), result
+    assert (result.code, summary(result)) == (0, "1 file verified, 0 fetched, 0 repaired"), result
     assert (tmp_path / "elsewhere" / "a.bin").read_bytes() == b"weights"
 
 
 def test_a_file_of_the_users_own_does_not_stop_an_offline_snapshot(run, snapshot):
     write_files(snapshot, {"mine.safetensors": b""})
     result = run(SNAPSHOT.format(", local_files_only=True"))
-    assert (result.code, summary(result)) == (0, "5 files proven, 0 fetched, 0 healed; 1 unproven"), result
+    assert (result.code, summary(result)) == (0, "5 files verified, 0 fetched, 0 repaired; 1 not checked"), result
 
 
 def test_our_notes_are_not_uploaded(run, any_python, repo, tmp_path):

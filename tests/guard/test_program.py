@@ -90,7 +90,7 @@ def test_a_failure_is_traced_to_a_local_folder(run, broken):
 
 def test_a_file_that_only_compiled_code_opened_is_found(run, broken):
     result = run(f"import safetensors\ndef load(p): safetensors.safe_open(p, 'np')\nload('local/' + {shard_name(2)!r})")
-    assert f"damaged: {shard_name(2)}, 50 B short. It is not memory" in result.stderr
+    assert f"damaged: {shard_name(2)}, 50 B short. The cause is not memory" in result.stderr
 
 
 def test_intact_files_are_cleared(run, hub):

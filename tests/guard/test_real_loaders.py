@@ -125,7 +125,7 @@ datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS =
 print(sum(datasets.load_dataset("org/numbers", split="train")["n"]))"""
     result = run(source, env={"HF_UPDATE_DOWNLOAD_COUNTS": 0})
     assert (result.code, result.stdout, wrong.hits) == (0, "499500\n", 1), result
-    assert result.stderr.endswith("fetchsafe: 2 files proven, 2 fetched, 0 healed\n")
+    assert result.stderr.endswith("fetchsafe: 2 files verified, 2 fetched, 0 repaired\n")
 
 
 def test_transformers_gets_no_unproven_copy_from_a_cache_without_links(run, hub, model, cache):

@@ -163,7 +163,7 @@ def test_fetchsafe_passes_on_what_is_amiss_in_the_cache(cli, served, repo, files
     (filled / SHARD).write_bytes(bytes(len(files[SHARD])))
     assert "is damaged in this cache" in cli("get", repo.id, "--endpoint", served.url).stderr
     forget_listings(store, repo)
-    assert "no complete listing" in cli("get", repo.id, "--endpoint", served.url, "--cache-dir", "other").stderr
+    assert "no full file list" in cli("get", repo.id, "--endpoint", served.url, "--cache-dir", "other").stderr
 
 
 def test_llama_cpp(served, hub, store, cache):

@@ -98,4 +98,4 @@ def test_a_port_in_use_and_a_cache_that_is_not_there(fetchsafe, tmp_path):
 def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     result = cli("serve")
-    assert result.code == 2 and 'pip install "fetchsafe[serve]"' in result.stderr
+    assert result.code == 2 and "in your clone" in result.stderr and '".[serve]"' in result.stderr

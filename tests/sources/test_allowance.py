@@ -62,7 +62,7 @@ def test_a_partial_listing_is_recorded_as_such_and_is_not_given_to_hf(huge, cach
     [record] = root.glob(".fetchsafe/records/*.json")
     assert (json.loads(record.read_bytes())["whole"], list(root.glob("trees/*"))) == (False, [])
     for options in ({}, {"include": "data/g/*"}, {"include": "data/a/*"}):
-        with pytest.raises(NotFoundError, match="no listing"):
+        with pytest.raises(NotFoundError, match="no file list"):
             huge.run(**options, local_dir=None, offline=True)
     huge.succeeds(local_dir=None)
     assert len(list(root.glob("trees/*"))) == 1

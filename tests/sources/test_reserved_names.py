@@ -30,7 +30,7 @@ def test_they_are_left_out_with_a_warning_and_nothing_misses_them(hub, repo, cli
     get = ["get", "org/model", *([] if in_cache else ["--local-dir", folder])]
     for _ in range(2):
         result = cli(*get)
-        assert result.code == 0 and "keep their own notes" in result.stderr
+        assert result.code == 0 and "keep their records and metadata" in result.stderr
         assert all(name in result.stderr for name in NOTES)
     assert_no_alarm(cli, ["verify", folder], ["verify", folder, "--offline"], ["repair", folder])
     (folder / shard_name(1)).unlink()

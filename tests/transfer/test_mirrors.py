@@ -155,7 +155,7 @@ def test_a_gated_repo_comes_from_the_endpoint_with_a_line_saying_why(rig, mirror
 def test_a_mirror_does_not_stand_in_for_the_listing(rig, mirror, dead_endpoint):
     rig.tune(api_patience=1.0)
     error = rig.fails(NetworkError, "cannot reach the endpoint", endpoint=dead_endpoint, mirrors=[mirror.url])
-    assert "--endpoint" in error.hint and "on trust" in error.hint
+    assert "--endpoint" in error.hint and "that you trust" in error.hint
     assert mirror.log.requests() == []
 
 

@@ -221,7 +221,7 @@ def test_a_lock_whose_holder_makes_no_progress_is_passed(rig, cache):
     unlock = hold_hf_lock(rig, cache, BIG)
     rig.succeeds(local_dir=None)
     unlock()
-    assert f"the lock on {BIG} makes no progress" in rig.said("warning")
+    assert f"has locked {BIG} makes no progress" in rig.said("warning")
 
 
 @posix_only

@@ -159,7 +159,10 @@ def test_wrong_bytes_once_do_not_cost_those_of_an_earlier_run(rig, either_hub):
 @pytest.mark.parametrize("name", [BIG, SMALL])
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(faults.corrupt(0.9), "repeats, so the source"), (faults.corrupt_randomly(), "varies.*path or the hardware")],
+    [
+        (faults.corrupt(0.9), "same on every try, so the source"),
+        (faults.corrupt_randomly(), "vary.*network or .* hardware"),
+    ],
     ids=["repeats", "varies"],
 )
 def test_wrong_bytes_always_are_blamed_and_the_rest_is_finished(rig, lacking, name, fault, cause):
