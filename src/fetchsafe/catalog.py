@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _OUT_OF_REACH = ("connection", "stalled", "certificate", "proxy")
 _GO_ONLINE = "run again without --offline, and with HF_HUB_OFFLINE unset"
 _FILL_THE_MIRROR = "the mirror has no good copy of that: download it on a machine with a network, and copy it over"
-_BRING_A_LOCK = "run fetchsafe lock on a machine with a network, copy the lock file over, and name it with --lock"
+_BRING_A_LOCK = "use the lock command on a machine with a network, copy its lock file over, and name it with --lock"
 _MOST_NAMES = 2000
 _SAMPLE_TRIES = 3
 

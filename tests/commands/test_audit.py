@@ -253,7 +253,7 @@ def test_what_is_not_damage(cached, capsys):
         assert report.ok
         assert {f.kind: f.size for f in report.findings} == {"orphan-blob": 3000, "abandoned-partial": 2000}
     text = run(capsys, "audit").stdout
-    assert "1 orphan blob, 3.0 kB" in text and "fetchsafe clean" in text
+    assert "1 unused file, 3.0 kB" in text and "fetchsafe clean" in text
     before = state_of(cached.cache)
     assert fetchsafe.repair().ok and state_of(cached.cache) == before
 
@@ -393,7 +393,7 @@ def test_the_report(cached, capsys):
     result = run(capsys, "audit", "--offline")
     assert result.code == 1
     assert result.stdout.splitlines() == [
-        "VERDICT   REVISIONS      SIZE  REPO",
+        "STATUS    REVISIONS      SIZE  REPO",
         "verified          1   20.5 kB  datasets/org/data",
         "damaged           2  297.0 kB  org/model",
         "verified          1      15 B  spaces/org/app",

@@ -48,7 +48,7 @@ def test_an_orphan_goes_only_when_asked_for_and_confirmed(hub_cache, cli):
     before = state_of(hub_cache.path)
     assert cli("clean", "--yes").stdout == "Nothing to clean.\n"
     listed = cli("clean", "--orphans").stdout.splitlines()
-    assert listed[0] == f"orphan       3.0 kB  org/model: blobs/{hub_cache.orphan.name}"
+    assert listed[0] == f"unused       3.0 kB  org/model: blobs/{hub_cache.orphan.name}"
     assert listed[-1] == "hint: to remove them: fetchsafe clean --orphans --yes"
     assert state_of(hub_cache.path) == before
     assert cli("clean", "--orphans", "--yes", "--json").json["bytes_freed"] == len(OLD)

@@ -150,7 +150,7 @@ def test_hfd_token_is_neither_echoed_nor_used(hub, repo, folder, capsys):
     flip(folder / TWO)
     for words in (["verify"], ["verify", "--json"], ["verify", "--offline"], ["repair"]):
         result = run(capsys, *words, folder)
-        assert "token-on-disk" in result.stdout and SECRET not in result.stdout + result.stderr
+        assert "hfd saved an access token" in result.stdout and SECRET not in result.stdout + result.stderr
     assert not hub.log.authorized("hub")
     holders = {p.parent.name for p in folder.rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()}
     assert holders == {".hfd"}
@@ -199,7 +199,7 @@ def test_hf_partial_in_a_folder_is_named_and_taken_over(hub, repo, folder, capsy
     by_hf(folder, hub, repo, ignore_patterns=[TWO])
     partial = f".cache/huggingface/download/x.{repo.blob(TWO).etag}.0a1b2c3d.incomplete"
     write_files(folder, {partial: FILES[TWO][:40_000]})
-    assert f"1 abandoned partial, 40.0 kB of {TWO}" in run(capsys, "verify", folder).stdout
+    assert f"1 unfinished download, 40.0 kB of {TWO}" in run(capsys, "verify", folder).stdout
     hub.log.clear()
     assert fetchsafe.repair(folder).findings == []
     assert hub.log.bytes_served() == len(FILES[TWO]) - 40_000

@@ -18,5 +18,5 @@ def test_a_program_gets_its_files_from_the_folder(hub, run, cache, folder):
 def test_files_that_a_program_loads_from_a_mirror_are_proven_without_a_stamp(hub, run, cache):
     witness.download(hub, hub.add_repo("org/model", sharded_model()), None)
     result = run(SNAPSHOT, "--mirror", cache)
-    assert (result.code, "files proven" in result.stderr) == (0, True)
+    assert (result.code, "files verified" in result.stderr) == (0, True)
     assert not list(cache.rglob(".fetchsafe"))

@@ -116,7 +116,7 @@ def test_a_liar_does_not_cost_the_bytes_of_an_earlier_run(rig, mirror):
 def test_when_all_sources_lie_all_are_named(rig, mirror):
     for source in (rig.hub, mirror):
         source.inject(faults.corrupt(), file=BIG)
-    error = rig.fails(IntegrityError, "repeats", mirrors=[mirror.url])
+    error = rig.fails(IntegrityError, "same on every try", mirrors=[mirror.url])
     assert rig.hub.url in error.message and mirror.url in error.message
 
 

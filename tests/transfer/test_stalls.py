@@ -14,7 +14,7 @@ from tests.transfer.rig import BIG, SMALL, size_of
 @pytest.mark.parametrize("fault", [faults.silence(), faults.stall()], ids=["no-answer", "mid-body"])
 def test_a_silent_connection_is_replaced(rig, direct, name, fault):
     rig.hub.direct = direct
-    rig.tune(silence=0.3)
+    rig.tune(silence=0.3, replaces_slow=False)  # replacing it for being slow would not be announced
     rule = rig.hub.inject(fault, file=name, times=1)
     assert rig.succeeds().bytes_fetched < size_of(rig.files) + MIB
     assert rule.hits == 1

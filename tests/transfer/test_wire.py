@@ -222,7 +222,7 @@ def test_pages_and_pointers_that_the_repo_really_holds_are_fetched(rig):
 
 def test_another_file_of_the_same_size_is_never_published(rig, lacking):
     rig.hub.inject(faults.other_file(random_bytes(len(rig.files[BIG]))), file=BIG)
-    rig.fails(IntegrityError, "repeats")
+    rig.fails(IntegrityError, "same on every try")
 
 
 @pytest.mark.parametrize("name", [BIG, SMALL])

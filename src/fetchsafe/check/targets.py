@@ -91,7 +91,7 @@ class Targets:
         if repo is None and self.repo_type is None:
             repo = next((other for other in repos if other.id == reference.repo.id), None)
         if repo is None and not self.statement.lock:
-            hint = "check the path; if it is a repo's id, download it first, with fetchsafe get"
+            hint = "check the path; if it is a repo's id, download it first, with the get command"
             raise NotFoundError(f"{nowhere.message}, nor a repo in the cache at {settings.cache_dir}", hint)
         store = hf_cache.named_repo(
             settings.cache_dir, repo or reference.repo, revision, reference.path, self.statement

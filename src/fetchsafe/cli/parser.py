@@ -41,7 +41,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--repo-type --type": _value("TYPE", "model (the default), dataset or space"),
     "--include": _value("GLOB", "only the files that match", nargs="+", action="extend"),
     "--exclude": _value("GLOB", "leave out the files that match", nargs="+", action="extend"),
-    "--weights": _value("FORMAT", "the weights in one format only: auto, safetensors, pytorch, onnx or gguf"),
+    "--weights": _value("FORMAT", "one format: auto, safetensors, pytorch, onnx or gguf"),
     "--variant": _value("NAME", "one variant of the weights, such as fp16"),
     "--lock": _value("FILE", "the lock file to use"),
     "--repo": _value("REPO", "the repo that a folder came from, or a file's URL"),
@@ -67,7 +67,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--endpoint": _value("URL", "a server to trust in the Hub's place (HF_ENDPOINT)"),
     "--mirror": _value(
         "URL",
-        "also fetch from this URL or folder, or from modelscope; its files are verified; repeatable",
+        "also fetch from this URL or folder; repeatable",
         action="append",
         dest="mirrors",
     ),

@@ -17,7 +17,7 @@ from fetchsafe.stores.store import Store
 
 _BY_KIND = {
     "other-model": "nothing was changed. If it is an older version, name that with --revision; "
-    "to replace it with the repo's files, use fetchsafe get with --local-dir",
+    "to replace it with the repo's files, use the get command with --local-dir",
     "shadowing": "unless you mean to load that file, move it out of the folder",
     "unproven": "if you know where these files came from, name that with --repo and --revision",
     "nothing-there": "check the path",
@@ -25,7 +25,7 @@ _BY_KIND = {
     "in-progress": "run it again when the download has ended",
     "changing": "run it again when the download has ended",
     "newer-record": "upgrade fetchsafe",
-    "mixed-commits": "download the version that you want into the folder, using fetchsafe get with --local-dir",
+    "mixed-commits": "download the version that you want into the folder, using the get command with --local-dir",
 }
 
 

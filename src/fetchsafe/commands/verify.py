@@ -56,6 +56,8 @@ def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Cont
         if query.all:
             duplicates.add(checked)
     report.findings += duplicates.findings
+    if context.settings.offline:
+        report._obstacle = context.catalog.unavailable
     if not report.ok and all(finding.severity == "note" for finding in report.findings):
         place = query.names[0] if query.names else context.settings.cache_dir
         detail = f"there is nothing to check at {place}" + (", nor among other apps' models" if query.all else "")

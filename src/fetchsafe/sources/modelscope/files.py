@@ -84,7 +84,7 @@ class File:
             return Fault(
                 "not-found",
                 detail,
-                hint="the repo has changed: run fetchsafe get for it again",
+                hint="the repo has changed: download it again, with the get command",
                 final=True,
                 error=NotFoundError,
             )

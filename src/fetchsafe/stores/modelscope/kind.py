@@ -19,7 +19,9 @@ def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str
     copies = [each for each in copies_below(root) if isinstance(each, Copy) and each.repo.url_path.lower() == name]
     if not (copies := [copy for copy in copies if revision is None or copy.revision in (None, revision)]):
         which = f"{repo} at {revision!r}" if revision else repo
-        raise NotFoundError(f"{which} is not in ModelScope's cache at {root}", "download it first, with fetchsafe get")
+        raise NotFoundError(
+            f"{which} is not in ModelScope's cache at {root}", "download it first, with the get command"
+        )
     return [CachedCopy(copy, only) for copy in copies]
 
 
