@@ -46,4 +46,4 @@ def test_senders_of_wrong_bytes_are_left_out_one_by_one():
 def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     result = cli("fleet", "org/model", "--ray-address", "auto")
-    assert result.code == 2 and 'pip install "fetchsafe[ray]"' in result.stderr
+    assert result.code == 2 and "in your clone" in result.stderr and '".[ray]"' in result.stderr

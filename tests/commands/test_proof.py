@@ -77,11 +77,11 @@ def test_a_listing_that_was_wanted_and_did_not_come_is_exit_3(hub, cache, cli, c
         link(snapshot / name, f"../../blobs/{repo.blob(other).etag}")
     rule = hub.inject(faults.status(code, retry_after=3600))
     result = cli("verify", "org/model")
-    assert result.code == 3 and "listing was needed" in result.stdout
+    assert result.code == 3 and "file list could not be fetched" in result.stdout
     rule.remove()
     for words in ["verify", "org/model", "--offline"], ["audit"]:
         result = cli(*words)
-        assert result.code == 0 and "No listing was compared" in result.stdout
+        assert result.code == 0 and "Without the file list of the repo" in result.stdout
     assert cli("verify", "org/model").code == 1
 
 
@@ -185,5 +185,5 @@ def test_the_only_repo_of_a_cache_is_named(hub, cache, cli, verb):
     repo = hub.add_repo("org/model", FILES)
     as_old_clients_leave_it(hub, repo, cache, allow_patterns=["config.json"])
     write_files(repo_folder(cache, repo) / "blobs", {repo.blob(NAME).etag + ".incomplete": b"begun"})
-    assert cli(verb, cache, "--offline").stdout.startswith("org/model\nunchecked ")
-    assert cli(verb, "org/model", "--offline").stdout.startswith("unchecked ")
+    assert cli(verb, cache, "--offline").stdout.startswith("org/model\nnot checked ")
+    assert cli(verb, "org/model", "--offline").stdout.startswith("not checked ")

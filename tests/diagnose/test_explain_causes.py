@@ -70,7 +70,7 @@ def test_a_healthy_model_does_not_vouch_for_a_dataset(model, tmp_path, is_named)
 def test_a_data_file_that_is_broken_on_the_hub_is_named(hub, cli):
     hub.add_repo("org/quiz", {TABLE: POINTER, "README.md": "Quiz"}, type="dataset")
     fetched = cli("get", "datasets/org/quiz", "--local-dir", "quiz")
-    assert (fetched.code, "lfs-pointer" in fetched.stderr) == (0, True), fetched
+    assert (fetched.code, "git-lfs pointer" in fetched.stderr) == (0, True), fetched
     for path in ("quiz", None):
         report = api.explain(parquet_failure(io.BytesIO(POINTER)), path=path)
         assert (report.exit_code, serious(report)) == (4, [(TABLE, "lfs-pointer")])

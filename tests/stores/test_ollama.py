@@ -38,7 +38,7 @@ def test_each_model_has_a_row_under_the_name_that_ollama_lists(root, below):
 
 
 def test_the_report_names_the_model(root, cli):
-    assert "each matching the digest that its registry gave" in cli("verify", root).stdout
+    assert "each matching the digest that it was published with" in cli("verify", root).stdout
     overwrite(blob_path(root, OTHER), 8192, bytes(4096))
     result = cli("verify", root)
     assert result.code == 1 and "\nhf.co/org/model-GGUF:Q4_K_M (Ollama)\ndamaged" in result.stdout
