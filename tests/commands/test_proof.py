@@ -58,7 +58,18 @@ def test_nor_is_it_while_hf_is_still_fetching_them(hub, hf, cli, folder, place):
     for report in fetchsafe.verify(target), fetchsafe.verify(target, offline=True), fetchsafe.repair(target):
         assert (report.exit_code, faults_in(report)) == (3, {".": "in-progress"})
     assert place == "folder" or "A download is running, and" in cli("audit").stdout
+    assert place == "folder" or faults_in(fetchsafe.repair()) == {".": "in-progress"}
     child.kill()
+
+
+def test_nor_is_it_when_the_partial_is_all_that_a_repo_has(hub, cache):
+    fetchsafe.get(hub.add_repo("org/other", {"a.txt": b"a"}).id)
+    repo = hub.add_repo("org/model", FILES)
+    write_files(repo_folder(cache, repo) / "blobs", {f"{repo.blob(NAME).etag}.downloadInProgress": FILES[NAME][:9000]})
+    for report in fetchsafe.audit(), fetchsafe.audit(quick=True), fetchsafe.repair():
+        assert (report.exit_code, faults_in(report)) == (3, {".": "only-partials"})
+    fetchsafe.get(repo.id)
+    assert fetchsafe.audit().ok
 
 
 def test_zero_files_are_never_verified(hub, cache):

@@ -188,6 +188,23 @@ def test_a_repair_on_a_guess_that_fails_halfway_is_still_seen_to_be_unfinished(h
     assert_holds(here, model(1))
 
 
+@pytest.mark.parametrize("names", [["b.gguf"], ["b-00001-of-00002.gguf", "b-00002-of-00002.gguf"]])
+def test_a_cut_new_quant_is_finished_and_the_older_one_beside_it_stays(hub, folder, names):
+    repo = hub.add_repo("org/m-GGUF", old := {"a.gguf": gguf(1)})
+    here = write_files(folder / repo.id, old)
+    assert fetchsafe.repair(here).ok
+    new = {name: gguf(4 + number) for number, name in enumerate(names)}
+    repo.commit({"a.gguf": gguf(3)} | new)
+    anothers = {names[0]: gguf(9)[:9000]}
+    assert not fetchsafe.repair(write_files(here, anothers)).ok
+    assert_holds(here, old | anothers)
+    report = fetchsafe.verify(write_files(here, {names[0]: new[names[0]][:9000]}))
+    assert faults_in(report) == dict(zip(names, ["truncated", "missing"], strict=False))
+    assert report.bytes_to_fetch == sum(map(len, new.values())) - 9000
+    assert fetchsafe.repair(here).ok and fetchsafe.verify(here, offline=True).ok
+    assert_holds(here, old | new)
+
+
 def test_a_tree_of_home_folders_includes_their_caches(hub, folder):
     write_files(folder / hub.add_repo("org/model", model(1)).id, model(1))
     cached = fetchsafe.get(hub.add_repo("org/cached", model(2)).id, cache_dir=folder / "ann/.cache/huggingface/hub")

@@ -153,6 +153,20 @@ def test_a_search_is_guided_by_format_progress_and_recent_use(hub, model):
     assert [log for log in others if api.explain(log).exit_code != 3] == []
 
 
+def test_path_does_not_vouch_for_another_file_than_the_log_names(model, tmp_path):
+    copy, cached = api.get("org/model", local_dir="copy").path, api.get("org/model").path
+    one, elsewhere = shard_name(1), "/on/another/machine"
+
+    def code(named, path):
+        return api.explain(f"loading weights file {named}\n{ERROR}", path=path).exit_code
+
+    for named in copy / one, cached / one, f"{elsewhere}/adapter_model.safetensors":
+        assert [code(named, model), code(named, model / one)] == [3, 3]
+    for named in model / one, f"healthy/{shard_name(2)}", f"{elsewhere}/{one}":
+        assert [code(named, model), code(named, model / one)] == [0, 0]
+    assert code(cached / one, "org/model") == 0
+
+
 def test_a_healthy_model_does_not_vouch_for_an_unnamed_adapter(model, tmp_path):
     logs = [f"Model path: {model}\n{ERROR}", f"loading weights file {model / shard_name(1)}\n{ERROR}"]
     adapter = write_files(tmp_path / "lora", {"adapter_model.safetensors": safetensors_bytes()})

@@ -7,9 +7,11 @@ import tracemalloc
 import pytest
 import xxhash
 
+import fetchsafe
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.stores import hf_files, listing_files
 from fetchsafe.stores.state.records import Record, read_record, write_record
+from tests.support.origins import faults_in
 
 COMMIT = "c" * 40
 
@@ -90,6 +92,23 @@ def test_an_entry_takes_little_memory_and_too_many_are_refused(home, monkeypatch
     finally:
         tracemalloc.stop()
     del entries
-    monkeypatch.setattr(listing_files, "MOST_MEMORY", 10**6)
-    with pytest.raises(ValueError, match="holds too much"):
+    monkeypatch.setattr(listing_files, "memory_allowance", lambda: 10**6)
+    with pytest.raises(listing_files.TooLargeError, match="too many files"):
         hf_files.read_tree(str(home), COMMIT)
+
+
+@pytest.mark.parametrize("limit", ["memory", "size"])
+@pytest.mark.parametrize("place", ["cache", "folder"])
+def test_a_record_past_a_limit_is_unchecked_and_kept(hub, folder, monkeypatch, place, limit):
+    repo = hub.add_repo("org/many", {f"{number}.txt": b"%d" % number for number in range(20)})
+    path = fetchsafe.get(repo.id, local_dir=folder if place == "folder" else None).path
+    (record,) = (folder if place == "folder" else path.parents[1]).glob(".fetchsafe/records/*.json")
+    before = record.read_bytes()
+    # This much memory would hold the entries, but not their check.
+    patch = ("memory_allowance", lambda: 20_000) if limit == "memory" else ("LARGEST_LISTING", len(before) - 1)
+    monkeypatch.setattr(listing_files, *patch)
+    for report in fetchsafe.verify(path), fetchsafe.repair(path):
+        assert (report.exit_code, list(faults_in(report))) == (3, [f".fetchsafe/records/{record.name}"])
+    with pytest.raises(fetchsafe.DiskError):
+        fetchsafe.get(repo.id, "0.txt", local_dir=folder if place == "folder" else None)
+    assert record.read_bytes() == before

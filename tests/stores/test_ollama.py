@@ -6,6 +6,7 @@ import os
 import pytest
 
 import fetchsafe
+from fetchsafe.core.units import human_size
 from tests.support.folders import write_files
 from tests.support.ollama import add_blob, blob_path, gguf, install, layers_of
 from tests.support.origins import flip, link, overwrite, refuse, state_of
@@ -35,6 +36,13 @@ def test_each_model_has_a_row_under_the_name_that_ollama_lists(root, below):
     expected = {"llama3:8b": "damaged", "me/copy:latest": "damaged", "hf.co/org/model-GGUF:Q4_K_M": "verified"}
     assert verdicts(root / below) == expected
     assert state_of(root) == before
+
+
+def test_a_blob_that_models_share_counts_once_in_the_totals(root, cli):
+    sizes = [blob.stat().st_size for blob in (root / "blobs").iterdir()]
+    assert f"{len(sizes)} files, {human_size(sum(sizes))}" in cli("verify", root).stdout.splitlines()[-1]
+    flip(blob_path(root, WEIGHTS))
+    assert f"1 of {len(sizes)} files" in cli("verify", root).stdout
 
 
 def test_the_report_names_the_model(root, cli):

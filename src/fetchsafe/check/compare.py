@@ -19,9 +19,8 @@ from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.remedies import Fetch, RemoveLink
-from fetchsafe.stores.scan import DANGLING_LINK, INTERRUPTED_REPAIR, UNREADABLE
+from fetchsafe.stores.scan import DANGLING_LINK, IN_PROGRESS, INTERRUPTED_REPAIR, UNREADABLE
 
-IN_PROGRESS = "in-progress"
 _ASKED_FOR = Problem("missing", "it was asked for, and is not here")
 _BEGUN = Problem("missing", "its download was begun, and never finished")
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from fetchsafe.check.compare import IN_PROGRESS, compare
+from fetchsafe.check.compare import compare
 from fetchsafe.check.context import Context
 from fetchsafe.check.findings import Location
 from fetchsafe.check.identify.identity import Identity
@@ -14,7 +14,7 @@ from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import STATE_OF, Check, Finding, State, Target, verdict
 from fetchsafe.formats.base import Problem
 from fetchsafe.stores.remedies import SetAside, StoreFault
-from fetchsafe.stores.scan import unreadable
+from fetchsafe.stores.scan import IN_PROGRESS, Scan, unreadable
 from fetchsafe.stores.store import Listed, Store
 
 NOTHING_THERE = "nothing-there"
@@ -72,8 +72,6 @@ def check(identified: Identified, context: Context) -> Checked:
     for earlier in (each.identity for each in comparisons if each.identity.is_outdated):
         detail = f"this is commit {str(earlier.commit)[:8]}, and {earlier.origin.branch} has newer ones"
         faults.append(StoreFault(".", Problem("outdated", detail), "note"))
-    if not store.is_named:
-        comparisons = [replace(each, outcomes=tuple(map(_running_is_fine, each.outcomes))) for each in comparisons]
     checked = Checked(store, identified.repo, tuple(comparisons), tuple(faults))
     if store.is_named and (comparisons or store.repo) and checked.states() <= {"noted"}:
         is_empty = not any(each.scan.covers(name) for each in checked.identities for name in each.scan.files)
@@ -89,8 +87,17 @@ def _listed(identity: Identity) -> Listed:
     )
 
 
-def _running_is_fine(outcome: Outcome) -> Outcome:
-    return outcome._replace(state="noted") if outcome.problem and outcome.problem.kind == IN_PROGRESS else outcome
+def allowing_for_downloads(checked: Checked) -> Checked:
+    """To one who audits a whole cache, a download that is running there is no fault."""
+    if checked.store.is_named:
+        return checked
+
+    def allowed(outcome: Outcome) -> Outcome:
+        return outcome._replace(state="noted") if outcome.problem and outcome.problem.kind == IN_PROGRESS else outcome
+
+    comparisons = (replace(each, outcomes=tuple(map(allowed, each.outcomes))) for each in checked.comparisons)
+    faults = (replace(each, severity="note") if each.problem.kind == IN_PROGRESS else each for each in checked.faults)
+    return replace(checked, comparisons=tuple(comparisons), faults=tuple(faults))
 
 
 class Tally:
@@ -100,6 +107,7 @@ class Tally:
         self._report = report
         report._success = "structure-ok" if quick else "verified"
         self._costed: set[Hashable] = set()
+        self._counted: set[str] = set()
 
     def add(self, checked: Checked) -> None:
         report, states = self._report, checked.states()
@@ -115,6 +123,8 @@ class Tally:
                 is_here = name in scan.files or name in scan.flawed or outcome.state == "damaged"
                 if name != "." and is_here and (identity.contradiction or not identity.is_extra(name)):
                     files += 1
+                    if identity.origin.witness == "app":
+                        self._count_once(scan, name)
                     if name in scan.files:
                         sizes[scan.links.get(name) or (scan.folder, name)] = scan.files[name].size
                 if outcome.cost:
@@ -135,6 +145,13 @@ class Tally:
             )
             report._has_unnamed |= not checked.store.is_named
             report.targets.append(labelled(target, checked.store))
+
+    def _count_once(self, scan: Scan, name: str) -> None:
+        """An app's models may share files. Each model's row has them, and the totals have them once."""
+        if (path := scan.path(name)) in self._counted:
+            self._report._repeated_files += 1
+            self._report._repeated_size += scan.files[name].size if name in scan.files else 0
+        self._counted.add(path)
 
     def _add_cost(self, content: Hashable, cost: int) -> None:
         if content not in self._costed:

@@ -10,7 +10,7 @@ from typing import Any
 from fetchsafe.check.context import Context
 from fetchsafe.check.duplicates import Duplicates
 from fetchsafe.check.identify.steps import Identified
-from fetchsafe.check.results import NOTHING_THERE, Checked, Tally, check, hash_ahead
+from fetchsafe.check.results import NOTHING_THERE, Checked, Tally, allowing_for_downloads, check, hash_ahead
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.session import Session
@@ -39,7 +39,7 @@ def verify_query(session: Session, query: Query) -> Check:
         asking = [_look_for_updates(each, session) for each in stores[:count]]
         hash_ahead(stores, context)
         stores = [*(answer() for answer in asking), *stores[count:]]
-    sum_up(report, (check(each, context) for each in stores), query, context)
+    sum_up(report, (allowing_for_downloads(check(each, context)) for each in stores), query, context)
     report.hint = hints.after_check(report, query)
     return report
 

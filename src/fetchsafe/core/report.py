@@ -186,6 +186,9 @@ class Check(Report):
     """When the check began, in UTC."""
     host: str | None = None
     _states: set[State] = field(default_factory=set, repr=False)
+    _repeated_files: int = field(default=0, repr=False)
+    _repeated_size: int = field(default=0, repr=False)
+    """What the targets' counts have more than once, since they share it."""
     _has_unnamed: bool = field(default=False, repr=False)
     """Whether a target was found in a larger store, so that the user has yet to be told its name."""
     _obstacle: Fault | None = field(default=None, repr=False, compare=False)

@@ -23,6 +23,7 @@ from fetchsafe.diagnose.locating import (
     members_beside,
     models_in,
     not_in_repo,
+    passed_over,
 )
 from fetchsafe.diagnose.logs import Clues, read_log
 from fetchsafe.diagnose.search import search
@@ -166,6 +167,9 @@ class _Explainer:
         self._absent = absent or ([] if bare else list(lost_weights(places)))
         if not (details or self._absent or bare) and clues.read_error and not self._has_read_its_kind():
             details = [f"the error is from reading a {clues.read_error.reads} file, and none is among those checked"]
+        if self._is_told and not (details or self._absent or bare):
+            others = passed_over(clues, self._session.settings.cache_dir, places)
+            details = [f"the log names {listed(others)}, which --path does not cover"] if others else []
         if self._absent or details:
             if report.exit_code in (0, 3):
                 advice = _ELSEWHERE_HINT if self._is_told or self._used else _PATH_HINT

@@ -208,6 +208,29 @@ def absent_models(clues: Clues, cache_dir: str, checked: list[Checked], known: l
     return list(dict.fromkeys(absent))
 
 
+def passed_over(clues: Clues, cache_dir: str, checked: list[Checked]) -> list[str]:
+    """The files in the log that its error may have come from, and that no check has covered.
+
+    A path that is not on this machine is known by its last part.
+    """
+    if (error := clues.read_error) is None:
+        return []
+    scans = [identity.scan for place in checked for identity in place.identities]
+    paths = [scan.path(name) for scan in scans for name in filter(scan.covers, scan.files) if error.may_be_about(name)]
+    real = {os.path.realpath(disk.plain_path(path)) for path in paths}
+    names = set(map(os.path.basename, [*paths, *real]))
+    in_cache = cached_repos(cache_dir) if clues.cached else []
+    named = [*clues.mentions, *((path,) for path in clues.paths if _local(path))]
+    named += [(os.path.join(_snapshot(c, cache_dir, in_cache) or str(c.repo), c.file),) for c in clues.cached if c.file]
+
+    def is_covered(spellings: tuple[str, ...]) -> bool:
+        if here := [path for path in map(_local, spellings) if path]:
+            return any(os.path.realpath(path) in real or os.path.isdir(path) for path in here)
+        return any(text.replace("\\", "/").rpartition("/")[2] in names for text in spellings)
+
+    return list(dict.fromkeys(each[0] for each in named if error.may_be_about(each[0]) and not is_covered(each)))
+
+
 def _candidates(clues: Clues, cache_dir: str) -> Iterator[str]:
     in_cache = cached_repos(cache_dir) if clues.cached else []
     yield from filter(None, (_snapshot(cached, cache_dir, in_cache) for cached in clues.cached))

@@ -33,6 +33,11 @@ def soft_limit(name: str) -> int:
     return sys.maxsize
 
 
+def memory_allowance() -> int:
+    """What `ulimit -v` and `ulimit -d` allow."""
+    return min(soft_limit("AS"), soft_limit("DATA"))
+
+
 def thread_allowance() -> int:
     """Worker threads may take a third of `ulimit -u` and of `ulimit -v`, which login nodes set low."""
     return max(min(soft_limit("NPROC") // 3, soft_limit("AS") // 3 // _THREAD_SIZE, _MOST_THREADS), 1)

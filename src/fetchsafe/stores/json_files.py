@@ -20,16 +20,23 @@ class NotUnicodeError(ValueError):
     """The bytes are in no encoding that JSON allows."""
 
 
+class TooMuchError(ValueError):
+    """Parsing it would take too much memory. It may well be sound."""
+
+
 def load_json(path: str, limit: int = LARGEST_JSON) -> Any:
     """None if there is no such file. Raises ValueError if it is over a limit or is no JSON object or array."""
     data = disk.read_small(path, limit)
     return None if data is None else parse_json(data)
 
 
-def parse_json(data: bytes, object_pairs_hook: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
+def parse_json(
+    data: bytes, object_pairs_hook: Callable[[list[tuple[str, Any]]], Any] | None = None, most_memory: int | None = None
+) -> Any:
+    most_memory = most_memory or MOST_MEMORY
     pairs = data.count(b":") * _BYTES_PER_PAIR if object_pairs_hook else 0
-    if _memory_to_parse(data) + pairs > MOST_MEMORY:
-        raise ValueError(f"it holds too much to read in {MOST_MEMORY // MIB:,} MiB of memory")
+    if _memory_to_parse(data) + pairs > most_memory:
+        raise TooMuchError(f"it holds too much to read in {most_memory // MIB:,} MiB of memory")
     try:
         document = json.loads(data, object_pairs_hook=object_pairs_hook)
     except UnicodeDecodeError as error:
@@ -37,7 +44,7 @@ def parse_json(data: bytes, object_pairs_hook: Callable[[list[tuple[str, Any]]],
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except MemoryError:  # widening one huge string takes more than the estimate, for a moment
-        raise ValueError("it does not fit in memory") from None
+        raise TooMuchError("it does not fit in memory") from None
     if not isinstance(document, dict | list):
         raise ValueError("it is no JSON object or array")
     return document

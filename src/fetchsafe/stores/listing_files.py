@@ -3,6 +3,7 @@
 Our records and hf's `trees/` both have that shape. Parsed whole, half a million files would take a gigabyte.
 """
 
+import errno
 import itertools
 import json
 import re
@@ -14,12 +15,15 @@ from typing import Any, TextIO
 from fetchsafe.core.model import Entry
 from fetchsafe.core.packed_entries import PackedEntries
 from fetchsafe.core.units import GIB, KIB, MIB
+from fetchsafe.runtime.threads import memory_allowance
 from fetchsafe.stores import disk, gate
-from fetchsafe.stores.json_files import LARGEST_JSON, parse_json
+from fetchsafe.stores.json_files import TooMuchError, parse_json
 
 LARGEST_LISTING = GIB
-MOST_MEMORY = 1000 * MIB
 _BYTES_PER_ENTRY = 200
+_BYTES_PER_SELECTED = 700
+"""About what a check spends on a file that was asked for, besides its entry."""
+_COPIES_OF_HEAD = 5
 _LARGEST_SIZE = 2**63
 _WINDOW = 128 * KIB
 _BATCH = 1000
@@ -29,6 +33,10 @@ _SIGN = re.compile(r"[ \t\r\n]*([,:}]?)[ \t\r\n]*")
 Members = dict[str, Any]
 
 _in_use: "weakref.WeakValueDictionary[str, PackedEntries]" = weakref.WeakValueDictionary()
+
+
+class TooLargeError(OSError):
+    """A listing is past a limit. Like one that cannot be read, it is not corrupt for that, and is never removed."""
 
 
 class ListingReader:
@@ -41,10 +49,13 @@ class ListingReader:
         while not found and (more := file.read(max(len(text), _WINDOW))):
             text += more
             found = _FILES.search(text)
-            if not found and len(text) >= LARGEST_JSON // 2:
-                raise ValueError("it holds too much before its files")
+            if not found and len(text) * _COPIES_OF_HEAD > _budget():
+                raise _over_budget()
         self._text = text[found.end() :] if found else None
-        self.head: Members = parse_json(_encoded(text[: found.end()] + "}}" if found else text))
+        try:
+            self.head: Members = parse_json(_encoded(text[: found.end()] + "}}" if found else text), None, _budget())
+        except TooMuchError:
+            raise _over_budget() from None
 
     def batches(self) -> Iterator[Members]:
         if (text := self._text) is None:
@@ -72,6 +83,24 @@ class ListingReader:
         del self.tail["files"]
 
 
+def _budget() -> int:
+    """The rest is for the interpreter and its threads."""
+    return memory_allowance() // 4 * 3
+
+
+def _over_budget() -> TooLargeError:
+    allowance = memory_allowance() // MIB
+    return TooLargeError(
+        errno.ENOMEM, f"it lists too many files for the {allowance:,} MiB of memory that ulimit allows"
+    )
+
+
+def require_memory_for(selected: int) -> None:
+    """Refuses at once a selection whose check would run out of memory minutes later."""
+    if selected * (_BYTES_PER_ENTRY + _BYTES_PER_SELECTED) > _budget():
+        raise _over_budget()
+
+
 def _sign_at(text: str, at: int) -> tuple[str, int]:
     found = _SIGN.match(text, at)
     assert found
@@ -83,11 +112,11 @@ def _encoded(text: str) -> bytes:
 
 
 def open_listing(path: str) -> TextIO | None:
-    """None if there is no such regular file. Raises ValueError if it is too large."""
+    """None if there is no such regular file. Raises TooLargeError."""
     if (stat := disk.stat_of(path)) is None:
         return None
     if stat.size > LARGEST_LISTING:
-        raise ValueError(f"it is larger than {LARGEST_LISTING:,} bytes")
+        raise TooLargeError(errno.EFBIG, f"it is larger than {LARGEST_LISTING:,} bytes")
     try:
         with open(path, "rb") as start:
             encoding = json.detect_encoding(start.read(4))
@@ -106,12 +135,12 @@ def packed(commit: str, read: Callable[[], Iterable[Entry]]) -> Mapping[str, Ent
         else:
             if count == len(twin):
                 return twin
-    entries, spent = PackedEntries(), 0
+    entries, spent, budget = PackedEntries(), 0, _budget()
     for entry in read():
         if not 0 <= entry.size < _LARGEST_SIZE:
             raise ValueError(f"its entry {entry.path[:200]!r} is invalid")
-        if (spent := spent + sys.getsizeof(entry.path) + _BYTES_PER_ENTRY) > MOST_MEMORY:
-            raise ValueError(f"it holds too much to read in {MOST_MEMORY // MIB:,} MiB of memory")
+        if (spent := spent + sys.getsizeof(entry.path) + _BYTES_PER_ENTRY) > budget:
+            raise _over_budget()
         entries[entry.path] = entry
     offer_for_sharing(commit, entries)
     return entries

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.formats.base import Problem
 from fetchsafe.stores import disk
+from fetchsafe.stores.listing_files import TooLargeError
 from fetchsafe.stores.state.records import Record
 
 if TYPE_CHECKING:  # `get` needs none of these, and a rerun is mostly imports
@@ -17,13 +18,15 @@ if TYPE_CHECKING:  # `get` needs none of these, and a rerun is mostly imports
     from fetchsafe.stores.remedies import StoreFault
     from fetchsafe.stores.single_file.notes import FileNote
 
+IN_PROGRESS = "in-progress"
 UNREADABLE = "unreadable"
 DANGLING_LINK = Problem("dangling-link", "the link leads to nothing")
 INTERRUPTED_REPAIR = Problem("missing", "its repair was interrupted; what it held is kept for the next repair")
 
 
 def unreadable(error: OSError) -> Problem:
-    return Problem(UNREADABLE, f"cannot be read: {error.strerror or error}", damage=False)
+    kind = "too-large" if isinstance(error, TooLargeError) else UNREADABLE
+    return Problem(kind, f"cannot be read: {error.strerror or error}", damage=False)
 
 
 @dataclass(frozen=True)

@@ -210,8 +210,9 @@ def _is_unfinished(findings: list[Finding]) -> bool:
 
 
 def _summary(report: Check, quick: bool) -> Line:
-    files = sum(target.files for target in report.targets)
-    total = f"{counted(files, 'file')}, {human_size(sum(target.size for target in report.targets))}"
+    files = sum(target.files for target in report.targets) - report._repeated_files
+    size = sum(target.size for target in report.targets) - report._repeated_size
+    total = f"{counted(files, 'file')}, {human_size(size)}"
     not_hashed = " Contents were not checked." if quick else ""
 
     def count(severity: str) -> int:

@@ -45,7 +45,7 @@ def identify(store: Store, statement: Statement, guesses: Guesses, context: Cont
             identities.append(identify_pinned(scan, scan.origin, statement.pin_for(store.repo), context))
         else:
             main, *others = identify_fitted(scan, scan.origin, statement, guesses, context)
-            identities += [reconsidered(main, guesses, context) if statement == Statement() else main, *others]
+            identities += (reconsidered(main, guesses, context) if statement == Statement() else [main]) + others
     return Identified(store, tuple(identities), tuple(fault for scan in scans for fault in scan.faults))
 
 

@@ -3,12 +3,12 @@
 import posixpath
 from dataclasses import replace
 
-from fetchsafe.check.compare import IN_PROGRESS
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.names.weight_sets import sets_with
+from fetchsafe.stores.scan import IN_PROGRESS
 
 _PIPELINE = "model_index.json"
 _GAP = Problem(

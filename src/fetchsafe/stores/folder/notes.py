@@ -17,10 +17,11 @@ from fetchsafe.names.reference import check_revision, is_repo_id, repo_in_url
 from fetchsafe.names.selection import Selection, select
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores.listing_files import TooLargeError
 from fetchsafe.stores.modelscope.layout import OLD_NOTES
 from fetchsafe.stores.modelscope.notes import from_modelscope
 from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.scan import Origin
+from fetchsafe.stores.scan import Origin, unreadable
 from fetchsafe.stores.state.records import read_record, recorded_commits
 
 HFD_FOLDER = ".hfd"
@@ -44,13 +45,16 @@ class FolderNotes:
         state, records = disk.under(folder, STATE_FOLDER), []
         self.faults: list[StoreFault] = []
         for commit in recorded_commits(state):
+            name = f"{STATE_FOLDER}/records/{commit}.json"
             try:
                 records.append(read_record(state, commit))
+            except TooLargeError as error:
+                self.faults.append(StoreFault(name, unreadable(error), "unchecked"))
             except (ValueError, OSError) as error:
                 problem = Problem(
                     "unusable-record", f"this record was ignored: {getattr(error, 'strerror', None) or error}"
                 )
-                self.faults.append(StoreFault(f"{STATE_FOLDER}/records/{commit}.json", problem, "note"))
+                self.faults.append(StoreFault(name, problem, "note"))
         self.records = tuple(sorted(map(Origin.of_record, filter(None, records)), key=lambda each: -each.noted_at))
 
     @cached_property

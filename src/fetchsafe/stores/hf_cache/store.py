@@ -12,9 +12,12 @@ from fetchsafe.stores import disk, foreign_partials, hf_files, leftovers
 from fetchsafe.stores.hf_cache import faults, layout
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.remedies import StoreFault, WriteNote
-from fetchsafe.stores.scan import Origin, Scan, look_at, unreadable
+from fetchsafe.stores.scan import IN_PROGRESS, Origin, Scan, look_at, unreadable
 from fetchsafe.stores.state.records import NewerRecordError, read_record, record_path, recorded_commits, usable_record
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
+
+_BEGINNING = Problem(IN_PROGRESS, "a download is running, and no file has arrived yet")
+_ONLY_BEGUN = Problem("only-partials", "a download was begun here, and no file of it was finished")
 
 
 class CachedRepo:
@@ -65,6 +68,10 @@ class CachedRepo:
         odd = Problem("odd-snapshot", "it is not named after a commit; copy it out of the cache to verify it")
         names = layout.snapshot_names(self._root)
         found += [StoreFault(f"snapshots/{name}", odd, "unchecked") for name in names if not is_hash(name)]
+        if not listed and leftovers.is_downloading(self._root, self.cache_dir):
+            found.append(StoreFault(".", _BEGINNING, "unchecked"))
+        elif not listed and self._unfinished():
+            found.append(StoreFault(".", _ONLY_BEGUN, "unchecked"))
         if not any(each.scan.is_downloading for each in listed):
             for name in self._unused((each.scan, each.listing) for each in listed):
                 if stat := disk.stat_of(layout.blob_path(self._root, name)):

@@ -46,7 +46,7 @@ def recorded_commits(state: str) -> list[str]:
 
 
 def read_record(state: str, commit: str) -> Record | None:
-    """None if there is none. Raises ValueError if it is corrupt, or from a later release."""
+    """None if there is none. Raises ValueError if it is corrupt, or from a later release, and OSError if too large."""
     stat = disk.stat_of(path := record_path(state, commit))
     if (file := listing_files.open_listing(path)) is None:
         return None
@@ -58,6 +58,7 @@ def read_record(state: str, commit: str) -> Record | None:
         document.update(reader.head)
         if document["version"] > stored_repos.NEWEST_VERSION:
             raise NewerRecordError("it was written by a newer fetchsafe")
+        listing_files.require_memory_for(len(document["selected"]))
         latest: list[dict[str, Any]] = []
 
         def batches() -> Iterator[dict[str, Any]]:
