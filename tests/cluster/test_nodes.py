@@ -137,6 +137,14 @@ def test_a_node_that_sends_wrong_bytes_for_a_file_it_vouches_for(hub, repo, fold
     assert hub.log.bytes_served() <= 1.1 * SIZE
 
 
+def test_a_text_file_that_comes_whole_whatever_the_range_is_sent_once(hub, repo, folders, fleet):
+    repo.commit({"vocab.txt": (text := b"word\n" * (9 * MIB // 5))})
+    hub.inject(faults.ignore_range(), file="vocab.txt")
+    assert fleet("--include", "vocab.txt").code == 0
+    assert_holds(folders[0], {"vocab.txt": text})
+    assert hub.log.bytes_served() == len(text)
+
+
 def test_an_origin_whose_copy_is_bad_proves_no_node(hub, repo, folders, fleet):
     hub.inject(faults.corrupt(at=2), file="sub/*")
     result = fleet("--json", "--exclude", BIG)

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import fetchsafe
+from fetchsafe.sources.modelscope import access
 from tests.support.builders import KIB, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import read_files, write_files
 from tests.support.modelscope import cache_root, install_old, snapshot
@@ -157,6 +158,79 @@ def test_notes_that_were_uploaded_to_the_hub_are_no_notes(hub, scope, repo, hf, 
     write_files(folder, {"README.md": b"edited"})
     report = fetchsafe.verify(folder, repo="org/model" if tool == "none" else None)
     assert (report.exit_code, scope.log.requests()) == (1, [])
+
+
+@pytest.fixture
+def uploaded(repo, tmp_path):
+    """What someone uploaded to the Hub: the old client's folder, with a card of their own and without the config."""
+    files = read_files(install_old(repo, tmp_path / "cache")) | {"README.md": b"my card"}
+    del files["config.json"]
+    return files
+
+
+@pytest.mark.parametrize("weights", [WEIGHTS, TUNED], ids=["same", "tuned"])
+def test_a_bare_copy_of_a_hub_repo_with_uploaded_notes_is_the_hubs(hub, scope, uploaded, tmp_path, weights):
+    hub.add_repo("me/mine", files := uploaded | {"model.safetensors": weights})
+    folder = write_files(tmp_path / "me/mine", files)
+    report = fetchsafe.repair(folder)
+    assert (report.status, report.targets[0].repo) == ("verified", "me/mine")
+    os.truncate(folder / "model.safetensors", 5000)
+    assert fetchsafe.repair(folder).status == "verified"
+    assert (read_files(folder), scope.log.requests()) == (files, [])
+
+
+def test_notes_that_may_have_been_uploaded_add_nothing_to_a_folder_that_differs(uploaded, folder):
+    assert fetchsafe.repair(write_files(folder, uploaded)).exit_code == 3
+    assert read_files(folder) == uploaded
+
+
+def test_old_notes_do_not_excuse_damage_to_what_came_from_the_hub(hub, repo, tmp_path):
+    folder = shutil.move(install_old(repo, tmp_path / "cache"), tmp_path / "moved")
+    hub.add_repo(ID, FILES)
+    fetchsafe.get(ID, local_dir=folder)
+    flip(folder / "model.safetensors")
+    assert fetchsafe.verify(folder).exit_code == 1
+
+
+@pytest.mark.parametrize("told_by", ["name", "flag", "record"])
+def test_only_the_site_that_was_named_is_asked(copy, monkeypatch, told_by):
+    name, asked, endpoint_of = f"modelscope-ai://{ID}", set(), access.endpoint_of
+    monkeypatch.setattr(access, "endpoint_of", lambda address: asked.add(address) or endpoint_of(address))
+    if told_by == "record":
+        fetchsafe.get(name)
+    flip(copy / "model.safetensors")
+    report = fetchsafe.verify(name if told_by == "name" else copy, repo=name if told_by == "flag" else None)
+    assert (report.exit_code, report.targets[0].repo, asked) == (1, name, {"modelscope-ai://"})
+
+
+def test_a_cache_that_both_registries_share_is_checked_whole(hub, repo, tmp_path):
+    hub.add_repo("org/theirs", {"config.json": b"[]"})
+    shared, lock = tmp_path / "shared", tmp_path / "lock"
+    for name in ("org/theirs", f"modelscope://{ID}"):
+        fetchsafe.lock(name, lock=lock)
+        path = fetchsafe.get(name, cache_dir=shared).path
+    for code in (0, 1):
+        reports = fetchsafe.verify(shared), fetchsafe.verify(shared, lock=lock)
+        for report in (*reports, fetchsafe.audit(all=True, cache_dir=shared)):
+            assert (report.exit_code, len(report.targets)) == (code, 2)
+        flip(path / "model.safetensors")
+
+
+def test_a_local_folder_that_the_real_client_has_updated_is_sound(repo, modelscope, folder):
+    fetchsafe.get(f"modelscope://{ID}", local_dir=folder)
+    repo.commit({"model.safetensors": TUNED})
+    modelscope(ID, "--local-dir", folder)
+    report = fetchsafe.repair(folder)
+    assert (report.status, report.bytes_fetched) == ("verified", 0)
+    assert (folder / "model.safetensors").read_bytes() == TUNED
+    flip(folder / "model.safetensors")
+    assert fetchsafe.verify(folder).exit_code == 1
+
+
+@pytest.mark.parametrize("flag", ["quick", "offline"])
+def test_a_partial_beside_a_whole_file_is_no_damage(copy, flag):
+    write_files(copy, {"model.safetensors.incomplete": WEIGHTS[:1000]})
+    assert fetchsafe.verify(copy, **{flag: True}).exit_code == (0 if flag == "quick" else 3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other programs' open files are not always to be seen")

@@ -13,7 +13,7 @@ from fetchsafe.check.identify.guesses import Guesses
 from fetchsafe.check.identify.identity import Identity
 from fetchsafe.check.identify.steps import Identified, identify
 from fetchsafe.core.errors import NotFoundError, UsageError
-from fetchsafe.core.model import Digest, Entry
+from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.core.units import counted
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.reference import parse_reference
@@ -47,8 +47,7 @@ class Targets:
     repo_type: str | None = None
 
     def whole_cache(self) -> list[Reading]:
-        pins = self.statement.lock.matching(self.statement.repo) if self.statement.lock else []
-        elsewhere = [reading for pin in pins if not pin.manifest.repo.is_on_hub for reading in self._locked(pin, None)]
+        elsewhere = [reading for pin in self._locked_elsewhere() for reading in self._locked(pin, None)]
         return self._readings(hf_cache.whole_cache(self.context.settings.cache_dir, self.statement)) + elsewhere
 
     def named(self, target: str) -> list[Reading]:
@@ -58,7 +57,7 @@ class Targets:
         if not (os.path.lexists(path) or _is_on_its_way(path)):
             return self._by_id(target)
         stores = kinds.stores_at(path, self.statement)
-        return [partial(self._folder, path)] if stores is None else self._readings(stores)
+        return [partial(self._folder, path)] if stores is None else self._readings(stores) + self._beside_cache(path)
 
     def read(self, target: str) -> list[Identified]:
         return [identified for reading in self.named(target) for identified in reading()]
@@ -69,10 +68,26 @@ class Targets:
 
         return [partial(read, store) for store in stores]
 
-    def _locked(self, pin: LockedRepo, only: str | None) -> list[Reading]:
+    def _locked(self, pin: LockedRepo, only: str | None, root: str | None = None) -> list[Reading]:
         """A repo that a lock file pins in ModelScope's cache."""
-        store = modelscope.locked_repo(self.context.settings, pin.manifest.repo, pin.revision, only)
-        return replace(self, statement=replace(self.statement, repo=pin.manifest.repo))._readings([store])
+        settings = replace(self.context.settings, given_cache_dir=root) if root else self.context.settings
+        store = modelscope.locked_repo(settings, pin.manifest.repo, pin.revision, only)
+        return self._stating(pin.manifest.repo)._readings([store])
+
+    def _stating(self, repo: RepoId) -> "Targets":
+        return replace(self, statement=replace(self.statement, repo=self.statement.repo or repo))
+
+    def _locked_elsewhere(self) -> list[LockedRepo]:
+        pins = self.statement.lock.matching(self.statement.repo) if self.statement.lock else []
+        return [pin for pin in pins if not pin.manifest.repo.is_on_hub]
+
+    def _beside_cache(self, path: str) -> list[Reading]:
+        """ModelScope's repos, in a folder that is hf's cache as well."""
+        if hf_cache.cache_at(path) != path or not (stores := modelscope.beside_hf_cache(path)):
+            return []
+        if not self.statement.lock:
+            return self._readings(stores)
+        return [reading for pin in self._locked_elsewhere() for reading in self._locked(pin, None, path)]
 
     def _by_id(self, target: str) -> list[Reading]:
         settings = self.context.settings
@@ -85,7 +100,9 @@ class Targets:
         if not reference.repo.is_on_hub:
             if self.statement.lock:
                 return self._locked(self.statement.lock.only(reference.repo), reference.path)
-            return self._readings(modelscope.named_repo(settings, reference.repo, revision, reference.path))
+            copies = modelscope.named_repo(settings, reference.repo, revision, reference.path)
+            is_other_site = any(copy.site() != reference.repo.registry for copy in copies)
+            return (self._stating(reference.repo) if is_other_site else self)._readings([*copies])
         repos = sorted(cached_repos(settings.cache_dir), key=lambda repo: repo != reference.repo)
         repo = next(filter(reference.repo.is_same, repos), None)
         if repo is None and self.repo_type is None:

@@ -14,6 +14,8 @@ _LARGEST = 64 * MIB
 # A node that dies may take a few parcels with it, which the origin must then send again.
 _FEWEST = 64
 _MOST_PARTS = 256
+LARGEST_TEXT = 10 * MIB
+"""The Hub may send a text file whole, whatever range is asked for. Such files are smaller than this."""
 
 
 @dataclass
@@ -100,6 +102,9 @@ class Packer:
         return Senders(tuple(nodes[:1] if digest in self._doubted else nodes), bool(holders))
 
     def _parts(self, entry: Entry, spans: RangeSet) -> Iterator[Part]:
+        if not entry.digest.is_lfs and entry.size <= LARGEST_TEXT:  # each part could cost the origin the whole file
+            yield Part(entry, min(start for start, _ in spans), max(end for _, end in spans))
+            return
         for start, end in spans:
             for offset in range(start, end, self._size):
                 yield Part(entry, offset, min(offset + self._size, end))

@@ -7,7 +7,7 @@ from random import Random
 import anyio
 
 from fetchsafe.catalog import Access
-from fetchsafe.cluster.parcels import Part
+from fetchsafe.cluster.parcels import LARGEST_TEXT, Part
 from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Backoff, Fault
@@ -22,8 +22,6 @@ Read = tuple[bytes, FetchsafeError | None]
 
 _CONNECTIONS = 8
 _LARGEST_RANGE = 8 * MIB
-# The Hub may send a text file whole, whatever range is asked for. Such files are smaller than this.
-_MOST_SKIPPED = 10 * MIB
 
 
 def read_from_disk(parts: list[Part], paths: list[str]) -> Read:
@@ -55,8 +53,9 @@ async def _fetch(session: Session, parts: list[Part], repo: RepoId, commit: str)
         for entry, start, end in parts:
             if (handle := origin.file(entry)) is None:
                 raise Fault("not-found", f"{origin.name} does not have {entry.path}", final=True)
-            for offset in range(start, end, _LARGEST_RANGE):
-                length = min(_LARGEST_RANGE, end - offset)
+            step = _LARGEST_RANGE if entry.digest.is_lfs else LARGEST_TEXT
+            for offset in range(start, end, step):
+                length = min(step, end - offset)
                 group.start_soon(partial(_Range(handle, offset, rest[:length], session.settings).fetch, turns))
                 rest = rest[length:]
     return bytes(data)
@@ -89,7 +88,7 @@ class _Range:
     async def _request(self) -> None:
         reply = await self._handle.open((self._offset, self._offset + len(self._buffer)), self._silences)
         try:
-            if not 0 <= (surplus := self._offset - reply.start) <= _MOST_SKIPPED:
+            if not 0 <= (surplus := self._offset - reply.start) <= LARGEST_TEXT:
                 hint = "get the repo on one node first; fleet then copies it from there"
                 raise Fault("bad-range", "the source cannot send parts of a file", hint=hint, final=True)
             while surplus:

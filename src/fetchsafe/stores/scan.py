@@ -54,6 +54,8 @@ class Origin:
     """The names that the commit was fetched by."""
     likely_commits: tuple[str, ...] = ()
     """Where the commit is not noted: some that it may be."""
+    may_be_uploaded: bool = False
+    """The notes may be files of some Hub repo, and so tell of its uploader's folder."""
     is_repo_noted: bool = False
     """For the user's word: notes name the same repo, at another commit."""
     source: str | None = None

@@ -48,6 +48,17 @@ class Candidates:
         if self._repo and not any_found:
             yield Origin("user", self._repo, branch=self._revision or self._repo.default_branch)
 
+    def by_others(self) -> list[Origin]:
+        """ModelScope's client does not note which of the two sites it used. The user or a record may tell."""
+        told = [repo for repo in (self._repo, *self.recorded.values()) if repo and not repo.is_on_hub]
+
+        def at_told_site(origin: Origin) -> Origin:
+            noted = origin.repo if origin.witness == "modelscope" else None
+            namesakes = (repo for repo in told if noted and repo.is_same(replace(noted, registry=repo.registry)))
+            return replace(origin, repo=next(namesakes, origin.repo))
+
+        return list(map(at_told_site, self.notes.by_others))
+
     def listings(self, origin: Origin) -> Iterator[Manifest]:
         """Raises Fault where the Hub has to be asked and does not answer."""
         catalog, repo, patient = self._context.catalog, origin.repo, origin.witness == "user"
@@ -120,7 +131,7 @@ class Candidates:
     def _noted(self) -> Iterator[Origin | None]:
         yield self.latest
         yield self.notes.by_git
-        by_hf, others = self.notes.by_hf, self.notes.by_others
+        by_hf, others = self.notes.by_hf, self.by_others()
         if by_hf and not self._are_ours(by_hf):
             nearby = (origin.repo for origin in (self.latest, *others) if origin and origin.repo)
             yield self._named(by_hf, next((repo for repo in nearby if repo.is_on_hub), None))

@@ -57,7 +57,7 @@ def _by_notes(identity: Identity, candidates: Candidates, context: Context) -> s
     def seems(other: object) -> str:
         return f"the folder's metadata says that it came from {other}, not from {repo}"
 
-    for origin in filter(None, (*notes.records, notes.by_git, *notes.by_others) if differing else ()):
+    for origin in filter(None, (*notes.records, notes.by_git, *candidates.by_others()) if differing else ()):
         if origin.witness == "modelscope" and identity.entry(".mdl"):
             continue  # its note is one of the stated repo's files
         is_others = not repo.is_same(origin.repo) and any(is_claimed(name, origin) for name in differing)

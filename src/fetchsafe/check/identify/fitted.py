@@ -12,7 +12,7 @@ from fetchsafe.check.identify.contradiction import with_contradiction
 from fetchsafe.check.identify.earlier import at_earlier_commit, closeness
 from fetchsafe.check.identify.guesses import Guesses, confirmed
 from fetchsafe.check.identify.identity import Identity, listing_gap
-from fetchsafe.check.identify.moving_branch import allowing_for_other_commits, is_on_moving_branch
+from fetchsafe.check.identify.moving_branch import allowing_for_other_commits, branch_of, is_on_moving_branch
 from fetchsafe.check.identify.neighbours import neighbours_by_hf
 from fetchsafe.check.identify.renamed import with_renamed_files
 from fetchsafe.check.identify.sharing import divided, doubting, doubting_mixtures, doubting_shadows, without_noted_files
@@ -24,6 +24,7 @@ from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.folder.notes import NOTE_FILES
+from fetchsafe.stores.modelscope.layout import NEW_PARTIAL
 from fetchsafe.stores.scan import Notes, Origin, Scan, look_at
 from fetchsafe.stores.store import Statement
 
@@ -76,6 +77,12 @@ class _Fitting:
         tried: list[Identity] = []
         unlisted: list[Identity] = []
         for origin in self._candidates.in_order():
+            if (
+                origin.may_be_uploaded
+                and not (tried or self._statement.repo)
+                and (uploaded := self._with_notes_on_hub())
+            ):
+                return uploaded
             fault, count = None, len(tried)
             try:
                 for listing in self._candidates.listings(origin):
@@ -92,6 +99,8 @@ class _Fitting:
             fault = overwritten.obstacle
             return replace(overwritten, gap=listing_gap(fault) if fault else None)
         if tried:
+            if not any(map(is_on_moving_branch, (*tried, *unlisted))) and (updated := self._updated_in_place()):
+                return updated
             newer = list(filter(self._candidates.supersedes, tried))
             best = max(newer or tried, key=lambda each: closeness(each, self._context))
             branches = [each for each in tried if each is not best and is_on_moving_branch(each)]
@@ -104,11 +113,29 @@ class _Fitting:
     def _guessed(self) -> Identity:
         nobody = self._identity(Origin("nobody", None), None)
         for origin in self._guesses.for_folder(self._scan):
-            guess = self._identity(origin, origin.listing)
-            if found := confirmed(self._at_earlier_commit(guess) or guess, self._context):
+            if found := self._confirmed(origin):
                 return found
             nobody = replace(nobody, why_unknown=f"the repo is not known, and the weights differ from {origin.repo}'s")
         return nobody
+
+    def _with_notes_on_hub(self) -> Identity | None:
+        """A guess of a Hub repo that has ModelScope's notes among its files."""
+        listed = (
+            each for each in self._guesses.for_folder(self._scan) if each.listing and ".mdl" in each.listing.entries
+        )
+        return next(filter(None, (self._confirmed(each) for each in listed if each.repo and each.repo.is_on_hub)), None)
+
+    def _confirmed(self, origin: Origin) -> Identity | None:
+        guess = self._identity(origin, origin.listing)
+        return confirmed(self._at_earlier_commit(guess) or guess, self._context)
+
+    def _updated_in_place(self) -> Identity | None:
+        """ModelScope's client leaves no trace in a folder of the user's. Only files that all fit the branch show it."""
+        if not self._statement.revision and (branch := branch_of(self._candidates.latest)):
+            with contextlib.suppress(Fault):
+                at_head = (self._identity(branch, listing) for listing in self._candidates.listings(branch))
+                return next(filter(self._fits, at_head), None)
+        return None
 
     def _at_earlier_commit(self, identity: Identity) -> Identity | None:
         return None if self._statement.revision else at_earlier_commit(identity, self._identity, self._context)
@@ -133,7 +160,7 @@ class _Fitting:
         why = "the repo does not have it" if origin.repo else "the repo is not known"
         why = "the repo gives no digest for it" if listing and listing.undigested else why
         identity = Identity(
-            self._scan_for(entries, selected or frozenset()),
+            self._scan_for(origin, entries, selected or frozenset()),
             origin,
             listing,
             selected,
@@ -155,9 +182,12 @@ class _Fitting:
             )
         return self._allowing_for_updates(identity) if origin.witness == "webui" else identity
 
-    def _scan_for(self, entries: Mapping[str, Entry], selected: frozenset[str]) -> Scan:
+    def _scan_for(self, origin: Origin, entries: Mapping[str, Entry], selected: frozenset[str]) -> Scan:
         scan = self._scan
-        noise = {name for name in scan.files if is_litter(name) or name in (*NOTE_FILES, ".git")} - entries.keys()
+        noise = {name for name in scan.files if is_litter(name) or name in (*NOTE_FILES, ".git")}
+        if origin.repo and not origin.repo.is_on_hub:
+            noise |= {name for name in scan.files if name.endswith(NEW_PARTIAL)}
+        noise -= entries.keys()
         # The disk may spell a name in another case or Unicode form.
         absent = {name: look_at(scan.path(name)) for name in selected - scan.files.keys() if scan.covers(name)}
         if not (noise or any(absent.values())):

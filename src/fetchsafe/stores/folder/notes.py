@@ -70,7 +70,7 @@ class FolderNotes:
         found = tuple(filter(None, (from_hfd(self._folder), from_webui(self._folder))))
 
         def was_fetched(name: str) -> bool:
-            is_recorded = any(name in (record.selected or ()) for record in self.records)
+            is_recorded = any(record.listing and name in record.listing.entries for record in self.records)
             return is_recorded or bool(found or self.by_git or (self.by_hf and name in self.by_hf.commits))
 
         return (*found, *filter(None, [from_modelscope(self._folder, was_fetched)]))

@@ -13,7 +13,7 @@ from fetchsafe.stores.modelscope.store import CachedCopy
 from fetchsafe.stores.store import Kind, Statement, Store, ancestors
 
 
-def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> list[Store]:
+def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> list[CachedCopy]:
     """The two sites share a cache."""
     root, name = root_for(settings), repo.url_path.lower()
     copies = [each for each in copies_below(root) if isinstance(each, Copy) and each.repo.url_path.lower() == name]
@@ -28,6 +28,19 @@ def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str
 def locked_repo(settings: Settings, repo: RepoId, revision: str, only: str | None = None) -> Store:
     """Where `get --lock` puts the repo, whether or not it is there."""
     return CachedCopy(Copy(folder_for(settings, repo, revision), repo, revision), only)
+
+
+def beside_hf_cache(root: str) -> list[Store]:
+    """One folder may be the cache of both."""
+    return [CachedCopy(copy, is_named=False) for place in _places_in(root) for copy in _copies_in(place)]
+
+
+def _places_in(root: str) -> list[str]:
+    return [os.path.join(root, name) for name in PLURALS]
+
+
+def _copies_in(place: str) -> list[Copy]:
+    return [each for each in copies_below(place) if isinstance(each, Copy)] if os.path.isdir(place) else []
 
 
 def _stores_at(path: str, statement: Statement) -> list[Store] | None:
@@ -57,7 +70,11 @@ def _holds_models(path: str) -> bool:
 
 def _usual_places(settings: Settings) -> list[str]:
     """Not the root itself, which may be hf's cache as well."""
-    return [os.path.join(usual_root(), name) for name in (*PLURALS, "hub")]
+    given = _places_in(settings.given_cache_dir) if settings.given_cache_dir else []
+    places = [*_places_in(usual_root()), os.path.join(usual_root(), "hub")]
+    with contextlib.suppress(OSError):
+        places += filter(_copies_in, given)
+    return places
 
 
 KIND = Kind(_usual_places, _stores_at)

@@ -5,6 +5,7 @@ import os
 import pickletools
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import RepoId, is_hash
@@ -31,7 +32,8 @@ def from_modelscope(folder: str, was_fetched: Callable[[str], bool]) -> Origin |
     if not (repo := copy.repo if copy else repo_named("".join(_values(folder, ".mdl", "id")[:1]))):
         return None
     names = [*_values(folder, ".msc", "Path"), *_begun(folder, copy)]
-    return _origin(repo, _noted_revision(folder) or repo.default_branch, names, _values(folder, ".msc", "Revision"))
+    origin = _origin(repo, _noted_revision(folder) or repo.default_branch, names, _values(folder, ".msc", "Revision"))
+    return replace(origin, may_be_uploaded=not (copy or os.path.isdir(disk.under(folder, OLD_PARTIALS))))
 
 
 def _origin(repo: RepoId, revision: str, names: list[str], file_commits: list[str]) -> Origin:

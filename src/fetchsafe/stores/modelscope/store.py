@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fetchsafe.runtime.settings import HUB
 from fetchsafe.stores import writers
+from fetchsafe.stores.folder.notes import FolderNotes
 from fetchsafe.stores.folder.store import Folder
 from fetchsafe.stores.modelscope.layout import NEW_PARTIAL, Copy
 from fetchsafe.stores.scan import Scan
@@ -17,6 +18,12 @@ class CachedCopy(Folder):
         super().__init__(copy.folder, only, HUB, is_one_model=True)
         revision = "" if copy.revision in (None, copy.repo.default_branch) else f"@{copy.revision}"
         self.label, self.is_named = Label("ModelScope", copy.repo.url_path + revision), is_named
+        self._copy = copy
+
+    def site(self) -> str:
+        """The one that it is checked against, unless the user states a repo."""
+        recorded = (record.repo for record in FolderNotes(self._root, HUB).records)
+        return next(filter(None, recorded), self._copy.repo).registry
 
     def scan(self) -> list[Scan]:
         (scan,) = super().scan()
