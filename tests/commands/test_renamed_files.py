@@ -141,3 +141,11 @@ def test_version_1_of_a_files_note_opens(folder):
     facts = {"size": 1, "digest": "git-sha1:2e65efe2a145dda7ee51d1741299f848e5bf752e"}
     write_files(folder, {"a.txt": b"a", ".fetchsafe/files/x.json": json.dumps(note | facts)})
     assert fetchsafe.verify(folder, offline=True).status == "verified"
+
+
+def test_a_whole_file_among_another_models_shards_is_not_a_renamed_one(hub, folder):
+    hub.add_repo("org/whole", {"config.json": b"{}", "model.safetensors": UNET})
+    fetchsafe.get("org/whole", local_dir=folder)
+    (folder / "model.safetensors").unlink()
+    write_files(folder, {shard_name(1, 2): OTHER, shard_name(2, 2): UNET})
+    assert faults_in(fetchsafe.verify(folder, repo="org/whole")) == {"model.safetensors": "missing"}

@@ -293,3 +293,13 @@ def test_two_repos_that_we_fetched_do_not_make_one_model(hub, repo, folder):
     get(folder, hub.add_repo("org/other", model(2)).id, include=["config.json"])
     assert faults_in(fetchsafe.verify(folder)) == {NAME: "mixed-commits"}
     assert (fetchsafe.repair(folder).exit_code, (folder / NAME).read_bytes()) == (3, model(1)[NAME])
+
+
+@pytest.mark.parametrize(("files", "status"), [(None, "verified"), ("config.json", "damaged")])
+def test_an_abandoned_download_ends_when_another_model_takes_the_folder(hub, repo, folder, files, status):
+    refusal = hub.inject(faults.status(403), file=NAME)
+    with pytest.raises(fetchsafe.FetchsafeError):
+        get(folder)
+    refusal.remove()
+    get(folder, hub.add_repo("org/other", SHARDED).id, files=files)
+    assert fetchsafe.verify(folder).status == status

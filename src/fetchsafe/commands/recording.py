@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import posixpath
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +11,8 @@ from fetchsafe.commands.old_files import OldFiles
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import Manifest
 from fetchsafe.core.report import Finding
-from fetchsafe.names.roles import is_needed_to_load
+from fetchsafe.names.quants import is_gguf
+from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.selection import Selection
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores import disk, gate
@@ -118,7 +120,7 @@ class Recording:
         record = Record(manifest, endpoint, revisions, selected, selected - finished, self.sound)
         if not manifest.whole:
             record.folders = self._folders.union(saved.folders if saved else ())
-        self._take_from_neighbours(asked)
+        self._take_from_neighbours(asked | self._abandoned(asked))
         if record != saved or latest is not saved:
             self._write(record, latest)
 
@@ -165,6 +167,19 @@ class Recording:
         if is_shared:
             return here | absent
         return here | {path for path in absent if path not in latest.pending or series_of(path) in begun}
+
+    def _abandoned(self, asked: set[str]) -> set[str]:
+        """What other repos never finished, in the folders where `asked` puts a config and weights of its own."""
+        pending = {path for neighbour in self._neighbours for path in neighbour.pending}
+        with_weights = {posixpath.dirname(path) for path in asked if role_of(path) == "weights"} if pending else set()
+        replaced = {folder for folder in with_weights if posixpath.join(folder, "config.json") in asked}
+        return {
+            path
+            for path in pending
+            if posixpath.dirname(path) in replaced
+            and not is_gguf(path)
+            and not os.path.lexists(disk.under(self._destination.folder, path))
+        }
 
     def _take_from_neighbours(self, paths: set[str]) -> None:
         """Of several repos in one folder, a name belongs to the one that asked for it last."""

@@ -54,6 +54,9 @@ def with_renamed_files(identity: Identity, context: Context, named: str | None =
                 renamed[name] = entry
             case Problem() as doubt:
                 doubts[name] = doubt
+    # A whole file that bears a shard's name, among another model's shards, would load as a part of that model.
+    foreign_sets = {series_of(name) for name in strays if name not in renamed} - {None}
+    renamed = {n: entry for n, entry in renamed.items() if series_of(entry.path) or series_of(n) not in foreign_sets}
     return replace(identity, renamed=_with_their_sets(renamed, absent) | renamed, doubts=doubts)
 
 
