@@ -79,6 +79,8 @@ def _after_check(command, history):
     for place in command.places:
         if TREE in command.targets and set(command.after.content(place)) <= {"README.md", "my-notes.json"}:
             continue  # no model is there
+        if command.asked.lock and place in CACHED and CACHED[place] not in command.after.pins():
+            continue  # a lock asks only about its own repos
         if command.asked.quick:
             yield from _sizes(command, place)
         elif command.asked.lock:
@@ -106,7 +108,7 @@ def _sizes(command, place):
 def _against_lock(command, place):
     pins = command.after.pins()
     if place in CACHED:
-        repos = {CACHED[place]} & pins.keys()
+        repos = {CACHED[place]}
     else:
         repos = {command.asked.repo} if command.asked.repo else {commit.repo for commit in command.commits(place)}
         if not repos:

@@ -8,7 +8,7 @@ from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.results import Checked, labelled
 from fetchsafe.commands import execute, hints
 from fetchsafe.commands.origin_records import record_origin
-from fetchsafe.commands.recording import Recording
+from fetchsafe.commands.recording import Recording, unselect
 from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import FetchsafeError, NotFoundError
@@ -131,6 +131,7 @@ class Mender:
                 destination = store.destination(repo, commit)
                 destination.prepare()
                 moved_to = destination.set_aside(path, name)
+                unselect(destination, name)
                 if link and not os.path.exists(link):
                     gate.give_up(link, gate.is_link)
                 return moved_to

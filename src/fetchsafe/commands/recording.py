@@ -25,6 +25,7 @@ from fetchsafe.stores.state.records import (
     record_path,
     recorded_commits,
     usable_record,
+    usable_records,
     write_record,
 )
 
@@ -216,6 +217,15 @@ class Recording:
         stat = disk.stat_of(visible := self._destination.visible(entry))
         is_unchanged = stat is not None and self._destination.is_unchanged(entry, visible, stat)
         return is_unchanged and entry.digest != manifest.entries[path].digest
+
+
+def unselect(destination: Destination, path: str) -> None:
+    """A file that was set aside is not missed by any of the folder's records."""
+    if destination.holds_one_commit and recorded_commits(destination.state):
+        with Claims(destination.state).exclusive("records"):
+            for record in usable_records(destination.state):
+                if path in record.selected:
+                    write_record(destination.state, _without(record, {path}))
 
 
 def _without(record: Record, paths: set[str]) -> Record:

@@ -61,7 +61,8 @@ class _Fitting:
         for record in self._candidates.latest_records[1:]:
             if not (record.repo and record.repo.is_same(main.repo)):
                 neighbour = self._identity(record, record.listing)
-                main, neighbour = divided(main, neighbour, neighbour.selected or frozenset())
+                own = (neighbour.selected or frozenset()) - self._fetched_by_hf_for(main, since=record.noted_at)
+                main, neighbour = divided(main, replace(neighbour, selected=own), own)
                 neighbours.append(neighbour)
         for origin, doubtful in [] if self._statement.repo else list(neighbours_by_hf(self._candidates, main)):
             why = f"{main.repo} lacks its commit: it is from another repo, or the history was rewritten"
@@ -72,6 +73,12 @@ class _Fitting:
         main = with_contradiction(main, self._candidates, self._statement, self._context)
         everyone = main, *neighbours
         return [self._with_own_commits(doubting_mixtures(identity, everyone)) for identity in everyone]
+
+    def _fetched_by_hf_for(self, main: Identity, since: float) -> set[str]:
+        """Of several repos in one folder, a name belongs to the one that fetched it last."""
+        by_hf = self._notes.by_hf
+        commits = by_hf.commits if by_hf and by_hf.noted_at > since else {}
+        return {name for name, commit in commits.items() if commit == main.commit and main.entry(name)}
 
     def _best_fit(self) -> Identity:
         tried: list[Identity] = []
