@@ -45,6 +45,14 @@ def test_a_damaged_file_is_found_and_mended_under_the_name_it_has(repo, folder, 
     assert fetchsafe.verify(folder / MINE, offline=True).status == "verified"
 
 
+@pytest.mark.parametrize("name", [shard_name(1), "model.safetensors.index.json"])
+def test_a_repo_that_lacks_a_file_says_nothing_of_its_siblings(repo, folder, name):
+    report = fetchsafe.verify(write_files(folder, sharded_model(seed=9)) / name, repo="org/model")
+    assert (report.exit_code, faults_in(report), notes_in(report)) == (3, {name: "unproven"}, set())
+    os.truncate(folder / name, 100)
+    assert fetchsafe.verify(folder / name, repo="org/model").exit_code == 1
+
+
 def test_later_checks_need_no_repo_and_no_network(repo, folder):
     assert fetchsafe.repair(write_files(folder, COMFY), repo="org/model").ok
     flip(folder / "vae/vae.safetensors")

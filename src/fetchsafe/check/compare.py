@@ -170,11 +170,13 @@ class _Comparer:
         return Outcome(name, "damaged", problem, Fetch(entry.size - held if entry else None), (), is_unfinished)
 
     def _set_problems(self) -> list[tuple[str, Problem]]:
-        identity, listing = self._identity, self._identity.listing
+        identity, only = self._identity, self._scan.only
+        # A repo that lacks the one file in question says nothing of that file's set.
+        listing = None if only and only in self._scan.files and identity.is_foreign(only) else identity.listing
         sizes = {
             name: stat.size
             for name, stat in self._scan.files.items()
-            if not (identity.is_extra(name) or name in identity.renamed)
+            if not ((listing and identity.is_extra(name)) or name in identity.renamed)
         }
         inspections = {name: found for name, found in self._inspections.kept.items() if name in sizes}
         listed = listing.entries if listing and listing.whole else None
