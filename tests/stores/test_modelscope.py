@@ -12,7 +12,7 @@ from fetchsafe.sources.modelscope import access
 from tests.support.builders import KIB, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import read_files, write_files
 from tests.support.modelscope import cache_root, install_old, snapshot
-from tests.support.origins import flip, state_of
+from tests.support.origins import faults_in, flip, state_of
 
 ID = "org/m-0.5B"
 WEIGHTS = safetensors_bytes(300 * KIB)
@@ -214,6 +214,25 @@ def test_a_cache_that_both_registries_share_is_checked_whole(hub, repo, tmp_path
         for report in (*reports, fetchsafe.audit(all=True, cache_dir=shared)):
             assert (report.exit_code, len(report.targets)) == (code, 2)
         flip(path / "model.safetensors")
+
+
+def test_a_locked_repo_is_missed_in_a_named_cache_unless_its_own_cache_has_it(hub, repo, tmp_path):
+    shared, lock = tmp_path / "shared", tmp_path / "lock"
+    fetchsafe.get(hub.add_repo("org/theirs", {"config.json": b"[]"}).id, cache_dir=shared)
+    for name in ("org/theirs", f"modelscope://{ID}"):
+        fetchsafe.lock(name, lock=lock)
+    assert fetchsafe.verify(shared, lock=lock).exit_code == 1
+    fetchsafe.get(f"modelscope://{ID}")
+    assert fetchsafe.verify(shared, lock=lock).exit_code == 0
+
+
+def test_damage_to_a_file_that_the_branch_has_since_dropped_is_no_update(repo, folder):
+    repo.commit({"modeling.py": b"import torch"})
+    fetchsafe.get(f"modelscope://{ID}", local_dir=folder)
+    repo.commit({"modeling.py": None})
+    flip(folder / "modeling.py")
+    report = fetchsafe.verify(folder)
+    assert (report.exit_code, list(faults_in(report))) == (1, ["modeling.py"])
 
 
 def test_a_local_folder_that_the_real_client_has_updated_is_sound(repo, modelscope, folder):

@@ -28,6 +28,7 @@ from fetchsafe.stores.hf_cache.layout import cached_repos
 from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.lockfile import LockedRepo
 from fetchsafe.stores.modelscope import kind as modelscope
+from fetchsafe.stores.modelscope.layout import folder_for
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.store import Statement, Store, ancestors
 
@@ -83,11 +84,17 @@ class Targets:
 
     def _beside_cache(self, path: str) -> list[Reading]:
         """ModelScope's repos, in a folder that is hf's cache as well."""
-        if hf_cache.cache_at(path) != path or not (stores := modelscope.beside_hf_cache(path)):
+        if hf_cache.cache_at(path) != path:
             return []
+        stores = modelscope.beside_hf_cache(path)
         if not self.statement.lock:
             return self._readings(stores)
-        return [reading for pin in self._locked_elsewhere() for reading in self._locked(pin, None, path)]
+
+        def is_in_own_cache(pin: LockedRepo) -> bool:
+            return os.path.isdir(folder_for(self.context.settings, pin.manifest.repo, pin.revision))
+
+        pins = (pin for pin in self._locked_elsewhere() if stores or not is_in_own_cache(pin))
+        return [reading for pin in pins for reading in self._locked(pin, None, path)]
 
     def _by_id(self, target: str) -> list[Reading]:
         settings = self.context.settings

@@ -141,8 +141,16 @@ class _Fitting:
         if not self._statement.revision and (branch := branch_of(self._candidates.latest)):
             with contextlib.suppress(Fault):
                 at_head = (self._identity(branch, listing) for listing in self._candidates.listings(branch))
-                return next(filter(self._fits, at_head), None)
+                return next((each for each in at_head if self._fits(each) and self._hides_no_damage(each)), None)
         return None
+
+    def _hides_no_damage(self, at_head: Identity) -> bool:
+        """No update explains a change to a file that the branch has dropped."""
+        record = self._candidates.latest
+        assert record
+        recorded = self._identity(record, record.listing)
+        dropped = (recorded.wanted(name) for name in recorded.selected or () if not at_head.entry(name))
+        return all(self._context.fits(*wanted) for wanted in dropped if wanted)
 
     def _at_earlier_commit(self, identity: Identity) -> Identity | None:
         return None if self._statement.revision else at_earlier_commit(identity, self._identity, self._context)
