@@ -65,7 +65,7 @@ def lowest(arguments: list[str]) -> None:
     declared = (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("dependencies = [")[2].partition("]")[0]
     pins = [f"{name}=={floor}" for name, floor in re.findall(r'"([\w-]+)>=([\d.]+)', declared)]
     # The witness stays the current client, in an environment of its own.
-    os.environ["FETCHSAFE_TEST_HF_PYTHON"] = environment(".venv-hub", "huggingface_hub")
+    os.environ["FETCHSAFE_TEST_HF_PYTHON"] = environment(".venv-hub", "huggingface_hub", "numpy", "safetensors")
     run_tests(environment(".venv-lowest", "-e", ".[test]", *pins), arguments)
 
 

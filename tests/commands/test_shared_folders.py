@@ -305,14 +305,6 @@ def test_an_abandoned_download_ends_when_another_model_takes_the_folder(hub, rep
     assert fetchsafe.verify(folder).status == status
 
 
-def test_weights_that_repair_sets_aside_are_not_missed_afterwards(hub, repo, folder):
-    get(folder)
-    by_hf(folder, hub, hub.add_repo("org/other", SHARDED))
-    assert fetchsafe.repair(folder, repo="org/other").ok
-    assert not (folder / NAME).exists()
-    assert fetchsafe.verify(folder).status == "verified"
-
-
 def test_weights_that_hf_fetched_last_are_not_an_earlier_repos(hub, repo, folder):
     other = hub.add_repo("org/other", model(2))
     get(folder)

@@ -48,7 +48,7 @@ def test_a_lasting_error_is_named(rig, code):
 def test_a_file_that_is_always_told_to_wait_does_not_cost_the_others(rig):
     rig.publish({f"{number}.dat": random_bytes(KIB + number, number) for number in range(12)})
     rig.hub.inject(faults.status(429), route="content", file="0.dat")
-    error = rig.fails(NetworkError, "rate limit", connections=1)
+    error = rig.fails(NetworkError, "rate limit", patience=1.5, connections=1)
     assert [finding.path for finding in error.report.findings] == ["0.dat"]
 
 

@@ -22,7 +22,8 @@ def programs():
         yield started
 
 
-@pytest.mark.parametrize("seed", range(14))
+# Seed 335 has repair set aside weights that an earlier repo's record had selected.
+@pytest.mark.parametrize("seed", [*range(14), 335])
 def test_random_steps_break_no_invariant(programs, seed):
     tally = walk.run(programs, seed)
     if tally.cases:

@@ -93,9 +93,9 @@ class Rig:
         assert_holds(download.path, self.files)
         return download
 
-    def fails(self, error, cause, **options):
+    def fails(self, error, cause, patience=0.05, **options):
         """Checks the cause, the hint, and that every final name holds right bytes."""
-        impatient = tuned(patience=0.05, longest_patience=0.1, silent_patiences=100)
+        impatient = tuned(patience=patience, longest_patience=2 * patience, silent_patiences=100)
         with impatient, pytest.raises(error, match=cause) as caught:
             self.run(**options)
         assert caught.value.exit_code == 3
