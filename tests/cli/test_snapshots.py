@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from fetchsafe import api
 from fetchsafe.cli.parser import build
+from fetchsafe.core.errors import FetchsafeError
+from fetchsafe.core.fleet_report import Fleet, NodeResult
 from fetchsafe.runtime import extras
 from fetchsafe.ui import reports, screen
 from mock_hub import faults
@@ -185,6 +188,40 @@ def test_air_gap(terminal, tmp_path):
     terminal("get org/model --offline --mirror ./usb")
     terminal("lock org/model")
     terminal("get --lock fetchsafe.lock --offline --mirror ./usb")
+    terminal.compare()
+
+
+def test_run(terminal, cache, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
+    Path("load.py").write_text("import huggingface_hub as h; h.snapshot_download('org/model')", encoding="utf-8")
+    terminal("run -- python load.py")
+    next(cache.glob(f"*/snapshots/*/{ONE}")).resolve().write_bytes(FILES[ONE][:30_000])
+    terminal("run -- python load.py")
+    terminal.compare()
+
+
+def test_fleet(terminal, monkeypatch):
+    repo = ("sentence-transformers/all-MiniLM-L6-v2", "model", "c" * 40)
+    rows = [
+        NodeResult("a" * 8, "gpu-node-01", *repo, "verified", "/data/model", 91_600_000, 60_000_000),
+        NodeResult("b" * 8, "gpu-node-02", *repo, "incomplete", None, 500, 0, "node-lost", "Ray lost this node"),
+    ]
+
+    def fleet(**_):
+        error = FetchsafeError("1 node is not verified", "run the same command again")
+        error.report = Fleet(nodes=rows, bytes_from_origin=91_600_000)
+        raise error
+
+    monkeypatch.setattr(api, "fleet", fleet)
+    monkeypatch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    terminal(f"fleet {repo[0]}")
+    terminal.compare()
+
+
+def test_a_listed_folder_is_absent(terminal, tmp_path, monkeypatch):
+    write_files(tmp_path, {"config.toml": f"folders = ['{tmp_path}/disk']".encode()})
+    monkeypatch.setenv("FETCHSAFE_CONFIG", str(tmp_path / "config.toml"))
+    terminal("audit --all")
     terminal.compare()
 
 

@@ -121,7 +121,7 @@ def test_one_good_copy_spares_the_origin_and_a_corrupt_one_is_replaced(hub, repo
 
     assert_all_hold(result, folders)
     assert hub.log.bytes_served() == 0
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["STATUS", *["verified"] * 3, "3"]
+    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["STATUS", *["verified"] * 3, "3"]
     assert "was set aside" in result.stderr
 
 

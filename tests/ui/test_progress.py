@@ -9,7 +9,7 @@ import pytest
 
 from fetchsafe.core.events import Notice, Progress
 from fetchsafe.ui import progress
-from fetchsafe.ui.screen import Line, fitted
+from fetchsafe.ui.screen import Line, fitted, start_line
 from mock_hub import faults
 from tests.support.builders import MIB, random_bytes
 
@@ -56,3 +56,18 @@ def test_a_terminal_shows_speed_eta_files_and_retries(hub, tmp_path):
     assert all(
         word in screen.decode() for word in ("Downloading", "B/s", "ETA", "[red]weights.bin", "retry", "verified")
     )
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
+def test_a_notice_under_run_leaves_the_line_of_the_programs_bar(monkeypatch):
+    import fcntl
+    import struct
+    import termios
+
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 50, 0, 0))
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "w", encoding="utf-8") as stream:
+        start_line(stream)
+        stream.flush()
+        assert shown.read(100) == b" " * 50 + b"\r"

@@ -11,7 +11,7 @@ from fetchsafe.guard.program import end_like
 from fetchsafe.guard.questions import Ledger
 from fetchsafe.guard.running import Ending, explain_failure, run_guarded
 from fetchsafe.runtime.settings import Settings, env_flag
-from fetchsafe.ui.screen import Line, hint_line, show
+from fetchsafe.ui.screen import Line, hint_line, show, start_line
 
 _LABEL = "fetchsafe: "
 
@@ -40,6 +40,7 @@ def run_program(options: dict[str, Any]) -> int:
 
     def say(notice: Notice) -> None:
         if notice.kind == "warning" or not (quiet or notice.kind == "retry"):
+            start_line(sys.stderr)
             show(sys.stderr, [Line(notice.message, _LABEL, "yellow" if notice.kind == "warning" else "dim")])
 
     try:

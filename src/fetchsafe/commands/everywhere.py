@@ -14,8 +14,6 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk, kinds
 from fetchsafe.stores.scan import unreadable
 
-_ABSENT = Problem(NOTHING_THERE, "the config file lists this folder, and it is not there")
-
 
 def everywhere(targets: Targets) -> tuple[list[Reading], list[Finding]]:
     """The readings, and a finding for each place that should have been read and cannot be."""
@@ -24,7 +22,8 @@ def everywhere(targets: Targets) -> tuple[list[Reading], list[Finding]]:
         try:
             readings += _readings_at(place, targets)
         except (FileNotFoundError, NotADirectoryError):
-            unread += [Location(place).finding(".", _ABSENT, "unchecked")] if _is_listed(place, targets) else []
+            absent = Problem(NOTHING_THERE, f"the config file lists {place}, and it is not there")
+            unread += [Location(place).finding(".", absent, "unchecked")] if _is_listed(place, targets) else []
         except OSError as error:
             unread.append(Location(place).finding(".", unreadable(error), "unchecked"))
     readers: dict[str, Reading] = {}

@@ -87,7 +87,9 @@ def _by_kind(report: Check, query: Query) -> dict[str, str]:
     by_kind = dict(_BY_KIND)
     if obstacle := report._obstacle:
         by_kind["unproven"] = _past(obstacle) or by_kind["unproven"]
-    if not query.names:
+    if query.all:
+        by_kind["nothing-there"] = "list your models' folders in the config file, and see that their disks are mounted"
+    elif not query.names:
         by_kind["nothing-there"] = "if your models are elsewhere, name their folder, or their cache with --cache-dir"
     return by_kind
 

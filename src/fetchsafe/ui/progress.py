@@ -62,7 +62,7 @@ class Display:
         self._last_notice[topic] = now
         if topic == "retry":
             message += f" ({self._retries:,} retries so far)"
-        line = Line(message, *_LABELS.get(notice.kind, ("wait: ", "yellow")))
+        line = Line(message, *_LABELS.get(notice.kind, ("info: ", "yellow")))
         if self._view:
             self._view.print(line)
         else:

@@ -16,7 +16,7 @@ _STATUS_COLOURS = {
     "unchecked": "yellow",
     "unfinished": "yellow",
 }
-_STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
+STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
 _STATE_WORDS = {
     "fetched": "fetched",
     "repaired": "repaired",
@@ -135,7 +135,9 @@ def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
 def _price(finding: Finding) -> str:
     if finding.bytes_to_fetch is None:
         return ""
-    return f"; would fetch {human_size(finding.bytes_to_fetch)}" if finding.bytes_to_fetch else "; nothing to fetch"
+    if finding.bytes_to_fetch:
+        return f"; would fetch {human_size(finding.bytes_to_fetch)}"
+    return "; can be repaired without a download"
 
 
 def explanation_lines(report: Explanation) -> Iterator[Line]:
@@ -196,11 +198,11 @@ def _table(report: Check) -> Iterator[Line]:
         rows.append(
             ("unfinished" if is_unfinished else target.status, str(len(target.commits)), human_size(target.size), name)
         )
-    width = max(len(_STATUS_WORDS.get(row[0], row[0])) for row in rows) + 2
+    width = max(len(STATUS_WORDS.get(row[0], row[0])) for row in rows) + 2
     for index, (status, revisions, size, name) in enumerate(rows):
         colour = _STATUS_COLOURS.get(status, "green") if index else ""
         yield Line(
-            f"{revisions:>9}  {size:>8}  {name}", _STATUS_WORDS.get(status, status).ljust(width), colour, verbatim=True
+            f"{revisions:>9}  {size:>8}  {name}", STATUS_WORDS.get(status, status).ljust(width), colour, verbatim=True
         )
 
 

@@ -1,5 +1,6 @@
 """Writes lines to a terminal or a log. All text passes through here, and none of it is ever markup or an escape."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -56,6 +57,13 @@ def show(stream: TextIO, lines: Iterable[Line]) -> None:
     for line in lines:
         label, rest = fitted(line, width)
         console.print(Text.assemble((label, line.colour), rest))
+
+
+def start_line(stream: TextIO) -> None:
+    """Leaves a line that another program has begun, such as a bar. A row of spaces wraps only if there is one."""
+    if is_terminal(stream):
+        with contextlib.suppress(OSError):
+            stream.write(" " * os.get_terminal_size(stream.fileno()).columns + "\r")
 
 
 def hint_line(hint: str) -> Line:
