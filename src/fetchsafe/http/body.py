@@ -129,7 +129,7 @@ class Body(httpx.AsyncByteStream):
         if self._ended and self._reusable and not self._pending:
             self._keep()
         else:
-            pipes.close(self._pipe)
+            self._pipe.close()
 
     async def aclose(self) -> None:
         self.close()

@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 import httpx
 
-from fetchsafe.http import pipes, proxies, trust
+from fetchsafe.http import proxies, trust
 from fetchsafe.http.origins import Origin, origin_of
 from fetchsafe.http.pipes import Pipe, SocketPipe, TlsPipe
 from fetchsafe.runtime.workers import task_group, workers
@@ -133,7 +133,7 @@ class Dialer:
                     await tunnel(pipe, proxy)
                 pipe = await TlsPipe(pipe, context, origin.host).shake_hands(silence)
         except BaseException:
-            pipes.close(pipe)
+            pipe.close()
             raise
         return pipe
 

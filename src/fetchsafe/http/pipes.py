@@ -27,6 +27,8 @@ class Pipe(Protocol):
 
     async def send(self, data: bytes, silence: float) -> None: ...
 
+    def close(self) -> None: ...
+
 
 async def wait_for_bytes(pipe: Pipe, silence: float) -> None:
     """Raises TimeoutError if nothing comes. Even part of a TLS record is a sign of life."""
@@ -43,11 +45,6 @@ async def receive(pipe: Pipe, into: memoryview, silence: float) -> int:
     while (count := pipe.take(into)) is None:
         await wait_for_bytes(pipe, silence)
     return count
-
-
-def close(pipe: Pipe) -> None:
-    with contextlib.suppress(OSError):
-        pipe.socket.close()
 
 
 class SocketPipe:
@@ -72,6 +69,10 @@ class SocketPipe:
             except BlockingIOError:
                 with anyio.fail_after(silence):
                     await anyio.wait_writable(self.socket)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.close()
 
 
 class TlsPipe:
@@ -138,3 +139,10 @@ class TlsPipe:
     async def send(self, data: bytes, silence: float) -> None:
         self._tls.write(data)
         await self._inner.send(self._outgoing.read(), silence)
+
+    def close(self) -> None:
+        """Frees the buffers now: a pipe may lie in cyclic garbage for long, and the collector cannot see their size."""
+        self._inner.close()
+        self._error = ConnectionAbortedError("the connection is closed")
+        for name in ("_tls", "_incoming", "_outgoing", "_spare"):
+            vars(self).pop(name, None)

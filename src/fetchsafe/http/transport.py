@@ -49,7 +49,7 @@ class Transport(httpx.AsyncBaseTransport):
             fault.hint = fault.hint or (PROXY_HINT if proxy else "")
             raise fault from None
         if proxy and proxy.userinfo and _is_the_proxys_own_401(head):
-            pipes.close(pipe)
+            pipe.close()
             raise Fault("proxy", f"the proxy at {proxy.host} rejected its password", hint=PROXY_HINT, final=True)
         body = Body(pipe, parser, head, host, silence, lambda: self._idle[origin].append((pipe, time.monotonic())))
         return httpx.Response(
@@ -59,7 +59,7 @@ class Transport(httpx.AsyncBaseTransport):
     def close(self) -> None:
         for idle in self._idle.values():
             while idle:
-                pipes.close(idle.pop()[0])
+                idle.pop()[0].close()
 
     async def aclose(self) -> None:
         self.close()
@@ -73,7 +73,7 @@ class Transport(httpx.AsyncBaseTransport):
             try:
                 return pipe, await self._exchange(pipe, message, content, silence)
             except BaseException as error:
-                pipes.close(pipe)
+                pipe.close()
                 if not reused or not isinstance(error, WIRE_ERRORS):
                     raise
                 if isinstance(error, TimeoutError):
@@ -115,7 +115,7 @@ class Transport(httpx.AsyncBaseTransport):
                     return pipe
             except OSError:
                 pass
-            pipes.close(pipe)
+            pipe.close()
         return None
 
 

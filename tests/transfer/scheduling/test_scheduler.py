@@ -271,3 +271,20 @@ def test_a_trickle_gives_way_to_an_idle_source_that_ignores_range(stream_rate, i
     scheduler.accept(lease, KIB, 2 * KIB)
     scheduler.review(1.0)
     assert (lease.source, lease.revoked) == (1, is_revoked)
+
+
+@pytest.mark.parametrize(("rate_of_each", "is_paused"), [(512 * KIB, False), (4 * KIB, True)])
+def test_a_source_is_paused_for_slow_connections_only_if_it_is_slow_as_a_whole(rate_of_each, is_paused):
+    scheduler, file = Scheduler(2, Random(0), TUNING), FileSchedule(1024 * MIB, RangeSet(), 2)
+    scheduler.add(file)
+    for number, (source, rate) in enumerate([(0, 4 * MIB)] * 3 + [(1, rate_of_each)] * 6):
+        file.free.remove(*(span := (number * 64 * MIB, (number + 1) * 64 * MIB)))
+        lease = scheduler._issue(file, source, *span, 0.0)
+        scheduler.answered(lease, 0.0, ignores_range=False)
+        scheduler.stored(lease, scheduler.accept(lease, span[0], rate))
+    scheduler.review(1.0)
+    revoked = [lease for lease in scheduler.leases if lease.revoked]
+    assert [lease.source for lease in revoked] == [1] * 6
+    for lease in revoked:
+        scheduler.release(lease, 1.0, Fault("slow", "slow"))
+    assert (scheduler.sources[1].left_out_until > 1.0) == is_paused

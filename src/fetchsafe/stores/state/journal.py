@@ -27,7 +27,7 @@ _FIELDS = struct.Struct("<QQQi")
 _SLOT = _FIELDS.size + 4
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Piece:
     """One stretch of bytes that came from one place."""
 

@@ -26,7 +26,7 @@ class Failures:
         # A download that has run well for long is worth waiting longer for.
         patience = min(self._tuning.patience + self.productive_seconds, self._tuning.longest_patience)
         took = min(now - lease.issued_at, self._tuning.patience)
-        if fault.kind in ("stalled", "slow") or not lease.stored:
+        if (fault.kind in ("stalled", "slow") or not lease.stored) and not lease.is_crowded_out:
             self._count_failure(source, now, fault)
         if fault.kind in ("stalled", "slow") and lease.source == lease.file.only:
             route.passed_over |= all(other.revoked for other in lease.file.leases)

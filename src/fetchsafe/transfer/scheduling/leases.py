@@ -97,6 +97,8 @@ class Lease:
     waits_for_us: bool = False
     """Bytes have arrived that are not counted yet, so its rate would say nothing of its source."""
     revoked: bool = False
+    is_crowded_out: bool = False
+    """It was revoked for being slow, although its source as a whole is not."""
     rate: float | None = None
     _marks: deque[tuple[float, int]] = field(default_factory=deque)
 

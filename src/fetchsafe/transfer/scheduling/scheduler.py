@@ -225,7 +225,7 @@ class Scheduler:
             # A new stream would have to read its way back to here.
             repeated = lease.position if lease.is_stream and len(self.sources) == 1 else 0
             if self._seconds_left(lease) > 0.25 + 4 * self.sources[lease.source].latency + 2 * repeated / expected:
-                lease.revoked = True
+                lease.revoked, lease.is_crowded_out = True, self._keeps_up(lease.source, expected)
 
     def is_alive(self, file: FileSchedule, source: int) -> bool:
         return not (self.sources[source].dead or file.routes[source].dead)
@@ -245,6 +245,13 @@ class Scheduler:
 
     def distrust(self, source: int) -> None:
         self.sources[source].left_out_until = float("inf")
+
+    def _keeps_up(self, source: int, expected: float) -> bool:
+        """As a whole. Many connections on one full link are each slow beside a few on another."""
+        totals = [0.0] * len(self.sources)
+        for lease in self.leases:
+            totals[lease.source] += lease.rate or 0.0
+        return totals[source] * self._tuning.slow_factor >= max(expected, *totals)
 
     def _is_outrun_by_a_stream(self, lease: Lease, now: float) -> bool:
         """A source without ranges cannot take a share, so it may lie idle although it would read the file sooner."""
