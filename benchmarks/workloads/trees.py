@@ -1,4 +1,4 @@
-"""`verify` of a tree of models that have no notes, so that each repo is guessed from its path."""
+"""`verify` of a tree of models that have no metadata, so that each repo is guessed from its path."""
 
 import os
 
@@ -23,5 +23,5 @@ def _tree(bench: Bench) -> list[Contender]:
 
 
 WORKLOADS = [
-    Workload("tree", "verify of 300 models of 16 MiB, with no notes", _tree, [time_against(SHA256, must=1.25)])
+    Workload("tree", "verify of 300 models of 16 MiB, with no metadata", _tree, [time_against(SHA256, must=1.25)])
 ]
