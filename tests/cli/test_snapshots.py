@@ -56,7 +56,7 @@ class Terminal:
 def terminal(request, cli, hub, home, tmp_path, monkeypatch):
     def steady(text):
         """Without what differs from run to run."""
-        text = text.replace(str(tmp_path), "/work").replace(str(home), "/home/me").replace(sys.executable, "python")
+        text = text.replace(str(tmp_path), "/data").replace(str(home), "/home/me").replace(sys.executable, "python")
         text = re.sub(r"127\.0\.0\.1:\d+", "server", text)
         return re.sub(r"\b[0-9a-f]{40}\b|\b[0-9a-f]{64}\b|\b[0-9a-f]{8}\b", "0123abcd", text)
 

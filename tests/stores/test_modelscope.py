@@ -222,8 +222,19 @@ def test_a_locked_repo_is_missed_in_a_named_cache_unless_its_own_cache_has_it(hu
     for name in ("org/theirs", f"modelscope://{ID}"):
         fetchsafe.lock(name, lock=lock)
     assert fetchsafe.verify(shared, lock=lock).exit_code == 1
-    fetchsafe.get(f"modelscope://{ID}")
+    own = fetchsafe.get(f"modelscope://{ID}").path
     assert fetchsafe.verify(shared, lock=lock).exit_code == 0
+    (own / "model.safetensors").unlink()
+    assert fetchsafe.verify(shared, lock=lock).exit_code == 1
+
+
+def test_a_dropped_file_of_a_commit_in_between_does_not_make_an_update_damage(repo, folder):
+    repo.commit({"modeling.py": b"import torch"})
+    fetchsafe.get(f"modelscope://{ID}", local_dir=folder)
+    repo.commit({"modeling.py": b"import torch, os"})
+    repo.commit({"modeling.py": None, "model.safetensors": TUNED})
+    report = fetchsafe.verify(write_files(folder, {"modeling.py": b"import torch, os", "model.safetensors": TUNED}))
+    assert (report.exit_code, faults_in(report)) == (3, {"modeling.py": "unproven"})
 
 
 def test_damage_to_a_file_that_the_branch_has_since_dropped_is_no_update(repo, folder):

@@ -90,11 +90,11 @@ class Targets:
         if not self.statement.lock:
             return self._readings(stores)
 
-        def is_in_own_cache(pin: LockedRepo) -> bool:
-            return os.path.isdir(folder_for(self.context.settings, pin.manifest.repo, pin.revision))
+        def root_of(pin: LockedRepo) -> str | None:
+            is_in_own_cache = os.path.isdir(folder_for(self.context.settings, pin.manifest.repo, pin.revision))
+            return None if is_in_own_cache and not stores else path
 
-        pins = (pin for pin in self._locked_elsewhere() if stores or not is_in_own_cache(pin))
-        return [reading for pin in pins for reading in self._locked(pin, None, path)]
+        return [reading for pin in self._locked_elsewhere() for reading in self._locked(pin, None, root_of(pin))]
 
     def _by_id(self, target: str) -> list[Reading]:
         settings = self.context.settings

@@ -141,16 +141,20 @@ class _Fitting:
         if not self._statement.revision and (branch := branch_of(self._candidates.latest)):
             with contextlib.suppress(Fault):
                 at_head = (self._identity(branch, listing) for listing in self._candidates.listings(branch))
-                return next((each for each in at_head if self._fits(each) and self._hides_no_damage(each)), None)
+                return next((self._with_dropped_files(each) for each in at_head if self._fits(each)), None)
         return None
 
-    def _hides_no_damage(self, at_head: Identity) -> bool:
-        """No update explains a change to a file that the branch has dropped."""
+    def _with_dropped_files(self, at_head: Identity) -> Identity | None:
+        """A changed file that the branch has dropped is damage, unless other files show that there was an update."""
         record = self._candidates.latest
         assert record
         recorded = self._identity(record, record.listing)
-        dropped = (recorded.wanted(name) for name in recorded.selected or () if not at_head.entry(name))
-        return all(self._context.fits(*wanted) for wanted in dropped if wanted)
+        changed = [n for n in recorded.selected or () if (each := recorded.wanted(n)) and not self._context.fits(*each)]
+        dropped = [name for name in changed if not at_head.entry(name)]
+        if dropped and dropped == changed:
+            return None
+        why = "it has changed since it was fetched, and the repo no longer has it: another version, or damage"
+        return doubting(at_head, dropped, Problem("unproven", why))
 
     def _at_earlier_commit(self, identity: Identity) -> Identity | None:
         return None if self._statement.revision else at_earlier_commit(identity, self._identity, self._context)
