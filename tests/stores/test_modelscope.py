@@ -224,6 +224,9 @@ def test_a_locked_repo_is_missed_in_a_named_cache_unless_its_own_cache_has_it(hu
     assert fetchsafe.verify(shared, lock=lock).exit_code == 1
     own = fetchsafe.get(f"modelscope://{ID}").path
     assert fetchsafe.verify(shared, lock=lock).exit_code == 0
+    write_files(own, {"model.safetensors": TUNED})
+    assert fetchsafe.repair(shared, lock=lock).ok
+    assert (own / "model.safetensors").read_bytes() == TUNED
     (own / "model.safetensors").unlink()
     assert fetchsafe.verify(shared, lock=lock).exit_code == 1
 

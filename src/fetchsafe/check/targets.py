@@ -90,11 +90,13 @@ class Targets:
         if not self.statement.lock:
             return self._readings(stores)
 
-        def root_of(pin: LockedRepo) -> str | None:
-            is_in_own_cache = os.path.isdir(folder_for(self.context.settings, pin.manifest.repo, pin.revision))
-            return None if is_in_own_cache and not stores else path
+        def is_in_own_cache(pin: LockedRepo) -> bool:
+            """Then it lies outside the target, and is neither checked nor changed."""
+            folder = folder_for(self.context.settings, pin.manifest.repo, pin.revision)
+            return all(os.path.isfile(disk.under(folder, name)) for name in pin.manifest.entries)
 
-        return [reading for pin in self._locked_elsewhere() for reading in self._locked(pin, None, root_of(pin))]
+        pins = (pin for pin in self._locked_elsewhere() if stores or not is_in_own_cache(pin))
+        return [reading for pin in pins for reading in self._locked(pin, None, path)]
 
     def _by_id(self, target: str) -> list[Reading]:
         settings = self.context.settings
