@@ -19,7 +19,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.reference import parse_reference
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.settings import absolute
-from fetchsafe.stores import kinds
+from fetchsafe.stores import disk, kinds
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.folder.notes import has_notes
 from fetchsafe.stores.folder.store import Folder
