@@ -11,7 +11,7 @@ from fetchsafe.cli.parser import build
 from mock_hub import faults
 from tests.support.builders import MIB, random_bytes
 from tests.support.folders import assert_holds, write_files
-from tests.support.process import wait_until
+from tests.support.process import sizes_now, wait_until
 
 COMMANDS = list(build()[1])
 
@@ -91,7 +91,7 @@ def test_a_stopped_download_resumes_with_other_flags_and_another_endpoint(hub, m
     hub.add_repo("org/model", files)
     hub.inject(faults.stall(at=4 * MIB))
     child = fetchsafe.spawn("get", "org/model", "--local-dir", "out", "--connections", "1", "--json")
-    wait_until(lambda: any(path.stat().st_size == 4 * MIB for path in tmp_path.glob("out/.fetchsafe/partial/*.part")))
+    wait_until(lambda: 4 * MIB in sizes_now(tmp_path, "out/.fetchsafe/partial/*.part"))
     getattr(child, how)()
     stopped = child.wait()
     if how != "kill" and os.name != "nt":

@@ -10,7 +10,7 @@ import pytest
 from mock_hub import faults
 from tests.support.builders import MIB, random_bytes
 from tests.support.folders import assert_holds, write_files
-from tests.support.process import wait_until
+from tests.support.process import sizes_now, wait_until
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a POSIX shell and /dev/full")
 
@@ -75,7 +75,7 @@ def test_a_log_that_cannot_be_read_from_stdin_is_a_usage_error(tmp_path, line):
 
 
 def has_begun(folder):
-    return any(path.is_file() and path.stat().st_size >= MIB for path in folder.glob("out/.fetchsafe/**/*.part"))
+    return any(size >= MIB for size in sizes_now(folder, "out/.fetchsafe/partial/*.part"))
 
 
 def test_a_hang_up_is_an_interruption(hub, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import fetchsafe
 from tests.support.builders import sharded_model
 from tests.support.folders import assert_holds, snapshot_folder
-from tests.support.process import WITNESS_PYTHON, Command, wait_until
+from tests.support.process import WITNESS_PYTHON, Command, sizes_now, wait_until
 
 MODEL = sharded_model() | {"sub/dir/extra.txt": b"extra", "empty.txt": b""}
 REAL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -46,7 +46,7 @@ def test_a_subset_hides_nothing_from_hf_and_hfs_files_are_not_fetched_again(hub,
 
 def test_the_real_model_survives_a_kill_and_loads_offline(real_hub, cache, tmp_path):
     def received():
-        return sum(path.stat().st_size for path in cache.glob("*/.fetchsafe/partial/53aa*.part"))
+        return sum(sizes_now(cache, "*/.fetchsafe/partial/53aa*.part"))
 
     with Command([sys.executable, "-m", "fetchsafe"], tmp_path) as command:
         child = command.spawn("get", REAL, "--weights", "auto", "--limit-rate", "10M")

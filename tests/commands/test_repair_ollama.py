@@ -17,7 +17,7 @@ from tests.support.builders import KIB, MIB
 from tests.support.folders import read_files
 from tests.support.ollama import blob_path, gguf, install, layers_of, manifest_of
 from tests.support.origins import flip, overwrite
-from tests.support.process import Command, wait_until
+from tests.support.process import Command, sizes_now, wait_until
 
 LAYERS = layers_of(WEIGHTS := gguf(3 * MIB)) | {"projector": (PROJECTOR := gguf(MIB, seed=1))}
 
@@ -134,7 +134,7 @@ def test_a_killed_repair_leaves_nothing_among_the_blobs_and_is_continued(root, r
     before = sorted(os.listdir(root / "blobs"))
     registry.inject(faults.stall(at=2 * MIB))
     child = fetchsafe.spawn("repair", "--all", "--connections", 1)
-    wait_until(lambda: any(path.stat().st_size > MIB for path in root.glob(".fetchsafe/partial/*.part")))
+    wait_until(lambda: any(size > MIB for size in sizes_now(root, ".fetchsafe/partial/*.part")))
     child.kill()
     assert sorted(os.listdir(root / "blobs")) == before
     registry.heal()

@@ -1,5 +1,6 @@
 """Runs a command line as a user would: in a child process."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -33,6 +34,15 @@ def wait_until(condition, timeout=60):
         if time.monotonic() > deadline:
             pytest.fail(f"still not so after {timeout} s")
         time.sleep(0.01)
+
+
+def sizes_now(folder, pattern):
+    """Of files that a running command may rename between our listing and our stat."""
+    sizes = []
+    for path in folder.glob(pattern):
+        with contextlib.suppress(FileNotFoundError):
+            sizes.append(path.stat().st_size)
+    return sizes
 
 
 @dataclass(repr=False)

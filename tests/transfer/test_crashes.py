@@ -12,7 +12,7 @@ from tests.chaos.children import Get
 from tests.chaos.inspection import bad_in_cache, bad_in_folder
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import repo_folder
-from tests.support.process import wait_until
+from tests.support.process import sizes_now, wait_until
 from tests.transfer.rig import BIG, HELD_BYTES, REPO, size_of
 
 
@@ -67,7 +67,7 @@ def test_a_killed_download_is_continued(rig, tmp_path, direct):
     rig.publish({BIG: rig.files[BIG]})
     rig.hub.inject(faults.stall(at=2 * MIB + 1000))
     child = Get(tmp_path, REPO, "--local-dir", rig.folder, "--connections", 1)
-    wait_until(lambda: any(path.stat().st_size > 2 * MIB for path in rig.partials.glob("*.part")))
+    wait_until(lambda: any(size > 2 * MIB for size in sizes_now(rig.partials, "*.part")))
     child.kill()
     rig.hub.heal()
     assert rig.succeeds(connections=5).bytes_fetched <= size_of(rig.files) - MIB

@@ -17,7 +17,7 @@ from mock_hub import faults
 from tests.chaos.children import Get
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
-from tests.support.process import wait_until
+from tests.support.process import sizes_now, wait_until
 from tests.transfer.rig import BIG, REPO, size_of
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP or flock")
@@ -44,7 +44,7 @@ def holder(rig, spawn):
     rig.hub.inject(faults.stall(at=2 * MIB + 1000, until=resume), times=1)
     tuning = {"silence": 100.0, "slow_factor": 1e30, "largest_lease": 256 * KIB}
     child = spawn("--local-dir", rig.folder, "--connections", 1, tuning=tuning)
-    wait_until(lambda: any(path.stat().st_size > 2 * MIB for path in rig.partials.glob("*.part")))
+    wait_until(lambda: any(size > 2 * MIB for size in sizes_now(rig.partials, "*.part")))
     child.resume = resume.set
     return child
 
