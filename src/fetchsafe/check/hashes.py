@@ -3,14 +3,16 @@
 import contextlib
 import os
 import threading
-from collections.abc import Hashable, Iterable
+import time
+from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.model import Entry
 from fetchsafe.core.units import KIB
-from fetchsafe.runtime.monitor import Monitor, Stopped
-from fetchsafe.runtime.threads import on_all_cores
+from fetchsafe.runtime.monitor import TICK, Monitor, Stopped
+from fetchsafe.runtime.threads import Job, on_all_cores
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.hashing import hash_file
 
@@ -57,55 +59,15 @@ class Hashes:
         self._known[self._key(wanted)] = Hashed(wanted.entry.digest.hex)
 
     def compute(self, requests: Iterable[Wanted]) -> None:
-        fresh = {key: wanted for wanted in requests if (key := self._key(wanted)) not in self._known}
-        if not fresh:
-            return
-        total = sum(_length(wanted) for wanted in fresh.values())
-        active: dict[Hashable, int] = {}
-        lock, abandoned = threading.Lock(), threading.Event()
-        done = files_done = 0
+        if fresh := self._fresh(requests):
+            _Reading(self._monitor, self._known).run(fresh)
 
-        def hash_one(key: Hashable) -> None:
-            nonlocal files_done
-            path, _, entry = fresh[key]
+    def compute_as_found(self, batches: Iterable[Iterable[Wanted]]) -> None:
+        """For files that take time to find. Each batch is hashed while the next is looked for."""
+        _Reading(self._monitor, self._known).run_as_found(map(self._fresh, batches))
 
-            def on_block(length: int) -> None:
-                nonlocal done
-                if abandoned.is_set():
-                    raise Stopped
-                with lock:
-                    done += length
-                    active[key] = active.get(key, 0) + length
-                self._monitor.pace_reading(length)
-
-            try:
-                running = hash_file(path, entry.digest, entry.size, on_block)
-                self._known[key] = Hashed(running.result(), bytes(running.block_sums))
-            except OSError as error:
-                self._known[key] = Hashed(None, error=error.with_traceback(None))
-            with lock:
-                files_done += 1
-                active.pop(key, None)
-
-        def hash_run(run: list[Hashable]) -> None:
-            for key in run:
-                hash_one(key)
-
-        def report() -> None:
-            self._monitor.check()
-            with lock:
-                files = tuple(ActiveFile(fresh[k].entry.path, n, _length(fresh[k])) for k, n in active.items())
-            self._monitor.emit(Progress("hashing", done, total, files_done, len(fresh), done, files))
-
-        # Largest first, so that no core is left alone with a big file at the end.
-        keys = sorted(fresh, key=lambda key: -_length(fresh[key]))
-        large = sum(_length(wanted) >= _SMALL for wanted in fresh.values())
-        runs = [[key] for key in keys[:large]] + [keys[at : at + _RUN] for at in range(large, len(keys), _RUN)]
-        try:
-            on_all_cores(runs, hash_run, report)
-        finally:
-            abandoned.set()
-        report()
+    def _fresh(self, requests: Iterable[Wanted]) -> dict[Hashable, Wanted]:
+        return {key: wanted for wanted in requests if (key := self._key(wanted)) not in self._known}
 
     def _key(self, wanted: Wanted) -> Hashable:
         stat, identity = self._identities.get(wanted.path, (None, None))
@@ -113,6 +75,78 @@ class Hashes:
             identity = _identity(wanted.path)
             self._identities[wanted.path] = wanted.stat, identity
         return identity, wanted.stat, wanted.entry.digest.algorithm, wanted.entry.size
+
+
+class _Reading:
+    """One pass over files, with one line of progress. The results go into `known`."""
+
+    def __init__(self, monitor: Monitor, known: dict[Hashable, Hashed]) -> None:
+        self._monitor, self._known = monitor, known
+        self._files: dict[Hashable, Wanted] = {}
+        self._active: dict[Hashable, int] = {}
+        self._lock, self._is_abandoned = threading.Lock(), False
+        self._total = self._done = self._files_done = 0
+
+    def run(self, files: dict[Hashable, Wanted]) -> None:
+        if len(files) > _RUN or sum(map(_length, files.values())) >= _SMALL:
+            self.run_as_found([files])
+            return
+        for _, work in self._jobs(files):  # less work than starting a thread
+            work()
+        self._report()
+
+    def run_as_found(self, batches: Iterable[dict[Hashable, Wanted]]) -> None:
+        def jobs() -> Iterator[Job]:
+            reported_at = time.monotonic()
+            for files in batches:
+                yield from self._jobs(files)
+                if time.monotonic() - reported_at >= TICK:
+                    self._report()
+                    reported_at = time.monotonic()
+
+        try:
+            on_all_cores(jobs(), self._report)
+        finally:
+            self._is_abandoned = True
+        self._report()
+
+    def _jobs(self, files: dict[Hashable, Wanted]) -> list[Job]:
+        """Largest first. A file that an earlier batch had, under any name, is left out."""
+        keys = sorted((key for key in files if key not in self._files), key=lambda key: -_length(files[key]))
+        self._files |= files
+        self._total += sum(_length(files[key]) for key in keys)
+        large = sum(_length(files[key]) >= _SMALL for key in keys)
+        runs = [[key] for key in keys[:large]] + [keys[at : at + _RUN] for at in range(large, len(keys), _RUN)]
+        return [(_length(files[run[0]]), partial(self._hash, run)) for run in runs]
+
+    def _hash(self, keys: list[Hashable]) -> None:
+        for key in keys:
+            path, _, entry = self._files[key]
+            try:
+                running = hash_file(path, entry.digest, entry.size, partial(self._count, key))
+                self._known[key] = Hashed(running.result(), bytes(running.block_sums))
+            except OSError as error:
+                self._known[key] = Hashed(None, error=error.with_traceback(None))
+            with self._lock:
+                self._files_done += 1
+                self._active.pop(key, None)
+
+    def _count(self, key: Hashable, length: int) -> None:
+        if self._is_abandoned:
+            raise Stopped
+        with self._lock:
+            self._done += length
+            self._active[key] = self._active.get(key, 0) + length
+        self._monitor.pace_reading(length)
+
+    def _report(self) -> None:
+        self._monitor.check()
+        files = self._files
+        with self._lock:
+            active = tuple(ActiveFile(files[key].entry.path, n, _length(files[key])) for key, n in self._active.items())
+            progress = Progress("hashing", self._done, self._total, self._files_done, len(files), self._done, active)
+        if files:
+            self._monitor.emit(progress)
 
 
 def _length(wanted: Wanted) -> int:

@@ -141,14 +141,12 @@ class Targets:
     def _tree(self, folders: tuple[str, ...]) -> list[Identified]:
         """Folders with notes are read first, since their digests may explain the others."""
         endpoint = self.context.settings.endpoint
-        bare = [
+        bare = {
             folder for folder in folders if not (has_notes(folder, endpoint) or kinds.stores_at(folder, self.statement))
-        ]
+        }
         if folders[1:] and not self.context.quick:
-            self.context.hashes.compute(
-                wanted for folder in folders for wanted in self._weights(folder, folder in bare)
-            )
-        found = {folder: self.read(folder) for folder in sorted(folders, key=set(bare).__contains__)}
+            self.context.hashes.compute_as_found(self._weights(folder, folder in bare) for folder in folders)
+        found = {folder: self.read(folder) for folder in sorted(folders, key=bare.__contains__)}
         return [each for folder in folders for each in found[folder]]
 
     def _weights(self, folder: str, is_bare: bool) -> list[Wanted]:

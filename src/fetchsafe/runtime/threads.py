@@ -1,10 +1,13 @@
 """How many threads this process can afford, and blocking work spread over them."""
 
 import contextlib
+import itertools
+import math
 import os
+import queue
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from fetchsafe.core.errors import UsageError
@@ -71,26 +74,37 @@ class Background(Generic[T]):
         return self._outcome[0]
 
 
-def on_all_cores(items: Sequence[T], work: Callable[[T], object], meanwhile: Callable[[], object]) -> None:
-    """Uses as many threads as the system grants, and this one if it grants none."""
-    waiting = list(reversed(items))
+Job = tuple[int, Callable[[], object]]
+"""How large a piece of work is, and the work."""
+
+
+def on_all_cores(jobs: Iterable[Job], meanwhile: Callable[[], object]) -> None:
+    """Work begins while this thread finds more jobs. Where the system grants no thread, this one does them too.
+
+    The largest job that waits is next, so that no core is left alone with a big one at the end.
+    """
+    waiting: queue.PriorityQueue[tuple[float, int, Callable[[], object] | None]] = queue.PriorityQueue()
+    order, threads = itertools.count(), list[Background[None]]()
+    most = min(usable_cores(), thread_allowance())
 
     def drain(between: Callable[[], object] = lambda: None) -> None:
-        while True:
-            try:
-                item = waiting.pop()
-            except IndexError:
-                return
-            work(item)
+        while work := waiting.get()[2]:
+            work()
             between()
 
-    threads: list[Background[None]] = []
+    def end_each(rank: float) -> None:
+        for _ in range(most + 1):
+            waiting.put((rank, next(order), None))
+
     try:
-        with contextlib.suppress(RuntimeError):
-            while len(threads) < min(usable_cores(), thread_allowance(), len(items)):
-                threads.append(Background(drain))
+        for size, work in jobs:
+            waiting.put((-size, next(order), work))
+            if len(threads) < most:
+                with contextlib.suppress(RuntimeError):
+                    threads.append(Background(drain))
+        end_each(math.inf)
         for thread in threads:
             thread.result(meanwhile)
         drain(meanwhile)
     finally:
-        waiting.clear()
+        end_each(-math.inf)

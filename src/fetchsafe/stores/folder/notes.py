@@ -181,7 +181,8 @@ def from_webui(folder: str) -> Origin | None:
 
 def from_git(folder: str, endpoint: str) -> Origin | None:
     """Only a clone of the Hub or of the endpoint counts: any project folder may be a git repo."""
-    git = disk.under(folder, ".git")
+    if not os.path.lexists(git := disk.under(folder, ".git")):
+        return None
     if (pointer := _text(folder, ".git")).startswith("gitdir:"):  # a submodule
         git = os.path.normpath(os.path.join(folder, pointer.removeprefix("gitdir:").strip()))
     host = urlsplit(endpoint).netloc.rpartition("@")[2]
