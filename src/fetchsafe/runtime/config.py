@@ -1,6 +1,5 @@
 """Reads the user's config file, whose values the environment and the flags override."""
 
-import difflib
 import os
 import sys
 from collections.abc import Callable
@@ -121,6 +120,8 @@ def read_config() -> dict[str, Any]:
         name = key.strip().replace("-", "_")
         name = _OTHER_SPELLINGS.get(name, name)
         if name not in CHECKS:
+            import difflib  # only an error needs it
+
             near = difflib.get_close_matches(name.lower(), CHECKS, 1)
             raise UsageError(f"{path}: unknown key {key!r}", f"did you mean {near[0]}?" if near else hint)
         if name in values:
