@@ -17,6 +17,7 @@ from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.formats.sets import check_sets
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
+from fetchsafe.stores.disk import require_spelling
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.remedies import Fetch, RemoveLink
 from fetchsafe.stores.scan import DANGLING_LINK, IN_PROGRESS, INTERRUPTED_REPAIR, UNREADABLE
@@ -72,6 +73,8 @@ class _Comparer:
         for name, doubt in {}.items() if self._context.quick else identity.doubts.items():
             if name in outcomes and outcomes[name].state in WITHOUT_FAULT:
                 outcomes[name] = outcomes[name]._replace(state="unproven", problem=doubt)
+        for name in absent:
+            require_spelling(name)  # or it may be here, in another spelling
         if absent and scan.is_downloading:
             selected = absent.keys() & (identity.selected or ())
             counts = dict.fromkeys(absent.keys() - selected, 1) | ({".": len(selected)} if selected else {})

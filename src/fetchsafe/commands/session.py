@@ -105,6 +105,10 @@ class Session:
             if self.monitor.callback_failed:
                 raise
             raise disk.disk_error(error, "the destination") from error
+        except UnicodeEncodeError as error:
+            if not self.monitor.callback_failed:
+                disk.require_spelling(error.object)
+            raise
         finally:
             for name, moved_to in self.set_aside:
                 self.monitor.say("warning", f"{name} was set aside, as {moved_to}")

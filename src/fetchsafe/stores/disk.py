@@ -220,6 +220,16 @@ def sync_folder(path: str) -> None:
         folder.sync()
 
 
+def require_spelling(name: str) -> None:
+    """On Linux, file names are in the locale's encoding, which may lack some letters."""
+    if (encoding := sys.getfilesystemencoding()) != "utf-8":
+        try:
+            os.fsencode(name)
+        except UnicodeEncodeError:
+            detail = f"the locale's encoding, {encoding}, cannot spell the name {name}"
+            raise DiskError(detail, "set PYTHONUTF8=1, and run the same command again") from None
+
+
 def disk_error(error: OSError, place: str) -> DiskError:
     where = plain_path(os.fsdecode(error.filename2 or error.filename or place))
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
