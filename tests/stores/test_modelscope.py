@@ -216,19 +216,21 @@ def test_a_cache_that_both_registries_share_is_checked_whole(hub, repo, tmp_path
         flip(path / "model.safetensors")
 
 
-def test_a_locked_repo_is_missed_in_a_named_cache_unless_its_own_cache_has_it(hub, repo, tmp_path):
-    shared, lock = tmp_path / "shared", tmp_path / "lock"
-    fetchsafe.get(hub.add_repo("org/theirs", {"config.json": b"[]"}).id, cache_dir=shared)
+@pytest.mark.parametrize("is_usual", [False, True])
+def test_a_locked_repo_is_never_passed_over_in_a_named_cache(hub, repo, cache, tmp_path, is_usual):
+    named, lock = cache if is_usual else tmp_path / "usb", tmp_path / "lock"
+    fetchsafe.get(hub.add_repo("org/theirs", {"config.json": b"[]"}).id, cache_dir=named)
     for name in ("org/theirs", f"modelscope://{ID}"):
         fetchsafe.lock(name, lock=lock)
-    assert fetchsafe.verify(shared, lock=lock).exit_code == 1
     own = fetchsafe.get(f"modelscope://{ID}").path
-    assert fetchsafe.verify(shared, lock=lock).exit_code == 0
+    assert fetchsafe.verify(lock=lock).exit_code == (0 if is_usual else 1)
+
+    report = fetchsafe.verify(named, lock=lock)
+    assert report.exit_code == (3 if is_usual else 1)
+    assert {finding.repo for finding in report.findings} == {f"modelscope://{ID}"}
     write_files(own, {"model.safetensors": TUNED})
-    assert fetchsafe.repair(shared, lock=lock).ok
+    assert fetchsafe.repair(named, lock=lock).exit_code == (3 if is_usual else 0)
     assert (own / "model.safetensors").read_bytes() == TUNED
-    (own / "model.safetensors").unlink()
-    assert fetchsafe.verify(shared, lock=lock).exit_code == 1
 
 
 def test_a_dropped_file_of_a_commit_in_between_does_not_make_an_update_damage(repo, folder):

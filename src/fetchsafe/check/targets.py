@@ -19,7 +19,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.reference import parse_reference
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.settings import absolute
-from fetchsafe.stores import disk, kinds
+from fetchsafe.stores import kinds
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.folder.notes import has_notes
 from fetchsafe.stores.folder.store import Folder
@@ -28,7 +28,6 @@ from fetchsafe.stores.hf_cache.layout import cached_repos
 from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.lockfile import LockedRepo
 from fetchsafe.stores.modelscope import kind as modelscope
-from fetchsafe.stores.modelscope.layout import folder_for
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.store import Statement, Store, ancestors
 
@@ -89,14 +88,17 @@ class Targets:
         stores = modelscope.beside_hf_cache(path)
         if not self.statement.lock:
             return self._readings(stores)
+        settings, pins = self.context.settings, self._locked_elsewhere()
+        if stores or settings.given_cache_dir or os.path.realpath(path) != os.path.realpath(settings.cache_dir):
+            return [reading for pin in pins for reading in self._locked(pin, None, path)]
+        # With the usual caches, `get` puts them outside the target, where nothing is to be read or changed.
+        why = Problem("unproven", "it is kept in ModelScope's cache; to check that too, give --lock with no folder")
 
-        def is_in_own_cache(pin: LockedRepo) -> bool:
-            """Then it lies outside the target, and is neither checked nor changed."""
-            folder = folder_for(self.context.settings, pin.manifest.repo, pin.revision)
-            return all(os.path.isfile(disk.under(folder, name)) for name in pin.manifest.entries)
+        def unread(pin: LockedRepo) -> list[Identified]:
+            store = modelscope.locked_repo(settings, pin.manifest.repo, pin.revision)
+            return [Identified(store, (), (StoreFault(".", why, "unchecked", repo=pin.manifest.repo),), False)]
 
-        pins = (pin for pin in self._locked_elsewhere() if stores or not is_in_own_cache(pin))
-        return [reading for pin in pins for reading in self._locked(pin, None, path)]
+        return [partial(unread, pin) for pin in pins]
 
     def _by_id(self, target: str) -> list[Reading]:
         settings = self.context.settings
