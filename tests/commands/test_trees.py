@@ -277,6 +277,24 @@ def test_matching_shards_confirm_the_guess(hub, folder, spoil):
     assert_holds(folder / "org/model", sharded_model())
 
 
+def test_damage_that_a_repair_brings_to_light_gets_the_hint_to_repair(hub, folder):
+    hub.add_repo("org/model", sharded_model())
+    for name in ("org/model", "backup"):
+        flip(write_files(folder / name, sharded_model()) / shard_name(2))
+    first = fetchsafe.repair(folder)
+    assert first.exit_code == 1 and first.hint.startswith("fetchsafe repair ")
+    assert fetchsafe.repair(folder).ok
+    assert_holds(folder / "backup", sharded_model())
+
+
+def test_a_model_with_none_of_its_weights_gets_a_note_unless_they_were_left_out(hub, folder):
+    hub.add_repo("org/model", model(1))
+    bare = write_files(folder / "bare", {"config.json": model(1)["config.json"]})
+    chosen = fetchsafe.get("org/model", exclude=NAME, local_dir=folder / "chosen").path
+    assert [finding.kind for finding in fetchsafe.verify(bare, repo="org/model").findings] == ["no-weights"]
+    assert fetchsafe.verify(chosen).findings == []
+
+
 def test_a_gguf_names_its_source_and_its_quants_stay_together(hub, folder):
     files = {"m.gguf": gguf(1, "https://huggingface.co/org/m-GGUF"), "Q8_0/m-Q8_0.gguf": gguf(2)}
     hub.add_repo("org/m-GGUF", files)

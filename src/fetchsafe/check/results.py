@@ -13,11 +13,13 @@ from fetchsafe.check.outcomes import Comparison, Outcome
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import STATE_OF, Check, Finding, State, Target, verdict
 from fetchsafe.formats.base import Problem
+from fetchsafe.names.roles import role_of
 from fetchsafe.stores.remedies import SetAside, StoreFault
 from fetchsafe.stores.scan import IN_PROGRESS, Scan, unreadable
 from fetchsafe.stores.store import Listed, Store
 
 NOTHING_THERE = "nothing-there"
+_NO_WEIGHTS = Problem("no-weights", "none of the repo's weight files is here; if you want them, use the get command")
 
 Placed = TypeVar("Placed", Finding, Target)
 
@@ -72,12 +74,23 @@ def check(identified: Identified, context: Context) -> Checked:
     for earlier in (each.identity for each in comparisons if each.identity.is_outdated):
         detail = f"this is commit {str(earlier.commit)[:8]}, and {earlier.origin.branch} has newer ones"
         faults.append(StoreFault(".", Problem("outdated", detail), "note"))
+    if store.is_named and comparisons and all(_has_no_weights(each) for each in comparisons):
+        faults.append(StoreFault(".", _NO_WEIGHTS, "note"))
     checked = Checked(store, identified.repo, tuple(comparisons), tuple(faults))
     if store.is_named and (comparisons or store.repo) and checked.states() <= {"noted"}:
         is_empty = not any(each.scan.covers(name) for each in checked.identities for name in each.scan.files)
         detail = "there are no files to check" if is_empty else f"none of the files here belongs to {checked.repo}"
         return replace(checked, faults=(*faults, StoreFault(".", Problem(NOTHING_THERE, detail), "unchecked")))
     return checked
+
+
+def _has_no_weights(comparison: Comparison) -> bool:
+    """Whether the repo has some, and nothing says if they were wanted."""
+    identity = comparison.identity
+    if identity.selected is not None or identity.scan.only or not identity.listing:
+        return False
+    here = any(role_of(outcome.name) == "weights" for outcome in comparison.outcomes)
+    return not here and any(role_of(name) == "weights" for name in identity.listing.entries)
 
 
 def _listed(identity: Identity) -> Listed:

@@ -40,6 +40,7 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
             mender.note_obstacle(plan.store, plan.identity.repo, plan.obstacle)
     _price(report, plans)
     is_real = go_ahead(report.bytes_to_fetch)
+    tried = {_where(finding) for finding in report.findings if finding.severity == "damage"}
     if is_real and report.status == "damaged":
         for plan in plans:
             mender.fetch(plan)
@@ -54,7 +55,9 @@ def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool]
     for checked in _outside_mirrors(session, after) if is_real else ():
         record_if_proven(checked)
     damage = [finding for finding in report.findings if finding.severity == "damage"]
-    report.hint = hints.after_check(report, query, is_repair_tried=is_real or bool(mender.hint))
+    # A repair can bring more damage to light: once a model is whole, its digests explain a bare copy of it.
+    is_all_tried = all(_where(finding) in tried for finding in damage if finding.repo)
+    report.hint = hints.after_check(report, query, is_repair_tried=(is_real and is_all_tried) or bool(mender.hint))
     if damage:
         report.findings += mender.obstacles
     if mender.hint and damage and all(finding.repo for finding in damage):
