@@ -71,7 +71,7 @@ def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: boo
     sentences = report.answer if report.errors else report.answer[:-1]  # the last would call the error unknown
     faults = [finding for finding in report.findings if finding.severity in ("damage", "upstream")]
     hint, checked = None if report.ok else report.hint, listed([str(target.path) for target in report.targets])
-    if not faults and (failed := ending.ledger.failed()):
+    if not faults and (failed := ending.ledger.failed() or (ending.wanted if report.ok else [])):
         sentences, hint = [f"It did not get {listed(failed)}. No damage was found in the other files."], None
     return [
         Line(f"the program failed; checked {checked or 'no files'}", _LABEL, "dim", verbatim=True),

@@ -34,6 +34,8 @@ class Ending:
     files_read: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """The tracebacks of its Pythons' uncaught exceptions."""
+    wanted: list[str] = field(default_factory=list)
+    """The files whose downloads raised those."""
 
 
 def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notice], object]) -> Ending:
@@ -51,6 +53,8 @@ def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notic
                 return keeper.answer(message, on_progress)
             with lock:
                 ending.failures = [*ending.failures, message["failure"]][:_MOST_FAILURES]
+                if (wanted := message.get("wanted")) and wanted not in ending.wanted:
+                    ending.wanted.append(wanted)
             return {"state": "noted"}
 
         with contextlib.closing(keeper):

@@ -97,7 +97,8 @@ def _reporting(earlier: Callable[..., Any]) -> Callable[..., None]:
                 for value in list(frame.f_locals.values()):
                     if type(value) is str or isinstance(value, os.PathLike):
                         _note(value, _MODEL_FILES)
-            _ask({"failure": "".join(traceback.format_exception(kind, error, trace))}, lambda _: None)
+            failure = "".join(traceback.format_exception(kind, error, trace))
+            _ask({"failure": failure, "wanted": _fetchsafe_hooks.wanted_by(error)}, lambda _: None)
         except Exception:
             pass
 

@@ -34,6 +34,8 @@ _SEAMS = {
 _WORTH_A_BAR = 10_000_000
 _HASHING_WORTH_A_BAR = 500_000_000
 _NOTES_SUFFIX = ".metadata"
+_WANTED = "_fetchsafe_wanted"
+_MOST_CAUSES = 20
 _OUR_NOTES = (".fetchsafe/*", "*/.fetchsafe/*")
 
 
@@ -56,6 +58,15 @@ def when_imported(ask: Ask) -> None:
     for name in _SEAMS:
         if name in sys.modules:
             _rebind(hooks.hook(sys.modules[name]))
+
+
+def wanted_by(error: BaseException | None) -> str | None:
+    """The file whose download raised this error, or one that led to it."""
+    for _ in range(_MOST_CAUSES):
+        if error is None or _WANTED in vars(error):
+            break
+        error = error.__cause__ or error.__context__
+    return getattr(error, _WANTED, None)
 
 
 def _rebind(wrappers: dict[str, Function]) -> None:
@@ -138,6 +149,9 @@ class _Hooks:
             path = proceed()
         except _InPlace as ending:
             return ending.args[0]
+        except Exception as error:  # most are caught, as for optional files; `wanted_by` is asked about the rest
+            vars(error)[_WANTED] = f"{given['filename']} of {given['repo_id']}"
+            raise
         finally:
             self._calls.current = None
         if not call.get("is_proven"):
