@@ -44,6 +44,10 @@ def test_with_a_key_and_tls(fetchsafe, hf, hub, repo, files, filled, store, cach
     assert result.code == 0, result
     assert_holds(snapshot_folder(cache, repo), files)
 
+    for flags, hint in (["--endpoint", url], "set HF_TOKEN"), (["--mirror", url.replace("//", "//:x@")], ":KEY@"):
+        result = fetchsafe("get", repo.id, "--local-dir", "refused", "--force-download", *flags, env=trust)
+        assert result.code == 3 and "needs its key" in result.stderr and hint in result.stderr, result
+
     ended = server.terminate()
     assert KEY[3:] not in ended.stdout + ended.stderr
     assert ended.code == 0 or sys.platform == "win32"
@@ -81,6 +85,15 @@ def test_bad_flags(cli, tmp_path, flags, cause):
     (tmp_path / "short").write_bytes(b"hunter2")
     result = cli("serve", *flags.split())
     assert result.code == 2 and cause in result.stderr and "hunter2" not in result.stderr, result
+
+
+def test_the_hint_for_a_key_file_overwrites_nothing(cli):
+    hint = cli("serve", "--key-file", "serve.kye").stderr.partition("hint:")[2]
+    assert "secrets" in hint and ">" not in hint
+
+
+def test_a_cache_with_no_repo_gets_a_warning(fetchsafe, tmp_path):
+    assert "there is no repo in" in started(fetchsafe, "--cache-dir", tmp_path).terminate().stderr
 
 
 def test_open_lets_anyone_in_at_any_address():

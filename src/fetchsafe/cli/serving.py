@@ -9,10 +9,12 @@ import sys
 from typing import Any
 
 from fetchsafe.core.errors import NotFoundError, UsageError
+from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import SCHEMA
 from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.server.access import Access, is_loopback, tls_context
+from fetchsafe.stores import disk
 from fetchsafe.ui.screen import Line, hint_line, show
 
 _LARGEST_PORT = 65535
@@ -44,6 +46,8 @@ def serve_until_stopped(options: dict[str, Any], *, as_json: bool, quiet: bool) 
         async with listening(cache_dir, host, port, access, tls, _warn) as url:
             if key_file and not (tls or is_loopback(host)):
                 _warn("the key and the files cross the network unencrypted", "add --tls-cert and --tls-key")
+            if not any(map(RepoId.from_cache_folder, disk.readable_names_in(cache_dir))):
+                _warn(f"there is no repo in {cache_dir} yet", "check --cache-dir, which is HF_HOME's hub folder")
             if not quiet:
                 show(
                     sys.stderr,

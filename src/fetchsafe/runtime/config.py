@@ -45,7 +45,8 @@ def _checked_mirror(value: object) -> str:
     try:
         return checked_url(value)
     except ValueError as error:
-        raise ValueError(f"{error}, nor a folder") from None
+        named = "" if not path or ":" in path or "@" in path else f"{path} is "  # a URL may hold a password
+        raise ValueError(f"{named}{error}, nor a folder") from None
 
 
 def checked_urls(value: object) -> tuple[str, ...]:

@@ -16,7 +16,8 @@ from fetchsafe.server.refusals import Refusal
 _SHORTEST_KEY = 16
 _LARGEST_KEY_FILE = 4 * KIB
 # llama.cpp sends only tokens that look like the Hub's.
-_NEW_KEY = "make one: python -c \"import secrets; print('hf_' + secrets.token_hex(20))\" > serve.key"
+_PRINT_KEY = "python -c \"import secrets; print('hf_' + secrets.token_hex(20))\""
+_NEW_KEY = f"check --key-file; this prints a new key, to save in a file: {_PRINT_KEY}"
 
 
 @dataclass(frozen=True)

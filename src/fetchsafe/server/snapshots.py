@@ -36,7 +36,7 @@ class Snapshot:
     def tree(self, *, is_whole_repo: bool) -> Tree:
         """The repo's files, here or not. Listing only those that are here would make a part look like the whole."""
         if not self.is_listed:
-            message = f"this cache has no full file list of {self}, so ask for its files by name"
+            message = f"this cache has no full file list of {self}, so it serves only single files and locked downloads"
             raise refusals.not_listed(message, self._command("get"), is_whole_repo=is_whole_repo)
         return self._tree
 

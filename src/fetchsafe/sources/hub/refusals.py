@@ -72,6 +72,11 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
         return gated(site, repo, response.url)
     if site.has_token and not site.is_own(response.url) and (status in (401, 403) or code == "RepoNotFound"):
         return _token_dropped(site, repo, response.url)
+    if code == "BadKey":  # from `fetchsafe serve`
+        detail = f"{host} needs its key, and got none or a wrong one"
+        if site.is_mirror:
+            return absent("no-repo", f"{detail}; it goes into the URL, as in http://:KEY@HOST", "correct --mirror")
+        return denied("bad-token", detail, "set HF_TOKEN to the server's key")
     if code == "RevisionNotFound":
         if reason:
             return absent("no-revision", f"{host} does not serve {repo} at {revision!r}: {reason}", _ELSEWHERE)
