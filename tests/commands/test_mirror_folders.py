@@ -142,6 +142,8 @@ def test_an_absent_disk_is_a_warning_and_a_mistyped_name_an_error(hub, cli, usb)
     assert (result.code, f"the mirror {usb} cannot be read" in result.stderr) == (0, True)
     result = cli("get", "org/model", "--mirror", "usb")
     assert (result.code, "usb is not a URL" in result.stderr) == (2, True)
+    result = cli("get", "org/model", "--mirror", "box/x?key=SECRET")
+    assert (result.code, "SECRET" in result.stderr) == (2, False)
 
 
 def test_repair_mends_what_lies_outside_a_mirror_and_only_checks_the_rest(hub, cli, usb, folder):

@@ -293,6 +293,8 @@ def test_a_model_with_none_of_its_weights_gets_a_note_unless_they_were_left_out(
     chosen = fetchsafe.get("org/model", exclude=NAME, local_dir=folder / "chosen").path
     assert [finding.kind for finding in fetchsafe.verify(bare, repo="org/model").findings] == ["no-weights"]
     assert fetchsafe.verify(chosen).findings == []
+    hub.add_repo("org/data", model(1), type="dataset")
+    assert fetchsafe.verify(bare, repo="datasets/org/data").findings == []
 
 
 def test_a_gguf_names_its_source_and_its_quants_stay_together(hub, folder):

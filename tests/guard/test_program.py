@@ -145,7 +145,7 @@ try:
 except OSError as error:
     if not {is_handled}:
         raise RuntimeError("no model") from error
-1 / 0"""
+    1 / 0"""
     result = run(source, python=any_python, env={"HF_HUB_OFFLINE": "1"})
     assert ("It did not get tokenizer.json of org/model" in result.stderr) != is_handled, result
     assert ("intact" in result.stderr) == is_handled, result

@@ -205,26 +205,28 @@ def test_only_the_site_that_was_named_is_asked(copy, monkeypatch, told_by):
 
 def test_a_cache_that_both_registries_share_is_checked_whole(hub, repo, tmp_path):
     hub.add_repo("org/theirs", {"config.json": b"[]"})
-    shared, lock = tmp_path / "shared", tmp_path / "lock"
+    shared, lock = tmp_path / "shared/hub", tmp_path / "lock"
     for name in ("org/theirs", f"modelscope://{ID}"):
         fetchsafe.lock(name, lock=lock)
         path = fetchsafe.get(name, cache_dir=shared).path
     for code in (0, 1):
-        reports = fetchsafe.verify(shared), fetchsafe.verify(shared, lock=lock)
+        reports = [fetchsafe.verify(place, lock=each) for place in (shared, shared.parent) for each in (None, lock)]
         for report in (*reports, fetchsafe.audit(all=True, cache_dir=shared)):
             assert (report.exit_code, len(report.targets)) == (code, 2)
         flip(path / "model.safetensors")
 
 
+@pytest.mark.parametrize("by_parent", [False, True])
 @pytest.mark.parametrize("is_usual", [False, True])
-def test_a_locked_repo_is_never_passed_over_in_a_named_cache(hub, repo, cache, tmp_path, is_usual):
-    named, lock = cache if is_usual else tmp_path / "usb", tmp_path / "lock"
+def test_a_locked_repo_is_never_passed_over_in_a_named_cache(hub, repo, cache, tmp_path, is_usual, by_parent):
+    named, lock = cache if is_usual else tmp_path / "usb/hub", tmp_path / "lock"
     fetchsafe.get(hub.add_repo("org/theirs", {"config.json": b"[]"}).id, cache_dir=named)
     for name in ("org/theirs", f"modelscope://{ID}"):
         fetchsafe.lock(name, lock=lock)
     own = fetchsafe.get(f"modelscope://{ID}").path
     assert fetchsafe.verify(lock=lock).exit_code == (0 if is_usual else 1)
 
+    named = named.parent if by_parent else named
     report = fetchsafe.verify(named, lock=lock)
     assert report.exit_code == (3 if is_usual else 1)
     assert {finding.repo for finding in report.findings} == {f"modelscope://{ID}"}

@@ -85,9 +85,11 @@ def check(identified: Identified, context: Context) -> Checked:
 
 
 def _has_no_weights(comparison: Comparison) -> bool:
-    """Whether the repo has some, and nothing says if they were wanted."""
+    """Whether it is a model that has some, and nothing says if they were wanted."""
     identity = comparison.identity
-    if identity.selected is not None or identity.scan.only or not identity.listing:
+    if not identity.listing or identity.listing.repo.type != "model":
+        return False
+    if identity.selected is not None or identity.scan.only:
         return False
     here = any(role_of(outcome.name) == "weights" for outcome in comparison.outcomes)
     return not here and any(role_of(name) == "weights" for name in identity.listing.entries)

@@ -83,20 +83,21 @@ class Targets:
 
     def _beside_cache(self, path: str) -> list[Reading]:
         """ModelScope's repos, in a folder that is hf's cache as well."""
-        if hf_cache.cache_at(path) != path:
+        if not (root := hf_cache.cache_at(path)):
             return []
-        stores = modelscope.beside_hf_cache(path)
+        stores = modelscope.beside_hf_cache(root)
         if not self.statement.lock:
             return self._readings(stores)
         settings, pins = self.context.settings, self._locked_elsewhere()
-        if stores or settings.given_cache_dir or os.path.realpath(path) != os.path.realpath(settings.cache_dir):
-            return [reading for pin in pins for reading in self._locked(pin, None, path)]
-        # With the usual caches, `get` puts them outside the target, where nothing is to be read or changed.
-        why = Problem("unproven", "it is kept in ModelScope's cache; to check that too, give --lock with no folder")
+        if stores or settings.given_cache_dir or os.path.realpath(root) != os.path.realpath(settings.cache_dir):
+            return [reading for pin in pins for reading in self._locked(pin, None, root)]
 
         def unread(pin: LockedRepo) -> list[Identified]:
-            store = modelscope.locked_repo(settings, pin.manifest.repo, pin.revision)
-            return [Identified(store, (), (StoreFault(".", why, "unchecked", repo=pin.manifest.repo),), False)]
+            """With the usual caches, `get` puts it outside the target, where nothing is to be read or changed."""
+            repo = pin.manifest.repo
+            why = Problem("elsewhere", f"{repo} belongs in ModelScope's cache, outside this folder")
+            store = modelscope.locked_repo(settings, repo, pin.revision)
+            return [Identified(store, (), (StoreFault(".", why, "unchecked", repo=repo),), is_readable=False)]
 
         return [partial(unread, pin) for pin in pins]
 

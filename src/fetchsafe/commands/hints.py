@@ -20,6 +20,7 @@ _BY_KIND = {
     "to replace it with the repo's files, use the get command with --local-dir",
     "shadowing": "unless you mean to load that file, move it out of the folder",
     "unproven": "if you know where these files came from, name that with --repo and --revision",
+    "elsewhere": "run it again with --lock and no folder, which takes in both caches",
     "only-partials": "download that repo again to finish it, or give it up with: fetchsafe clean",
     "too-large": "raise ulimit -v and ulimit -d; a record over 1 GiB cannot be read at all",
     "nothing-there": "check the path",

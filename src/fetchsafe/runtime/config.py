@@ -45,7 +45,7 @@ def _checked_mirror(value: object) -> str:
     try:
         return checked_url(value)
     except ValueError as error:
-        named = "" if not path or ":" in path or "@" in path else f"{path} is "  # a URL may hold a password
+        named = "" if not path or set(path) & set(":@?=#") else f"{path} is "  # a URL may hold a secret
         raise ValueError(f"{named}{error}, nor a folder") from None
 
 

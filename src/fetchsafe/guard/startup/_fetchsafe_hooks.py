@@ -61,11 +61,11 @@ def when_imported(ask: Ask) -> None:
 
 
 def wanted_by(error: BaseException | None) -> str | None:
-    """The file whose download raised this error, or one that led to it."""
+    """The file whose download raised this error or its cause. One that was merely being handled does not count."""
     for _ in range(_MOST_CAUSES):
         if error is None or _WANTED in vars(error):
             break
-        error = error.__cause__ or error.__context__
+        error = error.__cause__
     return getattr(error, _WANTED, None)
 
 
