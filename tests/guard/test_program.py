@@ -132,23 +132,24 @@ except OSError:
     assert "b.bin. No damage was found in the other files" in result.stderr
 
 
-@pytest.mark.parametrize("is_handled", [False, True])
-def test_a_file_that_the_library_could_not_get_is_named_if_that_was_the_failure(
-    run, hub, fetchsafe, any_python, is_handled
-):
-    hub.add_repo("org/model", {"config.json": b"{}", "tokenizer.json": b"[]"})
-    assert fetchsafe("get", "org/model", "config.json").code == 0
+@pytest.mark.parametrize(
+    ("handling", "is_named"),
+    [("raise", True), ("raise RuntimeError('no model')", True), ("pass", False), ("fetch('b.json'); 1 / 0", False)],
+)
+def test_a_file_that_the_program_failed_to_get_is_named(run, hub, any_python, handling, is_named):
+    hub.add_repo("org/model", {"a.json": b"{}", "b.json": b"[]"})
     source = f"""
-import huggingface_hub as hub
+import functools, huggingface_hub
+fetch = functools.partial(huggingface_hub.hf_hub_download, "org/model")
+fetch("a.json")
 try:
-    [hub.hf_hub_download("org/model", name) for name in ("config.json", "tokenizer.json")]
-except OSError as error:
-    if not {is_handled}:
-        raise RuntimeError("no model") from error
-    1 / 0"""
-    result = run(source, python=any_python, env={"HF_HUB_OFFLINE": "1"})
-    assert ("It did not get tokenizer.json of org/model" in result.stderr) != is_handled, result
-    assert ("intact" in result.stderr) == is_handled, result
+    fetch("b.json", local_files_only=True)
+except OSError:
+    {handling}
+1 / 0"""
+    result = run(source, python=any_python)
+    assert ("It did not get b.json of org/model" in result.stderr) == is_named, result
+    assert ("intact" in result.stderr) != is_named, result
 
 
 def test_the_check_asks_only_where_the_program_asked(run, hub, make_hub):

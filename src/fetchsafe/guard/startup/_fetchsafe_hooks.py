@@ -36,6 +36,7 @@ _HASHING_WORTH_A_BAR = 500_000_000
 _NOTES_SUFFIX = ".metadata"
 _WANTED = "_fetchsafe_wanted"
 _MOST_CAUSES = 20
+_lacking: set[str] = set()
 _OUR_NOTES = (".fetchsafe/*", "*/.fetchsafe/*")
 
 
@@ -61,12 +62,14 @@ def when_imported(ask: Ask) -> None:
 
 
 def wanted_by(error: BaseException | None) -> str | None:
-    """The file whose download raised this error or its cause. One that was merely being handled does not count."""
+    """The file whose download raised this error or one that led to it, unless the program has got it since."""
     for _ in range(_MOST_CAUSES):
-        if error is None or _WANTED in vars(error):
+        if error is None:
             break
-        error = error.__cause__
-    return getattr(error, _WANTED, None)
+        if (wanted := vars(error).get(_WANTED)) in _lacking:
+            return str(wanted)
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _rebind(wrappers: dict[str, Function]) -> None:
@@ -145,12 +148,14 @@ class _Hooks:
         self._downloads[given["repo_id"]] = self._downloads.get(given["repo_id"], 0) + 1
         # The library drops the token from its headers on the way.
         call = self._calls.current = {"question": _question(given), "given": given}
+        _lacking.discard(wanted := f"{given['filename']} of {given['repo_id']}")
         try:
             path = proceed()
         except _InPlace as ending:
             return ending.args[0]
         except Exception as error:  # most are caught, as for optional files; `wanted_by` is asked about the rest
-            vars(error)[_WANTED] = f"{given['filename']} of {given['repo_id']}"
+            vars(error)[_WANTED] = wanted
+            _lacking.add(wanted)
             raise
         finally:
             self._calls.current = None
