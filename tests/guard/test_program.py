@@ -134,7 +134,7 @@ except OSError:
 
 @pytest.mark.parametrize(
     ("handling", "is_named"),
-    [("raise", True), ("raise RuntimeError('no model')", True), ("pass", False), ("fetch('b.json'); 1 / 0", False)],
+    [("raise", True), ("raise RuntimeError('no model')", True), ("pass", False), ("raise MemoryError", True)],
 )
 def test_a_file_that_the_program_failed_to_get_is_named(run, hub, any_python, handling, is_named):
     hub.add_repo("org/model", {"a.json": b"{}", "b.json": b"[]"})
@@ -148,7 +148,7 @@ except OSError:
     {handling}
 1 / 0"""
     result = run(source, python=any_python)
-    assert ("It did not get b.json of org/model" in result.stderr) == is_named, result
+    assert ("A request for b.json of org/model failed" in result.stderr) == is_named, result
     assert ("intact" in result.stderr) != is_named, result
 
 

@@ -36,7 +36,6 @@ _HASHING_WORTH_A_BAR = 500_000_000
 _NOTES_SUFFIX = ".metadata"
 _WANTED = "_fetchsafe_wanted"
 _MOST_CAUSES = 20
-_lacking: set[str] = set()
 _OUR_NOTES = (".fetchsafe/*", "*/.fetchsafe/*")
 
 
@@ -62,11 +61,11 @@ def when_imported(ask: Ask) -> None:
 
 
 def wanted_by(error: BaseException | None) -> str | None:
-    """The file whose download raised this error or one that led to it, unless the program has got it since."""
+    """The file whose download raised this error or one that led to it."""
     for _ in range(_MOST_CAUSES):
         if error is None:
             break
-        if (wanted := vars(error).get(_WANTED)) in _lacking:
+        if wanted := vars(error).get(_WANTED):
             return str(wanted)
         error = error.__cause__ or error.__context__
     return None
@@ -148,14 +147,12 @@ class _Hooks:
         self._downloads[given["repo_id"]] = self._downloads.get(given["repo_id"], 0) + 1
         # The library drops the token from its headers on the way.
         call = self._calls.current = {"question": _question(given), "given": given}
-        _lacking.discard(wanted := f"{given['filename']} of {given['repo_id']}")
         try:
             path = proceed()
         except _InPlace as ending:
             return ending.args[0]
         except Exception as error:  # most are caught, as for optional files; `wanted_by` is asked about the rest
-            vars(error)[_WANTED] = wanted
-            _lacking.add(wanted)
+            vars(error)[_WANTED] = f"{given['filename']} of {given['repo_id']}"
             raise
         finally:
             self._calls.current = None
