@@ -75,7 +75,7 @@ def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: boo
         sentences, hint = [f"It did not get {listed(failed)}. No damage was found in the other files."], None
     elif report.ok and ending.wanted:  # the program may have coped with that, so it is not called the cause
         fact = f"A request for {listed(ending.wanted)} failed before the error."
-        sentences = [f"{fact} The files that are here match the originals.", *sentences[1:]]
+        sentences = [f"{fact} The repo's files that are here match the originals.", *sentences[1:]]
     return [
         Line(f"the program failed; checked {checked or 'no files'}", _LABEL, "dim", verbatim=True),
         *finding_lines(faults),
