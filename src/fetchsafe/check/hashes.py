@@ -60,11 +60,11 @@ class Hashes:
 
     def compute(self, requests: Iterable[Wanted]) -> None:
         if fresh := self._fresh(requests):
-            _Reading(self._monitor, self._known).run(fresh)
+            _HashPass(self._monitor, self._known).run(fresh)
 
     def compute_as_found(self, batches: Iterable[Iterable[Wanted]]) -> None:
         """For files that take time to find. Each batch is hashed while the next is looked for."""
-        _Reading(self._monitor, self._known).run_as_found(map(self._fresh, batches))
+        _HashPass(self._monitor, self._known).run_as_found(map(self._fresh, batches))
 
     def _fresh(self, requests: Iterable[Wanted]) -> dict[Hashable, Wanted]:
         return {key: wanted for wanted in requests if (key := self._key(wanted)) not in self._known}
@@ -77,7 +77,7 @@ class Hashes:
         return identity, wanted.stat, wanted.entry.digest.algorithm, wanted.entry.size
 
 
-class _Reading:
+class _HashPass:
     """One pass over files, with one line of progress. The results go into `known`."""
 
     def __init__(self, monitor: Monitor, known: dict[Hashable, Hashed]) -> None:
