@@ -41,12 +41,13 @@ def _get(
     offline: bool = False,
     connections: int | None = None,
     limit_rate: int | str | None = None,
+    retry_for: float | str | None = None,
     progress: OnEvent | None = None,
 ) -> OnLoop[Download]:
     """Download, resume and verify. Returns only if every selected file is proven, and raises FetchsafeError if not."""
     from fetchsafe.commands.get import Request, fetch
 
-    settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
+    settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate, retry_for=retry_for)
     selection = selection_of(files, include, exclude, weights, variant)
 
     def request(session: Session) -> Request:
@@ -135,6 +136,7 @@ def _repair(
     offline: bool = False,
     connections: int | None = None,
     limit_rate: int | str | None = None,
+    retry_for: float | str | None = None,
     progress: OnEvent | None = None,
 ) -> InThread[Repair]:
     """Mend what `verify` finds; with no target, what `audit` finds. `confirm` is given the bytes to fetch first."""
@@ -147,7 +149,7 @@ def _repair(
         raise UsageError(
             "--repo and --revision describe a folder, and none is named", "name the folder too, before --repo"
         )
-    settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate)
+    settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate, retry_for=retry_for)
     query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, all=all)
 
     def work(session: Session) -> Repair:

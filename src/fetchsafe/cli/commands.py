@@ -140,7 +140,11 @@ def hfd(run: Run, options: Options) -> Report:
     most = min((threads or _HFD_THREADS) * (jobs or _HFD_JOBS), 32) if threads or jobs else None
     token = options["hf_token"] or None
     settings = Settings.load(
-        token=token, mirrors=options["mirrors"], connections=most, limit_rate=options["limit_rate"]
+        token=token,
+        mirrors=options["mirrors"],
+        connections=most,
+        limit_rate=options["limit_rate"],
+        retry_for=options["retry_for"],
     )
     settings = replace(settings, connections_per_file=threads or 0)
     selection = selection_of(None, options["include"], options["exclude"], options["weights"], options["variant"])

@@ -74,6 +74,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--offline": _switch("use no network (HF_HUB_OFFLINE)"),
     "--connections --max-workers": _value("N", "connections at once (default: adapts, up to 64)"),
     "--limit-rate": _value("RATE", "at most this many bytes a second, such as 5M"),
+    "--retry-for": _value("TIME", "outlast an outage this long: 8h, 0, forever (default: 1h)"),
     "--host": _value("HOST", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1"),
     "--port": _value("N", "the port (default: 8090; 0 takes any that is free)", default=8090, type=int),
     "--key-file": _value("FILE", "a file with the key that clients must send as HF_TOKEN"),
@@ -90,7 +91,7 @@ _BY_NAME = {names.split()[0]: names for names in _FLAGS}
 _SELECT = "--revision --repo-type --include --exclude --weights --variant"
 _ORIGIN = "--repo --revision --repo-type"
 _HUB = "--cache-dir --token --endpoint --offline"
-_TRANSFER = "--mirror --connections --limit-rate --no-space-check"
+_TRANSFER = "--mirror --connections --limit-rate --retry-for --no-space-check"
 
 _EXIT_CODES = """\
 exit codes:
@@ -169,7 +170,8 @@ _COMMANDS = {
     "hfd": (
         "REPO",
         "download with the options of hfd.sh",
-        "--revision --local-dir --weights --variant --mirror --limit-rate --allow-broken-upstream --no-space-check",
+        "--revision --local-dir --weights --variant --mirror --limit-rate --retry-for --allow-broken-upstream "
+        "--no-space-check",
         "hfd org/model --exclude '*.bin' '*.h5' -x 8\nhfd org/data --dataset",
     ),
     "completion": ("SHELL", "print a completion script for bash or zsh", "", "completion bash > fetchsafe.bash"),

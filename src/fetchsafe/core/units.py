@@ -1,5 +1,6 @@
 """Formats and parses sizes, counts and durations as people write them."""
 
+import math
 import re
 
 KIB = 1024
@@ -8,6 +9,8 @@ GIB = 1024 * MIB
 
 _UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 _RATE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([kmg])i?)?b?(?:/s)?", re.IGNORECASE)
+_DURATION = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(s|sec|m|min|h|d)?", re.IGNORECASE)
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def _power(size: float) -> int:
@@ -50,6 +53,15 @@ def human_duration(seconds: float) -> str:
     if minutes:
         return f"{minutes} min {whole_seconds:02} s"
     return f"{seconds:.1f} s" if seconds < 9.95 else f"{whole_seconds} s"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds from `90`, `45s`, `30m`, `1.5h`, `2d` or `forever`."""
+    if text.strip().lower() == "forever":
+        return math.inf
+    if not (match := _DURATION.fullmatch(text.strip())):
+        raise ValueError(f"{text!r} is not a duration such as 90s, 30m, 8h, 0 or forever")
+    return float(match[1]) * _SECONDS_IN[(match[2] or "s")[0].lower()]
 
 
 def parse_rate(text: str) -> int:

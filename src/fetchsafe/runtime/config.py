@@ -1,5 +1,6 @@
 """Reads the user's config file, whose values the environment and the flags override."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import platformdirs
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.text import decode_user_text
-from fetchsafe.core.units import KIB, parse_rate
+from fetchsafe.core.units import KIB, parse_duration, parse_rate
 from fetchsafe.names.reference import scope_mirror
 
 MOST_CONNECTIONS = 128
@@ -65,6 +66,16 @@ def checked_rate(value: object) -> int:
     return 0 if str(value).strip() == "0" else parse_rate(str(value))
 
 
+def _checked_duration(value: object) -> float:
+    return math.inf if value == math.inf else parse_duration(str(value))
+
+
+def _checked_switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{value!r} is neither true nor false")
+    return value
+
+
 def _checked_folders(value: object) -> tuple[str, ...]:
     folders = [os.path.expanduser(str(each).strip()) for each in (value if isinstance(value, list) else [value])]
     if wrong := [folder for folder in folders if not os.path.isabs(folder) or "\0" in folder]:
@@ -85,6 +96,8 @@ CHECKS: dict[str, Callable[[object], Any]] = {
     "limit_rate": checked_rate,
     "connections": checked_connections,
     "folders": _checked_folders,
+    "retry_for": _checked_duration,
+    "guess": _checked_switch,
 }
 _OTHER_SPELLINGS = {"mirror": "mirrors", "rate": "limit_rate", "max_workers": "connections"}
 
@@ -96,7 +109,7 @@ def config_path() -> Path:
 
 def read_config() -> dict[str, Any]:
     path = config_path()
-    hint = "correct the file; its keys are endpoint, mirrors, limit_rate, connections and folders"
+    hint = "correct the file; its keys are endpoint, mirrors, limit_rate, connections, retry_for, guess and folders"
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_CONFIG + 1)

@@ -15,8 +15,6 @@ DEFAULT_CONNECTIONS = 64
 
 StrPath = str | os.PathLike[str]
 
-_FLAGS = {"endpoint": "--endpoint", "mirrors": "--mirror", "limit_rate": "--limit-rate", "connections": "--connections"}
-
 
 def env_flag(name: str) -> bool:
     return os.environ.get(name, "").strip().upper() in ("1", "ON", "YES", "TRUE")
@@ -60,6 +58,10 @@ class Settings:
     """Where the user keeps further models."""
     mirror_folders: tuple[str, ...] = ()
     """The mirrors that are folders. `mirrors` has the others."""
+    retry_for: float | None = None
+    """How many seconds to wait out an outage. None is the default: an hour, once bytes have arrived."""
+    guess: bool = False
+    """Whether a check may send names that it has guessed, from folders and headers, to the endpoint."""
     tuning: Tuning = field(default_factory=TUNING.get)
 
     @classmethod
@@ -72,12 +74,16 @@ class Settings:
         mirrors: str | Sequence[str] | None = None,
         connections: int | None = None,
         limit_rate: int | str | None = None,
+        *,
+        retry_for: float | str | None = None,
+        guess: bool | None = None,
     ) -> "Settings":
         values: dict[str, Any] = {"endpoint": HUB, "mirrors": (), "connections": DEFAULT_CONNECTIONS, "limit_rate": 0}
         values |= read_config()
         values.pop("version", None)
-        given = {"endpoint": endpoint, "mirrors": mirrors, "connections": connections, "limit_rate": limit_rate}
-        labels = dict(_FLAGS)
+        given: dict[str, object] = {"endpoint": endpoint, "mirrors": mirrors, "connections": connections}
+        given |= {"limit_rate": limit_rate, "retry_for": retry_for, "guess": guess}
+        labels = {name: "--" + name.replace("_", "-") for name in given} | {"mirrors": "--mirror"}
         if endpoint is None and os.environ.get("HF_ENDPOINT", "").strip():
             given["endpoint"], labels["endpoint"] = os.environ["HF_ENDPOINT"], "HF_ENDPOINT"
         for name, value in given.items():
