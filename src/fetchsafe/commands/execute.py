@@ -36,6 +36,10 @@ class Outcome:
     bytes_fetched: int = 0
     bytes_kept: int = 0
     bytes_to_fetch: int = 0
+    left: dict[str, str] = field(default_factory=dict)
+    """The tested files that are no damaged copies and stay as they are, each with the reason."""
+    held_back: set[str] = field(default_factory=set)
+    """The other weights of their models, which were neither replaced nor added."""
 
 
 def require_space(plan: Plan, destination: Destination) -> None:

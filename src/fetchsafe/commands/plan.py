@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fetchsafe.check.diagnosis import Diagnosis, diagnose
@@ -47,6 +47,8 @@ class Plan:
     """Files of the right size that this user may not read. Nothing shows them to be damaged."""
     long_shots: set[Digest] = field(default_factory=set)
     """Files whose damage could not be located. A cheap guess is tried first."""
+    together: list[set[str]] = field(default_factory=list)
+    """The names of each model's weights."""
 
     @property
     def space(self) -> int:
@@ -75,7 +77,20 @@ class Planner:
         self._adoptable: set[int] = set()
         self._seen: dict[str, Stat | None] = {}
 
-    def plan(self, entries: list[Entry], *, trust_stamps: bool, force: bool) -> Plan:
+    def plan(
+        self,
+        entries: list[Entry],
+        *,
+        trust_stamps: bool,
+        force: bool,
+        tested: Collection[str] = (),
+        together: Iterable[Collection[str]] = (),
+    ) -> Plan:
+        """The file now at a name in `tested` is replaced only if it proves to be a damaged copy of the right one.
+
+        Each group in `together` is the weights of one model: if one is left, none of them is replaced or added.
+        """
+        self._plan.together = [set(group) for group in together]
         destination = self._destination
         destination.stamps.refresh()
         lacking = entries
@@ -96,6 +111,7 @@ class Planner:
             # A second look could find a file that another process has published since, and take it for damage.
             seen = self._seen[home] if home in self._seen else readable_stat(home)
             places.setdefault(home, Need(home, [], seen)).entries.append(entry)
+            places[home].is_tested |= entry.path in tested
         self._plan.tasks = [Task(list(places.values()), from_scratch=force) for places in needs.values()]
         if self._plan.tasks:
             self._gather_seeds(force)

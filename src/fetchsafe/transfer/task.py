@@ -18,6 +18,8 @@ class Need:
     """What was at `home` when the plan was made."""
     expendable: bool = False
     """What was seen is known to be an earlier version from the Hub."""
+    is_tested: bool = False
+    """What was seen is replaced only if it proves to be a damaged copy of the right file."""
     met: bool = False
     shared: bool = False
     """Another process met it."""
