@@ -6,6 +6,7 @@ from dataclasses import replace
 from fetchsafe.runtime.tuning import TUNING
 
 SHORT_PAUSES = {"tick": 0.02, "first_pause": 0.004, "longest_pause": 0.03, "ask_again_after": 0.02}
+SHORT_PAUSES |= {"outage_patience": 0.0, "outage_pause": 0.05}
 
 
 @contextlib.contextmanager

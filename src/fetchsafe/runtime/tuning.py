@@ -25,6 +25,10 @@ class Tuning:
     patience: float = 30.0
     """For a file that keeps failing. It grows with the time that the download has run well."""
     longest_patience: float = 600.0
+    outage_patience: float = 3600.0
+    """For a source that has delivered and then goes away, unless the user names a time. 0 leaves only `patience`."""
+    outage_pause: float = 30.0
+    """The longest pause between two tries during an outage."""
     silence: float = 5.0
     silent_patiences: float = 4
     """Silence is slow to detect, so a source has a limit of its own for it, as a multiple of the patience."""

@@ -8,6 +8,7 @@ connections and reports progress. Worker threads get only bytes and files, never
 import contextlib
 import threading
 import time
+from collections.abc import Sequence
 from functools import partial
 from random import Random
 
@@ -50,9 +51,17 @@ class Engine:
     """Fetches tasks into one destination. The first source is the endpoint, whose fault a failed file reports."""
 
     def __init__(
-        self, tasks: list[Task], destination: Destination, settings: Settings, monitor: Monitor, *, check_space: bool
+        self,
+        tasks: list[Task],
+        destination: Destination,
+        settings: Settings,
+        monitor: Monitor,
+        *,
+        check_space: bool,
+        finished: Sequence[int] = (),
     ) -> None:
-        self._tasks, self._destination, self._monitor, self._tuning = tasks, destination, monitor, settings.tuning
+        """`finished` has the sizes of the selected files that need no task. They count in the progress reports."""
+        self._destination, self._monitor, self._tuning = destination, monitor, settings.tuning
         self._sources: list[ByteSource] = []
         self._scheduler = Scheduler(0, Random(), self._tuning, settings.limit_rate, settings.connections_per_file)
         self._scheduler.backlog = sum(task.to_fetch for task in tasks)
@@ -71,7 +80,8 @@ class Engine:
         self._updating: set[OpenTask] = set()
         """Open, but still counted in the scheduler's backlog."""
         self._opening = self._opening_bytes = self._requests = 0
-        self._unfinished, self._total = len(tasks), sum(task.entry.size for task in tasks)
+        self._unfinished, self._total = len(tasks), sum(task.entry.size for task in tasks) + sum(finished)
+        self._files = len(tasks) + len(finished)
         self._workers = workers()
         self._ended, self._stopped = anyio.Event(), threading.Event()
         self._settings = settings
@@ -306,7 +316,7 @@ class Engine:
     def _progress(self) -> Progress:
         missing = self._scheduler.backlog + sum(f.size - f.held.total for f in self._open if f not in self._updating)
         active = tuple(ActiveFile(file.task.entry.path, file.held.total, file.size) for file in list(self._open)[:8])
-        files, moved = len(self._tasks), self._receiver.received
+        files, moved = self._files, self._receiver.received
         return Progress(
             "downloading", self._total - missing, self._total, files - self._unfinished, files, moved, active
         )
