@@ -14,12 +14,13 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import HUB_REGISTRY, REGISTRIES, Entry, Manifest, RepoId, is_hash, is_listing_pin
 from fetchsafe.core.ranges import Span
 from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.names.privacy import may_hear
 from fetchsafe.names.reference import parse_reference
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.matched import Matched
-from fetchsafe.sources.protocols import ByteSource, Listing, Patience, Pin, Registry, Subset
+from fetchsafe.sources.protocols import ByteSource, Listing, Patience, Pin, Registry, Reply, Silences, Subset
 from fetchsafe.sources.subsets import is_covered
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
@@ -78,8 +79,26 @@ class _Reach:
     has_news: bool = True
 
 
+@dataclass(frozen=True)
+class _Withheld:
+    """Stands in for a source that may not hear the repo's name."""
+
+    why: Fault
+    name: str = "the endpoint"
+    has_answered: bool = True
+
+    def file(self, entry: Entry) -> "_Withheld":
+        return self
+
+    async def open(self, span: Span | None, silences: Silences) -> Reply:
+        raise self.why
+
+
 class Catalog:
-    """Asks each repo's registry, remembers its answers for one command, and stops asking after a limit or an outage."""
+    """Asks each repo's registry, remembers its answers for one command, and stops asking after a limit or an outage.
+
+    It tells a repo's name only to servers that may hear it. A saved origin can forbid a request, and never directs one.
+    """
 
     def __init__(self, settings: Settings, monitor: Monitor, network: "Network | None" = None) -> None:
         self._settings, self._monitor = settings, monitor
@@ -90,6 +109,9 @@ class Catalog:
         self._heads: dict[tuple[RepoId, str], str | None] = {}
         self._registries: dict[str, Registry] = {}
         self._matched: dict[tuple[RepoId, str], ByteSource | None] = {}
+        self._origins: dict[str, dict[str, bool]] = {}
+        """By a repo's name in lower case: the endpoints that have listed it, and whether it is private there."""
+        self._named: set[str] = set()
         self.manifests: dict[tuple[RepoId, str], Manifest] = {}
         hint = _FILL_THE_MIRROR if settings.mirror_folders else _GO_ONLINE
         offline = Fault("offline", "working offline", hint=hint, final=True) if settings.offline else None
@@ -102,7 +124,51 @@ class Catalog:
 
     def unavailable_for(self, repo: RepoId | None) -> Fault | None:
         """One registry's outage says nothing of another."""
-        return self._reach[repo.registry].unavailable if repo else self.unavailable
+        return (self._withheld(repo) or self._reach[repo.registry].unavailable) if repo else self.unavailable
+
+    def note_origin(self, manifest: Manifest) -> None:
+        """Call this with each manifest from a record or a lock, before asking about its repo. Any thread may."""
+        if manifest.endpoint:
+            name = str(manifest.repo).lower()
+            known = self._origins.get(name, {})
+            self._origins[name] = known | {manifest.endpoint: manifest.private or known.get(manifest.endpoint, False)}
+
+    def note_named(self, repo: RepoId) -> None:
+        """The user has named this repo as one to ask the endpoint about. That says nothing of mirrors."""
+        self._named.add(str(repo).lower())
+
+    async def ask_origin(self, repo: RepoId, revision: str) -> tuple[str, bool]:
+        """The endpoint, and whether a repo that the user has named is private there."""
+        self.note_named(repo)
+        pin = await self._pin(repo, revision, self._patient, None)
+        return self._registry(repo).name, pin.private
+
+    def _may_hear(self, address: str, repo: RepoId) -> bool:
+        origins = self._origins.get(str(repo).lower(), {}).items()
+        return any(may_hear(_url_of(address), endpoint=endpoint, private=private) for endpoint, private in origins)
+
+    def _withheld(self, repo: RepoId) -> Fault | None:
+        """Why the endpoint may not be asked about this repo. One of unknown origin is taken to be the endpoint's."""
+        name = str(repo).lower()
+        if self._settings.offline or name in self._named or name not in self._origins:
+            return None
+        if self._may_hear(self._address(repo), repo):
+            return None
+        detail = f"{repo} came from {min(self._origins[name])[:200]} and may be private, so no other endpoint is asked"
+        hint = (
+            "use the endpoint that it came from, if you trust it; "
+            "if the name is no secret, get or lock the repo by name at this one"
+        )
+        return Fault("other-endpoint", detail, hint=hint, final=True, error=AccessError)
+
+    def _heard(self, repo: RepoId, pin: Pin) -> None:
+        """What the endpoint says now counts for more than what it said to an earlier command."""
+        name = str(repo).lower()
+        self._origins[name] = self._origins.get(name, {}) | {self._registry(repo).name: pin.private}
+
+    def _with_origin(self, listing: Listing, repo: RepoId, pin: Pin) -> Listing:
+        manifest = replace(listing.manifest, endpoint=self._registry(repo).name, private=pin.private)
+        return replace(listing, manifest=manifest)
 
     @property
     def network(self) -> "Network":
@@ -116,6 +182,8 @@ class Catalog:
         return self._settings.endpoint if repo.is_on_hub else f"{repo.registry}://"
 
     def _registry(self, repo: RepoId) -> Registry:
+        if withheld := self._withheld(repo):
+            raise withheld
         if repo.registry not in self._registries:
             self._registries[repo.registry] = self._registry_that_tells(repo, self._monitor)
         return self._registries[repo.registry]
@@ -132,7 +200,7 @@ class Catalog:
 
     def refusal(self, repo: RepoId, *, patient: bool) -> Fault | None:
         """Why not to ask. A rate limit that was not waited out is no reason for one who cannot do without."""
-        return None if patient and self._reach[repo.registry].may_wait else self.unavailable_for(repo)
+        return self._withheld(repo) if patient and self._reach[repo.registry].may_wait else self.unavailable_for(repo)
 
     async def listing(
         self, repo: RepoId, revision: str, patient: bool, branch: str | None, names: Sequence[str] = ()
@@ -160,7 +228,7 @@ class Catalog:
         patience = self._brief._replace(seconds=self._settings.tuning.news_patience)
         reach = self._reach[repo.registry]
         try:
-            if reach.has_news and not reach.unavailable:
+            if reach.has_news and not self.unavailable_for(repo):
                 return (await self._registry_that_tells(repo, Monitor(None)).pin(repo, revision, patience)).commit
         except Fault as fault:
             reach.has_news = reach.has_news and not _is_outage(fault)
@@ -205,7 +273,7 @@ class Catalog:
 
     async def bars_mirrors(self, repo: RepoId, commit: str, branch: str | None) -> bool:
         """Whether the repo is gated or private. That costs a request, so it is asked only if there are mirrors."""
-        if not (self._settings.mirrors and repo.is_on_hub):
+        if not (self._settings.mirrors and repo.is_on_hub) or self._withheld(repo):
             return False
         return (self._pins.get((repo, commit)) or await self._pin(repo, commit, self._patient, branch)).restricted
 
@@ -223,6 +291,8 @@ class Catalog:
 
         if access.source:
             return [kind_of(access.source).byte_source(self.network, access.source, repo, access.ref, None)]
+        if withheld := self._withheld(repo):
+            return [_Withheld(withheld)]
         sources = [await self._own_source(repo, access)]
         for mirror in self._mirrors(repo, access):
             if not _is_registry(mirror):
@@ -235,10 +305,18 @@ class Catalog:
         """One that names a repo of its own serves any. The others are asked by this repo's name."""
         mirrors = [mirror for mirror in self._settings.mirrors if mirror != self._settings.endpoint]
         named = [mirror for mirror in mirrors if _is_registry(mirror) and not mirror.endswith("://")]
+        if not repo.is_on_hub:
+            return named
+        usable = [mirror for mirror in mirrors if mirror in named or self._may_hear(mirror, repo)]
         if mirrors and access.restricted and not named:
             why = "is gated or private, and mirrors never get the token: its files come from the endpoint"
             self._monitor.say_once("info", f"{repo} {why}")
-        return mirrors if repo.is_on_hub and not access.restricted else named
+        elif usable != mirrors and not self._settings.offline:
+            why = (
+                "is private, is from an in-house endpoint, or is not known to be public: mirrors are not told its name"
+            )
+            self._monitor.say_once("info", f"{repo} {why}")
+        return named if access.restricted else usable
 
     def _files_at(self, repo: RepoId, ref: str) -> ByteSource:
         from fetchsafe.sources.kinds import kind_of
@@ -288,6 +366,7 @@ class Catalog:
         patient: bool = False,
     ) -> Found:
         """For a download: from the endpoint, or failing that from the disk. `afresh` uses nothing from the disk."""
+        self.note_named(repo)
         folder = folder or own_folder(self._settings, repo, revision)
         root = disk.long_path(folder) if folder else repo_folder(self._settings.cache_dir, repo)
         state = disk.under(root, STATE_FOLDER)
@@ -298,6 +377,7 @@ class Catalog:
             try:
                 pin = await self._registry(repo).pin(repo, revision, self._brief if was_hasty else self._patient)
                 was_hasty = False
+                self._heard(repo, pin)
                 if is_listing_pin(pin.commit):
                     self._pins[repo, pin.commit] = pin
                 if not afresh and (found := await self._recorded(repo, revision, pin, state, subset)):
@@ -315,6 +395,7 @@ class Catalog:
                 fault, was_hasty = caught, was_hasty and not caught.final
         cache_dir, is_enough = self._settings.cache_dir, partial(_is_enough, subset)
         if record := await in_thread(partial(saved_listing, cache_dir, folder and state, repo, revision, is_enough)):
+            self.note_origin(record.manifest)
             access = Access(record.manifest.commit, unavailable=fault, branch=revision)
             return Found(Listing(record.manifest, record.folders), access, record.endpoint, was_hasty=was_hasty)
         if was_hasty:
@@ -329,7 +410,7 @@ class Catalog:
         record = await in_thread(partial(usable_record, state, pin.commit))
         if not (record and record.endpoint == self._registry(repo).name and _is_enough(subset, record)):
             return None
-        listing = Listing(replace(record.manifest, repo=repo), record.folders)
+        listing = self._with_origin(Listing(replace(record.manifest, repo=repo), record.folders), repo, pin)
         return Found(listing, Access(pin.commit, pin.restricted, branch=revision), record.endpoint, record)
 
     async def _pin(self, repo: RepoId, revision: str, patience: Patience, branch: str | None) -> Pin:
@@ -349,6 +430,7 @@ class Catalog:
             else:
                 raise
         self._pins[repo, pin.commit] = replace(pin, some_files=())
+        self._heard(repo, pin)
         return pin
 
     async def _list(
@@ -365,7 +447,7 @@ class Catalog:
         key = registry.name, self._settings.given_token, repo, pin.commit
         async with network.listing_locks[key]:
             if not afresh and (kept := network.kept_listing(key)):
-                return pin, kept
+                return pin, self._with_origin(kept, repo, pin)
             try:
                 listing = await registry.listing(repo, pin, patience, subset)
             except Fault as fault:
@@ -379,7 +461,7 @@ class Catalog:
                 raise Fault("no-revision", detail, hint=hint, final=True, error=NotFoundError)
             if listing.manifest.whole:
                 network.keep_listing((*key[:-1], pin.commit), listing)
-        return pin, listing
+        return pin, self._with_origin(listing, repo, pin)
 
     def _stop_asking_after(self, repo: RepoId, fault: Fault, patience: Patience) -> None:
         reach = self._reach[repo.registry]
@@ -402,6 +484,14 @@ def branches_to_try(repo: RepoId, branch: str | None) -> Sequence[str]:
 
 def _is_registry(mirror: str) -> bool:
     return mirror.partition("://")[0] in REGISTRIES
+
+
+def _url_of(address: str) -> str:
+    if not _is_registry(address):
+        return address
+    from fetchsafe.sources.modelscope.access import endpoint_of
+
+    return endpoint_of(address)
 
 
 def _is_outage(fault: Fault) -> bool:

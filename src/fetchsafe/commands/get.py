@@ -81,6 +81,7 @@ async def fetch(session: Session, request: Request) -> Download:
     catalog, subset = session.async_catalog, subset_for(request.selection)
     look_up = partial(catalog.look_up, request.repo, request.revision, request.folder, subset)
     if request.locked:
+        catalog.note_origin(request.locked)
         access = Access(
             request.locked.commit, unavailable=catalog.unavailable_for(request.repo), branch=request.revision
         )
@@ -205,7 +206,7 @@ def _conclude(session: Session, request: Request, attempt: _Attempt, outcome: Ou
         with attempt.bookkeeping():
             outcome.findings += recording.finish(attempt.paths, request.selection, sound=None if flaws else fingerprint)
         destination.finish([request.revision])
-    if found.access.unavailable and not session.settings.offline and not outcome.faults:
+    if found.access.unavailable and not (session.settings.offline or request.locked or outcome.faults):
         detail = f"could not look for updates ({found.access.unavailable.detail})"
         outcome.findings.append(location.finding(".", Problem("no-update-check", detail), "note"))
 

@@ -1,6 +1,7 @@
 """Writing and updating a lock file, from listings alone."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,8 +32,15 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
         revision = revision or (old.revision if old else repo.default_branch)
         selection = old.selection if old and selection == Selection() else selection
         is_pinned = old is not None and not update and revision == old.revision
+        if old:
+            session.async_catalog.note_origin(old.manifest)
+        refusal = session.catalog.unavailable_for(repo)
+        if refusal and not wishes:
+            raise refusal
+        # Naming a repo renews an origin that is unknown, or that would keep it from this endpoint or from mirrors.
+        is_stale = old and ((old.manifest.private and repo.is_on_hub) or refusal) and not session.settings.offline
         if old and is_pinned and selection == old.selection:
-            new = old
+            new = _with_new_origin(session, old) if is_stale else old
         else:
             wanted = old.manifest.commit if old and is_pinned else revision
             if is_listing_pin(wanted):
@@ -44,11 +52,17 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
                     f"{repo} has changed, and the file list that was locked is no longer available", "add --update"
                 )
             entries = {name: found.manifest.entries[name] for name in choose(session, found.listing, selection)}
-            new = LockedRepo(Manifest(repo, found.manifest.commit, entries, whole=False), revision, selection)
+            new = LockedRepo(replace(found.manifest, repo=repo, entries=entries, whole=False), revision, selection)
         pins.append(new)
         report.repos.append(_change(old.manifest if old else None, new.manifest))
     update_lock(path, pins)
     return report
+
+
+def _with_new_origin(session: Session, pin: LockedRepo) -> LockedRepo:
+    manifest = pin.manifest
+    endpoint, private = session.loop.call(session.async_catalog.ask_origin, manifest.repo, pin.revision)
+    return replace(pin, manifest=replace(manifest, endpoint=endpoint, private=private))
 
 
 def _distinct(wishes: list[Wish]) -> list[Wish]:

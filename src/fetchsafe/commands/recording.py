@@ -114,6 +114,8 @@ class Recording:
             known = saved.manifest
             manifest = known if known.whole else replace(manifest, entries={**known.entries, **manifest.entries})
             asked, endpoint = {path for path in asked if path in manifest.entries}, saved.endpoint
+        origin = self._manifest if self._manifest.endpoint or not latest else (saved or latest).manifest
+        manifest = replace(manifest, endpoint=origin.endpoint, private=origin.private)
         carried = self._still_wanted(latest, manifest, asked, unwanted, is_shared) if latest else set()
         finished = latest.selected - latest.pending if latest else set()
         revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})

@@ -124,6 +124,10 @@ class Manifest:
     """False for a lock file's part of a repo, which says nothing about the files that it leaves out."""
     undigested: frozenset[str] = frozenset()
     """Further files of the repo, for which its registry has no digest."""
+    endpoint: str | None = None
+    """The server that listed it, without credentials. None if that is not known."""
+    private: bool = True
+    """Unless that server has said that it is not."""
 
     def sizes(self) -> dict[str, int]:
         return {path: entry.size for path, entry in self.entries.items()}

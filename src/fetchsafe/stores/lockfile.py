@@ -102,8 +102,8 @@ def _lock_text(pins: list[LockedRepo]) -> str:
     for pin in sorted(pins, key=lambda pin: (pin.manifest.repo.type, pin.manifest.repo.full_id.lower())):
         manifest = pin.manifest
         selection = {key: value for key in _PATTERN_KEYS + _CHOICE_KEYS if (value := getattr(pin.selection, key))}
-        head = stored_repos.fields_of(manifest.repo) | {"revision": pin.revision}
-        fields = head | {"commit": manifest.commit, "selection": selection}
+        head = stored_repos.fields_of(manifest.repo) | stored_repos.origin_fields(manifest.endpoint, manifest.private)
+        fields = head | {"revision": pin.revision, "commit": manifest.commit, "selection": selection}
         files = ",\n".join(
             f"        {compact(path)}: {compact({'size': entry.size, 'digest': str(entry.digest)})}"
             for path, entry in sorted(manifest.entries.items())
@@ -167,4 +167,6 @@ def _parse_repo(item: Any) -> LockedRepo:
         raise ValueError(f"{min(unknown)[:200]!r} is not a known way to choose files")
     patterns: dict[str, Any] = {k: tuple(map(str, _field(chosen, k, list))) for k in _PATTERN_KEYS if k in chosen}
     choices = {key: _field(chosen, key, str) for key in _CHOICE_KEYS if key in chosen}
-    return LockedRepo(Manifest(repo, commit, entries, whole=False), revision, Selection(**patterns, **choices))
+    endpoint, private = stored_repos.origin_in(item)
+    manifest = Manifest(repo, commit, entries, whole=False, endpoint=endpoint, private=private)
+    return LockedRepo(manifest, revision, Selection(**patterns, **choices))

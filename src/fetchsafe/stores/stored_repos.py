@@ -17,6 +17,16 @@ def fields_of(repo: RepoId) -> dict[str, str]:
     return {"repo": repo.id, "type": repo.type} | ({} if repo.is_on_hub else {"registry": repo.registry})
 
 
+def origin_fields(endpoint: str | None, private: bool) -> dict[str, object]:
+    return {"origin": endpoint, "private": private} if endpoint else {}
+
+
+def origin_in(fields: Mapping[str, Any]) -> tuple[str | None, bool]:
+    """The endpoint that listed the repo, and whether the repo is private. Earlier releases saved neither."""
+    endpoint = fields.get("origin")
+    return (endpoint, fields.get("private") is not False) if endpoint and isinstance(endpoint, str) else (None, True)
+
+
 def repo_in(fields: Mapping[str, Any]) -> RepoId:
     """Raises ValueError unless the fields name a valid one."""
     name, kind, registry = fields.get("repo"), fields.get("type"), fields.get("registry", HUB_REGISTRY)

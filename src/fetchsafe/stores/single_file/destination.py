@@ -2,7 +2,7 @@
 
 import os
 
-from fetchsafe.core.model import Entry, RepoId
+from fetchsafe.core.model import Entry, Manifest, RepoId
 from fetchsafe.stores import disk
 from fetchsafe.stores.bare_destination import BareDestination
 from fetchsafe.stores.single_file.notes import FileNote, note_on, write_note
@@ -17,6 +17,11 @@ class FileDestination(BareDestination):
         self._path = disk.long_path(path)
         folder, self._name = os.path.split(self._path)
         super().__init__(folder, folder, repo, commit)
+        self._manifest: Manifest | None = None
+
+    def save_listing(self, manifest: Manifest) -> None:
+        """Its origin goes into the note."""
+        self._manifest = manifest
 
     def visible(self, entry: Entry) -> str:
         return self._path
@@ -32,4 +37,8 @@ class FileDestination(BareDestination):
         return super().aside_path(self._name)
 
     def link(self, entry: Entry, *, in_place: bool) -> None:
-        write_note(self._path, FileNote(self.repo, self.commit, entry))
+        note = FileNote(self.repo, self.commit, entry)
+        origin = self._manifest if self._manifest and self._manifest.endpoint else note_on(self._path)
+        if origin and self.repo.is_same(origin.repo):
+            note = note._replace(endpoint=origin.endpoint, private=origin.private)
+        write_note(self._path, note)

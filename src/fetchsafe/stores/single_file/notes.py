@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fetchsafe.core.model import Digest, Entry, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import disk, gate, stored_repos
@@ -22,6 +22,13 @@ class FileNote(NamedTuple):
     commit: str
     entry: Entry
     written: float = 0.0
+    endpoint: str | None = None
+    private: bool = True
+
+    @property
+    def manifest(self) -> Manifest:
+        entries = {self.entry.path: self.entry}
+        return Manifest(self.repo, self.commit, entries, whole=False, endpoint=self.endpoint, private=self.private)
 
 
 def write_note(path: str, note: FileNote) -> None:
@@ -30,6 +37,7 @@ def write_note(path: str, note: FileNote) -> None:
         "version": stored_repos.version_for([note.repo]),
         "name": name,
         **stored_repos.fields_of(note.repo),
+        **stored_repos.origin_fields(note.endpoint, note.private),
         "commit": note.commit,
     }
     facts = {"path": note.entry.path, "size": note.entry.size, "digest": str(note.entry.digest)}
@@ -66,5 +74,6 @@ def _read(path: str) -> tuple[str, FileNote] | None:
             and type(entry.size) is int
             and entry.size >= 0
         ):
-            return str(note["name"]), FileNote(repo, note["commit"], entry, os.path.getmtime(path))
+            written, origin = os.path.getmtime(path), stored_repos.origin_in(note)
+            return str(note["name"]), FileNote(repo, note["commit"], entry, written, *origin)
     return None

@@ -18,7 +18,7 @@ class Record:
 
     manifest: Manifest
     endpoint: str | None
-    """Who supplied the listing. None for one that came from a lock file or from another tool's notes."""
+    """Who supplied the listing at first hand. None for one from a lock file or from another tool's notes."""
     revisions: list[str] = field(default_factory=list)
     selected: set[str] = field(default_factory=set)
     pending: set[str] = field(default_factory=set)
@@ -101,6 +101,7 @@ def write_record(state: str, record: Record) -> None:
         **stored_repos.fields_of(manifest.repo),
         "commit": manifest.commit,
         "endpoint": record.endpoint,
+        **stored_repos.origin_fields(manifest.endpoint, manifest.private),
         "revisions": record.revisions,
         "updated": record.updated,
         "whole": manifest.whole,
@@ -131,7 +132,9 @@ def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) ->
 
 
 def _parse(document: dict[str, Any], entries: Mapping[str, Entry]) -> Record:
-    manifest = Manifest(stored_repos.repo_in(document), document["commit"], entries, document["whole"])
+    endpoint, private = stored_repos.origin_in({"origin": document["endpoint"]} | document)
+    repo, commit = stored_repos.repo_in(document), document["commit"]
+    manifest = Manifest(repo, commit, entries, document["whole"], endpoint=endpoint, private=private)
     selected, pending = ({entries[path].path for path in document.pop(key)} for key in ("selected", "pending"))
     revisions = [str(revision) for revision in document["revisions"]]
     updated = float(document["updated"])
