@@ -141,7 +141,7 @@ class Catalog:
         """The endpoint, and whether a repo that the user has named is private there."""
         self.note_named(repo)
         pin = await self._pin(repo, revision, self._patient, None)
-        return self._registry(repo).name, pin.private
+        return self._registry(repo).name, pin.restricted
 
     def _may_hear(self, address: str, repo: RepoId) -> bool:
         origins = self._origins.get(str(repo).lower(), {}).items()
@@ -164,10 +164,10 @@ class Catalog:
     def _heard(self, repo: RepoId, pin: Pin) -> None:
         """What the endpoint says now counts for more than what it said to an earlier command."""
         name = str(repo).lower()
-        self._origins[name] = self._origins.get(name, {}) | {self._registry(repo).name: pin.private}
+        self._origins[name] = self._origins.get(name, {}) | {self._registry(repo).name: pin.restricted}
 
     def _with_origin(self, listing: Listing, repo: RepoId, pin: Pin) -> Listing:
-        manifest = replace(listing.manifest, endpoint=self._registry(repo).name, private=pin.private)
+        manifest = replace(listing.manifest, endpoint=self._registry(repo).name, private=pin.restricted)
         return replace(listing, manifest=manifest)
 
     @property
