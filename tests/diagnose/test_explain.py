@@ -178,7 +178,8 @@ def test_repo_describes_only_the_model_that_needs_it(hub, folder, tmp_path):
     assert api.explain(log, repo="org/adapter").exit_code == 0
 
 
-def test_cheap_checks_come_first(folder, files):
+def test_cheap_checks_come_first(repo, files):
+    folder = api.get("org/model", local_dir="model").path
     for number in (1, 2):
         flip(folder / shard_name(number))
     log = f"Model path: {folder}\nLoading checkpoint shards: 1/3\n{ERROR}"
@@ -381,18 +382,20 @@ def test_weights_that_are_gone_are_missed_whatever_the_log_says(cli, by_hf):
     assert_lacks_and_is_mended(cli, f"Model path: {model}\nboom", model, "model.safetensors", SINGLE)
 
 
-def test_a_subset_is_no_false_alarm(by_hf, folder):
+def test_a_subset_is_no_false_alarm(by_hf):
     model = by_hf(SINGLE, allow_patterns=["config.json", "onnx/*"])
     lines = [
-        "boom",
+        "CUDA out of memory",
         NO_SUCH_FILE.format(model / "generation_config.json"),
         NO_SUCH_FILE.format(model / "prompts.txt"),
-        "loading file tokenizer.json from cache at None",
-        '    f"Error no file named {name} found in directory {path}."',
+        "loading file tokenizer.json from cache at None\nCUDA out of memory",
+        'CUDA out of memory\n    f"Error no file named {name} found in directory {path}."',
     ]
     for line in lines:
         assert [serious(api.explain(f"Model path: {model}\n{line}", path=path)) for path in (None, model)] == [[], []]
-    assert serious(api.explain(f"Model path: {model}\n{NO_WEIGHTS.format(folder)}")) == []
+    report = api.explain(f"Model path: {model}\nCUDA out of memory")
+    assert "tokenizer.json" in report.answer[0]
+    assert "will not help" not in report.answer[0]
 
 
 def test_a_repo_id_stands_for_the_snapshot_of_main(hub, tmp_path):
@@ -430,5 +433,5 @@ def test_a_damaged_file_that_the_repo_lacks_is_not_offered_a_repair(folder, file
     assert report.answer[1] == "Not among the repo's files, so no repair can fetch it: model.safetensors."
     assert "repair" not in report.hint
 
-    flip(folder / SHARD)
+    write_files(folder, {SHARD: files[SHARD][:-10]})
     assert api.explain(f"Model path: {folder}\n{ERROR}").hint.startswith("fetchsafe repair")

@@ -28,7 +28,7 @@ def clues_of_failure(load):
         (lambda data: POINTER, "safetensors-not-safetensors"),
         (lambda data: b"", "safetensors-empty"),
         (lambda data: data[:20], "safetensors-cut-header"),
-        (lambda data: bytes(len(data)), "safetensors-header-json"),
+        (lambda data: bytes(len(data)), "safetensors-zero-header"),
         (lambda data: data[:10] + b"\xff" + data[11:], "safetensors-header-bytes"),
         (lambda data: data.replace(b"[4]", b"[5]"), "safetensors-offsets"),
         (lambda data: data.replace(b"[0,", b"[1,"), "safetensors-offsets"),

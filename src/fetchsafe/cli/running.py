@@ -57,7 +57,7 @@ def run_program(options: dict[str, Any]) -> int:
 
 
 def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
-    from fetchsafe.diagnose.answer import listed
+    from fetchsafe.diagnose.explain import some_of
     from fetchsafe.ui.findings import finding_lines
     from fetchsafe.ui.progress import Display
 
@@ -70,11 +70,11 @@ def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: boo
         return []
     sentences = report.answer if report.errors else report.answer[:-1]  # the last would call the error unknown
     faults = [finding for finding in report.findings if finding.severity in ("damage", "upstream")]
-    hint, checked = None if report.ok else report.hint, listed([str(target.path) for target in report.targets])
+    hint, checked = None if report.ok else report.hint, some_of([str(target.path) for target in report.targets])
     if not faults and (failed := ending.ledger.failed()):
-        sentences, hint = [f"It did not get {listed(failed)}. No damage was found in the other files."], None
+        sentences, hint = [f"It did not get {some_of(failed)}. No damage was found in the other files."], None
     elif report.ok and ending.wanted:  # the program may have coped with that, so it is not called the cause
-        fact = f"A request for {listed(ending.wanted)} failed before the error."
+        fact = f"A request for {some_of(ending.wanted)} failed before the error."
         sentences = [f"{fact} The repo's files that are here match the originals.", *sentences[1:]]
     return [
         Line(f"the program failed; checked {checked or 'no files'}", _LABEL, "dim", verbatim=True),

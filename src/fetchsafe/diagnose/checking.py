@@ -1,118 +1,241 @@
-"""Checks one model of a log, in the order that finds the cause soonest."""
+"""Runs the ordinary check on a model that a log names, and describes the copies that the check has covered."""
 
+import contextlib
+import os
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from fetchsafe.check.compare import compare
-from fetchsafe.check.context import Context
-from fetchsafe.check.identify.identity import Identity
-from fetchsafe.check.identify.steps import Identified
-from fetchsafe.check.results import Checked, check
-from fetchsafe.check.structure import first_damage, inspect_file
-from fetchsafe.check.targets import Targets
+from fetchsafe.commands import hints
+from fetchsafe.commands.query import Query
+from fetchsafe.commands.session import Session
+from fetchsafe.commands.verify import verify_query
+from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.report import Finding
-from fetchsafe.diagnose.locating import files_named
+from fetchsafe.core.model import HUB_REGISTRY, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.report import Check, Finding, Severity, Target
 from fetchsafe.diagnose.logs import Clues
+from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
-from fetchsafe.stores.store import Statement
+from fetchsafe.runtime.settings import absolute
+from fetchsafe.stores import disk
+from fetchsafe.stores.hf_cache.layout import is_cached_repo, refs_to, snapshot_folder
+from fetchsafe.stores.saved_listings import saved_listing
+from fetchsafe.stores.store import ancestors
 
 
-def glancing(targets: Targets) -> Targets:
-    return replace(targets, context=replace(targets.context, quick=True))
+@dataclass(frozen=True, eq=False)
+class ModelCopy:
+    """A folder or snapshot that was checked: the files that it holds, and those that its repo has."""
+
+    folder: str
+    """The folder that corresponds to the repo's root. File names are relative to it."""
+    files: frozenset[str]
+    only: str | None = None
+    """The one file or subfolder that was checked, if the check did not cover the whole folder."""
+    repo: RepoId | None = None
+    commit: str | None = None
+    branch: str | None = None
+    """The branch on which the endpoint may be asked for a newer commit."""
+    listing: Manifest | None = None
+    cache_dir: str | None = None
+    is_default: bool = False
+    """Whether this is the cache's snapshot of main, which a loader takes unless it names a revision."""
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        return self.listing.entries if self.listing else {}
+
+    @property
+    def is_listed_whole(self) -> bool:
+        return self.listing is not None and self.listing.whole
+
+    @property
+    def has_weights(self) -> bool:
+        return "weights" in map(role_of, self.files)
+
+    def path(self, name: str) -> str:
+        return disk.under(self.folder, name)
+
+    def covers(self, name: str) -> bool:
+        return self.only is None or name == self.only or name.startswith(self.only + "/")
+
+    def is_extra(self, name: str) -> bool:
+        """Whether the check passed over this file because the repo does not have it."""
+        return self.listing is not None and name not in self.entries and name != self.only
 
 
-def stated_model(targets: Targets, names: list[str]) -> str | None:
-    """--repo and --revision describe one model: of several, the first that does not say where it came from."""
-    if names[1:] and targets.statement.repo:
-        glance = replace(glancing(targets), statement=Statement())
-        return next((name for name in names if not all(place.repo for place in glance.read(name))), names[0])
-    return names[0] if names else None
+@dataclass(frozen=True)
+class ModelFile:
+    """A file of a checked copy, present or absent."""
+
+    copy: ModelCopy
+    name: str
+
+    @property
+    def path(self) -> str:
+        return self.copy.path(self.name)
+
+    @property
+    def base_name(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def entry(self) -> Entry | None:
+        return self.copy.entries.get(self.name)
+
+    @property
+    def is_present(self) -> bool:
+        return self.name in self.copy.files
+
+    def finding(self, kind: str, severity: Severity, detail: str) -> Finding:
+        copy = self.copy
+        return Finding(
+            self.name,
+            kind,
+            severity,
+            detail,
+            repo=copy.repo.full_id if copy.repo else None,
+            repo_type=copy.repo.type if copy.repo else None,
+            commit=copy.commit,
+            folder=copy.folder,
+            expected_size=self.entry.size if self.entry else None,
+        )
+
+
+def files_of(copies: Iterable[ModelCopy]) -> list[ModelFile]:
+    return [ModelFile(copy, name) for copy in copies for name in sorted(copy.files)]
+
+
+def path_of(finding: Finding) -> str:
+    return disk.under(finding.folder or os.curdir, finding.path)
 
 
 def stops_a_loader(finding: Finding, clues: Clues) -> bool:
-    """Whether this damage is answer enough. If the error tells what kind of file was read, only that kind is."""
+    """Whether this damage can explain the log's error. If that names a kind of file, only that kind can."""
     error = clues.read_error
     is_read = error.may_be_about(finding.path) if error else is_needed_to_load(finding.path)
     return finding.severity == "damage" and is_read
 
 
-def check_cheapest_first(targets: Targets, name: str, clues: Clues) -> list[Checked]:
-    """Sizes and headers first, then the shard that was being loaded, then every byte."""
-    context = targets.context
-    for place in _read_without_hashing(targets, name):
-        # Without a listing, damage cannot be told from a fault upstream.
-        if all(identity.listing for identity in place.identities):
-            for checked in _early_verdicts(context, place, clues):
-                if any(stops_a_loader(finding, clues) for finding in checked.findings()):
-                    return [checked]
-    return [check(_doubting_extras(context, place, clues), context) for place in targets.read(name)]
+def check_cheapest_first(session: Session, query: Query, clues: Clues) -> Check:
+    """Check sizes and headers, then the shard that was being loaded, then every byte. Stop at the first damage."""
+    quick = verify_query(session, replace(query, quick=True))
+    damage = [finding for finding in quick.findings if stops_a_loader(finding, clues)]
+    if damage and all(target.listed for target in quick.targets):
+        return quick
+    # A quick check that had no file list cannot tell damage from a fault upstream, so it only yields suspects.
+    suspects = [path_of(finding) for finding in damage] or _shards_being_loaded(session, query, quick, clues)
+    if suspects and all(map(os.path.isfile, suspects)):
+        found = verify_query(session, replace(query, names=tuple(suspects)))
+        if any(stops_a_loader(finding, clues) for finding in found.findings):
+            return _as_check_of_whole(found, quick, query)
+    return verify_query(session, query)
 
 
-def _read_without_hashing(targets: Targets, name: str) -> list[Identified]:
-    """A full reading hashes a whole folder to learn its commit, and a quick one has a listing only for a named repo."""
-    quick = glancing(targets)
-    places = quick.read(name)
-    if all(place.store.cache_dir for place in places):
-        return targets.read(name)
-    if len(places) == 1 and places[0].repo and not places[0].identities[0].listing:
-        return replace(quick, statement=replace(targets.statement, repo=places[0].repo)).read(name)
-    return places
-
-
-def _early_verdicts(context: Context, place: Identified, clues: Clues) -> Iterator[Checked]:
-    glance = check(place, replace(context, quick=True))
-    yield glance
-    for index, comparison in enumerate(glance.comparisons):
-        identity = comparison.identity
-        for name in filter(identity.scan.covers, _shards_in_hand(list(identity.scan.files), clues)):
-            if place.store.cache_dir or _is_current(context, identity, name):
-                shard = compare(replace(identity, scan=replace(identity.scan, only=name)), context)
-                damaged = {outcome.name: outcome for outcome in shard.outcomes if outcome.state == "damaged"}
-                outcomes = tuple(damaged.get(outcome.name, outcome) for outcome in comparison.outcomes)
-                comparisons = list(glance.comparisons)
-                comparisons[index] = replace(comparison, outcomes=outcomes)
-                yield replace(glance, comparisons=tuple(comparisons))
-
-
-def _is_current(context: Context, identity: Identity, name: str) -> bool:
-    """Sizes alone chose this commit. A shard that has changed since may rightly differ from it."""
-    entry = identity.entry(name)
-    if not (entry and identity.repo and identity.origin.branch):
-        return False
-    try:
-        newest = context.catalog.listing(identity.repo, identity.origin.branch).entries.get(name)
-    except Fault:
-        return False
-    return newest is not None and newest.digest == entry.digest
-
-
-def _shards_in_hand(names: list[str], clues: Clues) -> list[str]:
+def _shards_being_loaded(session: Session, query: Query, quick: Check, clues: Clues) -> list[str]:
+    """The paths of the shards at which progress such as `16/30` has stopped."""
     if clues.shards_loaded is None:
         return []
     loaded, total = clues.shards_loaded
     series = defaultdict(list)
-    for name in sorted(names):
-        series[series_of(name)].append(name)
-    return [shards[loaded] for key, shards in series.items() if key and loaded < len(shards) == total]
+    for file in files_of(copies_in(session, query, quick)):
+        if key := series_of(file.name):
+            series[file.copy, key].append(file.path)
+    return [paths[loaded] for paths in series.values() if loaded < len(paths) == total]
 
 
-def _doubting_extras(context: Context, place: Identified, clues: Clues) -> Identified:
-    """A loader does not care whether a file belongs to the repo."""
-    named, error = files_named(clues), clues.read_error
+def _as_check_of_whole(found: Check, quick: Check, query: Query) -> Check:
+    """Report damage in single files under their model's name, so that the hint repairs the whole model."""
+    if len(quick.targets) == 1:
+        one = found.targets[0]
+        whole = quick.targets[0]
+        found.targets = [replace(one, path=whole.path, files=whole.files, size=whole.size, status="damaged")]
+    found.hint = hints.after_check(found, query)
+    return found
 
-    def matters(identity: Identity, name: str) -> bool:
-        if not identity.listing or identity.expected(name) or role_of(name) == "other":
-            return False
-        if name.rpartition("/")[2] in named:
-            return True
-        is_read = is_needed_to_load(name) or (error is not None and error.may_be_about(name))
-        return is_read and first_damage(inspect_file(name, identity.scan.path(name), context.monitor)) is not None
 
-    identities = (
-        replace(each, unknown=each.unknown | {name for name in each.scan.files if matters(each, name)})
-        for each in place.identities
-    )
-    return replace(place, identities=tuple(identities))
+def copies_in(session: Session, query: Query, report: Check) -> list[ModelCopy]:
+    """The copies that a check of one name has covered. A cached repo has one for each snapshot."""
+    named = absolute(query.names[0])
+    return [copy for target in report.targets for copy in _copies_of(session, target, named)]
+
+
+def _copies_of(session: Session, target: Target, named: str) -> Iterator[ModelCopy]:
+    repo = _repo_of(target)
+    if is_cached_repo(target.path):
+        for commit in target.commits:
+            folder = snapshot_folder(target.path, commit)
+            only = next(("/".join(below) for root, below in ancestors(named) if root == folder and below), None)
+            cache_dir = os.path.dirname(target.path)
+            listing, branch = _listing_and_branch(session, target, commit, cache_dir, None)
+            refs = refs_to(target.path, commit)
+            if branch and refs and branch not in refs:
+                branch = refs[0]
+            names = _names_in(folder, only)
+            yield ModelCopy(folder, names, only, repo, commit, branch, listing, cache_dir, is_default="main" in refs)
+        return
+    # An app's model may be reported under the path of its manifest, which lies apart from its files.
+    is_manifest = target.app and os.path.isfile(target.path) and role_of(target.path) == "other"
+    checked = named if is_manifest else target.path
+    pinned = next(iter(target.commits), None)
+    states = (disk.under(root, STATE_FOLDER) for root, _ in ancestors(checked))
+    state = next(filter(os.path.isdir, states), None)
+    listing, branch = _listing_and_branch(session, target, pinned, session.settings.cache_dir, state)
+    folder, only = _repo_root(checked, listing)
+    yield ModelCopy(folder, _names_in(folder, only), only, repo, pinned, branch, listing)
+
+
+def _repo_of(target: Target) -> RepoId | None:
+    if not (target.repo and target.repo_type):
+        return None
+    registry, _, name = target.repo.rpartition("://")
+    return RepoId(name, target.repo_type, registry or HUB_REGISTRY)
+
+
+def _listing_and_branch(
+    session: Session, target: Target, commit: str | None, cache_dir: str, state: str | None
+) -> tuple[Manifest | None, str | None]:
+    """The file list that the check used, and the branch that led to it.
+
+    The endpoint is asked only about a repo that the check has listed, and that did not come from another endpoint.
+    """
+    repo = _repo_of(target)
+    if not (repo and commit and target.listed):
+        return None, None
+    record = saved_listing(cache_dir, state, repo, commit, lambda _: True)
+    if record and repo.is_on_hub and record.endpoint not in (None, session.settings.endpoint):
+        return record.manifest, None
+    branches = [name for name in record.revisions if not is_hash(name)] if record else []
+    branch = branches[0] if branches else repo.default_branch
+    if not (record and record.manifest.whole):
+        with contextlib.suppress(Fault, FetchsafeError):
+            return session.catalog.listing(repo, commit, branch=branch), branch
+    return record.manifest if record else None, branch
+
+
+def _repo_root(checked: str, listing: Manifest | None) -> tuple[str, str | None]:
+    """Split a checked path into the repo's root and the part below it, so that the most names match the file list."""
+    folder, only = (checked, None) if os.path.isdir(checked) else os.path.split(checked)
+    if listing is None:
+        return folder, only
+    names = _names_in(folder, only)
+    best, most_matches = (folder, only), 1
+    for root, below in ancestors(folder):
+        matches = sum("/".join([*below, name]) in listing.entries for name in names)
+        if matches >= most_matches:
+            best, most_matches = (root, "/".join([*below, *filter(None, [only])]) or None), matches
+    return best
+
+
+def _names_in(folder: str, only: str | None) -> frozenset[str]:
+    """The files and links at or under `only`, outside the hidden folders in which tools keep their notes."""
+    start = disk.under(folder, only) if only else folder
+    if only and not os.path.isdir(start):
+        return frozenset([only] if os.path.lexists(start) else [])
+    names = set()
+    with contextlib.suppress(OSError):  # the check has reported a folder that cannot be read
+        for name, _ in disk.walk(start, lambda name: "/." in f"/{name}", f"{only}/" if only else ""):
+            names.add(name)
+    return frozenset(names)

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from fetchsafe.names.roles import base_name, is_needed_to_load, role_of, suffix_of
 
-OTHER_COPY = "These bytes cannot have given that error: the program read another copy, or this one has changed since."
+OTHER_COPY = (
+    "These bytes cannot have given that error: the program read another copy, such as another node's, "
+    "or this one has changed since."
+)
 
 
 def is_blob_name(name: str) -> bool:
@@ -56,6 +59,8 @@ class KnownError:
     """The kinds of damage that give this error. Without any, all kinds may."""
     blames_files: bool = False
     """For an error that points at a download although it does not come from reading one kind of file."""
+    is_about_absence: bool = False
+    """For an error that a file's absence gives."""
 
     @property
     def is_about_files(self) -> bool:

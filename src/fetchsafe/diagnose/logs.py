@@ -72,6 +72,12 @@ class Clues:
         """The first error that came from reading a file."""
         return next((error for error in self.errors if error.reads), None)
 
+    @property
+    def file_names(self) -> set[str]:
+        """The last parts of the paths in the log, which is all that they have in common with a repo's names."""
+        texts = [text for spellings in self.mentions for text in spellings] + [c.file or "" for c in self.cached]
+        return {text.replace("\\", "/").rpartition("/")[2] for text in texts}
+
 
 def read_log(data: bytes) -> Clues:
     texts = readings(data)

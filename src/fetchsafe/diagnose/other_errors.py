@@ -23,6 +23,26 @@ OTHER_ERRORS = (
         "The loader is older than this file's quant type or architecture.",
         "Upgrade llama.cpp or the program that embeds it, or take another quant.",
         ("invalid ggml type", "unknown model architecture"),
+        unless=("'clip'",),
+    ),
+    KnownError(
+        "projector-as-model",
+        "llama.cpp was given a multimodal projector in place of a model.",
+        "Give the language model after --model, and the projector after --mmproj.",
+        ("unknown model architecture: 'clip'", "CLIP cannot be used as main model"),
+    ),
+    KnownError(
+        "onnx-external-data",
+        "ONNX refuses external data that is a link, or that lies outside the model's folder.",
+        "Check that the program reads this copy, and that the data files lie beside the model.",
+        ("escapes model directory", "External data path validation failed", "but it is a symbolic link"),
+    ),
+    KnownError(
+        "no-chat-template",
+        "The tokenizer has no chat template. That is kept in chat_template.jinja or in tokenizer_config.json.",
+        "Upgrade transformers if the model has a chat_template.jinja. A base model has no template: pass your own.",
+        ("tokenizer.chat_template is not set", "does not have a chat template", "must provide a chat template"),
+        is_about_absence=True,
     ),
     KnownError(
         "tensor-count",
@@ -95,6 +115,7 @@ OTHER_ERRORS = (
         "The Hub could not be used, and the file was not found in the cache.",
         "Check the cache folder and the revision that the program uses, and any proxy or mirror in between.",
         ("LocalEntryNotFoundError", "couldn't find them in the cached files", "couldn't find it in the cached files"),
+        is_about_absence=True,
     ),
     KnownError(
         "file-not-found",
@@ -102,6 +123,7 @@ OTHER_ERRORS = (
         "Check the format, variant and subfolder that the loader asks for, and for a download still running.",
         ("does not appear to have a file named", "does not appear to have files named", "no file named"),
         is_vague=True,
+        is_about_absence=True,
     ),
     KnownError(
         "no-model-type",
@@ -110,6 +132,7 @@ OTHER_ERRORS = (
         ("Unrecognized model in",),
         near=("model_type",),
         is_vague=True,
+        is_about_absence=True,
     ),
     KnownError(
         "shard-not-found",
@@ -135,6 +158,7 @@ OTHER_ERRORS = (
         ("FileNotFoundError: No such file or directory",),
         near=("model.safetensors", "config.json"),
         is_vague=True,
+        is_about_absence=True,
     ),
     KnownError(
         "foreign-symlink",
@@ -148,5 +172,6 @@ OTHER_ERRORS = (
         "Check the id or the path as the server sees it. A GGUF model is named by its file, not its folder.",
         ("Invalid repository ID or local directory specified",),
         is_vague=True,
+        is_about_absence=True,
     ),
 )

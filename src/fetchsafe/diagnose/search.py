@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
-from fetchsafe.check.results import check
 from fetchsafe.check.structure import first_damage, inspect_file
-from fetchsafe.check.targets import Targets
-from fetchsafe.diagnose.checking import glancing
-from fetchsafe.diagnose.evidence import as_a_loader_sees
+from fetchsafe.commands.query import Query
+from fetchsafe.commands.session import Session
+from fetchsafe.commands.verify import verify_query
+from fetchsafe.diagnose.causes import is_broken_original
 from fetchsafe.diagnose.known_error import KnownError
-from fetchsafe.diagnose.locating import caches_in, files_named, model_of
+from fetchsafe.diagnose.locating import caches_in, model_of
 from fetchsafe.diagnose.logs import Clues
 from fetchsafe.names.roles import is_companion
 from fetchsafe.names.shards import parse_shard
@@ -26,40 +26,38 @@ _MOST_SIZES_COMPARED = 5
 _CODE_FOLDERS = ("site-packages", "dist-packages", "node_modules", "__pycache__")
 
 
-def search(targets: Targets, clues: Clues, error: KnownError, cleared: set[str]) -> str | None:
+def search(session: Session, clues: Clues, error: KnownError, cleared: set[str]) -> str | None:
     """The most recently used model with damage that fits the error. The names in `cleared` do not narrow it down."""
-    context, formless = targets.context, []
+    unparsed = []
     roots = [
         snapshots_folder(repo_folder(cache, repo))
-        for cache in caches_in(clues, context.settings.cache_dir)
+        for cache in caches_in(clues, session.settings.cache_dir)
         for repo in cached_repos(cache)
     ]
     files = {path: used for folders in (roots, [os.getcwd()]) for path, used in _files(folders, error)}
-    for path in _guided(sorted(files, key=lambda path: -files[path]), clues, error, cleared)[:_MOST_INSPECTED]:
+    for path in _narrowed_by_log(sorted(files, key=lambda path: -files[path]), clues, error, cleared)[:_MOST_INSPECTED]:
         name = os.path.basename(path)
-        inspection = inspect_file(name, path, context.monitor)
+        inspection = inspect_file(name, path, session.monitor)
         damage = first_damage(inspection)
-        if damage and error.may_come_from(name, damage.kind) and _is_confirmed(targets, path, clues, error):
+        if damage and error.may_come_from(name, damage.kind) and _is_confirmed(session, path, error):
             return model_of(disk.plain_path(path))
         if not (damage or inspection.format):
-            formless.append(path)
+            unparsed.append(path)
     # A format that we cannot parse shows a cut only against its listed size.
-    found = (path for path in formless[:_MOST_SIZES_COMPARED] if _is_confirmed(targets, path, clues, error))
+    found = (path for path in unparsed[:_MOST_SIZES_COMPARED] if _is_confirmed(session, path, error))
     return next((model_of(disk.plain_path(path)) for path in found), None)
 
 
-def _is_confirmed(targets: Targets, path: str, clues: Clues, error: KnownError) -> bool:
-    """By a quick check, which knows more than the file alone tells, such as that a download is running."""
-    quick = glancing(targets)
-    checked = (check(place, quick.context) for place in quick.read(disk.plain_path(path)))
-    places = [as_a_loader_sees(place, clues, quick.context) for place in checked]
-    outcomes = (each for place in places for comparison in place.comparisons for each in comparison.outcomes)
-    return any(each.state in ("damaged", "broken-upstream") for each in outcomes if error.may_be_about(each.name))
+def _is_confirmed(session: Session, path: str, error: KnownError) -> bool:
+    """Ask a quick check, which knows more than the file alone tells, such as that a download is running."""
+    findings = verify_query(session, Query((disk.plain_path(path),), quick=True)).findings
+    faults = (each for each in findings if each.severity in ("damage", "upstream") or is_broken_original(each))
+    return any(error.may_be_about(each.path) for each in faults)
 
 
-def _guided(paths: list[str], clues: Clues, error: KnownError, cleared: set[str]) -> list[str]:
+def _narrowed_by_log(paths: list[str], clues: Clues, error: KnownError, cleared: set[str]) -> list[str]:
     """Leaves out the files that the log's names and its count of shards rule out."""
-    if named := set(filter(error.may_be_about, files_named(clues) - cleared)):
+    if named := set(filter(error.may_be_about, clues.file_names - cleared)):
         paths = [path for path in paths if os.path.basename(path) in named]
     if clues.shards_loaded and error.reads in ("safetensors", "torch", "weights"):
         loaded, total = clues.shards_loaded

@@ -46,5 +46,7 @@ class Inspection:
     split: Split | None = None
     sources: tuple[str, ...] = ()
     """The repos that a GGUF file names as its own or as its source, as URLs or ids."""
+    architecture: str | None = None
+    """A GGUF file's `general.architecture`."""
     zip_root: str | None = None
     """A PyTorch zip's root folder."""

@@ -15,7 +15,7 @@ from fetchsafe.commands.execute import carry_out, require_space
 from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.mirror_folders import refusal_to_write
 from fetchsafe.commands.plan import Planner
-from fetchsafe.commands.query import Query, targets_of
+from fetchsafe.commands.query import Query
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import DiskError, FetchsafeError, IntegrityError
 from fetchsafe.core.events import Event
@@ -170,20 +170,16 @@ def _matches_its_note(session: Session, question: Question, place: Place) -> boo
 
 def _judged(session: Session, question: Question, place: Place, why: str) -> Fate:
     """With no way to heal, whether a file is damaged is for the ordinary check to say."""
-    from fetchsafe.check.results import check
+    from fetchsafe.commands.verify import verify_query
 
     path = disk.plain_path(place.path_of(question.name))
     offline = Session(replace(session.settings, offline=True), session.monitor, session.loop)
     offline.hashes = session.hashes
-    targets = targets_of(offline, Query())
-    checked = [check(identified, targets.context) for identified in targets.read(path)]
-    comparisons = [each for one in checked for each in one.comparisons if not each.identity.is_foreign(question.name)]
-    outcomes = [each for comparison in comparisons for each in comparison.outcomes]
-    for outcome in outcomes:
-        if outcome.name == question.name and outcome.state == "damaged" and outcome.problem:
-            detail = f"{outcome.problem.kind}: {outcome.problem.detail}"
+    report = verify_query(offline, Query((path,)))
+    for finding in report.findings:
+        if finding.path == question.name and finding.severity == "damage":
             folder = disk.plain_path(place.folder)
             repair = hints.command("repair", [folder, *(["--repo", str(question.repo_id)] if question.folder else [])])
+            detail = f"{finding.kind}: {finding.detail}"
             raise IntegrityError(f"{path} is damaged ({detail}), and cannot be repaired: {why}", repair)
-    is_proven = any(each.name == question.name and each.state in ("proven", "broken-upstream") for each in outcomes)
-    return "proven" if is_proven else "unproven"
+    return "proven" if report.status in ("verified", "broken-upstream") else "unproven"
