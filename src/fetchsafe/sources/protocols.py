@@ -21,6 +21,8 @@ class Pin:
     restricted: bool = False
     """Gated or private: no mirror can have it."""
     some_files: tuple[str, ...] = ()
+    private: bool = True
+    """Unless the registry has said that it is not."""
 
 
 @dataclass(frozen=True)

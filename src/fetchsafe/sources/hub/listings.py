@@ -41,7 +41,8 @@ class HubRegistry:
         siblings = info.get("siblings")
         names = [item.get("rfilename") for item in siblings if isinstance(item, dict)] if type(siblings) is list else []
         restricted = bool(info.get("gated") or info.get("private"))
-        return Pin(commit, commit, restricted, tuple(name for name in names if type(name) is str))
+        some_files = tuple(name for name in names if type(name) is str)
+        return Pin(commit, commit, restricted, some_files, private=info.get("private") is not False)
 
     async def listing(self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None) -> Listing:
         """A repo that fits on one page is always listed whole, since that costs no more."""
