@@ -43,7 +43,7 @@ from mock_hub.faults.service import (
     redirect_to,
     status,
 )
-from mock_hub.faults.timing import latency, silence, stall, throttle, trickle
+from mock_hub.faults.timing import bursts, late_body, latency, silence, stall, throttle, trickle
 from mock_hub.faults.tree import (
     edit_entries,
     extra_entry,
@@ -56,6 +56,7 @@ from mock_hub.faults.tree import (
 
 __all__ = [
     "bind_range",
+    "bursts",
     "call",
     "cap_range",
     "cdn_refusal",
@@ -75,6 +76,7 @@ __all__ = [
     "ignore_cursor",
     "ignore_range",
     "invented_etags",
+    "late_body",
     "latency",
     "lfs_pointer",
     "lie_about_size",

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from mock_hub.faults.streams import Point, has_body, interrupted
 from mock_hub.messages import Request, Response
@@ -45,6 +46,31 @@ def stall(
         response.body = interrupted(response.body, point.within(response), wait)
 
     return Fault("stall", Stage.DELIVER, strike, applies=point.is_reached)
+
+
+def late_body(seconds: float) -> Fault:
+    """Send the headers at once and the body later, as a proxy does that scans it first."""
+    return replace(stall(0, seconds=seconds), name="late_body")
+
+
+def bursts(size: int, gap: float) -> Fault:
+    """Send `size` bytes at full speed, then nothing for `gap` seconds, and so on."""
+
+    def in_bursts(body: Iterable[bytes], pause: Callable[[float], None]) -> Iterator[bytes]:
+        left = size
+        for chunk in body:
+            while chunk:
+                if not left:
+                    pause(gap)
+                    left = size
+                piece, chunk = chunk[:left], chunk[left:]
+                left -= len(piece)
+                yield piece
+
+    def strike(request: Request, response: Response) -> None:
+        response.body = in_bursts(response.body, request.pause)
+
+    return Fault("bursts", Stage.DELIVER, strike, applies=has_body)
 
 
 class _Link:

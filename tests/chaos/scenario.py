@@ -22,6 +22,7 @@ _SMALL_SCALE = {"smallest_lease": 16 * KIB, "first_lease": 64 * KIB, "largest_le
 _IMPATIENT = {
     "patience": 0.1,
     "longest_patience": 0.2,
+    "outage_patience": 0.4,
     "api_patience": 0.5,
     "brief_patience": 0.25,
     "silence": 0.1,
@@ -34,6 +35,11 @@ _PASSING_FAULTS = [
     lambda rng: faults.trickle(20 * KIB),
     lambda rng: faults.stall(rng.random()),
     lambda rng: faults.status(429, retry_after=0),
+]
+# A server that does only this is healthy, so the last round may keep one.
+_QUIRKS = [
+    lambda rng: faults.late_body(rng.uniform(0.05, 0.5)),
+    lambda rng: faults.bursts(rng.choice([32, 64, 100]) * KIB, rng.uniform(0.02, 0.4)),
 ]
 _FILE_FAULTS = [
     lambda rng: faults.cut(rng.randrange(4 * KIB, 100 * KIB)),
@@ -134,6 +140,8 @@ class _Scenario:
                 self._move_branch()
             elif 0 in exits:
                 break
+        if rng.random() < 0.3:
+            self.hubs[0].inject(rng.choice(_QUIRKS)(rng))
         last = Get(self.scratch, *self.arguments, tuning=_SMALL_SCALE | _QUICK_TAKEOVER)
         if self._judge([last]) != [0] or last.json["commit"] != self.repo.head:
             self._violated("unfinished reruns", last.stderr)
@@ -145,7 +153,7 @@ class _Scenario:
         times, every = rng.choice([1, 2, 3, 8, None]), rng.choice([1, 1, 2, 3])
         if rng.random() < 0.1:
             return hub.inject(rng.choice(_LISTING_FAULTS)(rng), route=["revision", "tree"], times=times, every=every)
-        make = rng.choice(_FILE_FAULTS + _PASSING_FAULTS if times in (1, 2) else _FILE_FAULTS)
+        make = rng.choice(_FILE_FAULTS + 2 * _QUIRKS + (_PASSING_FAULTS if times in (1, 2) else []))
         file = rng.choice([None, None, "big.dat", "sub/*", "notes.txt"])
         return hub.inject(make(rng), route="content", file=file, times=times, every=every, skip=rng.randrange(3))
 

@@ -39,7 +39,7 @@ def test_a_cold_proxy_gets_one_long_wait(rig):
 
 def test_a_file_that_stays_silent_is_given_up(rig):
     rig.tune(silence=0.1)
-    rig.set_env({"HF_HUB_DOWNLOAD_TIMEOUT": "1"})
+    rig.set_env({"HF_HUB_DOWNLOAD_TIMEOUT": "1", "HF_HUB_ETAG_TIMEOUT": "10"})
     rig.hub.inject(faults.silence(), file=BIG)
     rig.fails(NetworkError, "silent")
 
@@ -104,3 +104,20 @@ def test_the_pacer_keeps_its_rate_and_saves_up_no_burst(monkeypatch, piece):
         assert bucket.is_holding_back
         clock.sleep(3600)
         assert not bucket.is_holding_back
+
+
+@pytest.mark.parametrize("connections", [1, 64])
+@pytest.mark.parametrize("fault", [faults.late_body(0.4), faults.bursts(512 * KIB, 0.4)], ids=["late", "bursty"])
+def test_late_bodies_and_bursts_cost_no_retry(rig, fault, connections):
+    rig.tune(patience=0.0, longest_patience=0.0)
+    rig.hub.inject(fault, file=BIG)
+    rig.succeeds(connections=connections)
+    assert rig.hub.log.bytes_served() <= 1.05 * size_of(rig.files)
+    assert rig.said("retry") == ""
+
+
+def test_a_body_that_is_later_than_the_silence_gets_one_long_wait_and_is_then_expected(rig):
+    rig.tune(silence=0.05)
+    rig.hub.inject(faults.late_body(0.4), file=BIG)
+    rig.succeeds(connections=1)
+    assert 0 < rig.said("retry").count(BIG) <= 3

@@ -12,6 +12,7 @@ from fetchsafe.runtime.tuning import TUNING, Tuning
 
 HUB = "https://huggingface.co"
 DEFAULT_CONNECTIONS = 64
+_DEFAULT_TIMEOUT = 10.0
 
 StrPath = str | os.PathLike[str]
 
@@ -30,7 +31,7 @@ def _env_seconds(name: str) -> float:
     text = os.environ.get(name, "").strip() or "0"
     if not (text.isascii() and text.isdigit()):
         raise UsageError(f"{name} is {text!r}, not a whole number of seconds", f"correct or unset {name}")
-    return float(text) or 10.0
+    return float(text) or _DEFAULT_TIMEOUT
 
 
 def absolute(path: StrPath) -> str:
@@ -102,6 +103,11 @@ class Settings:
             given_cache_dir=None if cache_dir is None else absolute(cache_dir),
             given_token=token,
         )
+
+    @property
+    def has_slow_api(self) -> bool:
+        """The user has raised HF_HUB_ETAG_TIMEOUT, as for a proxy that fetches before it answers."""
+        return self.api_timeout > _DEFAULT_TIMEOUT
 
     @cached_property
     def cache_dir(self) -> str:

@@ -42,6 +42,7 @@ class Receiver:
     ) -> None:
         self._scheduler, self._sources, self._on_answer, self._on_stored = scheduler, sources, on_answer, on_stored
         self._tuning, self._read_timeout = settings.tuning, settings.read_timeout
+        self._longest_wait = max(settings.read_timeout, settings.api_timeout if settings.has_slow_api else 0)
         self._pacer = Pacer(settings.limit_rate) if settings.limit_rate else None
         size = min(MIB, _ALL_BUFFERS // settings.connections)
         self._buffer_size = min(size, max(settings.limit_rate // 50, KIB)) if self._pacer else size
@@ -102,14 +103,17 @@ class Receiver:
             reply.body.close()
 
     def _silences(self, lease: Lease) -> Silences:
-        scheduler, route = self._scheduler, lease.route
+        route, source = lease.route, self._scheduler.sources[lease.source]
         brief = min(self._tuning.silence, self._read_timeout)
-        if not self._sources[lease.source].has_answered or scheduler.has_rival(lease, time.monotonic()):
-            return Silences(brief, brief)
-        silence = brief * 2 ** min(route.silences, 2)
-        # A cold proxy may fetch the whole file before it answers, so one try waits as long as the user allows.
-        may_be_cold = route.silences == 3 and route.mode == "untried" and not scheduler.sources[lease.source].files_lost
-        return Silences(max(silence, self._read_timeout) if may_be_cold else silence, silence)
+        # A source that has been late and then delivered is given that long again.
+        usual = min(1.5 * source.first_byte_wait, max(4 * brief, self._longest_wait))
+        if self._scheduler.has_rival(lease, time.monotonic()):
+            return Silences(max(brief, usual), max(brief, usual))
+        silence = max(brief * 2 ** min(route.silences, 2), usual) if self._sources[lease.source].has_answered else brief
+        # A cold or scanning proxy may fetch the whole file first, so one try waits as long as the user allows.
+        if route.silences == 3 and not (route.has_delivered or source.files_lost):
+            return Silences(max(silence, self._longest_wait), max(silence, self._read_timeout))
+        return Silences(silence, silence)
 
     async def _read(self, lease: Lease, file: OpenTask, reply: Reply, buffer: memoryview) -> None:
         scheduler, write, offset = self._scheduler, file.partial.writer(lease.source), reply.start

@@ -30,6 +30,9 @@ class Failures:
             self._count_failure(source, now, fault)
         if fault.kind in ("stalled", "slow") and lease.source == lease.file.only:
             route.passed_over |= all(other.revoked for other in lease.file.leases)
+        if fault.kind == "slow":
+            route.mode = "untried" if lease.is_stream else route.mode
+            return  # replacing it was our choice, so it brings nothing nearer to being given up
         # Requests that were already on their way belong to the failure that was counted.
         is_news = lease.issued_at >= route.backoff.counted_at
         if fault.kind == "stalled" and not lease.stored:

@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 
 from fetchsafe.core.faults import Backoff, Fault
 from fetchsafe.core.ranges import RangeSet, Span
+from fetchsafe.runtime.tuning import Tuning
+
+_LUMPS_KEPT = 3
 
 
 @dataclass(eq=False)
@@ -17,6 +20,7 @@ class Route:
     backoff: Backoff = field(default_factory=Backoff)
     range_faults: int = 0
     silences: int = 0
+    has_delivered: bool = False
     passed_over: bool = False
     """It held the file up while the file was pinned to it."""
     dead: Fault | None = None
@@ -40,6 +44,8 @@ class SourceState:
     silent_for: float = 0.0
     """Seconds spent waiting for it in vain since its last byte."""
     latency: float = 0.0
+    first_byte_wait: float = 0.0
+    """The longest that a body has lately taken to begin, from the request on."""
     rate: float = 0.0
     """Bytes a second on one connection, lately."""
 
@@ -68,6 +74,8 @@ class FileSchedule:
         """The sources that may take over from `only`, best first."""
         self.in_one_piece = False
         self.failure: Fault | None = None
+        self.taken_back = RangeSet()
+        """Free bytes that a slow lease had. A lease that gets any of them is a replacement."""
 
     @property
     def complete(self) -> bool:
@@ -100,7 +108,13 @@ class Lease:
     is_crowded_out: bool = False
     """It was revoked for being slow, although its source as a whole is not."""
     rate: float | None = None
+    first_byte_wait: float = 0.0
     _marks: deque[tuple[float, int]] = field(default_factory=deque)
+    _lumps: deque[int] = field(default_factory=lambda: deque(maxlen=_LUMPS_KEPT))
+    """The latest amounts that arrived between two measurements."""
+    _measurements_with_bytes: int = 0
+    """In a row, like the next."""
+    _measurements_without: int = 0
 
     @property
     def route(self) -> Route:
@@ -114,15 +128,29 @@ class Lease:
     def remaining(self) -> int:
         return self.end - self.position
 
-    def measure(self, now: float, youngest: float, window: float) -> None:
-        """Update `rate`, which stays None until the body has flowed for `youngest` seconds."""
-        if self.answered_at is None or self.waits_for_us:
+    @property
+    def in_flight(self) -> int:
+        """A guess at the bytes that were sent and have not arrived. They may pile up on the way during a pause."""
+        largest = max(self._lumps, default=0)
+        if self._measurements_with_bytes >= _LUMPS_KEPT:
+            # An even flow keeps little on the way. Small bursts show as lumps that differ.
+            return min(max(largest - min(self._lumps), largest // 4), self.remaining)
+        return min(largest * (1 + self._measurements_without), self.remaining)
+
+    def measure(self, now: float, youngest: float, tuning: Tuning) -> None:
+        """Update `rate`, which stays None until `youngest` seconds after the body's first byte."""
+        if self.answered_at is None or not self.received or self.waits_for_us:
             self.rate = None
             return
         marks = self._marks
         if not marks:
-            marks.append((self.answered_at, 0))
-        while len(marks) > 1 and now - marks[1][0] >= max(window, youngest):
+            # The first bytes are gathered for a tick before they are counted.
+            marks.append((max(self.answered_at, self.issued_at + self.first_byte_wait - tuning.tick), 0))
+        if lump := self.received - marks[-1][1]:
+            self._lumps.append(lump)
+        self._measurements_with_bytes = self._measurements_with_bytes + 1 if lump else 0
+        self._measurements_without = 0 if lump else self._measurements_without + 1
+        while len(marks) > 1 and now - marks[1][0] >= max(tuning.rate_window, youngest):
             marks.popleft()
         since, received_then = marks[0]
         if now - since >= youngest:

@@ -13,7 +13,8 @@ A lease that stored a byte forgives its route's failures; one that stored none s
 finite and so are budgets, so every file ends: complete, or failed once all its routes are dead.
 
 Slowness is relative. `review` revokes a lease that is far slower than its peers, and an idle connection takes the far
-part of the lease that would finish last. A link that is slow everywhere has no slow leases.
+part of the lease that would finish last. A link that is slow everywhere has no slow leases. A lease is judged only from
+its first byte on, and a revoked one spends no budget: no choice of ours can fail a file.
 
 Only the sources in the best standing are asked. A file that is pinned to one source, to trace wrong bytes, moves to a
 fallback as soon as that one's standing is better. The source that it left is marked, so the pin does not swing back.
@@ -23,12 +24,13 @@ from collections import deque
 from random import Random
 from statistics import median_high
 
-from fetchsafe.core.faults import Fault
+from fetchsafe.core.faults import LONGEST_WAIT, Fault
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.tuning import Tuning
 from fetchsafe.transfer.scheduling.failures import RANGE_FAULTS, Failures
 from fetchsafe.transfer.scheduling.leases import FileSchedule, Lease, SourceState, Standing
+from fetchsafe.transfer.scheduling.replacing import Replacements
 
 _LEASE_SECONDS = 1.5
 _JUST_NOW = 2.0
@@ -53,6 +55,8 @@ class Scheduler:
         self.backlog = 0
         """Bytes of the files that have not been added yet."""
         self._failures = Failures(self.sources, self.leases, jitter, tuning)
+        self._replacements = Replacements()
+        self._added_bytes = 0
         self._tuning = tuning
         # A server sends a whole lease as fast as it can, so under a rate limit leases are small.
         self._largest_lease = (
@@ -70,6 +74,7 @@ class Scheduler:
 
     def add(self, file: FileSchedule) -> None:
         self.files[file] = None
+        self._added_bytes += file.free.total
         self._settle(file)
 
     def lease(self, now: float, connections: int, *, idle_only: bool = False) -> Lease | None:
@@ -104,7 +109,7 @@ class Scheduler:
             new_rate = max(self.sources[source].rate, slow_rate)
             kept = (slower.remaining + 2 * latency * new_rate) * slow_rate / (slow_rate + new_rate)
             cut, end = max(slower.position + int(kept), slower.kept_until), slower.end
-            if end - cut >= self._tuning.smallest_lease // 2:
+            if end - cut >= self._tuning.smallest_lease // 2 and self._pay(min(slower.in_flight, end - cut)):
                 slower.end = cut
                 return self._issue(file, source, cut, end, now)
         return None
@@ -172,16 +177,20 @@ class Scheduler:
         source.files_lost, source.silent_for = 0, 0.0
         source.backoff.forgive()
         lease.route.backoff.forgive()
+        lease.route.has_delivered = True
 
     def release(self, lease: Lease, now: float, fault: Fault | None) -> None:
         file, source = lease.file, self.sources[lease.source]
         del self.leases[lease]
         file.leases.remove(lease)
         file.free.add(lease.position, lease.end)
+        if lease.revoked:
+            file.taken_back.add(lease.position, lease.end)
         took = now - lease.issued_at
         if lease.stored:
             self._failures.productive_seconds += min(took, 60) / (len(self.leases) + 1)
             lease.route.silences = 0
+            source.first_byte_wait = max(min(lease.first_byte_wait, LONGEST_WAIT), 0.9 * source.first_byte_wait)
             if not lease.is_stream and lease.position > lease.stored:
                 lease.route.range_faults = 0
         if lease.received and (fault is None or lease.revoked):
@@ -206,9 +215,11 @@ class Scheduler:
 
         `held_back`: the user's rate limit is what they wait for, so no other connection would do better.
         """
-        for lease in self.leases if self._tuning.replaces_slow else ():
-            youngest = min(max(0.25, 6 * self.sources[lease.source].latency), 5.0)
-            lease.measure(now, youngest, self._tuning.rate_window)
+        for lease in self.leases:
+            if not lease.received:
+                lease.first_byte_wait = now - lease.issued_at
+            if self._tuning.replaces_slow:
+                lease.measure(now, min(max(0.25, 6 * self.sources[lease.source].latency), 5.0), self._tuning)
         rates = [lease.rate for lease in self.leases if lease.rate is not None]
         if held_back or not rates:
             return
@@ -217,15 +228,14 @@ class Scheduler:
         # Fast leases may end before they can be measured, which leaves only slow ones to compare.
         finished = [rate * min(out / len(self.leases), 1) for at, rate, out in self._finished if now - at < _JUST_NOW]
         expected = max(_upper_quartile(rates), _upper_quartile(finished), share_of_past)
+        expected = min(expected, self._replacements.best_rate(now))
         for lease in self.leases:
-            if lease.rate is not None and len(self.sources) > 1 and self._is_outrun_by_a_stream(lease, now):
-                lease.revoked = True
-            if lease.rate is None or lease.rate * self._tuning.slow_factor >= expected:
+            if lease.rate is None or lease.revoked:
                 continue
-            # A new stream would have to read its way back to here.
-            repeated = lease.position if lease.is_stream and len(self.sources) == 1 else 0
-            if self._seconds_left(lease) > 0.25 + 4 * self.sources[lease.source].latency + 2 * repeated / expected:
+            if lease.rate * self._tuning.slow_factor < expected and self._is_worth_replacing(lease, expected):
                 lease.revoked, lease.is_crowded_out = True, self._keeps_up(lease.source, expected)
+            elif len(self.sources) > 1 and self._is_outrun_by_a_stream(lease, now):
+                lease.revoked = True
 
     def is_alive(self, file: FileSchedule, source: int) -> bool:
         return not (self.sources[source].dead or file.routes[source].dead)
@@ -245,6 +255,16 @@ class Scheduler:
 
     def distrust(self, source: int) -> None:
         self.sources[source].left_out_until = float("inf")
+
+    def _is_worth_replacing(self, lease: Lease, expected: float) -> bool:
+        source = self.sources[lease.source]
+        # A new stream would have to read its way back to here.
+        repeated = lease.position if lease.is_stream and len(self.sources) == 1 else 0
+        restart = 0.25 + max(4 * source.latency, lease.first_byte_wait) + 2 * repeated / expected
+        return self._seconds_left(lease) > restart and self._pay(lease.in_flight, repeated)
+
+    def _pay(self, in_flight: int, repeated: int = 0) -> bool:
+        return self._replacements.pay(in_flight, self._added_bytes + self.backlog, repeated)
 
     def _keeps_up(self, source: int, expected: float) -> bool:
         """As a whole. Many connections on one full link are each slow beside a few on another."""
@@ -268,6 +288,9 @@ class Scheduler:
         lease = Lease(file, source, start, end, now, is_stream=file.routes[source].mode == "stream")
         file.leases.append(lease)
         self.leases[lease] = None
+        if file.taken_back and any(file.taken_back.within(start, end)):
+            file.taken_back.remove(start, end)
+            self._replacements.add_trial(lease)
         return lease
 
     def _choose_source(self, file: FileSchedule, now: float, idle_only: bool) -> int | None:
@@ -319,7 +342,8 @@ class Scheduler:
 
     def _lease_length(self, source: int, connections: int) -> int:
         state = self.sources[source]
-        by_time = max(int(state.rate * max(_LEASE_SECONDS, 20 * state.latency)), self._tuning.first_lease)
+        seconds = max(_LEASE_SECONDS, 20 * state.latency, 4 * state.first_byte_wait)
+        by_time = max(int(state.rate * seconds), self._tuning.first_lease)
         # Towards the end the leases shrink, so that all connections finish together.
         fair_share = (self.backlog + sum(file.free.total for file in self.files)) // connections
         return min(max(min(by_time, fair_share), self._tuning.smallest_lease), self._largest_lease)
