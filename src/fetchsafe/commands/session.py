@@ -16,6 +16,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import has_trace, repo_folder
 from fetchsafe.stores.mirror_folder import MirrorFolder
+from fetchsafe.stores.state.batches import one_batch
 
 if TYPE_CHECKING:
     from fetchsafe.sources.network import Network
@@ -97,7 +98,8 @@ class Session:
     def with_own_errors(self) -> Iterator[None]:
         """Foreign exceptions end here: callers see only our own, and their callback's."""
         try:
-            yield
+            with one_batch():
+                yield
             self.set_aside.clear()  # the report tells of them
         except Fault as fault:
             raise fault.as_error() from None
