@@ -6,7 +6,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import save
 
-from fetchsafe.diagnose.loader_errors import KNOWN_ERRORS
+from fetchsafe.diagnose.known_errors import KNOWN_ERRORS
 from fetchsafe.diagnose.logs import read_log
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 9\n"

@@ -1,6 +1,6 @@
 import pytest
 
-from fetchsafe.diagnose.log_text import readings
+from fetchsafe.diagnose.logs import readings
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "gbk"])

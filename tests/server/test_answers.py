@@ -13,7 +13,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.server import files as file_answers
-from fetchsafe.server import listening, proofs
+from fetchsafe.server import listening
 from tests.support.builders import MIB, random_bytes, shard_name
 from tests.support.folders import assert_holds, repo_folder
 from tests.support.process import wait_until
@@ -42,7 +42,7 @@ def connect(served):
 @pytest.fixture
 def held_hashing(monkeypatch):
     """Weights are hashed only once `go` is set."""
-    go, begun, real = threading.Event(), [], proofs.hash_file
+    go, begun, real = threading.Event(), [], file_answers.hash_file
 
     def hash_file(path, digest, *rest):
         if digest.is_lfs:
@@ -50,7 +50,7 @@ def held_hashing(monkeypatch):
             go.wait(60)
         return real(path, digest, *rest)
 
-    monkeypatch.setattr(proofs, "hash_file", hash_file)
+    monkeypatch.setattr(file_answers, "hash_file", hash_file)
     yield go, begun
     go.set()
 

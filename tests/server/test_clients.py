@@ -12,7 +12,6 @@ import pytest
 import fetchsafe
 from fetchsafe.runtime.tuning import TUNING, Tuning
 from fetchsafe.server import files as file_answers
-from fetchsafe.server import proofs
 from tests.support.builders import shard_name
 from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
 from tests.support.process import WITNESS_PYTHON, Command
@@ -87,14 +86,14 @@ def forget_listings(store, repo):
 @pytest.fixture
 def slow_hashing(monkeypatch):
     """Far longer than the clients below will bear silence. Returns the files that were hashed."""
-    real, hashed = proofs.hash_file, []
+    real, hashed = file_answers.hash_file, []
 
     def hash_file(path, digest, *rest):
         hashed.append(path)
         time.sleep(7 * digest.is_lfs)
         return real(path, digest, *rest)
 
-    monkeypatch.setattr(proofs, "hash_file", hash_file)
+    monkeypatch.setattr(file_answers, "hash_file", hash_file)
     monkeypatch.setattr(file_answers, "INTERIM_GAP", 0.2)
     monkeypatch.setattr(file_answers, "MOST_INTERIMS", 25)
     return hashed

@@ -25,7 +25,6 @@ from fetchsafe.stores import disk
 
 _SUFFIXES = {"safetensors": "safetensors", "gguf": "gguf", "zip": "pt", "torch-legacy": "pt"}
 _FORMATS_READ = {"safetensors": ("safetensors",), "gguf": ("gguf",), "torch": ("zip", "torch-legacy")}
-_BROKEN_KINDS = ("lfs-pointer", "web-page", "error-body", "truncated", "zeroed", "malformed")
 _ARCHITECTURE_ERRORS = {"projector-as-model", "newer-quant", "tensor-count"}
 _OLDEST_DTYPES = {"BOOL", "U8", "I8", "I16", "U16", "F16", "BF16", "I32", "U32", "F32", "F64", "I64", "U64"}
 _LARGEST_HEADER = 100 * MIB
@@ -40,11 +39,6 @@ class Cause:
     hint: str | None = None
     finding: Finding | None = None
     """For a cause that keeps the model from loading anywhere."""
-
-
-def is_broken_original(finding: Finding) -> bool:
-    """Whether the check has noted a data file that matches the repo's and is broken all the same."""
-    return finding.severity == "note" and finding.kind in _BROKEN_KINDS and role_of(finding.path) == "data"
 
 
 class CauseFinder:

@@ -24,6 +24,8 @@ from fetchsafe.stores.hf_cache.layout import is_cached_repo, refs_to, snapshot_f
 from fetchsafe.stores.saved_listings import saved_listing
 from fetchsafe.stores.store import ancestors
 
+_BROKEN_KINDS = ("lfs-pointer", "web-page", "error-body", "truncated", "zeroed", "malformed")
+
 
 @dataclass(frozen=True, eq=False)
 class ModelCopy:
@@ -117,6 +119,11 @@ def stops_a_loader(finding: Finding, clues: Clues) -> bool:
     error = clues.read_error
     is_read = error.may_be_about(finding.path) if error else is_needed_to_load(finding.path)
     return finding.severity == "damage" and is_read
+
+
+def is_broken_original(finding: Finding) -> bool:
+    """Whether the check has noted a data file that matches the repo's and is broken all the same."""
+    return finding.severity == "note" and finding.kind in _BROKEN_KINDS and role_of(finding.path) == "data"
 
 
 def check_cheapest_first(session: Session, query: Query, clues: Clues) -> Check:

@@ -11,20 +11,20 @@ from fetchsafe.commands.verify import verify_query
 from fetchsafe.core.report import Check, Explanation, Finding, LoaderError
 from fetchsafe.core.units import human_size
 from fetchsafe.diagnose import absences
-from fetchsafe.diagnose.causes import Cause, CauseFinder, is_broken_original
+from fetchsafe.diagnose.causes import Cause, CauseFinder
 from fetchsafe.diagnose.checking import (
     ModelCopy,
     ModelFile,
     check_cheapest_first,
     copies_in,
     files_of,
+    is_broken_original,
     path_of,
     stops_a_loader,
 )
-from fetchsafe.diagnose.known_error import OTHER_COPY
-from fetchsafe.diagnose.locating import members_beside, models_in
+from fetchsafe.diagnose.known_errors import OTHER_COPY
+from fetchsafe.diagnose.locating import members_beside, models_in, search
 from fetchsafe.diagnose.logs import Clues, read_log
-from fetchsafe.diagnose.search import search
 from fetchsafe.names.roles import role_of
 
 _MOST_MODELS = 12

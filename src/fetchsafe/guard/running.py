@@ -1,16 +1,20 @@
-"""`run`: a program from its start to its end, with its downloads guarded."""
+"""`run`: starts a program, answers its hooks over a private socket, and checks its models if it fails."""
 
 import contextlib
+import json
 import os
+import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection, Listener
 from typing import TYPE_CHECKING
 
 from fetchsafe.core.events import Notice, OnEvent
-from fetchsafe.guard.channel import Channel
 from fetchsafe.guard.program import Program
 from fetchsafe.guard.questions import Ledger, Message
+from fetchsafe.runtime.monitor import Stopped
 from fetchsafe.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,6 +24,11 @@ if TYPE_CHECKING:
 _MOST_FAILURES = 8
 _NOT_REACHED = "no download was protected: the program ran no Python, or one with -I, -E, -S or a PYTHONPATH of its own"
 _INTERRUPTED = (130, -2, -13, -15)  # Ctrl-C as an exit code or a signal, a reader that left, and a plain kill
+Answerer = Callable[[Message, Callable[[Message], None]], Message]
+
+_LONGEST_MESSAGE = 1 << 24
+_LONGEST_TEMPORARY_FOLDER = 70  # a socket's path has about 100 bytes
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 
 @dataclass
@@ -113,3 +122,61 @@ def _as_the_program_had_them(settings: Settings, ledger: Ledger) -> Settings:
     [(endpoint, token)] = ledger.tokens.items()
     otherwise = settings.given_token if endpoint == settings.endpoint else False
     return replace(settings, endpoint=endpoint, given_token=token or otherwise)
+
+
+class Channel:
+    """A socket in a private folder, or on Windows a pipe that only its owner may write to. Messages are JSON."""
+
+    def __init__(self) -> None:
+        is_short = sys.platform == "win32" or len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+        self._folder = tempfile.TemporaryDirectory(prefix="fetchsafe-", dir=None if is_short else "/tmp")
+        self._notes = os.path.join(self._folder.name, "read")
+        with open(self._notes, "xb"):
+            pass
+        pipe = rf"\\.\pipe\fetchsafe-{os.urandom(16).hex()}"
+        self._address = pipe if sys.platform == "win32" else os.path.join(self._folder.name, "socket")
+        self._listener = Listener(self._address, backlog=128)
+
+    def environment(self) -> dict[str, str]:
+        """Ours, with what makes each Python in it load the hooks."""
+        path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+        ours = {"PYTHONPATH": path, "FETCHSAFE_RUN_ADDRESS": self._address, "FETCHSAFE_RUN_NOTES": self._notes}
+        return {**os.environ, **ours}
+
+    def serve(self, answer: Answerer) -> None:
+        """In the background, with a thread for each question."""
+
+        def accept() -> None:
+            with contextlib.suppress(OSError):
+                while True:
+                    threading.Thread(target=_reply, args=(self._listener.accept(), answer), daemon=True).start()
+
+        threading.Thread(target=accept, daemon=True, name="fetchsafe channel").start()
+
+    def files_read(self) -> list[str]:
+        """The model files that the program has opened, in that order."""
+        with contextlib.suppress(OSError), open(self._notes, "rb") as notes:
+            return [os.fsdecode(path) for path in notes.read(_LONGEST_MESSAGE).split(b"\0")[:-1] if path]
+        return []
+
+    def was_reached(self) -> bool:
+        """Whether any Python has loaded the hooks. True also if a cleaner of temporary files has taken the notes."""
+        with contextlib.suppress(OSError):
+            return os.path.getsize(self._notes) > 0
+        return True
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.close()
+        self._folder.cleanup()
+
+
+def _reply(connection: "Connection[Message, Message]", answer: Answerer) -> None:
+    def send(message: Message) -> None:
+        try:
+            connection.send_bytes(json.dumps(message).encode("ascii"))
+        except OSError:
+            raise Stopped from None  # the asker has gone, so its download ends
+
+    with connection, contextlib.suppress(OSError, EOFError, Stopped):
+        send(answer(json.loads(connection.recv_bytes(_LONGEST_MESSAGE)), send))

@@ -1,20 +1,24 @@
-"""Answers a request for a file's bytes, with only bytes that are proven."""
+"""Answers a request for a file's bytes. A file is hashed first, and again whenever its stat changes."""
 
 import asyncio
 import contextlib
 import os
+import threading
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 from aiohttp import HttpVersion11, web
 
-from fetchsafe.core.model import Entry
+from fetchsafe.core.model import Digest, Entry
 from fetchsafe.core.units import KIB, MIB
+from fetchsafe.runtime.monitor import Stopped
 from fetchsafe.server import refusals
-from fetchsafe.server.proofs import Proofs
 from fetchsafe.server.refusals import Refusal
 from fetchsafe.server.snapshots import Snapshot
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.hashing import hash_file
 
 # Clients give up after 5 or 10 s of silence, and some after 100 interim answers.
 INTERIM_GAP = 3.0
@@ -22,6 +26,49 @@ MOST_INTERIMS = 90
 _SENT_AT_ONCE = 8 * MIB
 _COPIED_AT_ONCE = 256 * KIB
 _LONGEST_STALL = 300.0
+_SMALL = 32 * MIB
+_THREADS = 4
+_MOST_KEPT = 50_000
+
+
+class Proofs:
+    """Small files have threads of their own, so that a config never waits behind weights."""
+
+    def __init__(self) -> None:
+        self._small, self._large = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
+        self._known: OrderedDict[tuple[str, Stat, Digest], asyncio.Future[bool]] = OrderedDict()
+        self._stopped = threading.Event()
+
+    def of(self, path: str, stat: Stat, entry: Entry) -> "asyncio.Future[bool]":
+        """Whether the file matches. All who ask share the future, so none may cancel it.
+
+        It speaks of the bytes only if the file still has this stat afterwards.
+        """
+        key = path, stat, entry.digest
+        proof = self._known.pop(key, None)
+        if proof is None or (proof.done() and proof.exception()):
+            threads = self._small if entry.size <= _SMALL else self._large
+            proof = asyncio.get_running_loop().run_in_executor(threads, self._matches, path, stat, entry)
+        self._known[key] = proof
+        if len(self._known) > _MOST_KEPT:
+            self._known.popitem(last=False)
+        return proof
+
+    def close(self) -> None:
+        self._stopped.set()
+        for proof in self._known.values():
+            proof.cancel()
+        for threads in (self._small, self._large):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _matches(self, path: str, stat: Stat, entry: Entry) -> bool:
+        if stat.size != entry.size:
+            return False
+        return hash_file(path, entry.digest, entry.size, self._check).result() == entry.digest.hex
+
+    def _check(self, _: int) -> None:
+        if self._stopped.is_set():
+            raise Stopped
 
 
 async def send_file(request: web.Request, snapshot: Snapshot, name: str, proofs: Proofs) -> web.StreamResponse:

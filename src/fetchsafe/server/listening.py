@@ -12,7 +12,7 @@ from aiohttp import web
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.server.access import Access
-from fetchsafe.server.proofs import Proofs
+from fetchsafe.server.files import Proofs
 from fetchsafe.server.refusals import Refusal
 from fetchsafe.server.routes import Handler, Routes
 from fetchsafe.server.snapshots import Snapshots

@@ -9,8 +9,7 @@ from aiohttp import web
 
 from fetchsafe.core.model import REPO_TYPES, RepoId
 from fetchsafe.server import refusals
-from fetchsafe.server.files import send_file
-from fetchsafe.server.proofs import Proofs
+from fetchsafe.server.files import Proofs, send_file
 from fetchsafe.server.snapshots import Snapshot, Snapshots
 
 PAGE = 1000
