@@ -79,7 +79,7 @@ def test_in_an_outage_only_a_public_repo_is_repaired_from_a_mirror(hub, mirror, 
     hub.add_repo("org/model", FILES, private=private)
     fetchsafe.get("org/model", local_dir=folder, token=TOKEN)
     (folder / "data.bin").unlink()
-    hub.inject(faults.status(429, headers={"Retry-After": "100000"}))
+    hub.inject(faults.status(429, retry_after=100000))
     assert fetchsafe.repair(folder, mirrors=[mirror.url], token=TOKEN).ok is not private
     assert bool(mirror.log.requests()) is not private
 
