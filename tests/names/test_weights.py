@@ -205,7 +205,7 @@ def test_what_is_absent_is_answered_with_what_there_is():
     ],
 )
 def test_a_quant_comes_with_its_splits_and_one_projector(quant, expected):
-    assert chosen(QUANTS, quant=quant) == {"README.md", "imatrix_data.gguf", "mmproj-F16.gguf", *listing(expected)}
+    assert chosen(QUANTS, quant=quant) == {"README.md", "imatrix_data.gguf", "mmproj-BF16.gguf", *listing(expected)}
 
 
 def test_a_quant_may_be_named_by_its_folder_alone():
@@ -239,3 +239,21 @@ def test_auto_leaves_something_and_is_stable(names):
     assert kept
     assert auto_saving(kept) == 0
     assert auto_saving(sizes) == sum(sizes.values()) - sum(kept.values())
+
+
+@pytest.mark.parametrize(
+    ("quant", "projector"),
+    [("Q4_K_M", "mmproj-Q8_0.gguf"), ("F16", "mmproj-BF16.gguf"), ("Q6_K", "Q6_K/mmproj-F32.gguf")],
+)
+def test_the_projector_is_the_one_that_llama_cpp_loads(quant, projector):
+    sizes = listing("""m-Q4_K_M.gguf=9 m-F16.gguf=30 Q6_K/m-Q6_K.gguf=12 Q6_K/mmproj-F32.gguf
+        mmproj-F16.gguf mmproj-BF16.gguf mmproj-Q8_0.gguf other/mmproj-Q4_0.gguf""")
+    assert {path for path in chosen(sizes, quant=quant) if "mmproj" in path} == {projector}
+
+
+@pytest.mark.parametrize("head", ["mtp-", "eagle3-", "dflash-", "dspark-"])
+def test_a_draft_head_is_never_taken_for_the_model(head):
+    sizes = listing(f"M-MTP-UD-Q4_K_XL.gguf=90 {head}M-Q4_K_XL.gguf=3 {head}M-Q8_0.gguf=5")
+    assert "M-MTP-UD-Q4_K_XL.gguf" in chosen(sizes, quant="Q4_K_XL")
+    with pytest.raises(UsageError, match="no quant Q8_0"):
+        chosen(sizes, quant="Q8_0")

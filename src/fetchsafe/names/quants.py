@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fetchsafe.core.errors import UsageError
@@ -16,6 +16,9 @@ _QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD[-_])?(?:[IT]?Q[0-9](?:_[a-z0-9]{1,3}(?![a-z0-9]))*|(?:MX|NV)FP4(?:_MOE)?)(?![a-z0-9])", re.I
 )
 _PRECISION = re.compile(r"(?<![a-z0-9])(?:BF16|FP?16|FP?32)(?![a-z0-9])", re.I)
+_NOT_A_MODEL = re.compile(r"(?i:mmproj|^imatrix|\.imatrix\.gguf$)|mtp-|eagle3-|dflash-|dspark-")
+"""As in llama.cpp, a draft head's mark is in lower case: `Model-MTP-Q4_K_M` is a model that has the head built in."""
+_BITS = re.compile(r"[-.][A-Za-z_]*([0-9]+)\w*$", re.ASCII)
 _COMPANION_PRECISIONS = ("F16", "BF16", "F32", "Q8_0")
 _MOST_LISTED = 40
 
@@ -34,9 +37,9 @@ def is_gguf(path: str) -> bool:
 
 
 def is_model_gguf(path: str) -> bool:
-    """A model proper, unlike a vision projector or the importance matrix that guided the quantising."""
-    name = path.rpartition("/")[2].lower()
-    return is_gguf(name) and "mmproj" not in name and not re.search(r"^imatrix|\.imatrix\.gguf$", name)
+    """A model proper, unlike a vision projector, a draft head or the importance matrix that guided the quantising."""
+    name = path.rpartition("/")[2]
+    return is_gguf(name) and not _NOT_A_MODEL.search(name)
 
 
 def is_quant_name(text: str) -> bool:
@@ -76,10 +79,11 @@ def other_quants(sizes: Mapping[str, int], quant: str) -> tuple[set[str], list[s
     families = defaultdict(list)
     for gguf in files:
         families[gguf.family].append(gguf)
-    kept = set(chosen)
+    projectors = {found for gguf in chosen if (found := _projector_for(min(files[gguf]), sizes))}
+    kept = {*chosen, *map(_describe, projectors)}
     largest = max(size_of[gguf] for gguf in chosen)
     left_out = {}
-    for family in families.keys() - {gguf.family for gguf in chosen}:
+    for family in families.keys() - {gguf.family for gguf in kept}:
         # A projector, a vocoder or a draft model is needed in some quant. A larger file is another model.
         best = _best_companion(families[family], chosen[0].quant, size_of)
         if size_of[best] < largest or not is_model_gguf(next(iter(files[best]))):
@@ -126,6 +130,19 @@ def _matching(models: list[_Gguf], quant: str) -> list[_Gguf]:
     )
 
 
+def _projector_for(model: str, paths: Iterable[str]) -> str | None:
+    """The one that llama.cpp loads: in the model's folder or the nearest above, the first with the nearest bits."""
+    projectors = (path for path in sorted(paths) if "mmproj" in path and path.endswith(".gguf"))
+    in_reach = [path for path in projectors if model.startswith(path[: path.rfind("/") + 1])]
+    return min(in_reach, key=lambda path: (-path.count("/"), abs(_bits(path) - _bits(model))), default=None)
+
+
+def _bits(path: str) -> int:
+    """The first number in the last word of the name: 4 for `IQ4_XS`, and 16 for `BF16`."""
+    found = _BITS.search(_without_ending(path))
+    return int(found[1]) if found else 0
+
+
 def _best_companion(family: list[_Gguf], quant: str, size_of: Mapping[_Gguf, int]) -> _Gguf:
     order = (quant, *_COMPANION_PRECISIONS)
     return min(
@@ -135,6 +152,11 @@ def _best_companion(family: list[_Gguf], quant: str, size_of: Mapping[_Gguf, int
 
 def _no_such_quant(sizes: Mapping[str, int], quant: str) -> UsageError:
     totals = quant_sizes(sizes)
+    if not totals and any(map(is_gguf, sizes)):
+        return UsageError(
+            f"there is no model in {printable(quant)}: the GGUF files are projectors, draft heads or the like",
+            "leave out the quant, and choose the files with --include",
+        )
     if not totals:
         return UsageError(
             f"there is no quant {printable(quant)}, nor any GGUF model",
