@@ -90,10 +90,10 @@ def test_urls_of_the_endpoint_and_of_the_hub_are_both_read(site):
         "git@mirror.example:org/name.git",
     ],
 )
-def test_another_host_points_to_the_endpoint_flag(text):
+def test_another_host_is_never_suggested_as_an_endpoint(text):
     with pytest.raises(UsageError) as caught:
         parse_reference(text, HUB)
-    assert "--endpoint https://" in caught.value.hint
+    assert "endpoint" not in caught.value.hint.lower()
 
 
 @pytest.mark.parametrize(
@@ -189,3 +189,9 @@ def test_revisions_are_stripped():
 )
 def test_repo_in_url(url, expected):
     assert repo_in_url(url) == expected
+
+
+@pytest.mark.parametrize(("page", "revision"), [("", None), ("/tree/v1", "v1"), ("/blob/v1/other.gguf", "v1")])
+def test_the_file_that_a_page_shows_is_named(page, revision):
+    url = f"{HUB}/org/name{page}?x=1&show_file_info=Q4%2Fm-Q4.gguf#top"
+    assert parse_reference(url, HUB) == Reference(MODEL, revision, "Q4/m-Q4.gguf")

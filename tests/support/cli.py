@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from fetchsafe.cli.main import main
+from tests.support.hints import assert_hints_fit
 
 
 @dataclass
@@ -29,6 +30,8 @@ def cli(hub, capsys, tmp_path, monkeypatch):
             code = main([str(argument) for argument in arguments])
         except SystemExit as leaving:
             code = leaving.code
-        return Ran(code, *capsys.readouterr())
+        ran = Ran(code, *capsys.readouterr())
+        assert_hints_fit(arguments, ran.stdout + ran.stderr)
+        return ran
 
     return run

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.hints import assert_hints_fit
+
 _TIMEOUT = 120
 
 # The interpreter whose `hf` is the witness: another one, when ours has an old huggingface_hub.
@@ -140,7 +142,10 @@ class Command:
         self._scratch = Path(tempfile.mkdtemp(prefix="test-output-"))
 
     def __call__(self, *args, env=None, cwd=None, stdin=None, timeout=_TIMEOUT):
-        return self.spawn(*args, env=env, cwd=cwd, stdin=stdin).wait(timeout)
+        result = self.spawn(*args, env=env, cwd=cwd, stdin=stdin).wait(timeout)
+        if self._argv[-1] == "fetchsafe":
+            assert_hints_fit(args, result.stdout + result.stderr)
+        return result
 
     def spawn(self, *args, env=None, cwd=None, stdin=None):
         folder = Path(tempfile.mkdtemp(dir=self._scratch))

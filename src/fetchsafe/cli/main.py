@@ -59,7 +59,9 @@ def main(arguments: list[str]) -> int:
         from fetchsafe.core.errors import FetchsafeError
 
         if isinstance(error, FetchsafeError):
-            hint = _keeping_progress(error.hint, arguments)
+            from fetchsafe.cli.hints import fitted_hint
+
+            hint = _keeping_progress(fitted_hint(error.hint, _command_in(arguments) or ""), arguments)
             return _fail(error.kind, error.message, hint, error.exit_code, wants_json, error.report)
         if os.environ.get("HF_DEBUG"):
             import traceback
@@ -69,10 +71,14 @@ def main(arguments: list[str]) -> int:
         return _fail("internal", message, "please report it, with the output of a run with HF_DEBUG=1", 3, wants_json)
 
 
+def _command_in(arguments: list[str]) -> str | None:
+    """`fetchsafe --json get …` means what it says."""
+    return next((word for word in arguments if word not in ("--json", "--quiet", "-q")), None)
+
+
 def _dispatch(arguments: list[str]) -> int:
     parser, parsers = build()
-    # `fetchsafe --json get …` means what it says.
-    name = next((word for word in arguments if word not in ("--json", "--quiet", "-q")), None)
+    name = _command_in(arguments)
     if name not in parsers or name is None:
         if name and not name.startswith("-"):
             suggestion = f"; did you mean: fetchsafe get {name}" if "/" in name and "@" not in name else ""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_plus
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import HUB_REGISTRY, MODELSCOPE, MODELSCOPE_AI, REPO_TYPES, RepoId
@@ -15,6 +15,7 @@ _SCOPE_TYPES = ("model", "dataset")
 _SCOPE_TABS = frozenset({"summary", "files", "feedback", "quickstart", "dataPeview"})
 _SCOPE_PAGES = frozenset({"studios", "collections", "organization", "profile", "docs", "my", "mcp", "api"})
 _SCOPE_VERSION = re.compile(r"[?&](?:version|revision)=([^&#]+)", re.IGNORECASE)
+_SHOWN_FILE = re.compile(r"[^#]*[?&]show_file_info=([^&#]+)")
 _TYPE_BY_PLURAL = {f"{name}s": name for name in REPO_TYPES}
 _FILE_ROUTES = frozenset({"tree", "blob", "resolve", "raw", "blame", "edit"})
 _REVISION_ROUTES = _FILE_ROUTES | {"commit", "commits", "revision"}
@@ -34,6 +35,8 @@ _LOCAL_PATH = re.compile(r"[/\\~]|\.\.?(?:[/\\]|$)|[A-Za-z]:[/\\]")
 _TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 
 _ID_HINT = "give an id such as openai-community/gpt2, or paste the repo's URL"
+# Never an endpoint: that would send the token to whichever site was pasted.
+_OTHER_SITE_HINT = "only repos of Hugging Face and ModelScope can be fetched; if it is one, give its id, as org/name"
 _SCOPE_HINT = "give modelscope://org/name or modelscope://datasets/org/name, or paste the repo's URL"
 
 
@@ -80,6 +83,8 @@ def parse_reference(text: str, endpoint: str, repo_type: str | None = None) -> R
     elif _is_url(text, home):
         stated_type, segments = _take_type(_below_site(text, home))
         reference = _from_page(segments)
+        if shown := _SHOWN_FILE.match(text):  # the Hub's viewer of GGUF and safetensors files
+            reference = _build(reference.repo.id, reference.revision, unquote_plus(shown[1]))
     else:
         stated_type, segments = _take_type([part.strip() for part in _segments(text.replace("／", "/"))])
         reference = _from_id(segments)
@@ -221,13 +226,12 @@ def _below_site(text: str, home: _Url | None) -> list[str]:
     elif url.site[0] in _HUB_HOSTS:
         segments = url.segments
     elif "@" in text.partition("://")[2].partition("/")[2]:  # a slash in a password makes part of it look like a host
-        raise UsageError("the URL is of neither the Hub nor the endpoint", "if it is a mirror, pass it as --endpoint")
+        raise UsageError("the URL is of neither the Hub nor the endpoint", _OTHER_SITE_HINT)
     else:
         site = url.host + (f":{url.port}" if url.site[1] else "")
-        origin = f"{'http' if url.scheme == 'http' else 'https'}://{site}"
         raise UsageError(
             f"the URL is of {site}, not of the Hub or below the configured endpoint",
-            f"if that is a mirror of the Hub, add --endpoint {shell_word(origin)}",
+            _OTHER_SITE_HINT,
         )
     if segments[:1] == ["api"] and segments[1:2] and segments[1] in _TYPE_BY_PLURAL:
         segments = segments[1:]
