@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         IntegrityError,
         ListingError,
         NetworkError,
+        NoSuchFileError,
         NotFoundError,
         UsageError,
     )
@@ -36,6 +37,7 @@ __all__ = [
     "ListingError",
     "Locking",
     "NetworkError",
+    "NoSuchFileError",
     "NotFoundError",
     "Notice",
     "Progress",

@@ -25,14 +25,14 @@ from fetchsafe.sources.subsets import is_covered
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
 from fetchsafe.stores.modelscope.layout import folder_for
-from fetchsafe.stores.saved_listings import saved_listing, selected_earlier
+from fetchsafe.stores.saved_listings import files_at_ref, saved_listing, selected_earlier
 from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 
 if TYPE_CHECKING:
     from fetchsafe.sources.network import Network
 
 _OUT_OF_REACH = ("connection", "stalled", "certificate", "proxy")
-_GO_ONLINE = "run again without --offline, and with HF_HUB_OFFLINE unset"
+_GO_ONLINE = "run again without --offline or HF_HUB_OFFLINE"
 _FILL_THE_MIRROR = "the mirror has no good copy of that: download it on a machine with a network, and copy it over"
 _BRING_A_LOCK = "use the lock command on a machine with a network, copy its lock file over, and name it with --lock"
 _MOST_NAMES = 2000
@@ -141,7 +141,7 @@ class Catalog:
         """The endpoint, and whether a repo that the user has named is private there."""
         self.note_named(repo)
         pin = await self._pin(repo, revision, self._patient, None)
-        return self._registry(repo).name, pin.restricted
+        return self._registry(repo).name, pin.private
 
     def _may_hear(self, address: str, repo: RepoId) -> bool:
         origins = self._origins.get(str(repo).lower(), {}).items()
@@ -164,10 +164,10 @@ class Catalog:
     def _heard(self, repo: RepoId, pin: Pin) -> None:
         """What the endpoint says now counts for more than what it said to an earlier command."""
         name = str(repo).lower()
-        self._origins[name] = self._origins.get(name, {}) | {self._registry(repo).name: pin.restricted}
+        self._origins[name] = self._origins.get(name, {}) | {self._registry(repo).name: pin.private}
 
     def _with_origin(self, listing: Listing, repo: RepoId, pin: Pin) -> Listing:
-        manifest = replace(listing.manifest, endpoint=self._registry(repo).name, private=pin.restricted)
+        manifest = replace(listing.manifest, endpoint=self._registry(repo).name, private=pin.private)
         return replace(listing, manifest=manifest)
 
     @property
@@ -370,7 +370,7 @@ class Catalog:
         folder = folder or own_folder(self._settings, repo, revision)
         root = disk.long_path(folder) if folder else repo_folder(self._settings.cache_dir, repo)
         state = disk.under(root, STATE_FOLDER)
-        fault, was_hasty = self.unavailable_for(repo), False
+        fault, was_hasty, asked = self.unavailable_for(repo), False, subset
         if fault is None:
             # With a copy that may be whole, a Hub that is down is not worth a long wait.
             was_hasty = not (afresh or patient) and bool(await in_thread(partial(recorded_commits, state)))
@@ -380,6 +380,10 @@ class Catalog:
                 self._heard(repo, pin)
                 if is_listing_pin(pin.commit):
                     self._pins[repo, pin.commit] = pin
+                if subset and not folder:
+                    # Whether the ref may move depends on what has become of the files that it leads to now.
+                    at_ref = await in_thread(partial(files_at_ref, root, revision, pin.commit))
+                    subset = replace(subset, names=subset.names.union(at_ref))
                 if not afresh and (found := await self._recorded(repo, revision, pin, state, subset)):
                     return found
                 if subset and folder:
@@ -393,13 +397,13 @@ class Catalog:
                 if caught.error in (AccessError, NotFoundError) or afresh:
                     raise
                 fault, was_hasty = caught, was_hasty and not caught.final
-        cache_dir, is_enough = self._settings.cache_dir, partial(_is_enough, subset)
+        cache_dir, is_enough = self._settings.cache_dir, partial(_is_enough, asked)
         if record := await in_thread(partial(saved_listing, cache_dir, folder and state, repo, revision, is_enough)):
             self.note_origin(record.manifest)
             access = Access(record.manifest.commit, unavailable=fault, branch=revision)
             return Found(Listing(record.manifest, record.folders), access, record.endpoint, was_hasty=was_hasty)
         if was_hasty:
-            return await self.look_up(repo, revision, folder, subset, patient=True)
+            return await self.look_up(repo, revision, folder, asked, patient=True)
         if self._settings.offline:
             hint = _BRING_A_LOCK if self._settings.mirror_folders else fault.hint
             raise NotFoundError(f"working offline, and no file list of {repo} at {revision!r} is on disk", hint)

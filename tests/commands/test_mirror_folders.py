@@ -178,7 +178,7 @@ def test_a_file_that_the_disk_lacks_is_named(hub, cli, usb):
     pack(hub, cli, usb, "tree", model=FILES)
     next(usb.rglob("config.json")).unlink()
     result = unpack(cli, usb)
-    assert (result.code, "lacks 1 file: config.json" in result.stderr) == (3, True)
+    assert (result.code, "could not fetch config.json" in result.stderr) == (3, True)
 
 
 def test_a_good_disk_is_enough_after_a_bad_one_has_seeded_the_partial(hub, cli, usb, tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -54,14 +55,14 @@ def test_a_real_disk_fills_up_and_a_rerun_continues(rig, remount):
     assert rig.succeeds().bytes_fetched < size_of(rig.files) - MIB
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
-def test_a_disk_that_fills_up_stops_the_run_and_a_rerun_continues(rig, monkeypatch, code):
+@pytest.mark.parametrize(("code", "cause"), [(errno.ENOSPC, "disk is full"), (errno.EDQUOT, "quota is used up")])
+def test_a_disk_that_fills_up_stops_the_run_and_a_rerun_continues(rig, monkeypatch, code, cause):
     rig.keep_connections()
     rig.tune(wind_down=60.0, largest_lease=256 * KIB)
     write_at = disk.File.write_at
     with monkeypatch.context() as full:
         full.setattr(disk.File, "write_at", lambda f, at, data: (refuse(code) if at >= MIB else write_at)(f, at, data))
-        rig.fails(DiskError, "disk is full", connections=1)
+        rig.fails(DiskError, cause, connections=1)
     assert rig.succeeds().bytes_fetched <= size_of(rig.files) - MIB
 
 
@@ -155,3 +156,28 @@ def test_memory_does_not_grow_with_the_file(rig):
         assert tracemalloc.get_traced_memory()[1] < 32 * MIB
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.EPERM, errno.EXDEV])
+def test_a_mount_that_cannot_rename_is_refused_before_any_fetch(rig, monkeypatch, code):
+    monkeypatch.setattr(os, "rename", refuse(code))
+    monkeypatch.setattr(os, "replace", refuse(code))
+    assert "local disk" in rig.fails(DiskError, "cannot rename").hint
+    assert rig.hub.log.resolves() == 0
+
+
+def test_a_disk_that_is_out_of_inodes_is_not_called_full(rig, remount):
+    remount("size=8m,nr_inodes=6")
+    rig.fails(DiskError, "no inodes")
+
+
+@pytest.mark.parametrize("name", ["EFBIG", "EROFS", "ENAMETOOLONG", "EILSEQ", "EINVAL", "EMLINK", "ENOSYS", "ENOTSUP"])
+def test_a_lasting_limit_is_not_met_with_advice_to_try_again(name):
+    hint = disk.disk_error(OSError(getattr(errno, name), "refused", "file"), "place").hint
+    assert not any(advice in hint for advice in ("again", "free some"))
+
+
+def test_a_mount_that_reports_no_size_is_not_full(rig, monkeypatch):
+    usage = shutil.disk_usage(os.curdir)._replace(total=0, used=0, free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    rig.succeeds()

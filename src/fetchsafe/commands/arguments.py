@@ -11,7 +11,8 @@ from fetchsafe.names.reference import check_revision, normal_repo_type, parse_re
 from fetchsafe.names.selection import Selection
 from fetchsafe.names.weights import normal_weights
 from fetchsafe.runtime.config import checked_rate
-from fetchsafe.runtime.settings import StrPath
+from fetchsafe.runtime.settings import StrPath, absolute
+from fetchsafe.stores import disk
 from fetchsafe.stores.lockfile import Lock, LockedRepo
 
 Texts = str | Iterable[str] | None
@@ -34,6 +35,21 @@ def selection_of(files: Texts, include: Texts, exclude: Texts, weights: str | No
     return Selection(
         as_tuple(files), as_tuple(include), as_tuple(exclude), weights and normal_weights(weights), variant
     )
+
+
+def output_path(output: StrPath | None, local_dir: StrPath | None) -> str | None:
+    """Ends in a separator if `output` is a folder, in which the file keeps its own name."""
+    if output is None:
+        return None
+    if local_dir is not None:
+        raise UsageError("--output is for one file, and --local-dir for a repo's folder", "give one of the two")
+    path, text = absolute(output), os.fspath(output)
+    if text == "-" or disk.is_special(path):
+        raise UsageError(
+            f"--output saves a regular file, and {'standard output' if text == '-' else text} is not one",
+            "leave out --output, and read the verified file from the path that is printed",
+        )
+    return os.path.join(path, "") if text.endswith(("/", os.sep)) or os.path.isdir(path) else path
 
 
 def locked_at(lock: Lock, repo: RepoId, revision: str | None) -> LockedRepo:

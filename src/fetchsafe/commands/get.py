@@ -8,19 +8,27 @@ from pathlib import Path
 
 from fetchsafe.catalog import Access, Found, own_folder
 from fetchsafe.check.findings import Location
-from fetchsafe.commands import upstream
+from fetchsafe.commands import offline, refs, upstream
 from fetchsafe.commands.execute import Outcome, carry_out, describe, require_space
 from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.plan import Plan, Planner
 from fetchsafe.commands.recheck import no_longer_right, unreadable_files
 from fetchsafe.commands.recording import Recording
 from fetchsafe.commands.session import Session
-from fetchsafe.core.errors import BrokenUpstreamError, DiskError, FetchsafeError, UsageError
+from fetchsafe.core.errors import (
+    BrokenUpstreamError,
+    DiskError,
+    FetchsafeError,
+    NetworkError,
+    NotFoundError,
+    UsageError,
+)
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.core.report import Download, described
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.formats.base import Problem
-from fetchsafe.names.paths import refuse_unwritable
+from fetchsafe.names.paths import folded, refuse_unwritable
 from fetchsafe.names.selection import Selection, excluded_by, select
 from fetchsafe.names.weights import auto_saving
 from fetchsafe.runtime.loop import in_thread
@@ -28,10 +36,12 @@ from fetchsafe.sources.protocols import Listing
 from fetchsafe.sources.subsets import subset_for
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.disk_limits import require_usable
 from fetchsafe.stores.folder.destination import folder_destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.scan import UNREADABLE, unreadable
 from fetchsafe.stores.single_file.destination import FileDestination
+from fetchsafe.stores.spelling import Spellings
 from fetchsafe.stores.state.runs import running
 
 _MOST_RESTARTS = 3
@@ -52,7 +62,7 @@ class Request:
     check_space: bool = True
     locked: Manifest | None = None
     output: str | None = None
-    """The path for the one file that is selected."""
+    """The path for the one file that is selected, or with a separator at its end, the folder."""
 
 
 def destination_for(session: Session, manifest: Manifest, request: Request) -> Destination:
@@ -87,7 +97,7 @@ async def fetch(session: Session, request: Request) -> Download:
         )
         found = Found(Listing(request.locked), access)
     else:
-        found = await look_up(afresh=request.force)
+        found = await _look_up(session, request)
     attempt = await in_thread(partial(_plan, session, request, found))
     # A commit's saved listing is as good as a new one. What a branch was at is not, once there is something to fetch.
     is_settled = is_hash(request.revision) and catalog.can_fetch(found.access.unavailable)
@@ -109,6 +119,31 @@ async def fetch(session: Session, request: Request) -> Download:
         attempt = await in_thread(partial(_plan, session, request, found))
     _raise_unless_proven(download, outcome)
     return download
+
+
+async def _look_up(session: Session, request: Request) -> Found:
+    """Without the Hub, a finished lock or the names of blobs may take the place of a saved file list."""
+    catalog, settings, subset = session.async_catalog, session.settings, subset_for(request.selection)
+    repo, revision = request.repo, request.revision
+
+    def found(manifest: Manifest, fault: Fault | None) -> Found:
+        return Found(Listing(manifest), Access(manifest.commit, unavailable=fault, branch=revision))
+
+    if settings.offline and subset is None:
+        folder = request.folder or own_folder(settings, repo, revision)
+        if record := await in_thread(partial(offline.finished_lock, settings.cache_dir, folder, repo, revision)):
+            session.monitor.say("info", f"working offline, so {repo} is taken to be the files that were locked")
+            entries = {path: record.manifest.entries[path] for path in sorted(record.selected)}
+            return found(replace(record.manifest, entries=entries), catalog.unavailable_for(repo))
+    try:
+        return await catalog.look_up(repo, revision, request.folder, subset, afresh=request.force)
+    except (Fault, NotFoundError) as error:
+        fault = error if isinstance(error, Fault) else catalog.unavailable_for(repo)
+        if request.force or not (fault and fault.error is NetworkError):
+            raise
+        if manifest := await in_thread(partial(offline.proven_by_blob_names, session, repo, revision, subset)):
+            return found(manifest, fault)
+        raise
 
 
 @dataclass(frozen=True)
@@ -137,11 +172,14 @@ def _plan(session: Session, request: Request, found: Found) -> _Attempt:
             raise UsageError(
                 f"--output takes one file, and {len(paths):,} are selected", "name one, or use --local-dir"
             )
-        destination = FileDestination(request.output, manifest.repo, manifest.commit)
-    refuse_unwritable([] if request.output else paths, folds_case=destination.folds_case(), windows=disk.WINDOWS)
+        destination = FileDestination(_output_file(request.output, paths[0]), manifest.repo, manifest.commit)
+    _refuse_collisions(request, destination, manifest, paths)
     recording = Recording(destination, manifest, found.record, found.listing.folders)
     planner = Planner(session, destination, recording.earlier_manifests, LocalCopies(session.settings))
+    was_there = os.path.isdir(destination.state)
     read_only = None if request.dry_run else _prepare(destination, found.access)
+    if not (request.dry_run or was_there):  # an empty disk does not show whether it folds case
+        _refuse_collisions(request, destination, manifest, paths)
     plan = planner.plan([manifest.entries[path] for path in paths], trust_stamps=True, force=request.force)
     if plan.denied:
         name = min(plan.denied)
@@ -153,13 +191,35 @@ def _plan(session: Session, request: Request, found: Found) -> _Attempt:
     return _Attempt(found, paths, destination, recording, plan, to_fetch, read_only)
 
 
+def _output_file(output: str, name: str) -> str:
+    if not output.endswith(os.sep):
+        return output
+    refuse_unwritable([name := name.rpartition("/")[2]], folds_case=False, windows=disk.WINDOWS)
+    if disk.is_special(path := output + name) or os.path.isdir(path):
+        raise UsageError(f"{path} is there already, and is not a regular file", "give --output another path")
+    return path
+
+
+def _refuse_collisions(request: Request, destination: Destination, manifest: Manifest, paths: list[str]) -> None:
+    """Among the selected names, and with the repo's other files that are here already."""
+    if request.output:
+        return
+    here: list[str] = []
+    if folds_case := destination.folds_case():
+        selected, spellings = {folded(path): path for path in paths}, Spellings(destination.folder)
+        rivals = (path for path in manifest.entries if selected.get(folded(path), path) != path)
+        here = sorted({path for path in rivals if spellings.on_disk(path) == path}.difference(paths))
+    refuse_unwritable([*here, *paths], folds_case=folds_case, windows=disk.WINDOWS)
+
+
 async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> tuple[Download, Outcome]:
     destination, found, plan = attempt.destination, attempt.found, attempt.plan
     if request.dry_run:
         outcome = await in_thread(partial(describe, destination, found.manifest, plan, done=False))
         return _download(request, destination, outcome, "planned"), outcome
     fault = found.access.unavailable
-    if attempt.to_fetch and fault and not session.async_catalog.can_fetch(fault):
+    can_copy = bool(session.mirror_folders) and not all(task.to_fetch for task in plan.tasks)
+    if attempt.to_fetch and fault and not (can_copy or session.async_catalog.can_fetch(fault)):
         lacking = [entry.path for task in plan.tasks if task.to_fetch for need in task.needs for entry in need.entries]
         what = f"{counted(len(lacking), 'file')}{', such as' if lacking[1:] else ':'} {min(lacking)}"
         raise fault.error(f"{fault.detail}, and the copy on disk lacks {what}", fault.hint)
@@ -168,7 +228,10 @@ async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> t
     with contextlib.ExitStack() as run:
         await in_thread(partial(_begin, request, attempt, run))
         outcome = await carry_out(session, destination, found.manifest, plan, found.access, request.check_space)
-    await in_thread(partial(_conclude, session, request, attempt, outcome))
+        ref_kept = None
+        if isinstance(destination, CacheDestination) and not outcome.faults:
+            ref_kept = await refs.carry_over(session, destination, found, request.revision)
+    await in_thread(partial(_conclude, session, request, attempt, outcome, ref_kept))
     return _download(request, destination, outcome, "verified"), outcome
 
 
@@ -178,6 +241,12 @@ def _begin(request: Request, attempt: _Attempt, run: contextlib.ExitStack) -> No
         require_space(attempt.plan, destination)
     with attempt.bookkeeping():
         destination.prepare()
+    if attempt.plan.tasks:
+        homes = (
+            destination.visible(entry) for task in attempt.plan.tasks for need in task.needs for entry in need.entries
+        )
+        start = len(disk.under(destination.folder, ""))
+        require_usable(destination.state, (home[start:].replace(os.sep, "/") for home in homes))
     key = run.enter_context(running(destination.partials)) if attempt.plan.tasks else None
     with attempt.bookkeeping():
         unwanted = _left_out(request.selection, manifest)
@@ -185,27 +254,46 @@ def _begin(request: Request, attempt: _Attempt, run: contextlib.ExitStack) -> No
         destination.save_listing(manifest)
 
 
-def _conclude(session: Session, request: Request, attempt: _Attempt, outcome: Outcome) -> None:
+def _conclude(
+    session: Session, request: Request, attempt: _Attempt, outcome: Outcome, ref_kept: Problem | None
+) -> None:
     """Look at the files once more, and if all is well, record that and write the ref."""
     found, destination, recording, plan = attempt.found, attempt.destination, attempt.recording, attempt.plan
     manifest = found.manifest
     location = Location(destination.folder, manifest.repo, manifest.commit)
-    changing = Problem("changing", "another program removed or changed it during the download")
-    lost = dict.fromkeys(no_longer_right(session, destination, plan), changing)
-    lost |= {name: unreadable(error) for name, error in unreadable_files(destination, plan).items()}
-    if lost:
-        outcome.findings += [location.finding(name, lost[name], "unchecked") for name in sorted(lost)]
-        outcome.files = [replace(file, state="failed") if file.path in lost else file for file in outcome.files]
+
+    def is_all_there() -> bool:
+        changing = Problem("changing", "another program removed or changed it during the download")
+        lost = dict.fromkeys(no_longer_right(session, destination, plan), changing)
+        lost |= {name: unreadable(error) for name, error in unreadable_files(destination, plan).items()}
+        if lost:
+            outcome.findings += [location.finding(name, lost[name], "unchecked") for name in sorted(lost)]
+            outcome.files = [replace(file, state="failed") if file.path in lost else file for file in outcome.files]
+        return not (lost or outcome.faults)
+
+    if not request.output and destination.folds_case():
+        with contextlib.suppress(OSError):  # the old spelling opens the same file
+            Spellings(destination.folder).correct(file.path for file in outcome.files if file.state != "failed")
+    is_whole = is_all_there()
     names = upstream.worth_inspecting([file.path for file in outcome.files if file.state != "failed"])
     fingerprint = upstream.fingerprint(manifest, names)
     flaws = [] if fingerprint == recording.sound else upstream.upstream_findings(session, destination, manifest, names)
     for flaw in flaws:
         is_allowed = request.allow_broken_upstream and flaw.severity == "upstream"
         outcome.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
-    if not (outcome.faults or lost):
+    if is_whole:
+        sound, locked = (
+            None if flaws else fingerprint,
+            bool(request.locked) and len(attempt.paths) == len(manifest.entries),
+        )
+        moved = True
         with attempt.bookkeeping():
-            outcome.findings += recording.finish(attempt.paths, request.selection, sound=None if flaws else fingerprint)
-        destination.finish([request.revision])
+            outcome.findings += (notes := recording.finish(attempt.paths, request.selection, sound, locked=locked))
+            moved = any(note.moved_to for note in notes)
+        is_whole = not moved or is_all_there()  # the last look comes after the last move
+    if is_whole:
+        destination.finish([] if ref_kept else [request.revision])
+        outcome.findings += [location.finding(".", ref_kept, "note")] if ref_kept else []
     if found.access.unavailable and not (session.settings.offline or request.locked or outcome.faults):
         detail = f"could not look for updates ({found.access.unavailable.detail})"
         outcome.findings.append(location.finding(".", Problem("no-update-check", detail), "note"))
@@ -246,7 +334,7 @@ def _download(request: Request, destination: Destination, outcome: Outcome, succ
         disk.under(destination.folder, first) if request.selection == Selection(files=(first,)) else destination.folder
     )
     return Download(
-        path=Path(request.output or disk.plain_path(path)),
+        path=Path(_output_file(request.output, first) if request.output else disk.plain_path(path)),
         repo=destination.repo.full_id,
         repo_type=destination.repo.type,
         commit=destination.commit,

@@ -9,6 +9,7 @@ from fetchsafe.check.findings import Location
 from fetchsafe.core.model import Manifest
 from fetchsafe.core.report import Finding
 from fetchsafe.formats.base import Problem
+from fetchsafe.names.paths import folded
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.selection import Selection, excluded_by
 from fetchsafe.names.shadowing import SHADOWING, SHADOWING_DETAIL, loaded_in_place_of
@@ -31,6 +32,8 @@ class OldFiles:
         """Sets aside all that may go, and returns those."""
         destination, going = self._destination, names - excluded_by(self._selection, names)
         for name in sorted(filter(self._is_here, going)):
+            if self._is_respelt(name):
+                continue
             path = disk.under(self._destination.folder, name)
             if role_of(name) in ("weights", "index") and not self._has_successor(name):
                 going.remove(name)
@@ -63,6 +66,14 @@ class OldFiles:
 
     def _is_here(self, name: str) -> bool:
         return os.path.isfile(disk.under(self._destination.folder, name))
+
+    def _is_respelt(self, name: str) -> bool:
+        """Whether this disk takes the name for that of a file that the repo still has."""
+        return folded(name) in self._folded_names
+
+    @cached_property
+    def _folded_names(self) -> set[str]:
+        return set(map(folded, self._manifest.entries)) if self._destination.folds_case() else set()
 
     def _has_successor(self, name: str) -> bool:
         """Or needs none, since the repo has no weights now."""

@@ -123,6 +123,7 @@ class Recording:
         record = Record(manifest, endpoint, revisions, selected, selected - finished, self.sound)
         if not manifest.whole:
             record.folders = self._folders.union(saved.folders if saved else ())
+            record.locked = bool(saved and saved.locked)
         self._take_from_neighbours(asked | self._abandoned(asked))
         if record != saved or latest is not saved:
             self._write(record, latest)
@@ -134,14 +135,16 @@ class Recording:
             if self._saved and self._saved.pending:
                 self._write(replace(self._saved, pending=set()), self._saved)
 
-    def finish(self, paths: list[str], selection: Selection, sound: str | None) -> list[Finding]:
-        """Call once every one of `paths` is verified."""
+    def finish(
+        self, paths: list[str], selection: Selection, sound: str | None, *, locked: bool = False
+    ) -> list[Finding]:
+        """Call once every one of `paths` is verified. `locked`: they are all of a lock's."""
         if not self._destination.keeps_records:
             return []
         with self._updating():
-            return self._finish(paths, selection, sound)
+            return self._finish(paths, selection, sound, locked)
 
-    def _finish(self, paths: list[str], selection: Selection, sound: str | None) -> list[Finding]:
+    def _finish(self, paths: list[str], selection: Selection, sound: str | None, locked: bool) -> list[Finding]:
         destination, record = self._destination, self._saved
         if record is None:
             return []
@@ -150,6 +153,7 @@ class Recording:
         self._take_from_neighbours(old_files.clear_shadows())
         here = {path for path in paths if path in record.manifest.entries}
         finished = replace(record, selected=record.selected | here, pending=record.pending - here, sound=sound)
+        finished.locked = (locked or record.locked) and not record.manifest.whole
         if finished != record:
             self._write(finished, record)
         return old_files.findings

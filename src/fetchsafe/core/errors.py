@@ -27,6 +27,10 @@ class UsageError(FetchsafeError):
     exit_code = 2
 
 
+class NoSuchFileError(UsageError):
+    """The repo has no file or folder of a name that was asked for."""
+
+
 class NotFoundError(FetchsafeError):
     """The repo, the revision or the local target is not there. A private repo looks the same."""
 

@@ -38,6 +38,11 @@ def is_litter(path: str) -> bool:
     return name.startswith("._") or name in (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
+def folded(path: str) -> str:
+    """Equal for all names that a disk which folds case takes for one."""
+    return unicodedata.normalize("NFC", path).casefold()
+
+
 def refuse_unsafe(paths: Iterable[str]) -> None:
     for path in paths:
         if not is_listable(path):
@@ -54,7 +59,7 @@ def refuse_unwritable(paths: Iterable[str], *, folds_case: bool, windows: bool) 
     for path in paths:
         if windows and _NOT_ON_WINDOWS.search(path):
             raise ListingError(f"Windows cannot store a file named {path!r}", "leave it out with --exclude")
-        key = unicodedata.normalize("NFC", path).casefold() if folds_case else path
+        key = folded(path) if folds_case else path
         rival = files.get(key) or folders.get(key)
         files[key] = path
         while not rival and (key := key.rpartition("/")[0]) and key not in folders:

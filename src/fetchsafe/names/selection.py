@@ -7,14 +7,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from fetchsafe.core.errors import UsageError
+from fetchsafe.core.errors import NoSuchFileError, UsageError
 from fetchsafe.core.text import printable, shell_word
 from fetchsafe.names.quants import is_gguf, other_quants
 from fetchsafe.names.weight_sets import find_weight_sets
 from fetchsafe.names.weights import normal_weights, redundant_weights
 
 _POSIX_CLASSES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "digit": "0-9", "lower": "a-z", "upper": "A-Z"}
-_LIST_HINT = "to see the repo's files, give only the repo and --dry-run"
+_LIST_HINT = "to see the repo's files, use the get command with only the repo and --dry-run"
 
 
 @dataclass(frozen=True)
@@ -109,11 +109,11 @@ def _find_files(files: tuple[str, ...], paths: Collection[str]) -> tuple[set[str
         if not found or not typed.strip():
             nearest = _nearest_name(name, paths)
             if not nearest and _looks_like_a_repo(typed.strip(), paths):
-                raise UsageError(
+                raise NoSuchFileError(
                     f"'{printable(typed)}' looks like a second repo, and get takes one at a time",
                     "run get once for each repo; names after the first are files or folders inside it",
                 )
-            raise UsageError(
+            raise (NoSuchFileError if typed.strip() else UsageError)(
                 f"the repo has no file or folder '{printable(typed)}'",
                 f"did you mean {shell_word(nearest)}?" if nearest else _LIST_HINT,
             )

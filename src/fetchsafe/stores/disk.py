@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import stat
 import sys
 import threading
@@ -18,6 +19,45 @@ _LONG_PATH = "\\\\?\\"
 _BINARY = getattr(os, "O_BINARY", 0)
 _NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+_MOST_LINKS = 40
+_RERUN = "run the same command again"
+
+UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV)
+_CAUSES = {
+    code: (why, hint)
+    for codes, why, hint in [
+        (
+            [errno.EFBIG],
+            "FAT32 holds under 4 GiB a file, and ulimit -f may allow less",
+            "use another disk, or raise that limit",
+        ),
+        ([errno.EROFS], "the disk is mounted read-only", "mount it for writing, or use another disk"),
+        (
+            [errno.EACCES, errno.EPERM],
+            "read-only, or not yours",
+            "check its permissions and that no program has it open, or use another folder",
+        ),
+        ([errno.ENAMETOOLONG], "for this file system", "use a folder with a shorter path, or another disk"),
+        ([errno.EILSEQ], "the file system does not allow this name", "use another disk"),
+        ([errno.EINVAL], "the file system does not allow this name or this use", "use another disk"),
+        ([errno.EMLINK], "the folder holds as many folders as it can", "use another folder or disk"),
+        ([errno.ENOTDIR, errno.EEXIST], "a file is in a folder's place", "move that file, or use another folder"),
+        ([errno.ELOOP], "a link is in the way, or leads in a circle", "remove the link, or use another folder"),
+        ([errno.EMFILE, errno.ENFILE], "", "raise ulimit -n, or use fewer connections"),
+        (
+            [errno.EBUSY, errno.ETXTBSY],
+            "it is running, or is a mount point",
+            "stop what uses it, or use another folder",
+        ),
+        ([errno.EIO], "the disk or its connection is failing", "check the disk, its cable and the system's log"),
+        (
+            [errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ENODEV],
+            "the mount has lost its disk or its server",
+            f"mount it again, and {_RERUN}",
+        ),
+    ]
+    for code in codes
+}
 
 
 class Stat(NamedTuple):
@@ -73,10 +113,24 @@ def folds_case(folder: str) -> bool:
     with contextlib.suppress(OSError), os.scandir(folder) as items:
         for item in items:
             if item.name.isascii() and item.name.swapcase() != item.name:
-                other = under(folder, item.name.swapcase())
-                return os.path.lexists(other) and os.path.samestat(os.lstat(item.path), os.lstat(other))
+                # Not by inode: FUSE gives each spelling one of its own.
+                other = item.name.swapcase()
+                return os.path.lexists(under(folder, other)) and other not in os.listdir(folder)
     parent = os.path.dirname(folder)
     return sys.platform != "linux" if parent == folder or os.path.ismount(folder) else folds_case(parent)
+
+
+def is_special(path: str) -> bool:
+    """Whether this leads to a device, a pipe or a socket, or like /dev/stdout to whatever a process has open."""
+    with contextlib.suppress(OSError):
+        for _ in range(_MOST_LINKS):
+            folder = os.path.realpath(os.path.dirname(path))
+            if folder == "/dev/fd" or folder.startswith("/proc/"):
+                return True
+            if not os.path.islink(path):
+                return not (stat.S_ISREG(mode := os.stat(path).st_mode) or stat.S_ISDIR(mode))
+            path = os.path.join(folder, os.readlink(path))
+    return False
 
 
 def names_in(folder: str) -> list[str]:
@@ -230,12 +284,39 @@ def require_spelling(name: str) -> None:
             raise DiskError(detail, "set PYTHONUTF8=1, and run the same command again") from None
 
 
+def free_space(path: str) -> int:
+    """A mount that reports no size, as buckets do, has room for anything."""
+    usage = shutil.disk_usage(nearest_folder(path))
+    return usage.free if usage.total else sys.maxsize
+
+
+def lacking(operation: str, place: str, error: OSError) -> DiskError:
+    detail = f"the file system at {plain_path(place)} cannot {operation} ({error.strerror}), which fetchsafe needs"
+    return DiskError(detail, "download to a local disk, and copy the files from there")
+
+
 def disk_error(error: OSError, place: str) -> DiskError:
+    """Running again is advised only where it can help."""
     where = plain_path(os.fsdecode(error.filename2 or error.filename or place))
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        detail = f"the disk is full at {plain_path(place)} ({error.strerror}); progress is kept"
-        return DiskError(detail, "free some space and run the same command again")
-    if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
-        hint = "check its permissions and that no program has it open, or choose another --cache-dir or --local-dir"
-        return DiskError(f"cannot use {where}: {error.strerror} (read-only, or not yours)", hint)
-    return DiskError(f"cannot use {where}: {error.strerror or error}", "check that path and its disk, then run again")
+    code, cause = error.errno, error.strerror or str(error)
+    if code == errno.ENOSPC and _is_out_of_inodes(where):
+        detail = f"the disk at {plain_path(place)} holds as many files as it can (no inodes are left); progress is kept"
+        return DiskError(detail, f"delete files that you do not need, however small, and {_RERUN}")
+    if code == errno.ENOSPC:
+        detail = f"the disk is full at {plain_path(place)} ({cause}); progress is kept"
+        return DiskError(detail, f"free some space and {_RERUN}")
+    if code == errno.EDQUOT:
+        detail = f"your quota is used up at {plain_path(place)} ({cause}); progress is kept"
+        return DiskError(detail, f"delete files of your own or have the quota raised, and {_RERUN}")
+    if code in UNSUPPORTED:
+        return lacking("rename or link a file" if error.filename2 else "do an ordinary file operation", where, error)
+    why, hint = _CAUSES.get(code or 0, ("", "check that path and its disk, then run again"))
+    return DiskError(f"cannot use {where}: {cause}" + (f" ({why})" if why else ""), hint)
+
+
+def _is_out_of_inodes(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            counts = os.statvfs(nearest_folder(path))
+            return counts.f_files > 0 and counts.f_favail == 0 and counts.f_bavail > 0
+    return False

@@ -1,11 +1,12 @@
 """Finding a listing on disk, in our records or in hf's `trees/`."""
 
+import os
 from collections.abc import Callable
 
 from fetchsafe.core.model import Manifest, RepoId, is_hash
-from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.names.paths import STATE_FOLDER, is_litter
 from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.hf_cache.layout import commit_in_ref, repo_folder
+from fetchsafe.stores.hf_cache.layout import commit_in_ref, repo_folder, snapshot_folder
 from fetchsafe.stores.state.records import Record, usable_record, usable_records
 
 
@@ -29,7 +30,18 @@ def saved_listing(
             return record
         if (entries := hf_files.usable_tree(root, commit)) is not None:
             return Record(Manifest(repo, commit, entries), None)
+        if os.path.isdir(snapshot_folder(root, commit)):
+            return None  # any other record is of a commit that the ref has left, or has yet to reach
     return next(filter(fits, usable_records(state)), None)
+
+
+def files_at_ref(root: str, revision: str, besides: str) -> dict[str, str]:
+    """The paths, by name, of the files that a cached repo loads under this revision, unless that is at `besides`."""
+    commit = None if is_hash(revision) else commit_in_ref(root, revision)
+    if commit is None or commit == besides:
+        return {}
+    items = disk.walk(snapshot_folder(root, commit))
+    return {name: item.path for name, item in items if os.path.isfile(item.path) and not is_litter(name)}
 
 
 def selected_earlier(folder_state: str, repo: RepoId) -> set[str]:

@@ -30,6 +30,8 @@ class Record:
     """Of its file, when it was read."""
     folders: frozenset[str] = frozenset()
     """Of a partial listing, the folders that it has in full."""
+    locked: bool = False
+    """Every file of a lock has been fetched, so that offline the selection stands for the repo."""
 
 
 class NewerRecordError(ValueError):
@@ -107,6 +109,7 @@ def write_record(state: str, record: Record) -> None:
         "whole": manifest.whole,
         "folders": sorted(record.folders),
         "sound": record.sound,
+        **({"locked": True} if record.locked else {}),
         "selected": sorted(record.selected),
         "pending": sorted(record.pending),
     }
@@ -139,6 +142,5 @@ def _parse(document: dict[str, Any], entries: Mapping[str, Entry]) -> Record:
     revisions = [str(revision) for revision in document["revisions"]]
     updated = float(document["updated"])
     folders = frozenset(map(str, document.get("folders", ())))
-    return Record(
-        manifest, document["endpoint"], revisions, selected, pending, document["sound"], updated, None, folders
-    )
+    endpoint, sound, locked = document["endpoint"], document["sound"], document.get("locked") is True
+    return Record(manifest, endpoint, revisions, selected, pending, sound, updated, None, folders, locked)

@@ -1,0 +1,74 @@
+"""A real exFAT, which folds case, has no links, and refuses some names."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import fetchsafe
+from tests.support.folders import assert_holds
+
+_PROGRAMS = ("mkfs.exfat", "losetup", "mount.exfat-fuse")
+
+
+@pytest.fixture
+def exfat(tmp_path):
+    """The empty top folder of the disk."""
+    if sys.platform != "linux" or os.geteuid() or not all(map(shutil.which, _PROGRAMS)):
+        pytest.skip(f"needs root on Linux, and {', '.join(_PROGRAMS)}")
+    image, top = tmp_path / "image", tmp_path / "exfat"
+    image.write_bytes(bytes(2**23))
+    top.mkdir()
+    subprocess.run(["mkfs.exfat", image], check=True, capture_output=True)
+    if not (device := subprocess.run(["losetup", "-f", "--show", image], capture_output=True).stdout.strip()):
+        pytest.skip("there is no loop device here")
+    try:
+        if subprocess.run(["mount.exfat-fuse", device, top], capture_output=True).returncode:
+            pytest.skip("cannot mount through FUSE here")
+        yield top
+        subprocess.run(["umount", "--lazy", top], check=True)
+    finally:
+        subprocess.run(["losetup", "-d", device], check=True)
+
+
+@pytest.mark.parametrize("new_bytes", [b"first", b"second"])
+@pytest.mark.parametrize(("old", "new"), [("Model-Q4.dat", "model-q4.dat"), ("Sub/Model.dat", "sub/model.dat")])
+def test_a_rename_of_case_alone_leaves_the_file_under_its_new_name(hub, exfat, old, new, new_bytes):
+    repo = hub.add_repo("org/model", {old: b"first"})
+    fetchsafe.get("org/model", local_dir=exfat)
+    repo.commit({old: None, new: new_bytes})
+    fetchsafe.get("org/model", local_dir=exfat)
+    assert_holds(exfat, {new: new_bytes})
+    assert fetchsafe.verify(exfat).ok
+
+
+def test_a_renamed_file_that_is_not_selected_stays(hub, exfat):
+    repo = hub.add_repo("org/model", {"Model.bin": b"weights", "README.md": b"text"})
+    fetchsafe.get("org/model", local_dir=exfat)
+    repo.commit({"Model.bin": None, "model.bin": b"weights"})
+    fetchsafe.get("org/model", "README.md", local_dir=exfat)
+    assert (exfat / "model.bin").read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize("place", ["local_dir", "cache_dir"])
+def test_names_that_differ_in_case_never_displace_each_other(hub, exfat, place):
+    hub.add_repo("org/model", {"A.txt": b"upper", "a.txt": b"lower"})
+    with pytest.raises(fetchsafe.ListingError, match="collide"):
+        fetchsafe.get("org/model", **{place: exfat})
+    path = fetchsafe.get("org/model", "A.txt", **{place: exfat}).path
+    with pytest.raises(fetchsafe.ListingError, match="collide"):
+        fetchsafe.get("org/model", "a.txt", **{place: exfat})
+    assert_holds(path.parent, {"A.txt": b"upper"})
+
+
+@pytest.mark.parametrize("name", ["a_<old>.dat", "why?[1]/a.dat", "x" * 256])
+def test_a_refused_name_is_blamed_before_any_fetch_and_the_hint_works(hub, cli, exfat, name):
+    hub.add_repo("org/model", {name: b"refused", "é" * 200: b"fine"})
+    result = cli("get", "org/model", "--local-dir", exfat)
+    assert (result.code, repr(name) in result.stderr, hub.log.resolves()) == (3, True, 0), result
+    advice = shlex.split(result.stderr[result.stderr.index("--exclude") :])
+    assert cli("get", "org/model", "--local-dir", exfat, *advice).code == 0
+    assert_holds(exfat, {"é" * 200: b"fine"})
