@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fetchsafe.core import blocks
-from fetchsafe.core.blocks import BLOCK, block_sum, is_holed_copy, matching_blocks, zero_runs
+from fetchsafe.core.blocks import BLOCK, block_sum, differing_sectors, matching_blocks, rewritten_bytes, zero_runs
 from fetchsafe.core.ranges import RangeSet
 
 SIZE = 20_000
@@ -37,15 +37,20 @@ def test_near_holes_are_joined_short_runs_are_data_and_only_the_given_spans_are_
     assert list(runs_in(data, [(0, 5000), (11_000, SIZE)])) == [(1000, 4000), (11_000, 12_000)]
 
 
+def rewritten(old):
+    return sum(rewritten_bytes(old[start:end], SOLID[start:end]) for start, end in differing_sectors(old, SOLID))
+
+
 @given(holes, st.integers(0, SIZE - 1))
-def test_a_holed_copy_is_told_from_an_edit(spans, offset):
+def test_holes_do_not_count_as_rewritten_and_a_flipped_byte_does(spans, offset):
     copy = holed(spans)
-    assert is_holed_copy(copy, SOLID)
-    assert not is_holed_copy(copy[:offset] + b"\xff" + copy[offset + 1 :], SOLID)
+    assert rewritten(copy) == 0
+    if copy[offset]:
+        assert rewritten(copy[:offset] + b"\xff" + copy[offset + 1 :]) == 1
 
 
-def test_a_few_zeroed_bytes_are_an_edit():
-    assert not is_holed_copy(holed([(100, 104)]), SOLID)
+def test_a_few_zeroed_bytes_count_as_rewritten():
+    assert rewritten(holed([(100, 104)])) == 4
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=8), st.integers(1, BLOCK), st.integers(0, 8))

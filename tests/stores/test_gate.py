@@ -27,9 +27,9 @@ DESTRUCTIVE = {
     "shutil": {"move", "rmtree", "copy", "copy2", "copyfile", "copytree"},
 }
 DESTRUCTIVE_METHODS = {"unlink", "rename", "write_text", "write_bytes", "truncate"}
-# Writing in place is for partials and their journals, which are new or have come through the gate.
+# Outside the gate, writing in place is for partials and their journals, which are new or have come through it.
 ALLOWED = {
-    "stores/gate.py": {"os.unlink", "os.rename", "os.replace", "shutil.move"},
+    "stores/gate.py": {"os.unlink", "os.rename", "os.replace", "shutil.move", "writable", ".truncate"},
     "stores/disk.py": {"os.ftruncate"},
     "stores/state/partial.py": {"writable", ".truncate"},
     "stores/state/journal.py": {"writable"},
@@ -87,7 +87,7 @@ def test_without_a_proof_that_holds_nothing_happens(mine, tmp_path, proof, how):
 
 
 def test_a_proof_lapses_when_the_file_changes(mine, tmp_path):
-    proof, aside = gate.Examined(disk.stat_of(str(mine)), "spoilt-copy"), tmp_path / "aside"
+    proof, aside = gate.Examined(disk.stat_of(str(mine)), "kept"), tmp_path / "aside"
     mine.write_bytes(b"edited")
     assert gate.give_up(str(mine), proof, aside=lambda: str(aside)) == str(aside)
     assert (mine.exists(), aside.read_bytes()) == (False, b"edited")
@@ -99,4 +99,4 @@ def test_a_file_with_a_writer_is_not_given_up(mine, mode, holds):
     os.utime(mine, (0, 0))
     with open(mine, mode):
         assert gate.can_be_adopted(str(mine)) == holds
-        assert gate.Examined(disk.stat_of(str(mine)), "spoilt-copy")(str(mine)) == holds
+        assert gate.Examined(disk.stat_of(str(mine)), "kept")(str(mine)) == holds

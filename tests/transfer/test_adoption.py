@@ -29,7 +29,7 @@ def leave(rig, data):
 
 
 def set_aside(rig):
-    return [path.read_bytes() for path in rig.folder.glob(f".fetchsafe/aside/*/{BIG}")]
+    return [path.read_bytes() for path in rig.folder.glob(f".fetchsafe/aside/**/{BIG}")]
 
 
 def unfinished(data):

@@ -20,7 +20,7 @@ from fetchsafe.stores import hf_lock
 from fetchsafe.stores.disk_destination import DiskDestination
 from mock_hub import faults
 from tests.support.builders import KIB, MIB, random_bytes
-from tests.support.folders import assert_holds, read_files
+from tests.support.folders import assert_holds, read_files, write_files
 from tests.transfer.rig import BIG, REPO, SMALL, size_of
 
 SHARD = 600 * KIB
@@ -74,19 +74,21 @@ def damage_all(rig, fill):
 
 
 @pytest.mark.parametrize("space_check", [True, False])
-def test_ten_damaged_shards_are_mended_with_room_for_two(rig, shrink_disk, space_check):
-    damage_all(rig, b"\0")
+@pytest.mark.parametrize("filler", [b"\0", b"?"])
+def test_ten_damaged_shards_are_mended_with_room_for_two(rig, shrink_disk, space_check, filler):
+    damage_all(rig, filler)
     shrink_disk(2 * SHARD)
     assert fetchsafe.repair(rig.folder, space_check=space_check).ok
     assert_holds(rig.folder, rig.files)
 
 
-def test_shards_that_must_be_set_aside_are_mended_as_far_as_there_is_room(rig, shrink_disk):
-    damage_all(rig, b"?")
+def test_shards_that_must_be_set_aside_are_replaced_as_far_as_there_is_room(rig, shrink_disk):
+    rig.publish(shards(0), lfs=["*.dat"])
+    write_files(rig.folder, shards(10))
     shrink_disk(5 * SHARD // 2)
-    report = fetchsafe.repair(rig.folder)
+    with pytest.raises(DiskError, match="not enough disk space"):
+        rig.run(force_download=True)
     assert sum(data == rig.files[name] for name, data in read_files(rig.folder).items()) == 2
-    assert not report.ok and any("not enough disk space" in finding.detail for finding in report.findings)
 
 
 def test_an_update_works_within_the_room_for_one_file_and_is_refused_with_less(rig, shrink_disk):

@@ -71,6 +71,8 @@ def _leftovers(folder: str, orphans: bool) -> tuple[dict[Leftover, Finding], lis
 def _finding(leftover: Leftover) -> Finding:
     place = Location(leftover.root, RepoId.from_cache_folder(os.path.basename(leftover.root)))
     problem = Problem(leftover.kind, human_size(leftover.size))
+    if leftover.stretches_of:
+        problem = Problem(leftover.kind, f"{problem.detail}, for undoing the repair of {leftover.stretches_of}")
     if leftover.kept_because:
         problem = Problem("kept-blob", leftover.kept_because)
     finding = place.finding(leftover.name, problem, "note", size=leftover.size)

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fetchsafe.catalog import Access, branches_to_try
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
+from fetchsafe.commands import deciding
 from fetchsafe.commands.plan import Plan
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import DiskError
@@ -68,6 +69,7 @@ def mend(
     called once the destination is prepared, before any file is touched. A `source` takes the place of the endpoint
     and the mirrors.
     """
+    session.async_catalog.note_origin(manifest)
     if obstacle and obstacle.kind == "no-revision":
         heads = [session.catalog.head(manifest.repo, name) for name in branches_to_try(manifest.repo, branch)]
         # The endpoint serves only branches, or the branch may still have the files.
@@ -77,6 +79,7 @@ def mend(
         obstacle or (None if source else session.catalog.unavailable_for(manifest.repo)),
     )
     if not catalog.can_fetch(obstacle):
+        deciding.hold_back(plan, unavailable=[task for task in plan.tasks if task.to_fetch])
         plan.tasks = [task for task in plan.tasks if not task.to_fetch]
     if not (plan.tasks or plan.present):
         return Outcome()
@@ -100,7 +103,14 @@ async def carry_out(
 ) -> Outcome:
     if plan.present:
         await in_thread(partial(_link_present, session, destination, manifest, plan))
-    wrong_senders = await _transfer(session, destination, plan.tasks, access, check_space) if plan.tasks else {}
+    wrong_senders: dict[str, str] = {}
+
+    async def transfer(tasks: list[Task]) -> None:
+        finished = [present.entry.size for present in plan.present]
+        wrong_senders.update(await _transfer(session, destination, tasks, finished, access, check_space))
+
+    if plan.tasks:
+        await deciding.decide_and_replace(plan, destination, transfer, check_space=check_space)
     outcome = await in_thread(partial(_tidy_up, destination, manifest, plan))
     location = Location(destination.folder, manifest.repo, manifest.commit)
     for source, name in wrong_senders.items():
@@ -125,7 +135,9 @@ def _tidy_up(destination: Destination, manifest: Manifest, plan: Plan) -> Outcom
             if need.met:
                 for entry in need.entries:
                     _remove_control_file(destination, manifest, entry)
-        if not task.failure:
+            if need.met and need.old:
+                deciding.forget_comparison(destination, need)
+        if not task.failure and any(need.met for need in task.needs):
             destination.remove_leftovers(task.entry)
     return describe(destination, manifest, plan, done=True)
 
@@ -139,7 +151,8 @@ def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: 
         to_fetch, reused = max(to_fetch - fetched, 0), task.reused
         outcome.bytes_fetched += fetched
         outcome.bytes_to_fetch += to_fetch
-        outcome.bytes_kept += max(task.entry.size - max(fetched, task.to_fetch), 0)
+        if not all(need.left or need.is_held_back for need in task.needs):
+            outcome.bytes_kept += max(task.entry.size - max(fetched, task.to_fetch), 0)
         if task.failure:
             outcome.faults.append(task.failure)
         for need in task.needs:
@@ -153,7 +166,11 @@ def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: 
                 state = "repaired" if problem and need.met else state
                 outcome.files.append(_result(entry, state, fetched, to_fetch, reused))
                 fetched = to_fetch = reused = 0  # identical files are fetched once
-                if problem or need.moved_to:
+                if need.left:
+                    outcome.left[entry.path] = need.left
+                elif need.is_held_back:
+                    outcome.held_back.add(entry.path)
+                elif problem or need.moved_to:
                     finding = location.finding(
                         entry.path, problem or Problem("set-aside", "set aside, since it was in the way"), "note"
                     )
@@ -161,7 +178,7 @@ def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: 
                     outcome.findings.append(
                         replace(finding, size=size, expected_size=entry.size, moved_to=need.moved_to)
                     )
-                if task.failure and not need.met:
+                if task.failure and not (need.met or need.left or need.is_held_back):
                     failure = Problem(task.failure.kind, task.failure.detail)
                     outcome.findings.append(
                         location.finding(entry.path, failure, "unchecked", expected_size=entry.size)
@@ -175,15 +192,21 @@ def _result(entry: Entry, state: FileState, fetched: int = 0, to_fetch: int = 0,
 
 
 async def _transfer(
-    session: Session, destination: Destination, tasks: list[Task], access: Access, check_space: bool
+    session: Session,
+    destination: Destination,
+    tasks: list[Task],
+    finished: Sequence[int],
+    access: Access,
+    check_space: bool,
 ) -> dict[str, str]:
     """Returns the sources that sent wrong bytes."""
     from fetchsafe.transfer.engine import Engine
 
     catalog, repo = session.async_catalog, destination.repo
 
-    async def run(tasks: list[Task], ref: str) -> dict[str, str]:
-        engine = Engine(tasks, destination, session.settings, session.monitor, check_space=check_space)
+    async def run(some: list[Task], ref: str) -> dict[str, str]:
+        sizes = [*finished, *(task.entry.size for task in set(tasks) - set(some))]
+        engine = Engine(some, destination, session.settings, session.monitor, check_space=check_space, finished=sizes)
         sources, fault = await catalog.sources(repo, replace(access, ref=ref)), access.unavailable
         is_worth_asking = catalog.can_fetch(fault) and (len(sources) > 1 or (fault and fault.kind == "rate-limited"))
         for source in sources:

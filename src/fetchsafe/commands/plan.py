@@ -1,27 +1,32 @@
 """From what is on disk to a list of tasks. Making a plan writes nothing."""
 
+import codecs
 import contextlib
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fetchsafe.check.diagnosis import Diagnosis, diagnose
+from fetchsafe.check.diagnosis import STAND_INS, Diagnosis, diagnose
 from fetchsafe.check.hashes import Wanted
+from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.mirror_folders import MirrorFolders, Offer
 from fetchsafe.commands.session import Session
+from fetchsafe.core.blocks import BLOCK, most_damage
 from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import FileState
+from fetchsafe.core.units import MIB
 from fetchsafe.formats.base import Problem
-from fetchsafe.stores import disk, gate
+from fetchsafe.stores import aside, disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.state.partial import partials_in, written_parts
-from fetchsafe.transfer.task import Need, Seed, Task, least_space
+from fetchsafe.transfer.task import EDITED, Need, OldFile, Seed, Task, can_mend_in_place, least_space
 
 _MOST_NOTED_COMMITS = 8
+_MOST_REWRITTEN_IN_PLACE = 16 * MIB
 
 
 @dataclass(slots=True)
@@ -52,8 +57,14 @@ class Plan:
 
     @property
     def space(self) -> int:
-        """The free bytes of disk that the tasks need."""
-        return least_space(self.tasks)
+        """The free bytes of disk that the tasks need. A file that may be left, or mended in place, needs no copy."""
+        copied, lacking = [], 0
+        for task in self.tasks:
+            if can_mend_in_place(task) or all(need.awaits_test or need.left for need in task.needs):
+                lacking += max((need.old.lacking for need in task.needs if need.old), default=0)
+            else:
+                copied.append(task)
+        return lacking + least_space(copied)
 
     def likely_cost(self, task: Task) -> int:
         return task.entry.size if task.to_fetch and task.entry.digest in self.long_shots else task.to_fetch
@@ -93,12 +104,13 @@ class Planner:
         self._plan.together = [set(group) for group in together]
         destination = self._destination
         destination.stamps.refresh()
+        tested = set(tested)
         lacking = entries
         if not force:
             lacking = self._sift([(entry, destination.visible(entry)) for entry in entries], trust_stamps)
         for folder in {os.path.dirname(destination.visible(entry)) for entry in lacking}:
             self._mirror_folders.refuse_writing_to(folder)
-        homes = [(entry, destination.home(entry)) for entry in lacking]
+        homes = [(entry, self._home(entry, is_tested=entry.path in tested)) for entry in lacking]
         if not force:
             elsewhere = [(entry, home) for entry, home in homes if home != destination.visible(entry)]
             found = {entry.path for entry, _ in elsewhere} - {e.path for e in self._sift(elsewhere, trust_stamps)}
@@ -116,6 +128,12 @@ class Planner:
         if self._plan.tasks:
             self._gather_seeds(force)
         return self._plan
+
+    def _home(self, entry: Entry, *, is_tested: bool) -> str:
+        """The test is of what a loader opens, so it is also what a link to some other file has to pass."""
+        visible, home = self._destination.visible(entry), self._destination.home(entry)
+        is_other_file = is_tested and readable_stat(visible) and os.path.realpath(visible) != os.path.realpath(home)
+        return visible if is_other_file else home
 
     def _sift(self, places: list[tuple[Entry, str]], trust_stamps: bool) -> list[Entry]:
         """Note the entries whose place holds the right bytes, and return the others."""
@@ -147,7 +165,7 @@ class Planner:
             self._session.monitor.check()
             entry = task.entry
             for need in task.needs:
-                if need.seen and not force:
+                if need.seen and (need.is_tested or not force):
                     self._examine(task, need, need.seen)
             offer = Offer(copies[entry.digest]) if entry.digest in copies else self._mirror_folders.offer(entry)
             is_update = not (force or task.seeds or offer.whole or offer.parts) and self._is_worth_updating(entry)
@@ -162,7 +180,7 @@ class Planner:
             )
             resumed = [] if force else [name.held(entry.size) for name in partials.get(entry.digest.hex, [])]
             held = RangeSet(span for spans in [*resumed, *(seed.spans for seed in task.seeds)] for span in spans)
-            task.to_fetch = entry.size - held.total
+            task.to_fetch = 0 if all(need.left for need in task.needs) else entry.size - held.total
             task.space = entry.size * len(task.needs) - max((spans.total for spans in resumed), default=0)
             task.frees = sum(need.seen.size for need in task.needs if need.seen and not os.path.islink(need.home))
         is_tight = sum(task.space for task in plan.tasks) > destination.free_space()
@@ -227,11 +245,13 @@ class Planner:
         session, wanted = self._session, Wanted(need.home, stat, need.entries[0])
         try:
             if self._is_earlier_version(wanted):
-                need.expendable, task.predecessor = True, need.home
+                need.expendable, need.passed, task.predecessor = True, stat, need.home
                 return
             diagnosis = diagnose(wanted, self._destination.stamps, session.hashes, session.monitor)
+            self._prepare_comparison(need, wanted, diagnosis)
         except OSError as error:
             diagnosis = Diagnosis(unreadable(error))
+            need.left = f"it cannot be read: {error.strerror}" if need.is_tested else None
         for entry in need.entries:
             self._plan.problems[entry.path] = diagnosis.problem
         if diagnosis.is_long_shot:
@@ -240,8 +260,41 @@ class Planner:
             task.predecessor = need.home
         elif diagnosis.keep:
             task.seeds.append(Seed(need.home, diagnosis.keep, users_own=True))
-            if diagnosis.is_unfinished and stat.size <= task.entry.size:
+            if diagnosis.is_unfinished and stat.size <= task.entry.size and not need.is_tested:
                 self._offer_for_adoption(task.seeds[-1], stat)
+
+    def _prepare_comparison(self, need: Need, wanted: Wanted, diagnosis: Diagnosis) -> None:
+        """Decide the test where that takes no right bytes. An untested file is compared only on a tight disk."""
+        path, stat, entry = wanted
+        disk.File(path).close()
+        is_stand_in = diagnosis.problem.kind in STAND_INS
+        has_rotted = self._destination.is_unchanged(entry, path, stat)
+        limit = _MOST_REWRITTEN_IN_PLACE
+        if is_stand_in or has_rotted:
+            need.passed = stat
+        elif need.is_tested:
+            limit = 0 if self._is_well_formed_text(wanted) else most_damage(min(stat.size, entry.size))
+        if not limit and stat.size >= entry.size:
+            need.left = EDITED
+        elif not is_stand_in:
+            is_located = diagnosis.keep and not diagnosis.is_long_shot
+            lacking = entry.size - diagnosis.keep.total if is_located and diagnosis.is_incomplete else 0
+            is_copy = stat.size > aside.SMALL and (need.is_tested or not diagnosis.is_another_file)
+            need.old = OldFile(limit, diagnosis.keep, lacking, is_copy and gate.can_be_written_in_place(path))
+
+    def _is_well_formed_text(self, wanted: Wanted) -> bool:
+        """UTF-8 without zeros, which parses if its format has a syntax."""
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        with disk.File(wanted.path) as file:
+            for offset in range(0, wanted.stat.size, BLOCK):
+                self._session.monitor.check()
+                block = file.read_at(offset, min(BLOCK, wanted.stat.size - offset))
+                try:
+                    if "\0" in decoder.decode(block):
+                        return False
+                except UnicodeDecodeError:
+                    return False
+        return first_damage(inspect_file(wanted.entry.path, wanted.path, self._session.monitor)) is None
 
     def _is_earlier_version(self, wanted: Wanted) -> bool:
         """Whether this very repo has these bytes at another commit. Any other whole file may be someone's model."""

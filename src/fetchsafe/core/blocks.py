@@ -1,7 +1,7 @@
 """Locating damage inside a file: a cheap checksum for each block, and runs of zeros."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import xxhash
 
@@ -14,6 +14,8 @@ SUM_BYTES = 8
 _SECTOR = 512
 _ZERO_SECTOR = bytes(_SECTOR)
 _NOT_ZERO = re.compile(rb"[^\x00]")
+# A run at a sector's edge may go on in the next.
+_ZERO_RUN = re.compile(rb"\A\x00+|\x00{32,}|\x00+\Z")
 # Fetching a short gap between two runs is cheaper than one more request.
 _GAP_WORTH_KEEPING = 64 * KIB
 
@@ -51,21 +53,23 @@ def zero_runs(read_at: Callable[[int, int], bytes], spans: Iterable[Span]) -> Ra
     return runs
 
 
-def is_holed_copy(old: bytes, new: bytes, *, in_sectors: bool = False) -> bool:
-    """Whether `old` is `new` with nothing changed but runs of zeros. Both are one block of their files.
+def differing_sectors(old: bytes, new: bytes) -> Iterator[Span]:
+    """The sectors of `old` that `new` has otherwise, or lacks."""
+    if not new.startswith(old):
+        for start in range(0, len(old), _SECTOR):
+            end = min(start + _SECTOR, len(old))
+            if old[start:end] != new[start:end]:
+                yield start, end
 
-    A disk loses whole sectors. With `in_sectors`, other runs are edits, such as a tensor that was pruned.
-    """
-    if old == new or old.count(0) == len(old):
-        return True
-    position = 0
-    # A hole shorter than a sector is believed only where the block's edge may have cut it.
-    for run in re.finditer(rb"\A\x00+|\x00{%d,}|\x00\x00+\Z" % _SECTOR, old):
-        start, end = run.span()
-        if in_sectors:
-            start, end = start + -start % _SECTOR, end if end == len(old) else end - end % _SECTOR
-        if start < end:
-            if old[position:start] != new[position:start]:
-                return False
-            position = end
-    return old[position:] == new[position:]
+
+def rewritten_bytes(old: bytes, new: bytes) -> int:
+    """How many bytes of a sector differ, apart from runs of zeros in `old`. Pruning leaves scattered ones."""
+    difference = bytearray((int.from_bytes(old, "big") ^ int.from_bytes(new, "big")).to_bytes(len(old), "big"))
+    for run in _ZERO_RUN.finditer(old):
+        difference[run.start() : run.end()] = bytes(run.end() - run.start())
+    return len(difference) - difference.count(0)
+
+
+def most_damage(size: int) -> int:
+    """How many bytes of a file a fault may rewrite: a disk's sector, and one in a hundred. More is someone's work."""
+    return max(min(4 * KIB, size // 100), 1)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.stores.aside import Aside
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.gate import Proof
 from fetchsafe.stores.state.stamps import Stamps
@@ -22,6 +23,7 @@ class Destination(Protocol):
     """Our `.fetchsafe/`."""
     partials: str
     stamps: Stamps
+    aside: Aside
     holds_one_commit: bool
     """Whether a new commit takes the place of the old one, as in a plain folder."""
     keeps_records: bool

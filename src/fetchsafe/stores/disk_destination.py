@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import Entry, Manifest, RepoId
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk, foreign_partials, gate, hf_files
+from fetchsafe.stores.aside import Aside
 from fetchsafe.stores.state.stamps import Stamps
 
 
@@ -31,7 +31,7 @@ class DiskDestination(ABC):
         self.state = disk.under(root, STATE_FOLDER)
         self.partials = disk.under(self.state, "partial")
         self.stamps = Stamps(self.state)
-        self._aside = disk.under(self.state, f"aside/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        self.aside = Aside(root, repo, commit, self.require_inside)
         self._incomplete: dict[str, dict[str, list[str]]] = {}
         self._safe_folders = {root}
         self._touched_folders: set[str] = set()
@@ -109,9 +109,11 @@ class DiskDestination(ABC):
         folder = os.path.dirname(home)
         self.require_inside(folder)
         blocker = self._clear_parents(entry)
-        moved_to = gate.give_up(home, proof, replacement=verified, aside=lambda: self.aside_path(entry.path))
+        moved_to = gate.give_up(
+            home, proof, replacement=verified, aside=lambda: self._noted(home, self.visible(entry), entry.path, entry)
+        )
         self._touched_folders.add(folder)
-        return moved_to or blocker
+        return moved_to if moved_to and os.path.exists(moved_to) else blocker  # a dangling link is not worth a word
 
     def require_inside(self, folder: str) -> None:
         if folder not in self._safe_folders:
@@ -124,15 +126,16 @@ class DiskDestination(ABC):
         return disk.is_inside(folder, self.root)
 
     def aside_path(self, name: str) -> str:
-        path = disk.under(self._aside, name)
-        self.require_inside(os.path.dirname(path))
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        while os.path.lexists(path):
-            path += ".1"
-        return path
+        return self.aside.unused_path(name)
 
     def set_aside(self, path: str, name: str) -> str | None:
-        return gate.give_up(path, None, aside=lambda: self.aside_path(name))
+        return gate.give_up(path, None, aside=lambda: self._noted(path, disk.under(self.folder, name), name, None))
+
+    def _noted(self, path: str, visible: str, name: str, new: Entry | None) -> str:
+        """Where the file at `path` is to be set aside, with a note saved on how to put it back."""
+        whole = self.aside_path(name)
+        self.aside.save_whole(self.aside.note_on(path, visible, name, new), whole)
+        return whole
 
     def _clear_parents(self, entry: Entry) -> str | None:
         """Set aside a file that stands where one of this entry's folders belongs."""

@@ -9,8 +9,9 @@ import errno
 import os
 import re
 import shutil
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,7 +53,7 @@ class Examined:
     """Proof that a file's bytes were found to be dispensable. It lapses if the file changes, or has a writer."""
 
     stat: disk.Stat | None
-    found: Literal["spoilt-copy", "earlier-version", "abandoned-partial", "carried-over", "given-up-by-user"]
+    found: Literal["kept", "earlier-version", "abandoned-partial", "carried-over", "given-up-by-user"]
 
     def __call__(self, path: str) -> bool:
         stat = disk.stat_of(path)
@@ -65,6 +66,11 @@ def can_be_adopted(path: str) -> bool:
     if stat is None or os.stat(path).st_nlink > 1:
         return False
     return writers.is_at_rest(stat) and not writers.is_open_for_writing(path, stat)
+
+
+def can_be_written_in_place(path: str) -> bool:
+    """Whether it is a file that we may write, is no link, and has no other name."""
+    return not os.path.islink(path) and os.access(path, os.W_OK) and os.stat(path).st_nlink == 1
 
 
 def give_up(
@@ -98,7 +104,32 @@ def give_up(
     return moved_to and disk.plain_path(moved_to)
 
 
-def write_whole(path: str, data: bytes, scratch: str, *, durable: bool = False, proof: Proof = is_bookkeeping) -> None:
+def write_in_place(path: str, proof: Examined, stretches: Iterable[tuple[int, bytes]], length: int) -> None:
+    """Write bytes at their offsets, and give the file this length. The caller has kept all that this overwrites."""
+    if not (can_be_written_in_place(path) and proof(path)):
+        raise Refused(errno.EBUSY, "it has changed or is in use, and was left as it is", path)
+    with disk.File(path, writable=True) as file:
+        if disk.stat_of(path) != proof.stat:
+            raise Refused(errno.EBUSY, "it has changed, and was left as it is", path)
+        for offset, data in stretches:
+            file.write_at(offset, data)
+        file.truncate(length)
+        file.sync()
+
+
+def take_owner_and_mode(new: str, old: str) -> None:
+    """Give a file those of the one that it is to replace, as far as we may, and unless that would lock us out."""
+    if sys.platform != "win32" and os.path.isfile(old) and not os.path.islink(old) and os.access(old, os.R_OK):
+        with contextlib.suppress(OSError):
+            found = os.stat(old)
+            os.chmod(new, found.st_mode & 0o777)
+            os.chown(new, -1, found.st_gid)  # any member of the group may do this, but only root the next
+            os.chown(new, found.st_uid, -1)
+
+
+def write_whole(
+    path: str, data: bytes, scratch: str, *, durable: bool = False, proof: Proof | None = is_bookkeeping
+) -> None:
     """Replace `path` in one step. The temporary file lives in `scratch`, where no other tool trips over it."""
     temporary = disk.temporary_name(scratch)
     try:
@@ -114,7 +145,14 @@ def write_whole(path: str, data: bytes, scratch: str, *, durable: bool = False, 
 
 def _set_aside(path: str, aside: str, *, keep_name: bool) -> None:
     """`keep_name` leaves the file in place too, for a rename to replace with no moment of absence."""
-    if keep_name and not os.path.islink(path):
+    if os.path.islink(path):
+        with contextlib.suppress(OSError, NotImplementedError):
+            # A relative link would lead nowhere from its new place.
+            os.symlink(os.path.join(os.path.realpath(os.path.dirname(path)), os.readlink(path)), aside)
+            if not keep_name:
+                os.unlink(path)
+            return
+    elif keep_name:
         with contextlib.suppress(OSError, NotImplementedError):
             os.link(path, aside)
             return

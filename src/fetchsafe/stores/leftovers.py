@@ -13,7 +13,7 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
-from fetchsafe.stores import disk, foreign_partials, gate
+from fetchsafe.stores import aside, disk, foreign_partials, gate
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.state.claims import LONG_SILENT, Claims
@@ -42,6 +42,8 @@ class Leftover:
     """A partial that a download can go on from."""
     kept_because: str | None = None
     """Why an unused blob must stay."""
+    stretches_of: str | None = None
+    """For a note that keeps only the stretches in which a replaced file differed: that file's name."""
 
     @property
     def is_foreign(self) -> bool:
@@ -54,11 +56,12 @@ class Leftover:
         proof = gate.Examined(self.stat, "abandoned-partial" if self.kind == PARTIAL else "given-up-by-user")
         gate.give_up(path, gate.is_link if os.path.islink(path) else proof)
         for each in self.companions:
-            gate.give_up(each, gate.is_bookkeeping)
-        with contextlib.suppress(OSError):
-            is_in_aside = self.name.startswith(f"{STATE_FOLDER}/aside/")
-            while is_in_aside and os.path.basename(path := os.path.dirname(path)) != STATE_FOLDER:
-                os.rmdir(path)
+            is_note = self.name.startswith(f"{aside.ASIDE}/")
+            gate.give_up(
+                each, gate.Examined(disk.stat_of(each), "given-up-by-user") if is_note else gate.is_bookkeeping
+            )
+        if self.name.startswith(f"{aside.ASIDE}/"):
+            aside.remove_empty_folders(self.root, [*self.companions, path])
 
 
 class PartialBytes:
@@ -94,6 +97,7 @@ def as_faults(found: Sequence[Leftover], listings: Iterable[Manifest | None]) ->
             each.name, Problem(each.kind, human_size(each.size) + names.get(each.key, "")), "note", size=each.size
         )
         for each in found
+        if not each.stretches_of  # every repair leaves some
     ]
 
 
@@ -128,22 +132,26 @@ def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
         for name, path, is_held in _foreign_partials(root, cache_dir)
         if not is_held
     ]
-    state = disk.under(root, STATE_FOLDER)
-    folder, aside = disk.under(state, "partial"), disk.under(state, "aside")
+    folder = disk.under(root, f"{STATE_FOLDER}/partial")
     if os.path.isdir(folder) and disk.is_inside(folder, root):
         found += _our_partials(root, folder)
-    if os.path.isdir(aside) and disk.is_inside(aside, root):
-        for name, item in disk.walk(aside):
-            found.append(
-                Leftover(
-                    root,
-                    f"{STATE_FOLDER}/aside/{name}",
-                    SET_ASIDE,
-                    space_taken(item.path),
-                    stat=disk.stat_of(item.path),
-                )
-            )
-    return found
+    return [*found, *_set_aside(root)]
+
+
+def _set_aside(root: str) -> Iterator[Leftover]:
+    """Whole files, each with its note, and the notes that keep stretches. Earlier releases wrote no notes."""
+    folder = disk.under(root, aside.ASIDE)
+    if not (os.path.isdir(folder) and disk.is_inside(folder, root)):
+        return
+    files = {f"{aside.ASIDE}/{name}": item.path for name, item in disk.walk(folder)}
+    notes = {saved.file: saved.note for saved in aside.notes_in(root)}
+    notes_on = {note.whole: file for file, note in notes.items() if note.whole in files}
+    companions = set(notes_on.values())
+    for name, path in files.items():
+        if path not in companions:
+            of = (notes[path].name if path in notes else "a file") if aside.is_note(name) else None
+            note = (notes_on[name],) if name in notes_on else ()
+            yield Leftover(root, name, SET_ASIDE, space_taken(path), None, note, disk.stat_of(path), stretches_of=of)
 
 
 def space_taken(path: str) -> int:

@@ -2,15 +2,20 @@
 
 import contextlib
 import os
+import signal
+import sys
 import time
 
 from fetchsafe.stores.disk import WINDOWS, Stat
 
 AT_REST = 60.0
 """A file written more recently than this may have a writer on another machine."""
-_LIST_KEPT_FOR = 5.0
+_KEPT_FOR_ITS_COST_TIMES = 10
 
-_last_list: tuple[float, frozenset[str]] = (0.0, frozenset())
+_last_list: tuple[float, float, frozenset[str]] = (0.0, 0.0, frozenset())
+"""When the open files were last listed, until when that list serves, and the list."""
+_refusing_leases: set[int] = set()
+"""Devices that have refused a lease on a file with no writer in sight, as NFS does."""
 
 
 def is_at_rest(stat: Stat) -> bool:
@@ -18,23 +23,54 @@ def is_at_rest(stat: Stat) -> bool:
 
 
 def is_open_for_writing(path: str, stat: Stat) -> bool:
-    """As far as this machine shows us. Windows refuses to rename or remove such a file in any case."""
-    global _last_list
-    if WINDOWS:
+    """As far as this machine shows us. Windows refuses to rename or remove such a file in any case.
+
+    Listing all open files is dear, so Linux is first asked about this one file. Where it cannot tell, a list that was
+    made a moment ago may say no for a file that has not changed since. A yes always comes from a new list.
+    """
+    is_granted, device = _try_lease(path)
+    if WINDOWS or is_granted:
         return False
-    listed_at, paths = _last_list
-    if not stat.ctime_ns / 1e9 + 1 < listed_at > time.time() - _LIST_KEPT_FOR:
-        _last_list = _, paths = time.time(), _files_being_written()
-    return os.path.realpath(path) in paths
+    real, (listed_at, serves_until, paths) = os.path.realpath(path), _last_list
+    is_recent = stat.ctime_ns / 1e9 + 1 < listed_at and time.time() < serves_until
+    if is_recent and real not in paths and (device is None or device in _refusing_leases):
+        return False
+    is_listed = real in _list_again()
+    if device is not None and not is_listed:
+        _refusing_leases.add(device)
+    return is_listed
 
 
-def _files_being_written() -> frozenset[str]:
+def _try_lease(path: str) -> tuple[bool, int | None]:
+    """Linux grants a read lease only on a file that nobody has open for writing. If it says busy: the file's device."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # such as another user's file
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                # A writer that comes before the close is announced by a signal, and the usual one would kill us.
+                fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+                fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # a fork may have copied the descriptor
+                return True, None
+            except BlockingIOError:
+                return False, os.fstat(fd).st_dev
+            finally:
+                os.close(fd)
+    return False, None
+
+
+def _list_again() -> frozenset[str]:
     """Only Linux tells readers from writers. Elsewhere, a file that another process has open counts."""
     import psutil
 
-    paths: set[str] = set()
+    global _last_list
+    began, paths = time.time(), set[str]()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError, KeyError):
             unknown = "r" if process.pid == os.getpid() else "w"
             paths.update(file.path for file in process.open_files() if getattr(file, "mode", unknown) != "r")
-    return frozenset(paths)
+    ended = time.time()
+    _last_list = began, ended + (ended - began) * _KEPT_FOR_ITS_COST_TIMES, frozenset(paths)
+    return _last_list[2]

@@ -22,9 +22,11 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import RunningHash
 from fetchsafe.transfer import recovery
 from fetchsafe.transfer.open_task import OpenTask
+from fetchsafe.transfer.overlay import Overlay
 from fetchsafe.transfer.publisher import Publisher, keep_adopted
 from fetchsafe.transfer.scheduling.leases import Standing
 from fetchsafe.transfer.scheduling.scheduler import Scheduler
+from fetchsafe.transfer.task import EDITED, REWRITTEN
 
 _SYNCED_TOGETHER = MIB
 _BATCH = 32
@@ -37,7 +39,7 @@ class Finisher:
     """Takes the files that have left the schedule, and ends each in one of three ways.
 
     `on_mismatch` gets a file that lacks bytes again, `on_taken` one whose partial another process has taken over, and
-    `on_end` one that is published or has failed.
+    `on_end` one that is published, has been compared, or has failed.
     """
 
     def __init__(
@@ -65,6 +67,8 @@ class Finisher:
 
     def follow(self, file: OpenTask) -> None:
         """Hash a growing file while its bytes are in the page cache, and write it back, so that little is left."""
+        if file.comparison:
+            file.comparison.follow()
         if not file.hashing and self._hashable(file) - file.hash.position >= BLOCK:
             file.hashing = anyio.Event()
             self._group.start_soon(self._hash_front, file, file.hashing)
@@ -122,7 +126,9 @@ class Finisher:
             if sync_error:
                 raise sync_error
             if not file.failure:
-                if await self._publish_if_right(file):
+                if isinstance(file.partial, Overlay) and (file.partial.excess or not file.complete):
+                    await self._go_on_comparing(file, file.partial)
+                elif await self._publish_if_right(file):
                     self._on_end(file)
                 else:
                     await self._drop_wrong_bytes(file)
@@ -140,6 +146,21 @@ class Finisher:
         await self._workers.run_brief(partial(shelve, file))
         (self._on_taken if was_taken else self._on_end)(file)
 
+    async def _go_on_comparing(self, file: OpenTask, overlay: Overlay) -> None:
+        """After a look at the old file: take the next, or leave the file if too much of it differs."""
+        assert file.comparison
+        scheduler, now = self._scheduler, time.monotonic()
+        at_hand = [index for index in scheduler.viable(file) if not any(scheduler.standing(file, index, now))]
+        if not overlay.excess:
+            file.comparison.next_look()
+        elif not await self._workers.run("copy", partial(file.comparison.ask_again, at_hand)):
+            file.task.needs[0].left = REWRITTEN if overlay.limit else EDITED
+            await self._workers.run("copy", overlay.discard)
+            file.release()
+            self._on_end(file)
+            return
+        self._on_mismatch(file)
+
     async def _publish_if_right(self, file: OpenTask) -> bool:
         wrong_senders: set[int] = set()
 
@@ -150,7 +171,10 @@ class Finisher:
                 return False
             if len(file.routes) > 1:
                 wrong_senders.update(piece.origin for piece in file.partial.differing(file.dropped, self._check))
-            self._publisher.publish(file)
+            if file.task.goal == "compare":
+                _note_as_damage(file)
+            else:
+                self._publisher.publish(file)
             file.release()
             return True
 
@@ -170,6 +194,8 @@ class Finisher:
         wrong = await self._workers.run("hash", partial(self._forget_wrong, file, viable, set(self.wrong_senders)))
         file.hash = RunningHash(file.task.entry.digest, file.size)
         file.drop(wrong)
+        if file.comparison:
+            await self._workers.run("copy", file.comparison.begin)
         message = f"{file.task.entry.path}: the digest does not match; fetching {human_size(wrong.total)} again"
         self._monitor.say("retry", message)
 
@@ -187,6 +213,16 @@ class Finisher:
             keep_adopted(self._destination, file.task, file.partial, self._check)
         file.partial.forget(wrong)
         return wrong
+
+
+def _note_as_damage(file: OpenTask) -> None:
+    """The old file with the stretches laid over it has the right digest. They wait for the task that mends it."""
+    (need,), overlay = file.task.needs, file.partial
+    assert need.old
+    assert isinstance(overlay, Overlay)
+    need.passed, need.old.short = need.seen, overlay.short
+    need.old.agrees = overlay.stretches().gaps(file.size)
+    overlay.shelve()
 
 
 def shelve(file: OpenTask) -> None:

@@ -14,6 +14,8 @@ from fetchsafe.transfer.task import Task
 if TYPE_CHECKING:
     import anyio
 
+    from fetchsafe.transfer.comparing import Comparison
+
 
 class OpenTask(FileSchedule):
     """What the engine knows of one file, from its claim to its rename."""
@@ -30,6 +32,8 @@ class OpenTask(FileSchedule):
         self.hashing: anyio.Event | None = None
         self.syncing: anyio.Event | None = None
         """While a thread hashes or syncs the file, the event that marks its end."""
+        self.comparison: Comparison | None = None
+        """Set if the partial is an overlay."""
 
         self.mismatches = 0
         self.remedies_tried: set[str] = set()

@@ -11,12 +11,14 @@ from fetchsafe.stores import disk, hf_lock
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.state.claims import Claims
-from fetchsafe.stores.state.journal import Adoption
+from fetchsafe.stores.state.journal import EARLIER_RUN, Adoption
 from fetchsafe.stores.state.partial import Partial, PartName, partials_in
+from fetchsafe.transfer.comparing import Comparison
 from fetchsafe.transfer.hf_watch import LOCK_HOLDER, HfWatch
 from fetchsafe.transfer.open_task import OpenTask
+from fetchsafe.transfer.overlay import Overlay
 from fetchsafe.transfer.publisher import keep_adopted
-from fetchsafe.transfer.task import Need, Seed, Task
+from fetchsafe.transfer.task import CHANGED_MEANWHILE, Need, Seed, Task, is_same_file
 
 _LISTING_AGE = 1.0
 
@@ -31,6 +33,7 @@ class Opener:
     def __init__(self, destination: Destination, tuning: Tuning, monitor: Monitor, check: Callable[[], None]) -> None:
         self.claims = Claims(destination.partials, tuning)
         self._destination, self._check = destination, check
+        self._much = tuning.worth_updating
         self._partials: dict[str, list[PartName]] = {}
         self._listed_at = float("-inf")
         self._contested: set[str] = set()
@@ -49,14 +52,23 @@ class Opener:
             elif key not in self.claims.taken_over and self._hf.is_working_on(task.entry):
                 raise Busy(LOCK_HOLDER)  # even if the bytes are here: hf has yet to delete the link and make its own
 
+            planned_for = task.needs[0].seen
             for need in task.needs:
                 if not need.met and self._has_appeared(need):
                     task.seeds.insert(0, Seed(need.home, RangeSet([(0, task.entry.size)])))
             if all(need.met for need in task.needs):
                 return None
 
+            if task.goal != "replace" and not is_same_file(task.needs[0].seen, planned_for):
+                task.needs[0].left = CHANGED_MEANWHILE
+                return None
+
             partial = Partial(self._destination.partials, key, task.entry.size, self.claims.owner)
             try:
+                if task.goal != "replace":
+                    file = self._open_overlay(task, partial, holding.close)
+                    file.release = holding.pop_all().close
+                    return file
                 self._gather(task, partial)
             except BaseException:
                 partial.shelve()
@@ -71,12 +83,43 @@ class Opener:
             partial.forget(partial.held())
         if any(seed.is_proven for seed in task.seeds) and not partial.journal.adoption:
             partial.forget(partial.journal.seeded())  # an earlier run's guesses would keep the right bytes out
+        for offset, data in (item for need in task.needs if need.old for item in need.old.short.items()):
+            partial.create()
+            partial.writer(EARLIER_RUN)(offset, memoryview(data))
         for seed in task.seeds:
             length = (disk.stat_of(seed.path) or (0,))[0]
             adoption = Adoption(task.entry.path, length) if seed.users_own else None
             if not (seed.adopt and partial.adopt(seed.path, seed.spans, adoption)):
                 partial.seed(seed.path, seed.spans, self._check)
         partial.create()
+
+    def _open_overlay(self, task: Task, store: Partial, release: Callable[[], None]) -> OpenTask:
+        (need,), proven = task.needs, [seed for seed in task.seeds if seed.is_proven]
+        assert need.old
+        store.resume(self._earlier_partials(task.entry.digest.hex), self._check)
+        store.create()
+        overlay = Overlay(store, need.home, need.old.limit)
+        try:
+            overlay.resume_comparison(self._check)
+            for offset, data in need.old.short.items():
+                overlay.writer(EARLIER_RUN)(offset, memoryview(data))
+            overlay.assume_right(need.old.agrees or (() if proven else need.old.keep))
+            for seed in task.seeds:
+                if not (seed.is_proven or seed.users_own):
+                    overlay.seed(seed.path, seed.spans, self._check)
+            if overlay.excess or (proven and not need.old.agrees):  # bytes that were lying about convict no file
+                keep_adopted(self._destination, task, store, self._check)
+                overlay.retract()
+                overlay.assume_right(() if proven else need.old.keep)
+            for seed in proven:
+                overlay.seed(seed.path, seed.spans, self._check)
+            file = OpenTask(task, overlay, release)
+            file.comparison = Comparison(file, overlay)
+            file.comparison.begin(doubts_seeds=file.free.total >= self._much)
+        except BaseException:
+            overlay.close()
+            raise
+        return file
 
     def _earlier_partials(self, key: str) -> list[PartName]:
         contested = key in self._contested or key in self.claims.taken_over

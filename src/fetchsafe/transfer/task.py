@@ -1,11 +1,34 @@
 """A plan's unit of work: one content, fetched once, for every name that needs it."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.stores.disk import Stat
+
+REWRITTEN = "more of it differs from the repo's file than damage would explain"
+EDITED = "it is well-formed text that differs from the repo's file"
+CHANGED_MEANWHILE = "another program has changed it, or has it open for writing"
+
+
+@dataclass(slots=True)
+class OldFile:
+    """How to compare the file in a need's place with the right bytes, and what that showed."""
+
+    limit: int
+    """How many of its bytes may differ other than by zeros, a cut or a surplus."""
+    keep: RangeSet
+    """The parts that are taken as right unless the digest fails."""
+    lacking: int
+    """The bytes that are known to be missing, which is about the space that a comparison takes."""
+    can_be_written: bool
+    """Whether it may be mended in place."""
+    agrees: RangeSet | None = None
+    """The parts that are right, once the digest has proven them."""
+    short: dict[int, bytes] = field(default_factory=dict)
+    """The right bytes of other parts, by offset. A partial has the rest."""
 
 
 @dataclass(slots=True)
@@ -20,11 +43,22 @@ class Need:
     """What was seen is known to be an earlier version from the Hub."""
     is_tested: bool = False
     """What was seen is replaced only if it proves to be a damaged copy of the right file."""
+    passed: Stat | None = None
+    """The file that has proved so."""
+    old: OldFile | None = None
+    left: str | None = None
+    """Why the file stays as it is."""
+    is_held_back: bool = False
+    """Other weights of its model are left, or could not be tested."""
     met: bool = False
     shared: bool = False
     """Another process met it."""
     published: Stat | None = None
     moved_to: str | None = None
+
+    @property
+    def awaits_test(self) -> bool:
+        return self.is_tested and self.seen is not None and not (self.passed or self.left or self.met)
 
 
 @dataclass(slots=True)
@@ -54,6 +88,8 @@ class Task:
     frees: int = 0
     """What those files give back, unless they are set aside."""
     from_scratch: bool = False
+    goal: Literal["replace", "compare", "mend-in-place"] = "replace"
+    """The last two are for a task with one need, whose old file they fetch over."""
     fetched: int = 0
     reused: int = 0
     """Bytes of the verified file that came from its predecessor."""
@@ -62,6 +98,16 @@ class Task:
     @property
     def entry(self) -> Entry:
         return self.needs[0].entries[0]
+
+
+def is_same_file(now: Stat | None, then: Stat | None) -> bool:
+    """Apart from the change time, which also moves when another name of the file is replaced."""
+    return now is not None and then is not None and now._replace(ctime_ns=0) == then._replace(ctime_ns=0)
+
+
+def can_mend_in_place(task: Task) -> bool:
+    old = task.needs[0].old
+    return len(task.needs) == 1 and old is not None and old.can_be_written and task.frees > 0
 
 
 def in_order_of_space(tasks: list[Task]) -> list[Task]:

@@ -17,8 +17,8 @@ class OllamaDestination(BareDestination):
         super().__init__(root, blob_folder(root), repo, commit)
 
     def put(self, verified: str, entry: Entry, home: str, proof: gate.Proof | None) -> str | None:
-        # The Linux service has a user of its own, who must be able to read what root has mended.
-        if sys.platform != "win32":
+        # The Linux service has a user of its own, who must be able to read what root has added.
+        if sys.platform != "win32" and (os.path.islink(home) or not os.path.isfile(home)):
             with contextlib.suppress(OSError):
                 folder = os.stat(disk.nearest_folder(self.folder))
                 os.chmod(verified, folder.st_mode & 0o666)

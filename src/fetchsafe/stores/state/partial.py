@@ -29,6 +29,8 @@ _MOVING = "moving"
 _LARGEST_PIECE = 4 * MIB
 _HOLE = bytes(512)
 
+Write = Callable[[int, memoryview], None]
+
 
 class PartName(NamedTuple):
     """The names of one partial's two files."""
@@ -181,17 +183,31 @@ class Partial:
     def create(self) -> None:
         self._file = self._file or disk.File(self.name.data, new=True)
 
-    def writer(self, origin: int) -> Callable[[int, memoryview], None]:
-        """For one connection. Consecutive writes grow one piece, so a slow link does not bloat the journal."""
-        piece: Piece | None = None
-        checksum = xxhash.xxh3_64()
+    def cut_at(self, offset: int) -> None:
+        """Give back the space from here on. A journal's entries do not count beyond its file's end."""
+        if self.file.size() > offset and not self.journal.adoption:
+            self.file.truncate(offset)
+
+    def writer(self, origin: int) -> Write:
+        """For one connection."""
+        record = self.recorder(origin)
 
         def write(offset: int, data: memoryview) -> None:
-            nonlocal piece
             self._borrowed_from = None
             with self._writing:
                 self.file.write_at(offset, data)
             self.unsynced += len(data)
+            record(offset, data)
+
+        return write
+
+    def recorder(self, origin: int) -> Write:
+        """Notes writes in the journal. Consecutive ones grow one piece, so a slow link does not bloat it."""
+        piece: Piece | None = None
+        checksum = xxhash.xxh3_64()
+
+        def record(offset: int, data: memoryview) -> None:
+            nonlocal piece
             if piece is None or piece.end != offset or offset + len(data) - piece.start > _LARGEST_PIECE:
                 piece = Piece(offset, offset, 0, origin)
                 checksum.reset()
@@ -200,7 +216,7 @@ class Partial:
             # A file that arrives in one write needs no journal.
             self.journal.note(piece, on_disk=len(data) < self.size)
 
-        return write
+        return record
 
     def differing(self, pieces: Iterable[Piece], check: Callable[[], None]) -> list[Piece]:
         """The pieces whose bytes on disk are not the ones that arrived."""

@@ -1,0 +1,300 @@
+"""A tested file is replaced only if it proves to be a damaged copy. These tests drive the planner itself."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from fetchsafe.commands import execute
+from fetchsafe.commands.local_copies import LocalCopies
+from fetchsafe.commands.plan import Planner
+from fetchsafe.commands.session import open_session
+from fetchsafe.core.model import RepoId
+from fetchsafe.runtime.settings import Settings
+from fetchsafe.stores import disk
+from fetchsafe.stores.folder.destination import FolderDestination
+from fetchsafe.stores.hf_cache.destination import CacheDestination
+from mock_hub import faults
+from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes
+from tests.support.folders import read_files, write_files
+from tests.transfer.rig import BIG, REPO, SMALL, rig  # noqa: F401
+from tests.transfer.tuning import tuned
+
+# ruff: noqa: F811
+needs_links = pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks")
+
+
+def mend(rig, *, together=(), cache=None, **settings):
+    """Mends with every file under test."""
+    rig.hub.log.clear()
+    with open_session(Settings.load(**settings), None) as session:
+        listing = session.catalog.listing(RepoId(REPO), "main")
+        kind, place = (CacheDestination, cache) if cache else (FolderDestination, rig.folder)
+        destination = kind(str(place), listing.repo, listing.commit)
+        planner = Planner(session, destination, [], LocalCopies(session.settings))
+        entries = list(listing.entries.values())
+        plan = planner.plan(entries, trust_stamps=False, force=False, tested=listing.entries, together=together)
+        options = {"obstacle": None, "branch": "main", "is_locked": False, "check_space": True, "begin": lambda: None}
+        return execute.mend(session, destination, listing, plan, **options)
+
+
+def rewritten(data, start, length):
+    return data[:start] + bytes(byte ^ 0x55 or 1 for byte in data[start : start + length]) + data[start + length :]
+
+
+def zeroed(data, start, length):
+    return data[:start] + bytes(length) + data[start + length :]
+
+
+def pruned(data):
+    sparse = bytearray(data)
+    sparse[KIB::8] = bytes(len(sparse[KIB::8]))
+    return bytes(sparse)
+
+
+def lay(rig, changed):
+    write_files(rig.folder, rig.files | changed)
+    rig.keep_connections()
+
+
+def assert_left(rig, outcome, name, data):
+    assert (list(outcome.left), outcome.faults, outcome.findings) == ([name], [], [])
+    assert (rig.folder / name).read_bytes() == data
+    assert not [*rig.partials.glob("*.part"), *rig.partials.glob("*.journal")]
+    assert not (rig.folder / ".fetchsafe/aside").exists()
+
+
+def assert_mended(rig, outcome):
+    assert (outcome.left, outcome.held_back, outcome.faults) == ({}, set(), [])
+    assert read_files(rig.folder) == rig.files
+    assert not [*rig.partials.glob("*.part"), *rig.partials.glob("*.journal")]
+
+
+DAMAGE = {
+    "a flipped byte": lambda data: rewritten(data, 2 * MIB + 7, 1),
+    "a bad sector": lambda data: rewritten(data, MIB, 4 * KIB),
+    "a hole": lambda data: zeroed(data, MIB, MIB + 5),
+    "a cut": lambda data: data[: MIB + 3],
+    "a cut and a flip": lambda data: rewritten(data[: 2 * MIB], 5000, 1),
+    "a cut and a hole": lambda data: zeroed(data[: 2 * MIB], 8 * KIB, 64 * KIB),
+    "a surplus": lambda data: data + b"more" * 5000,
+    "a surplus and a flip": lambda data: rewritten(data, 5000, 1) + b"more",
+    "a web page": lambda _: b"<!doctype html><title>Sign in</title>",
+    "nothing": lambda _: b"",
+}
+WORK = {
+    "one byte more than a sector": lambda data: rewritten(data, MIB + 100_000, 4 * KIB + 1),
+    "a fine-tune": lambda _: safetensors_bytes(3 * MIB, seed=5),
+    "a cut fine-tune": lambda _: safetensors_bytes(3 * MIB, seed=5)[: 2 * MIB],
+    "a smaller model": lambda _: safetensors_bytes(MIB, seed=5),
+    "a larger model": lambda _: safetensors_bytes(4 * MIB, seed=5),
+    "a pruned model": pruned,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("has_block_sums", [False, True])
+def test_damage_passes_and_is_mended(rig, damage, has_block_sums):
+    if has_block_sums:
+        rig.succeeds()
+    lay(rig, {BIG: DAMAGE[damage](rig.files[BIG])})
+    assert_mended(rig, mend(rig))
+    assert rig.hub.log.bytes_served() <= len(rig.files[BIG]) + (MIB if "and" in damage else 0)
+
+
+@pytest.mark.parametrize("work", WORK)
+@pytest.mark.parametrize("right_bytes", ["from the hub", "with block sums", "from the cache", "without ranges"])
+def test_work_fails_and_stays(rig, work, right_bytes):
+    if right_bytes == "with block sums":
+        rig.succeeds()
+    elif right_bytes == "from the cache":
+        rig.succeeds(local_dir=None)
+    elif right_bytes == "without ranges":
+        rig.hub.inject(faults.ignore_range())
+    lay(rig, {BIG: (mine := WORK[work](rig.files[BIG]))})
+    assert_left(rig, mend(rig), BIG, mine)
+    assert right_bytes != "from the cache" or rig.hub.log.bytes_served() == 0
+
+
+@pytest.mark.parametrize(("damage", "cost"), [("a cut", lambda size: size - MIB - 3), ("a surplus", lambda _: 0)])
+def test_a_cut_or_overlong_file_fetches_only_what_it_lacks(rig, damage, cost):
+    lay(rig, {BIG: DAMAGE[damage](rig.files[BIG])})
+    outcome = mend(rig)
+    assert outcome.bytes_fetched == rig.hub.log.bytes_served() == cost(len(rig.files[BIG]))
+
+
+def test_a_source_without_ranges_sends_a_damaged_file_once(rig):
+    rig.hub.inject(faults.ignore_range())
+    lay(rig, {BIG: DAMAGE["a flipped byte"](rig.files[BIG])})
+    assert_mended(rig, outcome := mend(rig))
+    assert outcome.bytes_fetched == len(rig.files[BIG])
+
+
+def test_a_local_copy_mends_without_the_network(rig):
+    rig.succeeds(local_dir=None)
+    lay(rig, {BIG: DAMAGE["a cut and a flip"](rig.files[BIG])})
+    assert_mended(rig, mend(rig))
+    assert rig.hub.log.bytes_served() == 0
+
+
+@pytest.mark.parametrize(
+    "tuned_part", ["all", "the last layer", "the last rows of the embedding", "all, and it is cut"]
+)
+def test_a_large_fine_tune_is_told_by_less_than_a_mebibyte(rig, tuned_part):
+    data = safetensors_bytes(24 * MIB, names=["embed", *(f"layer{number:02}" for number in range(11))])
+    rig.publish({BIG: data})
+    end_of_embedding = len(data) - 22 * MIB
+    mine = {
+        "all": lambda: data[:2000] + random_bytes(len(data) - 2000),
+        "the last layer": lambda: data[: -2 * MIB] + random_bytes(2 * MIB),
+        "the last rows of the embedding": lambda: rewritten(data, end_of_embedding - 6 * KIB, 6 * KIB),
+        "all, and it is cut": lambda: data[:2000] + random_bytes(4 * MIB),
+    }[tuned_part]()
+    lay(rig, {BIG: mine})
+    assert_left(rig, mend(rig), BIG, mine)
+    assert rig.hub.log.bytes_served() < MIB
+
+
+@pytest.mark.parametrize(
+    ("size", "changed", "passes"), [(10, 1, True), (10, 2, False), (1000, 10, True), (1000, 11, False)]
+)
+def test_a_small_binary_file_may_differ_in_one_byte_or_one_in_a_hundred(rig, size, changed, passes):
+    rig.publish({"table.dat": (data := b"\xff" * size)})
+    lay(rig, {"table.dat": rewritten(data, 3, changed)})
+    assert bool(mend(rig).left) != passes
+    assert ((rig.folder / "table.dat").read_bytes() == data) == passes
+
+
+@pytest.mark.parametrize(
+    ("edit", "passes"),
+    [
+        (lambda text: text.replace(b"mock", b"mack"), False),
+        (lambda text: text + b"\n", False),
+        (lambda text: text.replace(b"mock", b"m"), False),
+        (lambda text: text[:-1], True),
+        (lambda text: text[:40], True),
+        (lambda text: text.replace(b"mock", b"m\xefck"), True),
+        (lambda text: text.replace(b":", b";", 1), True),
+    ],
+)
+def test_well_formed_text_passes_only_if_it_is_cut_short(rig, edit, passes):
+    lay(rig, {SMALL: (mine := edit(rig.files[SMALL]))})
+    outcome = mend(rig)
+    if passes:
+        assert_mended(rig, outcome)
+        assert [open(finding.moved_to, "rb").read() for finding in outcome.findings] == [mine]  # noqa: SIM115
+    else:
+        assert_left(rig, outcome, SMALL, mine)
+
+
+def test_a_file_that_nobody_has_written_since_it_was_verified_has_rotted(rig):
+    download = rig.succeeds()
+    (rig.folder / BIG).write_bytes(rewritten(rig.files[BIG], MIB, 100 * KIB))
+    digest = next(file.digest for file in download.files if file.path == BIG)
+    with (rig.folder / ".fetchsafe/stamps.jsonl").open("a") as stamps:
+        stamps.write(json.dumps([1, BIG, digest, *disk.stat_of(str(rig.folder / BIG))]) + "\n")
+    assert_mended(rig, mend(rig))
+
+
+@needs_links
+def test_a_link_to_a_fine_tune_stays_a_link(rig, tmp_path):
+    lay(rig, {})
+    (tmp_path / "tuned").write_bytes(mine := WORK["a fine-tune"](None))
+    (rig.folder / BIG).unlink()
+    (rig.folder / BIG).symlink_to("../tuned")
+    assert_left(rig, mend(rig), BIG, mine)
+    assert os.readlink(rig.folder / BIG) == "../tuned"
+
+
+@needs_links
+def test_a_snapshots_link_to_an_edited_file_stays_although_the_blob_is_right(rig, tmp_path, cache):
+    link = rig.succeeds(local_dir=None).path / SMALL
+    (tmp_path / "edited").write_bytes(b'{"mine": true}')
+    link.unlink()
+    link.symlink_to(tmp_path / "edited")
+    assert list(mend(rig, cache=cache).left) == [SMALL]
+    assert link.resolve() == tmp_path / "edited"
+
+
+@pytest.fixture
+def shards(rig):
+    rig.publish({f"{name}.safetensors": safetensors_bytes(3 * MIB, seed=seed) for seed, name in enumerate("abcd")})
+    return list(rig.files)
+
+
+def test_no_weights_of_a_model_are_replaced_or_added_if_one_is_left(rig, shards):
+    flipped, cut, tuned_shard, absent = shards
+    changed = {flipped: DAMAGE["a flipped byte"](rig.files[flipped]), cut: rig.files[cut][:MIB]}
+    lay(rig, changed | {tuned_shard: WORK["a fine-tune"](None)})
+    (rig.folder / absent).unlink()
+    before = read_files(rig.folder)
+    outcome = mend(rig, together=[shards])
+    assert (list(outcome.left), outcome.held_back, outcome.faults) == ([tuned_shard], {flipped, cut, absent}, [])
+    assert read_files(rig.folder) == before
+    assert rig.hub.log.files_served() == {flipped, tuned_shard}
+
+    assert list(mend(rig).left) == [tuned_shard]
+    assert read_files(rig.folder) == rig.files | {tuned_shard: before[tuned_shard]}
+    assert rig.hub.log.bytes_served(flipped) < 3 * MIB  # the first comparison is not repeated
+
+
+def test_a_model_with_a_file_that_could_not_be_tested_is_held_back(rig, shards):
+    lay(rig, {name: DAMAGE["a flipped byte"](rig.files[name]) for name in shards[:2]})
+    rig.hub.inject(faults.status(404), file=shards[0])
+    before = read_files(rig.folder)
+    outcome = mend(rig, together=[shards])
+    assert (outcome.left, outcome.held_back, len(outcome.faults)) == ({}, {shards[1]}, 1)
+    assert read_files(rig.folder) == before
+
+
+def test_identical_files_are_each_tested_and_fetched_once(rig):
+    data = rig.files[BIG]
+    rig.publish(dict.fromkeys(["a.safetensors", "b.safetensors", "c.safetensors", "d.safetensors"], data))
+    mine = {"c.safetensors": WORK["a fine-tune"](None)}
+    lay(rig, {"a.safetensors": rewritten(data, MIB, 1), "b.safetensors": rewritten(data, 2 * MIB, 1)} | mine)
+    (rig.folder / "d.safetensors").unlink()
+    assert list(mend(rig).left) == ["c.safetensors"]
+    assert read_files(rig.folder) == rig.files | mine
+    assert rig.hub.log.bytes_served() < len(data) + MIB
+
+
+@pytest.mark.parametrize("liar", ["endpoint", "mirror"])
+def test_one_source_that_sends_wrong_bytes_does_not_pass_damage_off_as_work(rig, make_hub, liar):
+    mirror = make_hub()
+    mirror.add_repo(REPO, rig.files)
+    (mirror if liar == "mirror" else rig.hub).inject(faults.other_file(WORK["a fine-tune"](None)), file=BIG)
+    lay(rig, {BIG: DAMAGE["a flipped byte"](rig.files[BIG])})
+    assert_mended(rig, mend(rig, mirrors=[mirror.url]))
+
+
+def test_a_wrong_partial_does_not_pass_damage_off_as_work(rig):
+    name = rig.leave_partial()
+    with open(name.data, "r+b") as partial:
+        partial.write(random_bytes(MIB))
+    lay(rig, {BIG: DAMAGE["a flipped byte"](rig.files[BIG])})
+    assert_mended(rig, mend(rig))
+
+
+def test_a_comparison_that_broke_off_goes_on_where_it_was(rig):
+    lay(rig, {BIG: rewritten(rig.files[BIG], 3 * MIB - 100 * KIB, 1)})
+    rig.hub.inject(faults.cut(at=2 * MIB), file=BIG)
+    rig.hub.inject(faults.status(404), file=BIG, route="content", skip=14)
+    with tuned(patience=0.05, longest_patience=0.1):
+        assert mend(rig, connections=1).faults
+    first = rig.hub.log.bytes_served()
+    rig.hub.heal()
+    assert_mended(rig, mend(rig))
+    assert first > MIB // 2
+    assert rig.hub.log.bytes_served() < len(rig.files[BIG]) - first // 2
+
+
+def test_a_file_that_is_written_during_the_comparison_stays(rig, tmp_path):
+    lay(rig, {BIG: DAMAGE["a flipped byte"](rig.files[BIG])})
+    (tmp_path / "new").write_bytes(mine := WORK["a fine-tune"](None))
+    rig.hub.inject(
+        faults.call(lambda *_: shutil.move(tmp_path / "new", rig.folder / BIG) and None), route="content", times=1
+    )
+    assert list(mend(rig).left) == [BIG]
+    assert (rig.folder / BIG).read_bytes() == mine
