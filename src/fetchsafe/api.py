@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from fetchsafe.commands.arguments import Paths, Texts, as_tuple, locked_at, read_rate_of, read_repo, selection_of
 from fetchsafe.commands.calls import InThread, OnLoop, awaitable, blocking
@@ -10,11 +11,14 @@ from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.events import OnEvent
 from fetchsafe.core.fleet_report import Fleet
-from fetchsafe.core.report import Check, Download, Explanation, Locking, Repair
+from fetchsafe.core.report import Check, Download, Explanation, Finding, Locking, Repair
 from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.settings import Settings, StrPath, absolute
 from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
+
+Guess = bool | Callable[[str], bool | Awaitable[bool]] | None
+"""Whether names guessed from folders may be sent. A function is given the first such name. None is the config's word."""
 
 
 def _get(
@@ -79,6 +83,7 @@ def _verify(
     repo_type: str | None = None,
     lock: StrPath | None = None,
     quick: bool = False,
+    guess: Guess = None,
     limit_rate: int | str | None = None,
     cache_dir: StrPath | None = None,
     token: str | bool | None = None,
@@ -95,8 +100,8 @@ def _verify(
     query = Query(
         names, repo, revision, repo_type, lock, cache_dir, endpoint, quick, read_rate=read_rate_of(limit_rate)
     )
-    settings = Settings.load(endpoint, token, offline, cache_dir)
-    return InThread(settings, progress, lambda session: verify_query(session, query))
+    settings = Settings.load(endpoint, token, offline, cache_dir, guess=_as_setting(guess))
+    return InThread(settings, progress, lambda session: verify_query(session, _guessing(session, query, guess)))
 
 
 def _audit(
@@ -104,6 +109,7 @@ def _audit(
     *,
     all: bool = False,
     quick: bool = False,
+    guess: Guess = None,
     limit_rate: int | str | None = None,
     token: str | bool | None = None,
     endpoint: str | None = None,
@@ -114,8 +120,8 @@ def _audit(
     from fetchsafe.commands.verify import verify_query
 
     query = Query(cache_dir=cache_dir, endpoint=endpoint, quick=quick, all=all, read_rate=read_rate_of(limit_rate))
-    settings = Settings.load(endpoint, token, offline, cache_dir)
-    return InThread(settings, progress, lambda session: verify_query(session, query))
+    settings = Settings.load(endpoint, token, offline, cache_dir, guess=_as_setting(guess))
+    return InThread(settings, progress, lambda session: verify_query(session, _guessing(session, query, guess)))
 
 
 def _repair(
@@ -126,6 +132,9 @@ def _repair(
     repo_type: str | None = None,
     lock: StrPath | None = None,
     all: bool = False,
+    guess: Guess = None,
+    replace_changed: bool | Callable[[list[Finding]], bool | Awaitable[bool]] = False,
+    undo: bool = False,
     dry_run: bool = False,
     confirm: Callable[[int], bool | Awaitable[bool]] | None = None,
     space_check: bool = True,
@@ -140,7 +149,7 @@ def _repair(
     progress: OnEvent | None = None,
 ) -> InThread[Repair]:
     """Mend what `verify` finds; with no target, what `audit` finds. `confirm` is given the bytes to fetch first."""
-    from fetchsafe.commands.repair import repair_query
+    from fetchsafe.commands.repair import Consent, repair_query, undo_query
 
     names = as_tuple(target)
     if all and (names or repo or revision or lock):
@@ -149,16 +158,35 @@ def _repair(
         raise UsageError(
             "--repo and --revision describe a folder, and none is named", "name the folder too, before --repo"
         )
-    settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate, retry_for=retry_for)
+    if undo and (repo or revision or lock or replace_changed is True):
+        raise UsageError("--undo puts back what was replaced", "drop --repo, --revision, --lock and --replace-changed")
+    settings = Settings.load(
+        endpoint, token, offline, cache_dir, mirrors, connections, limit_rate, retry_for=retry_for, guess=_as_setting(guess)
+    )
     query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, all=all)
 
     def work(session: Session) -> Repair:
         def go_ahead(cost: int) -> bool:
             return not dry_run and (not confirm or session.loop.awaited(confirm(cost)))
 
-        return repair_query(session, query, go_ahead, check_space=space_check)
+        def may_replace(left: list[Finding]) -> bool:
+            return callable(replace_changed) and session.loop.awaited(replace_changed(left))
+
+        if undo:
+            return undo_query(session, query, dry_run=dry_run)
+        consent = Consent(go_ahead, may_replace, replaces_changed=replace_changed is True)
+        return repair_query(session, _guessing(session, query, guess), consent, check_space=space_check)
 
     return InThread(settings, progress, work)
+
+
+def _as_setting(guess: Guess) -> bool | None:
+    return None if callable(guess) else guess
+
+
+def _guessing(session: Session, query: Query, guess: Guess) -> Query:
+    ask = (lambda name: session.loop.awaited(guess(name))) if callable(guess) else None
+    return replace(query, guess=guess is True, ask_to_guess=ask)
 
 
 get, aget = blocking(_get), awaitable(_get)
@@ -174,6 +202,7 @@ def explain(
     repo: str | None = None,
     revision: str | None = None,
     repo_type: str | None = None,
+    guess: Guess = None,
     cache_dir: StrPath | None = None,
     token: str | bool | None = None,
     endpoint: str | None = None,
@@ -190,8 +219,8 @@ def explain(
             f"the log is over {MAX_LOG_BYTES >> 20} MiB", "pass its end: tail -c 50M LOG | fetchsafe explain"
         )
     query = Query(as_tuple(path), repo, revision, repo_type, None, cache_dir, endpoint)
-    with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
-        return explain_query(session, query, data)
+    with open_session(Settings.load(endpoint, token, offline, cache_dir, guess=_as_setting(guess)), progress) as session:
+        return explain_query(session, _guessing(session, query, guess), data)
 
 
 def fleet(

@@ -1,1 +1,1 @@
-"""Checking, in three steps: scan, identify, compare. It writes nothing."""
+"""Checking: scan the disk, resolve what should be there, observe each file, and judge it. A check writes nothing."""

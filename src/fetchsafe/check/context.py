@@ -1,28 +1,27 @@
 """What the steps of one check share."""
 
-import contextlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from fetchsafe.check.hashes import Hashes, Wanted
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
-from fetchsafe.core.ranges import Span
+from fetchsafe.core.model import Entry, Manifest, RepoId
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.stores.disk import File, Stat, stat_of
-from fetchsafe.stores.hf_cache.layout import blob_path, repo_folder
+from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.scan import Scan
 
 
-class Questions(Protocol):
+class FileLists(Protocol):
     """The part of the catalog that a check uses. Each call blocks."""
 
     @property
     def unavailable(self) -> Fault | None: ...
 
     def unavailable_for(self, repo: RepoId | None) -> Fault | None: ...
+
+    def note_origin(self, manifest: Manifest) -> None:
+        """Tell the catalog where a saved file list came from, so that it keeps a private name from other servers."""
 
     def listing(self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None) -> Manifest: ...
 
@@ -33,51 +32,32 @@ class Questions(Protocol):
     def history(self, repo: RepoId, branch: str) -> list[str]:
         """The commits of the repo's tags, and the branch's latest ones. Empty where the endpoint does not tell."""
 
-    def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
-        """Those bytes of the file, or None if they cannot be had."""
-
 
 @dataclass(frozen=True)
 class Context:
-    """`quick` goes by sizes and structure, and hashes only the odd file whose structure is broken."""
+    """With `quick`, a check goes by sizes and structure, and hashes only the odd file whose structure is broken."""
 
     settings: Settings
-    catalog: Questions
+    catalog: FileLists
     hashes: Hashes
     monitor: Monitor
     quick: bool = False
-    _samples: dict[tuple[Digest, tuple[Span, ...]], list[bytes] | None] = field(default_factory=dict)
 
-    def kept_samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
-        """Fetched once, since a folder may have many files of one size to compare with them."""
-        if not self._samples.get(key := (entry.digest, tuple(spans))):
-            self._samples[key] = self.samples(listing, entry, spans)
-        return self._samples[key]
+    def fits(self, scan: Scan, name: str, entry: Entry) -> bool:
+        """Whether a file of the scan is the entry, as far as this check looks."""
+        stat = scan.files[name]
+        return stat.size == entry.size and (self.quick or self.hashes.matches(Wanted(scan.path(name), stat, entry)))
 
-    def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
-        """From the endpoint, or else from a sound copy in the cache, which a repair could use offline too."""
-        if (fetched := self.catalog.samples(listing, entry, spans)) is not None or not listing.repo.is_on_hub:
-            return fetched
-        blob = blob_path(repo_folder(self.settings.cache_dir, listing.repo), entry.digest.hex)
-        with contextlib.suppress(OSError):
-            if (stat := stat_of(blob)) and self.fits(blob, stat, entry):
-                with File(blob) as file:
-                    return [file.read_at(start, end - start) for start, end in spans]
-        return None
-
-    def fits(self, path: str, stat: Stat, entry: Entry) -> bool:
-        """Whether a file is the entry, as far as this check looks."""
-        return stat.size == entry.size and (self.quick or self.hashes.matches(Wanted(path, stat, entry)))
-
-    def commit_of(self, scan: Scan, name: str, listings: Iterable[Manifest]) -> str | None:
-        """The first of these commits that the file is a faithful part of."""
-        having = (listing for listing in listings if name in listing.entries)
-        return next(
-            (one.commit for one in having if self.fits(scan.path(name), scan.files[name], one.entries[name])), None
-        )
+    def fitting(self, scan: Scan, entries: dict[str, Entry]) -> set[str]:
+        """The names that fit their entries. The files are hashed side by side."""
+        sized = {name: entry for name, entry in entries.items() if scan.files[name].size == entry.size}
+        if not self.quick:
+            self.hashes.compute(Wanted(scan.path(name), scan.files[name], entry) for name, entry in sized.items())
+        return {name for name, entry in sized.items() if self.fits(scan, name, entry)}
 
     def is_corrupt(self, path: str, stat: Stat, entry: Entry) -> bool:
-        """Unlike one that merely does not fit, such a file could be read."""
-        if self.fits(path, stat, entry):
-            return False
-        return stat.size != entry.size or not self.hashes.of(Wanted(path, stat, entry)).error
+        """Whether a file could be read, and is not the entry."""
+        if stat.size != entry.size or self.quick:
+            return stat.size != entry.size
+        wanted = Wanted(path, stat, entry)
+        return not (self.hashes.matches(wanted) or self.hashes.of(wanted).error)

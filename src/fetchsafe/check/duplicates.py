@@ -22,18 +22,19 @@ class Duplicates:
         self._seen: set[tuple[int, int] | str] = set()
 
     def add(self, checked: Checked) -> None:
-        for comparison in checked.comparisons:
-            identity = comparison.identity
-            for name in (outcome.name for outcome in comparison.outcomes if outcome.state in ("proven", "sound")):
-                wanted = identity.wanted(name)
-                if not (wanted and wanted.stat.size >= MIB and self._is_new(wanted.path)):
+        for judged in checked.judged:
+            model = judged.model
+            for name, outcome in judged.outcomes.items():
+                expected, stat, path = model.expected.get(name), model.scan.files.get(name), model.scan.path(name)
+                is_large = stat is not None and stat.size >= MIB and outcome.state in ("proven", "sound")
+                if not (expected and stat and is_large and self._is_new(path)):
                     continue
-                if first := self._first.get(wanted.entry.digest):
-                    problem = Problem(STORED_TWICE, f"{human_size(wanted.stat.size)}, the same as {first}")
-                    finding = identity.location.finding(name, problem, "note", size=wanted.stat.size)
+                if first := self._first.get(expected.entry.digest):
+                    problem = Problem(STORED_TWICE, f"{human_size(stat.size)}, the same as {first}")
+                    finding = judged.location_of(name).finding(name, problem, "note", size=stat.size)
                     self.findings.append(labelled(finding, checked.store))
                 else:
-                    self._first[wanted.entry.digest] = disk.plain_path(wanted.path)
+                    self._first[expected.entry.digest] = disk.plain_path(path)
 
     def _is_new(self, path: str) -> bool:
         count = len(self._seen)

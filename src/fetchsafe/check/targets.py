@@ -8,10 +8,9 @@ from functools import partial
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.identify.earlier import closeness
-from fetchsafe.check.identify.guesses import Guesses
-from fetchsafe.check.identify.identity import Identity
-from fetchsafe.check.identify.steps import Identified, identify
+from fetchsafe.check.examine import Resolved, resolve
+from fetchsafe.check.expected import Model
+from fetchsafe.check.guesses import Guesses
 from fetchsafe.core.errors import NotFoundError, UsageError
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.core.units import counted
@@ -29,12 +28,13 @@ from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.lockfile import LockedRepo
 from fetchsafe.stores.modelscope import kind as modelscope
 from fetchsafe.stores.remedies import StoreFault
+from fetchsafe.stores.scan import Trust
 from fetchsafe.stores.store import Statement, Store, ancestors
 
 _ANY_SHA256 = Digest("sha256", "")
 
-Reading = Callable[[], list[Identified]]
-"""Scans and identifies afresh each time, so that a repair can look again."""
+Reading = Callable[[], list[Resolved]]
+"""Scans and resolves afresh each time, so that a repair can look again."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Targets:
     statement: Statement
     guesses: Guesses
     repo_type: str | None = None
+    are_named: bool = True
+    """False where folders are merely met, in a look through every app's store."""
 
     def whole_cache(self) -> list[Reading]:
         elsewhere = [reading for pin in self._locked_elsewhere() for reading in self._locked(pin, None)]
@@ -59,12 +61,17 @@ class Targets:
         stores = kinds.stores_at(path, self.statement)
         return [partial(self._folder, path)] if stores is None else self._readings(stores) + self._beside_cache(path)
 
-    def read(self, target: str) -> list[Identified]:
-        return [identified for reading in self.named(target) for identified in reading()]
+    def paths_of(self, target: str) -> list[str]:
+        """Where a target lies on disk."""
+        path = absolute(target)
+        return [path] if os.path.lexists(path) else [resolved.store.path for resolved in self.read(target)]
+
+    def read(self, target: str) -> list[Resolved]:
+        return [resolved for reading in self.named(target) for resolved in reading()]
 
     def _readings(self, stores: list[Store]) -> list[Reading]:
-        def read(store: Store) -> list[Identified]:
-            return [identify(store, self.statement, self.guesses, self.context)]
+        def read(store: Store) -> list[Resolved]:
+            return [resolve(store, self.statement, self.guesses, self.context)]
 
         return [partial(read, store) for store in stores]
 
@@ -92,12 +99,12 @@ class Targets:
         if stores or settings.given_cache_dir or os.path.realpath(root) != os.path.realpath(settings.cache_dir):
             return [reading for pin in pins for reading in self._locked(pin, None, root)]
 
-        def unread(pin: LockedRepo) -> list[Identified]:
+        def unread(pin: LockedRepo) -> list[Resolved]:
             """With the usual caches, `get` puts it outside the target, where nothing is to be read or changed."""
             repo = pin.manifest.repo
             why = Problem("elsewhere", f"{repo} belongs in ModelScope's cache, outside this folder")
             store = modelscope.locked_repo(settings, repo, pin.revision)
-            return [Identified(store, (), (StoreFault(".", why, "unchecked", repo=repo),), is_readable=False)]
+            return [Resolved(store, (), (StoreFault(".", why, "unchecked", repo=repo),), is_readable=False)]
 
         return [partial(unread, pin) for pin in pins]
 
@@ -127,21 +134,22 @@ class Targets:
         )
         return self._readings([store])
 
-    def _folder(self, path: str) -> list[Identified]:
+    def _folder(self, path: str) -> list[Resolved]:
         found = self._below_notes(path) or self._without_notes(path)
-        if not found.identities:
+        if not found.models:
             return [found]
-        nested = self._tree(found.identities[0].scan.nested)
-        loose = [name for each in found.identities for name in each.scan.files]
-        is_no_model = not any(each.repo or each.scan.flawed for each in found.identities)
+        nested = self._tree(found.models[0].scan.nested)
+        loose = [name for each in found.models for name in each.scan.files]
+        is_no_model = not any(each.repo or each.scan.flawed for each in found.models)
+        loose = [name for name in loose if role_of(name) != "other" or found.models[0].scan.files[name].size]
         if nested and is_no_model and all(role_of(name) == "other" for name in loose):
             note = StoreFault(
                 ".", Problem("extra", f"{counted(len(loose), 'file')} outside any model, not checked"), "note"
             )
-            return [Identified(found.store, (), (note,)), *nested] if loose else nested
-        return [found if self.context.quick else _doubting_passed_over(found, nested), *nested]
+            return [Resolved(found.store, (), (note,)), *nested] if loose else nested
+        return [found if self.context.quick else _with_unclaimed_files(found, nested), *nested]
 
-    def _tree(self, folders: tuple[str, ...]) -> list[Identified]:
+    def _tree(self, folders: tuple[str, ...]) -> list[Resolved]:
         """Folders with notes are read first, since their digests may explain the others."""
         endpoint = self.context.settings.endpoint
         bare = {
@@ -153,7 +161,7 @@ class Targets:
         return [each for folder in folders for each in found[folder]]
 
     def _weights(self, folder: str, is_bare: bool) -> list[Wanted]:
-        """Those that identifying the folder is going to hash. All cores have work if a tree's are hashed together."""
+        """Those that resolving the folder is going to hash. All cores have work if a tree's are hashed together."""
         if is_bare or has_notes(folder, self.context.settings.endpoint):
             with contextlib.suppress(OSError):
                 (scan,) = Folder(folder, None, self.context.settings.endpoint, is_one_model=False).scan()
@@ -162,49 +170,52 @@ class Targets:
                     return [Wanted(scan.path(n), s, Entry(n, s.size, _ANY_SHA256)) for n, s in weights.items()]
         return []
 
-    def _identify(self, root: str, only: str | None) -> Identified:
+    def _resolve(self, root: str, only: str | None) -> Resolved:
         store = Folder(
-            root, only, self.context.settings.endpoint, is_one_model=self.statement != Statement(), is_store=_is_store
+            root, only, self.context.settings.endpoint, is_one_model=self.statement != Statement(), is_store=_is_store, is_named=self.are_named
         )
-        return identify(store, self.statement, self.guesses, self.context)
+        return resolve(store, self.statement, self.guesses, self.context)
 
-    def _below_notes(self, path: str) -> Identified | None:
+    def _below_notes(self, path: str) -> Resolved | None:
         """The nearest folder with a downloader's notes is the root, unless its repo knows nothing of the path."""
         for root, below in ancestors(path):
             if os.path.isdir(root) and has_notes(root, self.context.settings.endpoint):
-                found = self._identify(root, "/".join(below) or None)
+                found = self._resolve(root, "/".join(below) or None)
                 is_own_folder = not below or (len(below) == 1 and not os.path.isdir(path))
-                return found if is_own_folder or any(map(_knows_any, found.identities)) else None
+                return found if is_own_folder or any(map(_knows_any, found.models)) else None
         return None
 
-    def _without_notes(self, path: str) -> Identified:
+    def _without_notes(self, path: str) -> Resolved:
         """A lone file or folder may be from one of the repo's subfolders. Its path suggests which; its bytes decide."""
-        alone = self._identify(path, None) if os.path.isdir(path) else self._identify(*os.path.split(path))
-        main = next(iter(alone.identities), None)
-        if not (main and main.listing) or main.origin.witness == "guess" or self.statement.path:
+        alone = self._resolve(path, None) if os.path.isdir(path) else self._resolve(*os.path.split(path))
+        main = alone.models[0].main if alone.models else None
+        if not (main and main.listing) or main.origin.trust is Trust.GUESSED or self.statement.path:
             return alone
         entries, choices = main.listing.entries, [alone]
         for root, below in ancestors(path):
             inside = "/".join(below)
-            if inside != main.scan.only and (
-                inside in entries or any(name.startswith(inside + "/") for name in entries)
-            ):
-                choices.insert(0, self._identify(root, inside))
+            is_listed = inside in entries or any(name.startswith(inside + "/") for name in entries)
+            if inside != alone.models[0].scan.only and is_listed:
+                choices.insert(0, self._resolve(root, inside))
+        best = max(choices, key=self._closeness) if choices[1:] else alone
+        return best if any(self._closeness(best)) else alone
 
-        def fit(choice: Identified) -> tuple[int, int]:
-            return closeness(choice.identities[0], self.context) if choice.identities else (0, 0)
+    def _closeness(self, resolved: Resolved) -> tuple[int, int]:
+        """The bytes that match, and the files that have a digest. An empty file counts as one byte."""
+        if not resolved.models:
+            return 0, 0
+        scan, expected = resolved.models[0].scan, resolved.models[0].expected
+        entries = {name: each.entry for name, each in expected.items() if name in scan.files}
+        return sum(entries[name].size + 1 for name in self.context.fitting(scan, entries)), len(entries)
 
-        best = max(choices, key=fit) if choices[1:] else alone
-        return best if any(fit(best)) else alone
 
-
-def _doubting_passed_over(found: Identified, nested: list[Identified]) -> Identified:
-    """A selected file was left to a download in its subfolder, which may take it for an extra."""
-    main, others = found.identities[0], [identity for each in nested for identity in each.identities]
-    passed_over = {other.scan.path(name) for other in others for name in other.scan.files if other.is_extra(name)}
+def _with_unclaimed_files(found: Resolved, nested: list[Resolved]) -> Resolved:
+    """Names the selected files that were left to a download in their subfolder, which takes them for extras."""
+    model, others = found.models[0], [model for each in nested for model in each.models]
+    extras = {other.scan.path(name) for other in others for name in other.scan.files if other.is_extra(name)}
     problem = Problem("unproven", "a download into its subfolder replaced it, and that repo does not have it")
-    names = sorted(main.scan.left_to_nested & (main.origin.selected or frozenset()))
-    faults = (StoreFault(name, problem, "unchecked") for name in names if main.scan.path(name) in passed_over)
+    names = sorted(name for version in model.versions for name in model.scan.left_to_nested & (version.selected or set()))
+    faults = (StoreFault(name, problem, "unchecked") for name in names if model.scan.path(name) in extras)
     return replace(found, faults=(*found.faults, *faults))
 
 
@@ -222,7 +233,5 @@ def _is_store(folder: str) -> bool:
     return False
 
 
-def _knows_any(identity: Identity) -> bool:
-    scan = identity.scan
-    names = (*scan.files, *scan.flawed, *scan.adopted, *(identity.selected or ()))
-    return any(scan.covers(name) and identity.expected(name) for name in names)
+def _knows_any(model: Model) -> bool:
+    return any(map(model.scan.covers, (*model.expected, *model.scan.adopted)))

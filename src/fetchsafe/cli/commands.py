@@ -20,7 +20,7 @@ from fetchsafe.runtime.config import checked_connections
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.stores.lockfile import read_lock
 from fetchsafe.ui import reports
-from fetchsafe.ui.findings import finding_lines
+from fetchsafe.ui.findings import finding_lines, grouped_lines
 from fetchsafe.ui.progress import Display
 from fetchsafe.ui.screen import Line, show
 
@@ -70,6 +70,15 @@ class Run:
             return sys.stdin.readline().strip().lower() in ("y", "yes")
         except OSError:  # the terminal has gone
             return False
+
+    def with_guess(self, options: Options) -> Options:
+        """Without --guess, a person at a terminal is asked before a guessed name is sent."""
+
+        def ask(name: str) -> bool:
+            return self.ask(f"Nothing names this model's repo. Send folder names, such as {printable(name)}, to the Hub?")
+
+        may_ask = _can_ask() and not (self.quiet or self.json or options.get("yes"))
+        return options | {"guess": options["guess"] or (ask if may_ask else None)}
 
     def _summarise(self, download: Download, began: float) -> None:
         self.display.close()
@@ -158,7 +167,7 @@ def hfd(run: Run, options: Options) -> Report:
 
 
 def verify(run: Run, options: Options) -> Report:
-    report = api.verify(**options, progress=run.display)
+    report = api.verify(**run.with_guess(options), progress=run.display)
     return run.report(report, reports.check_lines(report, table=len(report.targets) > 1, quick=options["quick"]))
 
 
@@ -166,20 +175,29 @@ def audit(run: Run, options: Options) -> Report:
     folder = options.pop("folder")
     if folder is not None and options.pop("all"):
         raise UsageError("--all finds the models by itself", "drop --all, or list the folder in the config file")
-    report = (api.audit if folder is None else partial(api.verify, folder))(**options, progress=run.display)
+    report = (api.audit if folder is None else partial(api.verify, folder))(**run.with_guess(options), progress=run.display)
     return run.report(report, reports.check_lines(report, table=True, quick=options["quick"]))
 
 
 def repair(run: Run, options: Options) -> Report:
-    needs_no_answer, was_real = options.pop("yes") or not _can_ask(), not options["dry_run"]
+    options = run.with_guess(options)
+    needs_no_answer, was_real = options.pop("yes") or not _can_ask(), options["undo"] and not options["dry_run"]
 
     def confirm(cost: int) -> bool:
         nonlocal was_real
-        was_real = needs_no_answer or cost <= _ASK_ABOVE or run.ask(f"This fetches {human_size(cost)}. Go ahead?")
-        return was_real
+        is_agreed = needs_no_answer or cost <= _ASK_ABOVE or run.ask(f"This fetches up to {human_size(cost)}. Go ahead?")
+        was_real = was_real or is_agreed
+        return is_agreed
 
+    def may_replace(left: list[Finding]) -> bool:
+        run.display.close()
+        show(sys.stderr, grouped_lines(left, headings=True))
+        return run.ask(f"Replace {counted(len(left), 'file')} with the repo's? repair --undo puts them back.")
+
+    options["replace_changed"] = options["replace_changed"] or (not needs_no_answer and may_replace)
     report = api.repair(**options, confirm=confirm, progress=run.display)
-    return run.report(report, reports.repair_lines(report, was_real=was_real))
+    lines = reports.undo_lines if options["undo"] else reports.repair_lines
+    return run.report(report, lines(report, was_real=was_real))
 
 
 def explain(run: Run, options: Options) -> Report:
@@ -195,7 +213,7 @@ def explain(run: Run, options: Options) -> Report:
     except OSError as error:
         hint = "name a text file; a model's folder goes after --path"
         raise UsageError(f"cannot read the log {name or 'on stdin'}: {error.strerror}", hint) from None
-    report = api.explain(log, **options, progress=run.display)
+    report = api.explain(log, **run.with_guess(options), progress=run.display)
     return run.report(report, reports.explanation_lines(report))
 
 

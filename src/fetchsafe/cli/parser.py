@@ -51,6 +51,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--cache-dir": _value("DIR", "the Hugging Face cache (default: the one hf uses)"),
     "--all": _switch("other apps' models too: Ollama's, LM Studio's and more"),
     "--quick": _switch("check only sizes and structure, not contents"),
+    "--guess": {"action": "store_const", "const": True, "help": "look up folders' names on the Hub, to find their repos"},
+    "--replace-changed": _switch("also replace files that are someone's work; keep a copy"),
+    "--undo": _switch("put back what the last get or repair replaced"),
     "--update": _switch("lock each repo at its branch's latest commit"),
     "--force-download": _switch("fetch everything again"),
     "--dry-run": _switch("show what would be fetched, and change nothing"),
@@ -89,7 +92,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 _BY_NAME = {names.split()[0]: names for names in _FLAGS}
 
 _SELECT = "--revision --repo-type --include --exclude --weights --variant"
-_ORIGIN = "--repo --revision --repo-type"
+_ORIGIN = "--repo --revision --repo-type --guess"
 _HUB = "--cache-dir --token --endpoint --offline"
 _TRANSFER = "--mirror --connections --limit-rate --retry-for --no-space-check"
 
@@ -120,14 +123,14 @@ _COMMANDS = {
     "audit": (
         "[DIR]",
         "check the whole Hugging Face cache, or a folder of models",
-        f"--all --quick --limit-rate {_HUB}",
+        f"--all --quick --guess --limit-rate {_HUB}",
         "audit\naudit --all\naudit --quick --offline",
     ),
     "repair": (
         "[TARGET...]",
         "repair damaged files, in the whole cache if none are named",
-        f"--all --dry-run --yes {_ORIGIN} --lock {_HUB} {_TRANSFER}",
-        "repair ./model\nrepair --dry-run\nrepair --all",
+        f"--all --dry-run --yes --replace-changed --undo {_ORIGIN} --lock {_HUB} {_TRANSFER}",
+        "repair ./model\nrepair --dry-run\nrepair --all\nrepair --undo ./model",
     ),
     "explain": (
         "[LOG]",

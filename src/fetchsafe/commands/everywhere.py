@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from fetchsafe.check.findings import Location
-from fetchsafe.check.identify.steps import Identified
+from fetchsafe.check.examine import Resolved
 from fetchsafe.check.results import NOTHING_THERE
 from fetchsafe.check.targets import Reading, Targets
 from fetchsafe.core.report import Finding
@@ -50,6 +50,6 @@ def _model_files(place: str) -> Iterator[str]:
             yield name
 
 
-def _read_once(reading: Reading, readers: dict[str, Reading]) -> list[Identified]:
+def _read_once(reading: Reading, readers: dict[str, Reading]) -> list[Resolved]:
     """One place may lie inside another. A store belongs to the first reading that meets it."""
     return [each for each in reading() if readers.setdefault(os.path.realpath(each.store.path), reading) is reading]

@@ -21,6 +21,8 @@ _BY_KIND = {
     "shadowing": "unless you mean to load that file, move it out of the folder",
     "unproven": "if you know where these files came from, name that with --repo and --revision",
     "elsewhere": "run it again with --lock and no folder, which takes in both caches",
+    "no-weights": "if you want the weights, download the repo again with the get command",
+    "no-snapshot": "download that revision again with the get command, or name the commit that is here when loading",
     "only-partials": "download that repo again to finish it, or give it up with: fetchsafe clean",
     "too-large": "raise ulimit -v and ulimit -d; a record over 1 GiB cannot be read at all",
     "nothing-there": "check the path",
@@ -42,7 +44,7 @@ def as_argument(path: str) -> str:
 
 def as_words(query: Query) -> list[str]:
     """The command line that names the same files again. A URL with a password is left out."""
-    words = [as_argument(name) for name in query.names] + ["--all"] * query.all
+    words = [as_argument(name) for name in query.names] + ["--all"] * query.all + ["--guess"] * query.guess
     for flag in ("repo", "revision", "repo_type", "lock", "cache_dir", "endpoint"):
         value = getattr(query, flag)
         if value is not None and not ("://" in os.fspath(value) and "@" in os.fspath(value)):
@@ -61,27 +63,38 @@ def to_get(
     return command("get", [str(repo), *words, *as_words(Query(endpoint=endpoint))])
 
 
-def after_check(report: Check, query: Query, *, is_repair_tried: bool = False) -> str | None:
+def after_check(report: Check, query: Query, *, is_repair_tried: bool = False, could_guess: bool = False) -> str | None:
+    """`could_guess` says that a folder's name was kept from the endpoint."""
     serious = [finding for finding in report.findings if finding.severity != "note"]
-    if damage := [finding for finding in serious if finding.severity == "damage"]:
-        named = [finding for finding in damage if finding.repo]
-        if named and not is_repair_tried:
-            return command("repair", as_words(_narrowed(query, named[0])))
-        anonymous = next((finding for finding in damage if not finding.repo), None)
-        if anonymous and not query.repo:
-            return _asking_for_repo(anonymous, "repair")
-        return "no good copy of the remaining files could be found; the lines above say why"
+    if left := next((finding for finding in serious if finding.left_in_place), None):
+        words = [*as_words(_narrowed(query, left)), "--replace-changed"]
+        return f"to replace what was left, and keep a copy of it: {command('repair', words)}"
+    damage = [finding for finding in serious if finding.severity == "damage"]
+    # A file that is not checked has a price only if a repair can tell what it is.
+    mendable = [f for f in serious if f.repo and (f.severity == "damage" or f.bytes_to_fetch is not None)]
+    if mendable and not is_repair_tried:
+        repair = command("repair", as_words(_narrowed(query, mendable[0])))
+        return repair if damage else f"a repair compares the bytes, and leaves a file that is someone's work: {repair}"
     if report.status == "broken-upstream":
         return "downloading again will not help; try another revision or upload of this model"
-    anonymous = next((finding for finding in serious if finding.kind == "unproven" and not finding.repo), None)
-    if anonymous and not query.repo:
-        return _asking_for_repo(anonymous, "verify")
+    anonymous = [finding for finding in damage or serious if not finding.repo and (damage or finding.kind == "unproven")]
+    if anonymous and not (query.repo or (damage and _is_in_known_folder(anonymous[0], report))):
+        return _asking_for_repo(anonymous[0], "repair" if damage else "verify", query if could_guess else None)
+    if anonymous and damage:
+        path = disk.under(str(anonymous[0].folder), anonymous[0].path)
+        return f"nothing says where {path} came from: repair that file by itself, with --repo and its URL, or remove it"
+    if damage:
+        return "no good copy of the remaining files could be found; the lines above say why"
     kinds = {finding.kind for finding in serious}
     if hint := next((hint for kind, hint in _by_kind(report, query).items() if kind in kinds), None):
         return hint
     if any(finding.path == "." and finding.commit for finding in serious):
         return "run it again when the server answers, or add --offline to use only the digests that are saved here"
     return "see the lines above" if serious else _cleaning(report)
+
+
+def _is_in_known_folder(finding: Finding, report: Check) -> bool:
+    return any(target.repo and str(finding.folder).startswith(target.path) for target in report.targets)
 
 
 def _by_kind(report: Check, query: Query) -> dict[str, str]:
@@ -110,8 +123,9 @@ def _narrowed(query: Query, damage: Finding) -> Query:
     return replace(query, names=(next(names, str(damage.folder)),))
 
 
-def _asking_for_repo(finding: Finding, verb: str) -> str:
-    return f"nothing says where {finding.folder} came from: {verb} it by itself, with --repo and the id of its repo"
+def _asking_for_repo(finding: Finding, verb: str, unguessed: Query | None) -> str:
+    by_repo = f"nothing says where {finding.folder} came from: {verb} it by itself, with --repo and the id of its repo"
+    return f"{by_repo}; or add --guess, which sends folders' names to the Hub" if unguessed else by_repo
 
 
 def _cleaning(report: Check) -> str | None:

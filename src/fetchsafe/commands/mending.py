@@ -1,95 +1,134 @@
-"""Applying remedies: files go through the download path, and the rest through the gate."""
+"""Applying a check's remedies: files go through the download path, and the rest through the gate."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from fetchsafe.check.expected import Model, Version
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.results import Checked, labelled
+from fetchsafe.check.results import Checked, Judged, labelled
 from fetchsafe.commands import execute, hints
-from fetchsafe.commands.origin_records import record_origin
+from fetchsafe.commands.local_copies import LocalCopies
+from fetchsafe.commands.plan import Plan, Planner
 from fetchsafe.commands.recording import Recording, unselect
-from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import FetchsafeError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, RepoId
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.core.report import Finding
 from fetchsafe.formats.base import Problem
+from fetchsafe.names.roles import role_of
 from fetchsafe.names.selection import Selection
 from fetchsafe.stores import disk, gate
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.remedies import Fetch, Remedy, RemoveLink, SaveListing, SetAside, WriteHead, WriteNote
+from fetchsafe.stores.scan import Trust, look_at
+from fetchsafe.stores.single_file.destination import FileDestination
 from fetchsafe.stores.store import Store
+
+Place = tuple[str | None, str]
+"""A file as a finding names it: the folder, and the name in it."""
+
+HELD_BACK = "other weights of this model are someone's work"
+_NO_REPO = Fault("no-source", "the repo or commit that it came from is not known", final=True, error=NotFoundError)
+
+
+@dataclass(frozen=True)
+class Mend:
+    """The files of one version that go to one destination, and the plan for them."""
+
+    store: Store
+    model: Model
+    version: Version
+    listing: Manifest
+    destination: Destination
+    entries: dict[str, Entry]
+    """By the names that they have here."""
+    tested: frozenset[str]
+    plan: Plan
+    obstacle: Fault | None = None
+    """Why the endpoint will not supply them."""
+
+    def place_of(self, path: str) -> Place:
+        """Of the file that the repo has under this path."""
+        name = path if path in self.entries else next(iter(self.entries))
+        return disk.plain_path(self.model.scan.folder), name
 
 
 @dataclass
 class Mender:
-    """One store's failure is noted as an obstacle, and does not stop the rest."""
+    """Plans and applies remedies. One store's failure is noted as an obstacle, and does not stop the rest."""
 
     session: Session
-    planner: RepairPlanner
     check_space: bool
+    replaces_changed: bool
     bytes_fetched: int = 0
     bytes_kept: int = 0
     moved: list[Finding] = field(default_factory=list)
     obstacles: list[Finding] = field(default_factory=list)
     hint: str | None = None
+    left: dict[Place, str] = field(default_factory=dict)
+    """The files that were not replaced since they, or others of their model, are someone's work; and the reason."""
+    _tried: set[tuple[Place, Digest]] = field(default_factory=set)
     _mended: set[Digest] = field(default_factory=set)
+    _copies: dict[str, LocalCopies] = field(default_factory=dict)
 
-    def fetch(self, repair: RepairPlan) -> None:
-        if repair.plan and any(task.entry.digest in self._mended for task in repair.plan.tasks):
-            repair = self.planner.planned(repair)  # a good copy has arrived since
-        session, identity = self.session, repair.identity
-        destination, plan, listing = repair.destination, repair.plan, repair.listing
-        if not (destination and plan and listing):
-            return
+    def plans(self, checked: Checked) -> Iterator[Mend]:
+        """For the files that have not been tried yet. This writes nothing."""
+        for judged in checked.judged:
+            model, names = judged.model, self._untried(judged)
+            self._offer_renamed_files(checked.store, judged)
+            for version in model.versions:
+                if own := [name for name in names if model.expected[name].version is version]:
+                    yield from self._plans_for(checked.store, judged, version, own)
+            unlisted = (name for name, each in judged.outcomes.items() if each.state == "damaged" and name in model.unknown)
+            if model.main and model.main.obstacle and any(unlisted):
+                self.note_obstacle(checked.store, model.repo, model.main.obstacle)
+
+    def replace_changed(self) -> None:
+        """From now on, someone's work is replaced too."""
+        self._tried = {tried for tried in self._tried if tried[0] not in self.left}
+        self.replaces_changed, self.left = True, {}
+
+    def fetch(self, mend: Mend) -> None:
+        session, store, model = self.session, mend.store, mend.model
+        held = self._held_back(model, list(mend.entries))
+        if held or any(entry.digest in self._mended for entry in mend.entries.values()):  # a good copy has arrived
+            entries = {name: entry for name, entry in mend.entries.items() if name not in held}
+            mend = replace(mend, entries=entries, plan=self._plan(replace(mend, entries=entries)))
+        origin = mend.version.origin
         try:
-            if repair.listing_was_wrong:
-                self._apply(repair.store, SaveListing(listing))
             outcome = execute.mend(
                 session,
-                destination,
-                listing,
-                plan,
-                obstacle=repair.obstacle,
-                branch=identity.origin.branch,
-                source=identity.origin.source,
-                is_locked=identity.origin.witness == "lock",
+                mend.destination,
+                mend.listing,
+                mend.plan,
+                obstacle=mend.obstacle,
+                branch=origin.branch,
+                source=origin.source,
+                is_locked=origin.is_locked,
                 check_space=self.check_space,
-                begin=lambda: record_origin(replace(identity, listing=listing), destination, repair.damaged),
+                begin=lambda: mend.destination.save_listing(mend.listing) if isinstance(mend.destination, FileDestination) else None,
             )
-            if repair.store.cache_dir and identity.selected and not (outcome.faults or repair.obstacle):
-                finished = sorted(filter(identity.scan.covers, identity.selected))
-                Recording(destination, listing).finish(finished, Selection(), sound=None)
+            is_finished = not (outcome.faults or outcome.left or mend.obstacle)
+            if store.cache_dir and mend.version.selected and is_finished:
+                finished = sorted(filter(model.scan.covers, mend.version.selected))
+                Recording(mend.destination, mend.listing).finish(finished, Selection(), sound=None)
         except (OSError, Fault, FetchsafeError) as error:
             if session.monitor.callback_failed:
                 raise
-            self.note_obstacle(repair.store, identity.repo, error)
-            return
-        self.bytes_fetched += outcome.bytes_fetched
-        self.bytes_kept += outcome.bytes_kept
-        findings = outcome.findings
-        if name := repair.renamed:
-            findings = [
-                replace(finding, path=name, folder=disk.plain_path(identity.scan.folder)) for finding in findings
-            ]
-        self.moved += [finding for finding in findings if finding.moved_to]
-        self.obstacles += [labelled(finding, repair.store) for finding in findings if finding.severity != "note"]
-        self.hint = self.hint or next((fault.hint for fault in outcome.faults), None)
-        for need in (need for task in plan.tasks for need in task.needs if need.met):
-            entry = need.entries[0]
-            self._mended.add(entry.digest)
-            self.planner.local_copies(repair.store).add(entry.digest, need.home)
-            if need.published and disk.stat_of(need.home) == need.published:
-                session.hashes.vouch(Wanted(need.home, need.published, entry))
+            self.note_obstacle(store, mend.version.repo, error)
+        else:
+            self._take_in(mend, outcome)
 
     def put_right(self, checked: Checked) -> int:
         """Apply the remedies that need no download. Returns how many there were."""
         remedies = [(checked.finding_of(fault), fault.remedy) for fault in checked.faults if fault.remedy]
-        for comparison in checked.comparisons:
-            for name, _, problem, remedy, *_ in comparison.outcomes:
-                if problem and remedy and not isinstance(remedy, Fetch):
-                    remedies.append((comparison.identity.location.finding(name, problem, "note"), remedy))
+        for judged in checked.judged:
+            for name, outcome in judged.outcomes.items():
+                if outcome.problem and outcome.remedy and not isinstance(outcome.remedy, Fetch):
+                    remedies.append((judged.location_of(name).finding(name, outcome.problem, "note"), outcome.remedy))
         for finding, remedy in remedies:
             try:
                 if moved_to := self._apply(checked.store, remedy):
@@ -103,9 +142,128 @@ class Mender:
         cause = disk.disk_error(error, store.path) if isinstance(error, OSError) else error
         problem = Problem(cause.kind, f"cannot repair: {cause.detail if isinstance(cause, Fault) else cause.message}")
         obstacle = labelled(Location(store.path, repo).finding(".", problem, "unchecked"), store)
-        if obstacle not in self.obstacles[-1:]:
+        if obstacle not in self.obstacles:
             self.obstacles.append(obstacle)
         self.hint = self.hint or cause.hint
+
+    def _untried(self, judged: Judged) -> list[str]:
+        model, folder, names = judged.model, disk.plain_path(judged.model.scan.folder), []
+        for name, outcome in judged.outcomes.items():
+            if isinstance(outcome.remedy, Fetch):
+                attempt = (folder, name), model.expected[name].entry.digest
+                names += [] if attempt in self._tried else [name]
+                self._tried.add(attempt)
+        # Sound weights that differ from a guess are left without a test, and count as someone's work all the same.
+        is_work = (name for name, each in judged.outcomes.items() if each.may_be_work and role_of(name) == "weights")
+        held = self._held_back(model, names, set(map(model.weights_group, is_work)), note=False)
+        return [name for name in names if name not in held]
+
+    def _held_back(self, model: Model, names: list[str], groups: set[str] | None = None, note: bool = True) -> set[str]:
+        """Those of `names` that are weights of a model in which other weights are someone's work."""
+        folder = disk.plain_path(model.scan.folder)
+        left = (name for place, name in self.left if place == folder and role_of(name) == "weights")
+        groups = {*(groups or ()), *map(model.weights_group, left)}
+        held = {name for name in names if groups and role_of(name) == "weights" and model.weights_group(name) in groups}
+        self.left |= {(folder, name): HELD_BACK for name in held if note}
+        return held
+
+    def _local_copies(self, store: Store) -> LocalCopies:
+        cache_dir = store.cache_dir or self.session.settings.cache_dir
+        return self._copies.setdefault(cache_dir, LocalCopies(self.session.settings, cache_dir))
+
+    def _offer_renamed_files(self, store: Store, judged: Judged) -> None:
+        """A file that is needed under the repo's name may be here under another."""
+        for name, expected in judged.model.expected.items():
+            if name != expected.entry.path and name in judged.model.scan.files:
+                self._local_copies(store).add(expected.entry.digest, judged.model.scan.path(name))
+
+    def _plans_for(self, store: Store, judged: Judged, version: Version, names: list[str]) -> Iterator[Mend]:
+        model = judged.model
+        entries = {name: entry for name in names if (entry := self._entry_for(store, model, name))}
+        if not (version.repo and version.commit) or len(entries) < len(names):
+            self.note_obstacle(store, version.repo, version.obstacle or self._unlisted(version))
+        if not (version.repo and version.commit and entries):
+            return
+        listing = version.listing or Manifest(version.repo, version.commit, {}, whole=False)
+
+        def is_tested(name: str) -> bool:
+            remedy, is_guess = judged.outcomes[name].remedy, model.expected[name].trust is Trust.GUESSED
+            return isinstance(remedy, Fetch) and remedy.is_tested and (is_guess or not self.replaces_changed)
+
+        # Renamed files come first: they are tested one by one, and may hold the others back.
+        parts: list[tuple[Destination, dict[str, Entry]]] = [
+            (FileDestination(model.scan.path(name), version.repo, version.commit), {name: entry})
+            for name, entry in sorted(entries.items(), key=lambda pair: not is_tested(pair[0]))
+            if entry.path != name
+        ]
+        if in_place := {name: entry for name, entry in entries.items() if entry.path == name}:
+            parts.append((store.destination(version.repo, version.commit), in_place))
+        for destination, part in parts:
+            mend = Mend(store, model, version, listing, destination, part, frozenset(filter(is_tested, part)), Plan())
+            mend = replace(mend, plan=self._plan(mend))
+            if any(task.to_fetch for task in mend.plan.tasks) and (obstacle := self._obstacle(mend)):
+                self.note_obstacle(store, version.repo, obstacle)
+                mend = replace(mend, obstacle=obstacle)
+            yield mend
+
+    def _unlisted(self, version: Version) -> Fault:
+        is_offline = version.repo and version.commit and self.session.settings.offline
+        return (self.session.catalog.unavailable if is_offline else None) or _NO_REPO
+
+    def _entry_for(self, store: Store, model: Model, name: str) -> Entry | None:
+        """Where only a digest is known, a good blob of that name elsewhere in the cache tells the size."""
+        expected = model.expected[name]
+        if expected.has_size:
+            return expected.entry
+        for path in self._local_copies(store).blobs_named(expected.entry.digest.hex):
+            if isinstance(stat := look_at(path), disk.Stat):
+                entry = expected.entry._replace(size=stat.size)
+                if self.session.hashes.matches(Wanted(path, stat, entry)):
+                    return entry
+        return None
+
+    def _plan(self, mend: Mend) -> Plan:
+        groups: dict[str, list[str]] = {}
+        for name, entry in mend.entries.items():
+            if role_of(name) == "weights":
+                groups.setdefault(mend.model.weights_group(name), []).append(entry.path)
+        planner = Planner(self.session, mend.destination, mend.version.other_commits, self._local_copies(mend.store))
+        tested = [entry.path for name, entry in mend.entries.items() if name in mend.tested]
+        return planner.plan(
+            list(mend.entries.values()), trust_stamps=False, force=False, tested=tested, together=groups.values()
+        )
+
+    def _obstacle(self, mend: Mend) -> Fault | None:
+        """Asks the endpoint before any fetch, so that a repo that is gated or gone is left exactly as it is."""
+        catalog, origin, listing = self.session.catalog, mend.version.origin, mend.listing
+        if origin.source:
+            return catalog.unavailable if self.session.settings.offline else None
+        if origin.is_locked:
+            return catalog.unavailable_for(listing.repo)
+        try:
+            names = [entry.path for entry in mend.entries.values()]
+            catalog.listing(listing.repo, listing.commit, patient=True, branch=origin.branch, names=names)
+        except Fault as fault:
+            return fault
+        return None
+
+    def _take_in(self, mend: Mend, outcome: execute.Outcome) -> None:
+        self.bytes_fetched += outcome.bytes_fetched
+        self.bytes_kept += outcome.bytes_kept
+        self.left |= {mend.place_of(path): HELD_BACK for path in outcome.held_back}
+        self.left |= {mend.place_of(path): why for path, why in outcome.left.items()}
+        for finding in outcome.findings:
+            folder, name = mend.place_of(finding.path)
+            finding = replace(finding, folder=folder, path=name)
+            self.moved += [finding] if finding.moved_to else []
+            self.obstacles += [labelled(finding, mend.store)] if finding.severity != "note" else []
+        self.hint = self.hint or next((fault.hint for fault in outcome.faults), None)
+        for need in (need for task in mend.plan.tasks for need in task.needs if need.met):
+            entry = need.entries[0]
+            self._mended.add(entry.digest)
+            self._local_copies(mend.store).add(entry.digest, need.home)
+            if need.published and disk.stat_of(need.home) == need.published:
+                self.session.hashes.vouch(Wanted(need.home, need.published, entry))
 
     def _apply(self, store: Store, remedy: Remedy) -> str | None:
         """Returns where a file was set aside, if one was."""

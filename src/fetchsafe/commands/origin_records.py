@@ -1,53 +1,51 @@
-"""After a repair has proven where a folder's files came from, noting that, so that later checks need no help."""
+"""After a repair has confirmed where a folder's files came from, noting that, so that later checks need no help."""
 
 import contextlib
-from collections.abc import Iterable
 
-from fetchsafe.check.identify.identity import Identity
-from fetchsafe.check.outcomes import WITHOUT_FAULT
-from fetchsafe.check.results import Checked
+from fetchsafe.check.expected import Version
+from fetchsafe.check.judge import WITHOUT_FAULT
+from fetchsafe.check.results import Checked, Judged
 from fetchsafe.commands.recording import Recording
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import is_hash
+from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import role_of
-from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder.store import Folder
+from fetchsafe.stores.scan import Trust
 from fetchsafe.stores.single_file.destination import FileDestination
 
 
-def record_if_proven(checked: Checked) -> None:
-    """A folder that cannot be written to is as proven without it."""
-    for comparison in checked.comparisons if isinstance(checked.store, Folder) else ():
-        identity, listing = comparison.identity, comparison.identity.listing
-        if not (listing and listing.entries and identity.repo) or identity.origin.witness == "lock":
-            continue
-        states = {outcome.state for outcome in comparison.outcomes}
-        proven = {outcome.name for outcome in comparison.outcomes if outcome.state == "proven"}
-        singly = proven & identity.renamed.keys()
-        with contextlib.suppress(OSError, DiskError):
-            if proven - singly and (identity.origin.witness == "guess" or not identity.origin.listing):
-                if states <= {*WITHOUT_FAULT} and not identity.scan.only:
-                    destination = checked.store.destination(listing.repo, listing.commit)
-                    destination.prepare_state()
-                    record_origin(identity, destination, ())
-                elif "damaged" not in states:
-                    singly |= {name for name in proven & listing.entries.keys() if role_of(name) == "weights"}
-            for name in singly:
-                single = FileDestination(identity.scan.path(name), listing.repo, listing.commit)
-                single.prepare_state()
-                single.link(identity.renamed.get(name) or listing.entries[name], in_place=True)
+def record_origins(checked: Checked) -> None:
+    """A folder that cannot be written to is as verified without a record."""
+    for judged in checked.judged if isinstance(checked.store, Folder) else ():
+        for version in judged.model.versions:
+            is_saved = version.listing is version.origin.listing and version.origin.trust is not Trust.GUESSED
+            if version.repo and version.listing and not (is_saved or version.origin.is_locked):
+                with contextlib.suppress(OSError, DiskError):
+                    _record(checked, judged, version)
 
 
-def record_origin(identity: Identity, destination: Destination, absent: Iterable[str]) -> None:
-    """Where all of a folder is from this one commit. `absent` are files that it is about to get."""
-    listing, origin = identity.listing, identity.origin
-    if not (listing and identity.repo and destination.holds_one_commit):
-        return
-    if identity.scan.only or identity.unknown or identity.digests:
-        return
-    # A folder that was only guessed at belongs to another app, in which people add and delete files at will.
-    # It stays so through a repair: a selection would make damage of a later update or fine-tune.
-    is_anothers = origin.witness == "guess" or (origin.witness == "fetchsafe" and not identity.selected)
-    names = set() if is_anothers else {*identity.scan.files, *absent, *(identity.selected or ())}
-    branch = None if is_hash(origin.branch) else origin.branch
-    Recording(destination, listing).settle(list((names - identity.renamed.keys()) & listing.entries.keys()), branch)
+def _record(checked: Checked, judged: Judged, version: Version) -> None:
+    model, listing = judged.model, version.listing
+    assert listing
+    own = {name: each for name, each in model.expected.items() if each.version is version and name in judged.outcomes}
+    verified = {name for name in own if judged.outcomes[name].state == "proven"}
+    singles = {name for name in verified if own[name].entry.path != name or model.scan.only or version is not model.main}
+    weights = {name for name in verified - singles if role_of(name) == "weights"}
+    is_faultless = all(judged.outcomes[name].state in WITHOUT_FAULT for name in own)
+    if weights or (is_faultless and verified - singles):
+        names = {name for name in own if own[name].entry.path == name}
+        # People add and delete files at will in a folder that no downloader's notes describe: those are not missed.
+        if version.origin.trust is Trust.GUESSED or not (version.origin.noted_at or version.origin.is_by_user):
+            names = set() if is_faultless else {name for name in weights if not is_gguf(name)}
+        elif version.origin.listing and not version.origin.digests:
+            names &= version.selected or frozenset()
+        destination = checked.store.destination(listing.repo, listing.commit)
+        destination.prepare_state()
+        Recording(destination, listing).settle(sorted(names), None if is_hash(version.origin.branch) else version.origin.branch)
+    for name in singles:
+        if role_of(name) == "weights" or own[name].entry.path != name:
+            single = FileDestination(model.scan.path(name), listing.repo, listing.commit)
+            single.prepare_state()
+            single.save_listing(listing)
+            single.link(own[name].entry, in_place=True)

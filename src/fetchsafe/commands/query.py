@@ -1,5 +1,6 @@
 """What the user has asked a checking command about."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -30,12 +31,15 @@ class Query:
     quick: bool = False
     all: bool = False
     read_rate: int = 0
+    guess: bool = False
+    ask_to_guess: Callable[[str], bool] | None = None
+    """Is given the first guessed name, where the settings do not allow sending it, and says whether to send such names."""
 
 
 def targets_of(session: Session, query: Query) -> "Targets":
     # `get` has no use for the checking side, and its start-up time counts.
     from fetchsafe.check.context import Context
-    from fetchsafe.check.identify.guesses import Guesses
+    from fetchsafe.check.guesses import Guesses
     from fetchsafe.check.targets import Targets
     from fetchsafe.stores.store import Statement
 
@@ -44,11 +48,14 @@ def targets_of(session: Session, query: Query) -> "Targets":
     if query.repo is not None:
         repo, revision, selection = read_repo(session, query.repo, repo_type, revision, Selection())
         path = next(iter(selection.files), None)
+        session.async_catalog.note_named(repo)
     if query.lock and revision:
         raise UsageError("a lock file names its own commit", "drop --revision, or --lock")
     statement = Statement(repo, revision, read_lock(absolute(query.lock)) if query.lock else None, path)
     context = Context(session.settings, session.catalog, session.hashes, session.monitor, query.quick)
-    return Targets(context, statement, Guesses(context), repo_type)
+    for pin in statement.lock.repos if statement.lock else ():
+        session.catalog.note_origin(pin.manifest)
+    return Targets(context, statement, Guesses(context, query.ask_to_guess), repo_type, are_named=not query.all)
 
 
 def readings_of(targets: "Targets", query: Query) -> tuple[list["Reading"], list[Finding]]:

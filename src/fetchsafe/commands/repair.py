@@ -1,118 +1,184 @@
-"""`repair`: check, apply the remedies, and check again. Only the second check says what was repaired."""
+"""`repair`: check, apply the remedies, and check again, until nothing new is learnt. The last check is the report."""
 
+import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from fetchsafe.check.context import Context
-from fetchsafe.check.results import Checked, check, hash_ahead
+from fetchsafe.check.examine import check, hash_ahead
+from fetchsafe.check.judge import WITHOUT_FAULT
+from fetchsafe.check.results import Checked
 from fetchsafe.check.targets import Reading
 from fetchsafe.commands import hints
-from fetchsafe.commands.mending import Mender
+from fetchsafe.commands.mending import Mend, Mender, Place
 from fetchsafe.commands.mirror_folders import refusal_to_write
-from fetchsafe.commands.origin_records import record_if_proven
+from fetchsafe.commands.origin_records import record_origins
 from fetchsafe.commands.query import Query, readings_of, targets_of
-from fetchsafe.commands.repair_plans import RepairPlan, RepairPlanner
 from fetchsafe.commands.session import Session
 from fetchsafe.commands.verify import sum_up, when_and_where
 from fetchsafe.core.model import Digest
 from fetchsafe.core.report import Finding, Repair
-from fetchsafe.stores import disk
+from fetchsafe.runtime.settings import absolute
+from fetchsafe.stores import kinds
 from fetchsafe.stores.scan import UNREADABLE
 
-
-def repair_query(session: Session, query: Query, go_ahead: Callable[[int], bool], *, check_space: bool) -> Repair:
-    targets = targets_of(session, query)
-    context, planner = targets.context, RepairPlanner(session, targets.context)
-    mender = Mender(session, planner, check_space)
-    (readings, unread), began = readings_of(targets, query), when_and_where()
-    read = [(reading, reading()) for reading in readings]
-    hash_ahead((each for _, stores in read for each in stores), context)
-    before = [(reading, [check(each, context) for each in stores]) for reading, stores in read]
-    report = Repair(findings=[*unread], **began)
-    sum_up(report, (checked for _, stores in before for checked in stores), query, context)
-    after = [checked for _, stores in before for checked in stores]
-    for checked in after:
-        if "damaged" in checked.states() and (refusal := refusal_to_write(session, checked.store.path)):
-            mender.note_obstacle(checked.store, checked.repo, refusal)
-    plans = [plan for checked in _outside_mirrors(session, after) for plan in planner.plans(checked)]
-    for plan in plans:
-        if plan.obstacle:
-            mender.note_obstacle(plan.store, plan.identity.repo, plan.obstacle)
-    _price(report, plans)
-    is_real = go_ahead(report.bytes_to_fetch)
-    tried = {_where(finding) for finding in report.findings if finding.severity == "damage"}
-    if is_real and report.status == "damaged":
-        for plan in plans:
-            mender.fetch(plan)
-        found, report = (
-            report.findings,
-            Repair(bytes_fetched=mender.bytes_fetched, bytes_kept=mender.bytes_kept, **began),
-        )
-        report.findings += unread
-        after = [checked for reading, stores in before for checked in _finish(reading, stores, mender, context)]
-        sum_up(report, after, query, context)
-        _credit(report, found, mender.moved)
-    for checked in _outside_mirrors(session, after) if is_real else ():
-        record_if_proven(checked)
-    damage = [finding for finding in report.findings if finding.severity == "damage"]
-    # A repair can bring more damage to light: once a model is whole, its digests explain a bare copy of it.
-    is_all_tried = all(_where(finding) in tried for finding in damage if finding.repo)
-    report.hint = hints.after_check(report, query, is_repair_tried=(is_real and is_all_tried) or bool(mender.hint))
-    if damage:
-        report.findings += mender.obstacles
-    if mender.hint and damage and all(finding.repo for finding in damage):
-        report.hint = mender.hint
-    return report
+# A round can bring more to light: a mended index names shards, and a mended model explains a bare copy of it.
+_MOST_ROUNDS = 8
 
 
-def _outside_mirrors(session: Session, stores: list[Checked]) -> Iterable[Checked]:
-    return (checked for checked in stores if not refusal_to_write(session, checked.store.path))
+@dataclass(frozen=True)
+class Consent:
+    """What the user allows."""
+
+    to_fetch: Callable[[int], bool]
+    """Is given the bytes that are about to be fetched."""
+    to_replace: Callable[[list[Finding]], bool]
+    """Is given the files that were left as someone's work."""
+    replaces_changed: bool
+    """Such files are replaced without a question."""
 
 
-def _finish(reading: Reading, stores: list[Checked], mender: Mender, context: Context) -> list[Checked]:
-    """Refs and the like are put right last, and by how things stand once the files are mended."""
-    if not any("damaged" in checked.states() for checked in stores):
-        return stores
-    stores = [check(each, context) for each in reading()]
-    if not sum(map(mender.put_right, _outside_mirrors(mender.session, stores))):
-        return stores
-    return [check(each, context) for each in reading()]
+def repair_query(session: Session, query: Query, consent: Consent, *, check_space: bool) -> Repair:
+    return _Repairing(session, query, consent, check_space).run()
+
+
+def undo_query(session: Session, query: Query, *, dry_run: bool) -> Repair:
+    from fetchsafe.commands.undo import undo
+
+    if query.all:
+        paths = list(filter(os.path.exists, kinds.places(session.settings)))
+    elif query.names:
+        targets = targets_of(session, query)
+        paths = [path for name in query.names for path in targets.paths_of(name)]
+    else:
+        paths = [session.settings.cache_dir]
+    return undo(session, [absolute(path) for path in paths], dry_run=dry_run)
+
+
+class _Repairing:
+    """One repair, from its first check to its report."""
+
+    def __init__(self, session: Session, query: Query, consent: Consent, check_space: bool) -> None:
+        self._session, self._query, self._consent, self._began = session, query, consent, when_and_where()
+        self._targets = targets_of(session, query)
+        self._mender = Mender(session, check_space, consent.replaces_changed)
+        readings, self._unread = readings_of(self._targets, query)
+        resolved = {reading: reading() for reading in readings}
+        hash_ahead((each for stores in resolved.values() for each in stores), self._targets.context)
+        self._stores = {reading: [check(each, self._targets.context) for each in resolved[reading]] for reading in readings}
+        self._found: dict[Place, list[Finding]] = {}
+        """What each check found wrong, by the first that did."""
+
+    def run(self) -> Repair:
+        report, mends = self._report(), self._plans()
+        _price(report, mends)
+        if not self._consent.to_fetch(report.bytes_to_fetch):
+            return self._with_hint(report, was_tried=False)
+        self._mend_in_rounds(mends)
+        if (left := [each for each in self._report().findings if each.left_in_place]) and self._consent.to_replace(left):
+            self._mender.replace_changed()
+            self._mend_in_rounds(self._plans())
+        for checked in self._writable():
+            record_origins(checked)
+        report = self._report()
+        report.bytes_fetched, report.bytes_kept = self._mender.bytes_fetched, self._mender.bytes_kept
+        _credit(report, [finding for found in self._found.values() for finding in found], self._mender.moved)
+        return self._with_hint(report, was_tried=True)
+
+    def _mend_in_rounds(self, mends: list[Mend]) -> None:
+        for _ in range(_MOST_ROUNDS):
+            for mend in mends:
+                self._mender.fetch(mend)
+            if mends:
+                self._check_again()
+            # Refs and the like are put right last, and by how things stand once the files are mended.
+            if sum(map(self._mender.put_right, self._writable())):
+                self._check_again()
+            mends = self._plans()
+            cost = sum(mend.plan.likely_cost(task) for mend in mends for task in mend.plan.tasks)
+            if not mends or (cost and not self._consent.to_fetch(cost)):
+                return
+
+    def _check_again(self) -> None:
+        for reading, stores in self._stores.items():
+            if any(checked.states() - {*WITHOUT_FAULT} for checked in stores):
+                self._remember(stores)
+                self._stores[reading] = self._checked(reading)
+
+    def _checked(self, reading: Reading) -> list[Checked]:
+        return [check(each, self._targets.context) for each in reading()]
+
+    def _remember(self, stores: list[Checked]) -> None:
+        found: dict[Place, list[Finding]] = {}
+        for finding in (finding for checked in stores for finding in checked.findings()):
+            if finding.severity == "damage" or (finding.severity == "unchecked" and finding.bytes_to_fetch is not None):
+                found.setdefault(_place_of(finding), []).append(finding)
+        self._found = found | self._found
+
+    def _writable(self) -> Iterable[Checked]:
+        for checked in (checked for stores in self._stores.values() for checked in stores):
+            if not (refusal := refusal_to_write(self._session, checked.store.path)):
+                yield checked
+            elif "damaged" in checked.states():
+                self._mender.note_obstacle(checked.store, checked.repo, refusal)
+
+    def _plans(self) -> list[Mend]:
+        return [mend for checked in self._writable() for mend in self._mender.plans(checked)]
+
+    def _report(self) -> Repair:
+        report, left = Repair(findings=[*self._unread], **self._began), self._mender.left
+        sum_up(report, (each for stores in self._stores.values() for each in stores), self._query, self._targets.context)
+        for index, finding in enumerate(report.findings):
+            if finding.severity != "note" and (why := left.get(_place_of(finding))):
+                detail = why if finding.kind in ("mismatch", "unproven") else f"{finding.detail}; {why}"
+                report.findings[index] = replace(finding, detail=detail, left_in_place=True)
+        return report
+
+    def _with_hint(self, report: Repair, *, was_tried: bool) -> Repair:
+        mender, could_guess = self._mender, self._targets.guesses.has_withheld
+        is_tried = was_tried or bool(mender.hint)
+        report.hint = hints.after_check(report, self._query, is_repair_tried=is_tried, could_guess=could_guess)
+        unmended = [f for f in report.findings if f.severity == "damage" or f.bytes_to_fetch is not None]
+        unmended = [finding for finding in unmended if not finding.left_in_place]
+        if unmended:
+            report.findings += mender.obstacles
+            if mender.hint and all(finding.repo for finding in unmended):
+                report.hint = mender.hint
+        return report
 
 
 def _credit(report: Repair, found: list[Finding], set_aside: list[Finding]) -> None:
-    left = {_where(finding) for finding in report.findings if finding.severity != "note"}
-    whole_folders = {
-        finding.folder
-        for finding in report.findings
-        if finding.path == "." and finding.severity != "note" and not finding.repo
-    }
-    unreadable = {finding.repo for finding in report.findings if (finding.path, finding.kind) == (".", UNREADABLE)}
-    moved = {_where(finding): finding for finding in set_aside}
+    """Lists as repaired what an earlier check found, and the last one looked at again and did not."""
+    remaining = [finding for finding in report.findings if finding.severity != "note"]
+    places = set(map(_place_of, remaining))
+    unseen_folders = {finding.folder for finding in remaining if finding.path == "." and not finding.repo}
+    unreadable = {finding.repo for finding in remaining if (finding.path, finding.kind) == (".", UNREADABLE)}
+    moved = {_place_of(finding): finding for finding in set_aside}
     for finding in found:
-        is_seen_again = finding.repo not in unreadable and finding.folder not in whole_folders
-        if finding.severity == "damage" and _where(finding) not in left and is_seen_again:
-            report.repaired.append(replace(finding, moved_to=moved.pop(_where(finding), finding).moved_to))
+        is_seen_again = finding.repo not in unreadable and finding.folder not in unseen_folders
+        if _place_of(finding) not in places and is_seen_again:
+            if finding.severity != "damage":
+                finding = replace(finding, kind="mismatch", severity="damage", detail="it differed from the repo's file")
+            report.repaired.append(replace(finding, moved_to=moved.pop(_place_of(finding), finding).moved_to))
     report.findings += moved.values()
 
 
-def _price(report: Repair, plans: list[RepairPlan]) -> None:
-    """A plan knows of copies elsewhere, which a check's estimate does not."""
-    costs: dict[tuple[str | None, str], int] = {}
+def _price(report: Repair, mends: list[Mend]) -> None:
+    """By the plans, which know of copies elsewhere and of partials. A check only estimates."""
+    costs: dict[Place, int] = {}
     by_content: dict[tuple[Digest, int], int] = {}
-    for repair, plan in ((each, each.plan) for each in plans if each.plan):
-        folder = disk.plain_path(repair.identity.scan.folder)
-        costs |= {(folder, repair.renamed or present.entry.path): 0 for present in plan.present}
-        for task in plan.tasks:
-            cost = by_content[task.entry.digest, task.entry.size] = plan.likely_cost(task)
-            costs |= {(folder, repair.renamed or entry.path): cost for need in task.needs for entry in need.entries}
-    unplanned = sum(finding.bytes_to_fetch or 0 for finding in report.findings if _where(finding) not in costs)
+    for mend in mends:
+        costs |= {mend.place_of(present.entry.path): 0 for present in mend.plan.present}
+        for task in mend.plan.tasks:
+            cost = by_content[task.entry.digest, task.entry.size] = mend.plan.likely_cost(task)
+            costs |= {mend.place_of(entry.path): cost for need in task.needs for entry in need.entries}
+    unplanned = sum(finding.bytes_to_fetch or 0 for finding in report.findings if _place_of(finding) not in costs)
     report.findings = [
-        replace(f, bytes_to_fetch=costs.get(_where(f), f.bytes_to_fetch)) if f.severity == "damage" else f
+        replace(f, bytes_to_fetch=costs.get(_place_of(f), f.bytes_to_fetch)) if f.severity != "note" else f
         for f in report.findings
     ]
     report.bytes_to_fetch = unplanned + sum(by_content.values())
     report.bytes_kept = sum(size - cost for (_, size), cost in by_content.items())
 
 
-def _where(finding: Finding) -> tuple[str | None, str]:
+def _place_of(finding: Finding) -> Place:
     return finding.folder, finding.path

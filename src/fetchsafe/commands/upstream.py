@@ -30,23 +30,18 @@ def upstream_findings(
     session: Session, destination: Destination, manifest: Manifest, names: list[str]
 ) -> list[Finding]:
     # Late, because a rerun with nothing to do has no use for the checking side.
-    from fetchsafe.check.compare import compare
     from fetchsafe.check.context import Context
-    from fetchsafe.check.identify.identity import Identity
-    from fetchsafe.stores.scan import Origin, Scan
+    from fetchsafe.check.examine import judge_just_downloaded
+    from fetchsafe.check.expected import Expected, Model, Version
+    from fetchsafe.stores.scan import Origin, Scan, Trust
 
     folder, entries = destination.folder, manifest.entries
+    origin = Origin(manifest.repo, manifest.commit)
+    version = Version(origin, manifest, selected=frozenset(names))
     # By the names that they have here, which `--output` chooses.
     start = len(disk.under(folder, ""))
-    here = {destination.visible(entries[name])[start:].replace(os.sep, "/"): name for name in names}
-    renamed = {name: entries[path] for name, path in here.items() if name != path}
+    here = {destination.visible(entries[name])[start:].replace(os.sep, "/"): entries[name] for name in names}
     files = {name: stat for name in here if (stat := disk.stat_of(disk.under(folder, name)))}
-    origin = Origin("fetchsafe", manifest.repo, manifest.commit)
-    # Files that failed are findings already, and a deliberate subset is none.
-    identity = Identity(Scan(folder, files, origin, folder), origin, manifest, frozenset(names), renamed=renamed)
+    expected = {name: Expected(here[name], version, Trust.SAVED) for name in files}
     context = Context(session.settings, session.catalog, session.hashes, session.monitor)
-    return [
-        each
-        for each in compare(identity, context, just_proven=True).findings()
-        if not (renamed and each.kind == "missing")
-    ]
+    return judge_just_downloaded(Model(Scan(folder, files, origin, folder), (version,), expected), context).findings()

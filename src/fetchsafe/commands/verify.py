@@ -9,8 +9,8 @@ from typing import Any
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.duplicates import Duplicates
-from fetchsafe.check.identify.steps import Identified
-from fetchsafe.check.results import NOTHING_THERE, Checked, Tally, allowing_for_downloads, check, hash_ahead
+from fetchsafe.check.examine import Resolved, allowing_for_downloads, check, hash_ahead
+from fetchsafe.check.results import NOTHING_THERE, Checked, Tally
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.session import Session
@@ -32,7 +32,7 @@ def verify_query(session: Session, query: Query) -> Check:
     session.monitor.cap_reading(query.read_rate)
     readings, report.findings = readings_of(targets, query)
     # A quick check holds one store in memory at a time.
-    stores: Iterable[Identified] = (each for reading in readings for each in reading())
+    stores: Iterable[Resolved] = (each for reading in readings for each in reading())
     if not query.quick:
         stores = list(stores)
         count = 0 if targets.statement.lock or targets.statement.revision else _MOST_UPDATE_CHECKS
@@ -40,7 +40,7 @@ def verify_query(session: Session, query: Query) -> Check:
         hash_ahead(stores, context)
         stores = [*(answer() for answer in asking), *stores[count:]]
     sum_up(report, (allowing_for_downloads(check(each, context)) for each in stores), query, context)
-    report.hint = hints.after_check(report, query)
+    report.hint = hints.after_check(report, query, could_guess=targets.guesses.has_withheld)
     return report
 
 
@@ -66,26 +66,26 @@ def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Cont
         report.findings.append(Finding(".", NOTHING_THERE, "unchecked", detail, folder=place))
 
 
-def _look_for_updates(identified: Identified, session: Session) -> Callable[[], Identified]:
+def _look_for_updates(resolved: Resolved, session: Session) -> Callable[[], Resolved]:
     """Asks in the background, and briefly: the answer is only ever a note. Returns the function that adds it."""
-    main = identified.identities[0] if identified.identities and not identified.store.repo else None
+    main = resolved.models[0].main if resolved.models and not resolved.store.repo else None
     if not (main and main.repo and main.commit and main.origin.branch) or session.catalog.unavailable_for(main.repo):
-        return lambda: identified
-    if main.origin.commit is None or main.is_outdated:
-        return lambda: identified  # the branch has just been asked about
+        return lambda: resolved
+    if main.is_outdated or not (main.origin.commit or main.origin.likely_commits):
+        return lambda: resolved  # the branch has just been asked about
     repo, commit, branch = main.repo, main.commit, main.origin.branch
     if is_hash(branch):
-        return lambda: identified
+        return lambda: resolved
     try:
         asking = session.loop.start(partial(session.async_catalog.head, repo, branch))
     except UsageError:
-        return lambda: identified  # there is no thread for a loop
+        return lambda: resolved  # there is no thread for a loop
 
-    def with_note() -> Identified:
+    def with_note() -> Resolved:
         now = session.loop.result_within(asking, _UPDATE_PATIENCE)
         if now is None or now == commit:
-            return identified
+            return resolved
         detail = f"{branch} has moved on from {commit[:8]} to {now[:8]}; fetchsafe get would update it"
-        return replace(identified, faults=(*identified.faults, StoreFault(".", Problem("outdated", detail), "note")))
+        return replace(resolved, faults=(*resolved.faults, StoreFault(".", Problem("outdated", detail), "note")))
 
     return with_note

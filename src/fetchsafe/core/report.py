@@ -44,6 +44,8 @@ class Finding:
     moved_to: str | None = None
     unfinished: bool | None = None
     """True for a file that is absent because its download was interrupted."""
+    left_in_place: bool | None = None
+    """True for a file that a repair did not replace, since it or other weights of its model are someone's work."""
     resumable: bool | None = None
     """For a partial: whether a download can go on from it."""
     app: str | None = None

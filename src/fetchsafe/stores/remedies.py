@@ -12,8 +12,8 @@ from fetchsafe.stores.disk import Stat
 class Fetch:
     """Send the file through the download path."""
 
-    cost: int | None
-    """The bytes to fetch, where that can be told."""
+    is_tested: bool = False
+    """The file that is there is replaced only if it proves to be a damaged copy of the right one."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
-"""What a look at the disk finds: the first of a check's three steps. It takes no network and no hashing."""
+"""The result of a check's first step, the scan. It reads names and notes, and takes no network and no hashing."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from enum import IntEnum
+from typing import TYPE_CHECKING, Protocol
 
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.formats.base import Problem
@@ -20,6 +21,8 @@ if TYPE_CHECKING:  # `get` needs none of these, and a rerun is mostly imports
 
 IN_PROGRESS = "in-progress"
 UNREADABLE = "unreadable"
+CORRUPT_LISTING = "corrupt-listing"
+NO_SNAPSHOT = "no-snapshot"
 DANGLING_LINK = Problem("dangling-link", "the link leads to nothing")
 INTERRUPTED_REPAIR = Problem("missing", "its repair was interrupted; what it held is kept for the next repair")
 
@@ -29,74 +32,91 @@ def unreadable(error: OSError) -> Problem:
     return Problem(kind, f"cannot be read: {error.strerror or error}", damage=False)
 
 
+class Trust(IntEnum):
+    """How a file's expected digest is known. A digest that matches verifies the file, however it was found."""
+
+    GUESSED = 0
+    """From a folder's name, a file's header, or a digest that the folder shares with another model."""
+    STATED = 1
+    """From the file list of a repo that the user, a downloader's notes or an app's layout names."""
+    SAVED = 2
+    """Noted for this very file: in our record, a lock, hf's metadata, a blob's name or an app's manifest."""
+
+
 @dataclass(frozen=True)
 class Origin:
-    """One witness's word on where some files came from."""
+    """What one downloader's notes, a store's layout or the user says about where some files came from."""
 
-    witness: Literal[
-        "fetchsafe", "lock", "hf", "store", "app", "git", "hfd", "webui", "modelscope", "user", "guess", "nobody"
-    ]
     repo: RepoId | None
     commit: str | None = None
     branch: str | None = "main"
-    commit_is_hint: bool = False
-    """The files may as well be from a later commit."""
+    trust: Trust = Trust.STATED
+    """For files that have no digest of their own here."""
     listing: Manifest | None = None
-    """The commit's listing, where one was saved."""
+    """The commit's file list, where one was saved."""
+    is_listed_by_hf: bool = False
+    """hf saved `listing`. It never checks such a file again, so the list may be wrong."""
     digests: Mapping[str, Digest] = field(default_factory=dict)
+    """Digests that were saved without sizes."""
+    renamed: Mapping[str, Entry] = field(default_factory=dict)
+    """The repo's files, by the other names that they were saved under."""
     selected: frozenset[str] | None = None
+    """The files that were asked for, if that was noted."""
+    selects_all: bool = False
+    """Every file of the commit belongs here, as in a git checkout."""
     pending: frozenset[str] = frozenset()
     """The part of `selected` whose download never finished."""
-    commits: Mapping[str, str] = field(default_factory=dict)
-    """The commit that each file was fetched at, where that is noted file by file."""
     noted_at: float = 0.0
     revisions: tuple[str, ...] = ()
     """The names that the commit was fetched by."""
     likely_commits: tuple[str, ...] = ()
-    """Where the commit is not noted: some that it may be."""
+    """Where the commit is not noted: some that it may be, the likeliest first."""
+    is_locked: bool = False
+    is_by_user: bool = False
     may_be_uploaded: bool = False
-    """The notes may be files of some Hub repo, and so tell of its uploader's folder."""
-    is_repo_noted: bool = False
-    """For the user's word: notes name the same repo, at another commit."""
+    """The notes may be files of some Hub repo, and then describe its uploader's folder."""
     source: str | None = None
     """The address of the registry that has these files, if that is not the endpoint."""
-    renamed: Mapping[str, Entry] = field(default_factory=dict)
-    """The repo's files, by the names that an app has given them."""
 
     @classmethod
     def of_record(cls, record: Record) -> Origin:
         manifest = record.manifest
         return cls(
-            "fetchsafe",
             manifest.repo,
             manifest.commit,
-            next((revision for revision in record.revisions if not is_hash(revision)), None),
+            next((name for name in record.revisions if not is_hash(name)), None),
             listing=manifest,
-            selected=frozenset(record.selected),
+            selected=frozenset(record.selected) or None,
             pending=frozenset(record.pending),
             noted_at=record.updated,
             revisions=tuple(record.revisions),
         )
 
+    def claims(self, name: str) -> bool:
+        """Whether this download fetched the file, or set out to."""
+        return name in self.digests or name in self.renamed or name in (self.selected or ())
+
+    def trust_in(self, name: str) -> Trust:
+        """A download that saved its files' digests says nothing of other files that happen to be in the folder."""
+        has_saved_digests = self.digests or self.renamed or (self.listing and self.selected)
+        if self.trust is Trust.SAVED or not has_saved_digests:
+            return self.trust
+        return Trust.SAVED if self.claims(name) else Trust.GUESSED
+
 
 class Notes(Protocol):
-    """The witnesses in a folder that any tool may have written to. Each is read when it is first asked for."""
+    """The origins that downloaders have noted in a folder. Each is read when it is first asked for."""
 
     @property
     def records(self) -> tuple[Origin, ...]:
         """Ours, the newest first."""
 
     @property
-    def by_git(self) -> Origin | None: ...
-
-    @property
-    def by_hf(self) -> Origin | None:
-        """hf notes a commit and a digest for each file, and never the repo."""
+    def by_hf(self) -> tuple[Origin, ...]:
+        """One for each commit, the newest first. hf notes a commit and a digest for each file, and never the repo."""
 
     @property
     def by_others(self) -> tuple[Origin, ...]: ...
-
-    def listing_by_hf(self, commit: str) -> Manifest | None: ...
 
 
 @dataclass(frozen=True)
@@ -115,6 +135,10 @@ class Scan:
     """Names whose fault is known without reading them, such as dangling links."""
     links: Mapping[str, str] = field(default_factory=dict)
     """The name of the blob that each link points to, where blobs are named by their digests."""
+    is_content_addressed: bool = False
+    """The store names its files by their digests, so it is no place to save other weights."""
+    blobs: frozenset[str] = frozenset()
+    """The names of the blobs that the snapshot could link to."""
     unused_blobs: frozenset[str] = frozenset()
     wants_listing: bool = False
     """The store was asked about by name, or shows signs that only a listing can settle."""

@@ -90,6 +90,8 @@ class Kind:
     """Abandoned ones of the app's own form. Like `orphans`, it gives nothing for a folder of another kind."""
     orphans: Callable[[str], list[Leftover]] = lambda folder: []
     """Blobs that no model uses."""
+    repo_at: Callable[[list[str]], RepoId | None] | None = None
+    """The repo that the app keeps in a plain folder, from the names that lead there from one of its usual places."""
 
 
 def place_in(variable: str) -> str | None:

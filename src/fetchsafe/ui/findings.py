@@ -30,7 +30,7 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
     seen: Counter[tuple[str, str]] = Counter()
     for finding in ranked:
         key = finding.severity, finding.kind
-        style = label or (_UNFINISHED if finding.unfinished else _LABELS[finding.severity])
+        style = label or _label_of(finding)
         seen[key] += 1
         most = (
             totals[key] if finding.moved_to or label or finding.kind == "unproven" else _ALIKE_SHOWN[finding.severity]
@@ -40,7 +40,7 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
                 size = sum(other.size or 0 for other in ranked if other.kind == finding.kind)
                 amount = finding.detail if totals[key] == 1 else human_size(size)
                 rows.append((style, f"{counted(totals[key], _SUMMED[finding.kind])}, {amount}", ""))
-        elif finding.kind == "unproven" and reasons[finding.detail] != 1:
+        elif finding.kind == "unproven" and reasons[finding.detail] != 1 and not _is_named(finding):
             if count := reasons.pop(finding.detail, 0):
                 rows.append((style, counted(count, "file"), finding.detail))
         elif seen[key] <= most:
@@ -54,6 +54,19 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
         Line(name.ljust(name_width) if detail else name, word.ljust(label_width), colour, detail)
         for (word, colour), name, detail in rows
     ]
+
+
+def _label_of(finding: Finding) -> tuple[str, str]:
+    if finding.left_in_place:
+        return "left", "yellow"
+    if (finding.kind, finding.severity) == ("mismatch", "damage"):
+        return "changed", "bold red"
+    return _UNFINISHED if finding.unfinished else _LABELS[finding.severity]
+
+
+def _is_named(finding: Finding) -> bool:
+    """A file that is known to differ keeps its own line, while those that merely lack a digest are counted."""
+    return finding.expected_size is not None
 
 
 def grouped_lines(findings: list[Finding], *, headings: bool, label: tuple[str, str] | None = None) -> Iterator[Line]:

@@ -15,6 +15,7 @@ _STATUS_COLOURS = {
     "broken-upstream": "bold magenta",
     "unchecked": "yellow",
     "unfinished": "yellow",
+    "no weights": "cyan",
 }
 STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
 _STATE_WORDS = {
@@ -91,7 +92,9 @@ def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[
     table = table and bool(report.targets)
     if table:
         yield from _table(report)
-    lines = grouped_lines(report.findings, headings=table or report._has_unnamed)
+    # The table has said "no weights" already.
+    findings = [f for f in report.findings if not (table and (f.kind, f.severity) == ("no-weights", "note"))]
+    lines = grouped_lines(findings, headings=table or report._has_unnamed)
     yield from lines if table else _without_leading_gap(lines)
     if table:
         yield Line("")
@@ -104,6 +107,15 @@ def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[
 
 def repair_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
     return _without_leading_gap(_repair_lines(report, was_real))
+
+
+def undo_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
+    label = ("restored" if was_real else "would restore", "green")
+    yield from _without_leading_gap(grouped_lines(report.repaired, headings=True, label=label))
+    yield from moved_lines(report)
+    yield from grouped_lines(report.findings, headings=True)
+    yield Line(f"Put back {counted(len(report.repaired), 'file')}." if was_real else "Nothing was changed.")
+    yield from _hint(report)
 
 
 def _without_leading_gap(lines: Iterator[Line]) -> Iterator[Line]:
@@ -195,9 +207,10 @@ def _table(report: Check) -> Iterator[Line]:
     for target in report.targets:
         name = place_name(target)
         is_unfinished = _is_unfinished(by_place[name])
-        rows.append(
-            ("unfinished" if is_unfinished else target.status, str(len(target.commits)), human_size(target.size), name)
-        )
+        status = "unfinished" if is_unfinished else target.status
+        if status != "damaged" and any(finding.kind == "no-weights" for finding in by_place[name]):
+            status = "no weights"
+        rows.append((status, str(len(target.commits)), human_size(target.size), name))
     width = max(len(STATUS_WORDS.get(row[0], row[0])) for row in rows) + 2
     for index, (status, revisions, size, name) in enumerate(rows):
         colour = _STATUS_COLOURS.get(status, "green") if index else ""
@@ -228,12 +241,19 @@ def _summary(report: Check, quick: bool) -> Line:
         share = f"{count('damage'):,} of {counted(max(files, count('damage')), 'file')}"
         if _is_unfinished(report.findings):
             return Line(f"A download is unfinished: {share} not here yet{cost}.{not_hashed}")
-        return Line(f"{share} damaged{cost}.{not_hashed}")
+        if all(f.left_in_place for f in report.findings if f.severity == "damage"):
+            return Line(f"{share} left in place, as someone's work.")
+        is_changed = any(f.kind == "mismatch" for f in report.findings if f.severity == "damage")
+        return Line(f"{share} damaged{' or changed' * is_changed}{cost}.{not_hashed}")
     if report.status == "broken-upstream":
         broken = counted(count("upstream"), "file")
         return Line(f"No damage here, but the repo itself has {broken} that cannot load.{not_hashed}")
     if any(finding.kind == "other-model" for finding in report.findings):
         return Line("Not everything could be checked: some files seem to be another model, or another version.")
+    if any(finding.left_in_place for finding in report.findings):
+        return Line("Some files are not the repo's, nor damaged copies of them. They were left in place.")
+    if {finding.kind for finding in report.findings if finding.severity != "note"} == {"no-weights"}:
+        return Line(f"No damage in {total}, but there are no weights to load.{not_hashed}")
     if not report.ok:
         what = "not everything could be checked" if quick else "not all contents could be verified"
         return Line(f"No damage found, but {what}.{not_hashed}" if files else "Nothing was checked.")

@@ -6,12 +6,18 @@ from fetchsafe.names.quants import is_gguf, is_quant_name
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 
-_MODEL_CONFIGS = ("config.json", "model_index.json", "modules.json", "adapter_config.json")
+MODEL_CONFIGS = ("config.json", "model_index.json", "modules.json", "adapter_config.json")
 
 
 def has_model_config(folder: str) -> bool:
-    """Such a folder is one model, with all that lies below it."""
-    return any(os.path.isfile(disk.under(folder, name)) for name in _MODEL_CONFIGS)
+    return any(os.path.isfile(disk.under(folder, name)) for name in MODEL_CONFIGS)
+
+
+def is_whole_folder_one_model(folder: str, *, has_notes: bool) -> bool:
+    """Whether all that lies below a folder is part of its model. A config that was downloaded alone makes no model."""
+    if not (has_notes and has_model_config(folder)):
+        return has_model_config(folder)
+    return any(role_of(name) == "weights" or name in MODEL_CONFIGS[1:] for name in disk.readable_names_in(folder))
 
 
 def is_model(folder: str) -> bool:

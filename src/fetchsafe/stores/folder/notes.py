@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from collections import defaultdict
 from functools import cached_property
 from urllib.parse import urlsplit
 
@@ -18,7 +19,7 @@ from fetchsafe.names.selection import Selection, select
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.listing_files import TooLargeError
-from fetchsafe.stores.modelscope.layout import OLD_NOTES
+from fetchsafe.stores.modelscope.layout import NEW_PARTIAL, OLD_NOTES
 from fetchsafe.stores.modelscope.notes import from_modelscope
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Origin, unreadable
@@ -58,30 +59,34 @@ class FolderNotes:
         self.records = tuple(sorted(map(Origin.of_record, filter(None, records)), key=lambda each: -each.noted_at))
 
     @cached_property
-    def by_git(self) -> Origin | None:
-        return from_git(self._folder, self._endpoint)
-
-    @cached_property
-    def by_hf(self) -> Origin | None:
+    def by_hf(self) -> tuple[Origin, ...]:
         return from_hf(self._folder)
 
     @cached_property
     def by_others(self) -> tuple[Origin, ...]:
-        found = tuple(filter(None, (from_hfd(self._folder), from_webui(self._folder))))
+        folder = self._folder
+        found = tuple(filter(None, (from_git(folder, self._endpoint), from_hfd(folder), from_webui(folder))))
 
         def was_fetched(name: str) -> bool:
             is_recorded = any(record.listing and name in record.listing.entries for record in self.records)
-            return is_recorded or bool(found or self.by_git or (self.by_hf and name in self.by_hf.commits))
+            return is_recorded or bool(found) or any(origin.claims(name) for origin in self.by_hf)
 
-        return (*found, *filter(None, [from_modelscope(self._folder, was_fetched)]))
+        return (*found, *filter(None, [from_modelscope(folder, was_fetched)]))
 
-    def listing_by_hf(self, commit: str) -> Manifest | None:
-        return _listing_by_hf(self._folder, commit)
+    def are_about(self, subfolder: str) -> bool:
+        """Whether a download into this folder has, or could have, files in the subfolder."""
+        prefix = subfolder + "/"
+
+        def has_files_there(origin: Origin) -> bool:
+            names = origin.listing.entries if origin.listing else origin.selected or origin.digests
+            return not names or any(name.startswith(prefix) for name in names)
+
+        return any(map(has_files_there, (*self.records, *self.by_others))) or any(map(has_files_there, self.by_hf))
 
 
-def _listing_by_hf(folder: str, commit: str) -> Manifest | None:
-    entries = hf_files.usable_tree(disk.under(folder, HF_HOME), commit)
-    return None if entries is None else Manifest(_UNNAMED, commit, entries)
+def is_partial_beside_files(repo: RepoId, name: str) -> bool:
+    """Whether this is how the repo's registry's own client names an unfinished file, which it keeps among the others."""
+    return not repo.is_on_hub and name.endswith(NEW_PARTIAL)
 
 
 def has_notes(folder: str, endpoint: str) -> bool:
@@ -101,27 +106,48 @@ def _revision(text: str | None) -> str:
     return "main"
 
 
-def from_hf(folder: str) -> Origin | None:
-    home = disk.under(folder, HF_HOME)
-    notes = {}
+def _written_at(folder: str, *names: str) -> float:
     with contextlib.suppress(OSError):
-        for name, item in disk.walk(disk.under(home, "download")):
-            if name.endswith(".metadata") and (note := hf_files.read_metadata(item.path)):
-                notes[name.removesuffix(".metadata")] = note
-    if not notes:
-        return None
-    newest = max(notes.values(), key=lambda note: note.written)
-    digests = {name: Digest.of(n.etag, lfs=len(n.etag) == 64) for name, n in notes.items() if is_hash(n.etag)}
-    commits = {name: note.commit for name, note in notes.items()}
-    listing = _listing_by_hf(folder, newest.commit)
-    return Origin("hf", None, newest.commit, listing=listing, digests=digests, commits=commits, noted_at=newest.written)
+        return max(os.path.getmtime(disk.under(folder, name)) for name in names)
+    return 0.0
+
+
+def hf_metadata(folder: str) -> dict[str, hf_files.Metadata]:
+    """By the name of the file that each is about."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for name, item in disk.walk(disk.under(folder, f"{HF_HOME}/download")):
+            if name.endswith(".metadata") and (metadata := hf_files.read_metadata(item.path)):
+                found[name.removesuffix(".metadata")] = metadata
+    return found
+
+
+def from_hf(folder: str) -> tuple[Origin, ...]:
+    by_commit: dict[str, dict[str, hf_files.Metadata]] = defaultdict(dict)
+    for name, metadata in sorted(hf_metadata(folder).items(), key=lambda pair: -pair[1].written):
+        by_commit[metadata.commit][name] = metadata
+    origins = []
+    for commit, files in by_commit.items():
+        entries = hf_files.usable_tree(disk.under(folder, HF_HOME), commit)
+        origins.append(
+            Origin(
+                None,
+                commit,
+                listing=None if entries is None else Manifest(_UNNAMED, commit, entries),
+                is_listed_by_hf=entries is not None,
+                digests={name: Digest.of(m.etag, lfs=len(m.etag) == 64) for name, m in files.items() if is_hash(m.etag)},
+                noted_at=max(metadata.written for metadata in files.values()),
+            )
+        )
+    return tuple(origins)
 
 
 def downloaded_names(folder: str, but_not_at: str | None = None) -> set[str]:
     """The files that we, hf or hfd have fetched into this folder, but for those noted at one commit."""
-    by_hf, by_hfd = from_hf(folder), from_hfd(folder)
-    commits = dict.fromkeys(by_hfd.selected or (), by_hfd.commit or "") if by_hfd else {}
-    return {name for name, commit in {**commits, **(by_hf.commits if by_hf else {})}.items() if commit != but_not_at}
+    by_hfd = from_hfd(folder)
+    commits = dict.fromkeys(by_hfd.selected or (), "".join(by_hfd.likely_commits)) if by_hfd else {}
+    commits |= {name: metadata.commit for name, metadata in hf_metadata(folder).items()}
+    return {name for name, commit in commits.items() if commit != but_not_at}
 
 
 def from_hfd(folder: str) -> Origin | None:
@@ -135,7 +161,6 @@ def from_hfd(folder: str) -> Origin | None:
     if not isinstance(name, str) or not is_repo_id(name):
         return None
     is_dataset = command.get("DATASET") == "1" or "/datasets/" in _hfd_urls(folder)[:500].partition("/resolve/")[0]
-    commit = metadata.get("sha") if is_hash(metadata.get("sha")) else None
     repo = RepoId(name, "dataset" if is_dataset else "model")
     # Only the first word: what follows it may be a field that we do not know, such as a token.
     branch = _revision(command.get("REVISION", "").partition(" ")[0])
@@ -146,7 +171,14 @@ def from_hfd(folder: str) -> Origin | None:
         with contextlib.suppress(UsageError):
             sizes = {name: 0 for name in names if isinstance(name, str)}
             listed = select(Selection(include=include, exclude=exclude, dialect="hfd"), sizes).paths
-    return Origin("hfd", repo, commit, branch, commit_is_hint=True, selected=frozenset(filter(is_safe, listed)) or None)
+    return Origin(
+        repo,
+        branch=branch,
+        selected=frozenset(filter(is_safe, listed)) or None,
+        noted_at=_written_at(folder, f"{HFD_FOLDER}/last_download_command"),
+        # hfd saves the commit once, and fetches from the branch whenever it is run again.
+        likely_commits=tuple(filter(is_hash, [metadata.get("sha")])),
+    )
 
 
 def _hfd_command(folder: str) -> dict[str, str]:
@@ -176,7 +208,8 @@ def from_webui(folder: str) -> Origin | None:
             key, _, value = line.partition(":")
             fields[key.strip().lower()] = value.strip()
     repo = repo_in_url(fields.get("url", ""))
-    return Origin("webui", repo, branch=_revision(fields.get("branch")), digests=digests) if repo else None
+    branch, noted_at = _revision(fields.get("branch")), _written_at(folder, WEBUI_NOTES)
+    return Origin(repo, branch=branch, digests=digests, noted_at=noted_at) if repo else None
 
 
 def from_git(folder: str, endpoint: str) -> Origin | None:
@@ -197,7 +230,10 @@ def from_git(folder: str, endpoint: str) -> Origin | None:
         packed = re.search(rf"^([0-9a-f]+) {re.escape(ref)}$", _text(git, "packed-refs"), re.MULTILINE)
         head, branch = _text(git, ref).strip() or (packed[1] if packed else ""), ref.removeprefix("refs/heads/")
         pointers.append(ref if _text(git, ref) else "packed-refs")
-    moved_at = 0.0
-    with contextlib.suppress(OSError):
-        moved_at = max(os.path.getmtime(disk.under(git, name)) for name in pointers)
-    return Origin("git", repo, head if is_hash(head) else None, branch and _revision(branch), noted_at=moved_at)
+    return Origin(
+        repo,
+        head if is_hash(head) else None,
+        branch and _revision(branch),
+        selects_all=not os.path.exists(disk.under(git, "info/sparse-checkout")),
+        noted_at=_written_at(git, *pointers),
+    )

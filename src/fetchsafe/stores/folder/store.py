@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
-from fetchsafe.stores import disk, leftovers
+from fetchsafe.stores import disk, leftovers, writers
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder import notes
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, folder_destination
-from fetchsafe.stores.folder.models import has_model_config, is_model
+from fetchsafe.stores.folder.models import is_model, is_whole_folder_one_model
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.modelscope.layout import OLD_PARTIALS
-from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.scan import Scan, look_at, unreadable
+from fetchsafe.stores.remedies import SaveListing, StoreFault
+from fetchsafe.stores.scan import CORRUPT_LISTING, Scan, look_at, unreadable
 from fetchsafe.stores.single_file.notes import notes_in
 from fetchsafe.stores.state.records import recorded_commits
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
@@ -38,10 +38,11 @@ class Folder:
         *,
         is_one_model: bool,
         is_store: Callable[[str], bool] = lambda _: False,
+        is_named: bool = True,
     ) -> None:
         self._is_store = is_store
         self._root, self._only, self._endpoint, self._is_one_model = disk.long_path(root), only, endpoint, is_one_model
-        self.path, self.is_named = disk.plain_path(disk.under(self._root, only)) if only else root, True
+        self.path, self.is_named = disk.plain_path(disk.under(self._root, only)) if only else root, is_named
         self.cache_dir: str | None = None
         self.label: Label | None = None
         self.repo: RepoId | None = None
@@ -51,14 +52,14 @@ class Folder:
         root, only = self._root, self._only
         self._partials = leftovers.PartialBytes(root, None)
         was_downloading = leftovers.is_downloading(root)
-        witnesses = notes.FolderNotes(root, self._endpoint)
+        folder_notes = notes.FolderNotes(root, self._endpoint)
         nested: list[str] = []
         if only and not os.path.isdir(disk.under(root, only)):
             found = {name: look_at(disk.under(root, name)) for name in (only, only + ARIA2_SUFFIX)}
         else:
-            found = self._walk(nested)
+            found = self._walk(folder_notes, nested)
         # One may have begun since the first look, and recorded files that were not here yet.
-        is_downloading = was_downloading or leftovers.is_downloading(root)
+        is_downloading = was_downloading or leftovers.is_downloading(root) or _is_git_lfs_running(root)
         noted = {
             posixpath.join(folder, name): note
             for folder in {posixpath.dirname(name) for name in found}
@@ -69,7 +70,7 @@ class Folder:
         scan = Scan(
             root,
             {name: stat for name, stat in found.items() if isinstance(stat, disk.Stat)},
-            witnesses,
+            folder_notes,
             disk.under(root, STATE_FOLDER),
             only,
             {name: problem for name, problem in found.items() if isinstance(problem, Problem)},
@@ -79,12 +80,17 @@ class Folder:
             file_notes=noted,
             nested=tuple(disk.plain_path(disk.under(root, name)) for name in sorted(nested)),
             left_to_nested=frozenset(name for folder in nested for name in self._fetched_into(folder)),
-            faults=(*witnesses.faults, *(StoreFault(n, token, "note") for n in notes.hfd_files_with_token(root))),
+            faults=(*folder_notes.faults, *(StoreFault(n, token, "note") for n in notes.hfd_files_with_token(root))),
         )
         return [scan]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
-        return [] if self._only else leftovers.as_faults(self._abandoned(), (each.listing for each in listed))
+        found = [] if self._only else leftovers.as_faults(self._abandoned(), (each.listing for each in listed))
+        for each in listed:
+            if each.saved_listing_flaw and each.listing:
+                name, problem = f"{HF_HOME}/trees/{each.commit}.json", Problem(CORRUPT_LISTING, each.saved_listing_flaw)
+                found.append(StoreFault(name, problem, "damage", SaveListing(each.listing)))
+        return found
 
     def bytes_at_hand(self, entry: Entry) -> int:
         return self._partials.of(entry)
@@ -95,11 +101,9 @@ class Folder:
     def _abandoned(self) -> list[leftovers.Leftover]:
         return [each for each in leftovers.leftovers_in(self._root, None) if each.kind == leftovers.PARTIAL]
 
-    def _walk(self, nested: list[str]) -> dict[str, disk.Stat | Problem | None]:
+    def _walk(self, folder_notes: notes.FolderNotes, nested: list[str]) -> dict[str, disk.Stat | Problem | None]:
         found: dict[str, disk.Stat | Problem | None] = {}
-        is_tree = not (
-            self._is_one_model or has_model_config(self._root) or notes.has_notes(self._root, self._endpoint)
-        )
+        is_tree = not (self._is_one_model or is_whole_folder_one_model(self._root, has_notes=self._has_notes()))
         # Each folder goes with the real places that links have led to on the way there, which rules out a loop.
         waiting = [(self._only or "", [self._root])]
         while waiting:
@@ -124,11 +128,15 @@ class Folder:
                     item.is_symlink() and any(disk.is_inside(p, item.path) for p in (*entered, here))
                 ):
                     continue
-                if self._stands_alone(item.path) or (is_tree and (is_model(item.path) or self._is_store(item.path))):
+                is_row = is_tree and (is_model(item.path) or self._is_store(item.path))
+                if self._stands_alone(item.path) or (is_row and not folder_notes.are_about(name)):
                     nested.append(name)
                 else:
                     waiting.append((name, [*entered, item.path] if item.is_symlink() else entered))
         return found
+
+    def _has_notes(self) -> bool:
+        return notes.has_notes(self._root, self._endpoint)
 
     def _stands_alone(self, path: str) -> bool:
         return not self._is_one_model and (is_cached_repo(path) or notes.has_notes(path, self._endpoint))
@@ -140,3 +148,9 @@ class Folder:
         has_record = bool(recorded_commits(disk.under(folder, STATE_FOLDER)))
         names = notes.downloaded_names(folder)
         return [f"{subfolder}/{name}" for name in names if has_record or os.path.lexists(disk.under(folder, name))]
+
+
+def _is_git_lfs_running(folder: str) -> bool:
+    incomplete = disk.under(folder, ".git/lfs/incomplete")
+    paths = (disk.under(incomplete, name) for name in disk.readable_names_in(incomplete))
+    return any(isinstance(stat := look_at(path), disk.Stat) and writers.is_open_for_writing(path, stat) for path in paths)

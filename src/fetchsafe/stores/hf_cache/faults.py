@@ -8,10 +8,9 @@ from fetchsafe.names.paths import is_safe
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.remedies import Remedy, SaveListing, StoreFault, WriteHead, WriteNote
-from fetchsafe.stores.scan import Origin
+from fetchsafe.stores.scan import CORRUPT_LISTING, NO_SNAPSHOT, Origin
 from fetchsafe.stores.store import Listed
 
-CORRUPT_LISTING = "corrupt-listing"
 
 
 def corrupt_listing(root: str, commit: str, why: str, truth: Manifest | None) -> StoreFault:
@@ -29,7 +28,7 @@ def of_snapshot(root: str, listed: Listed) -> Iterator[StoreFault]:
             marker = f".no_exist/{commit}/{name}"
             problem = Problem("false-marker", f"it tells loaders that {name} does not exist, and it does")
             yield StoreFault(marker, problem, "damage", WriteNote(disk.under(root, marker), None))
-    if scan.unused_blobs and not (scan.files or scan.flawed or listed.selected or listing):
+    if scan.blobs and not (scan.files or scan.flawed or listed.selected or listing):
         detail = "it is empty, and may have lost its links; only the repo's file list can show that"
         yield StoreFault(f"snapshots/{commit}", Problem("unproven", detail), "unchecked")
 
@@ -57,6 +56,9 @@ def of_refs(root: str, repo: RepoId, commits: list[str], listed: Sequence[Listed
         elif contents[name] != commit.encode("ascii"):
             detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"
             yield bad(name, detail, write(name, commit))
+        if commit and commits and commit not in commits:
+            detail = f"it names commit {commit[:8]}, which is not in the cache, so offline loading by name fails"
+            yield StoreFault(f"refs/{name}", Problem(NO_SNAPSHOT, detail), "unchecked")
         if commit and locked.get(name, commit) != commit:
             detail = f"it names commit {commit[:8]}, which loading by name will use; get --lock sets it back"
             yield StoreFault(f"refs/{name}", Problem("outdated", detail), "note")

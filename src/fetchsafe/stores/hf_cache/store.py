@@ -12,8 +12,8 @@ from fetchsafe.stores import disk, foreign_partials, hf_files, leftovers
 from fetchsafe.stores.hf_cache import faults, layout
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.remedies import StoreFault, WriteNote
-from fetchsafe.stores.scan import IN_PROGRESS, Origin, Scan, look_at, unreadable
-from fetchsafe.stores.state.records import NewerRecordError, read_record, record_path, recorded_commits, usable_record
+from fetchsafe.stores.scan import CORRUPT_LISTING, IN_PROGRESS, Origin, Scan, Trust, look_at, unreadable
+from fetchsafe.stores.state.records import NewerRecordError, read_record, record_path
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
 _BEGINNING = Problem(IN_PROGRESS, "a download is running, and no file has arrived yet")
@@ -43,11 +43,14 @@ class CachedRepo:
         is_downloading = was_downloading or leftovers.is_downloading(root, self.cache_dir)
         listings = (scan.origin.listing if isinstance(scan.origin, Origin) else None for scan in scans)
         unused = frozenset(() if self._commit or is_downloading else self._unused(zip(scans, listings, strict=True)))
+        blobs = frozenset(() if is_downloading else disk.names_in(layout.blobs_folder(root)))
         partials = () if self._only or is_downloading else self._unfinished()
         adopted = {} if is_downloading else leftovers.adopted_files(root)
         return [
             replace(
                 scan,
+                is_content_addressed=True,
+                blobs=blobs,
                 unused_blobs=unused,
                 wants_listing=bool(unused)
                 or self._has_doubtful_marker(commit, scans)
@@ -88,16 +91,14 @@ class CachedRepo:
         return CacheDestination(self._cache_dir, self._repo, commit)
 
     def _commits(self) -> list[str]:
+        """Those with a snapshot, and those that a ref names while blobs lie unused: their snapshot may be lost."""
         commits = list(filter(is_hash, layout.snapshot_names(self._root)))
-        return commits + [c for c in recorded_commits(self._state) if c not in commits and self._is_mislaid(c)]
-
-    def _is_mislaid(self, commit: str) -> bool:
-        """Whether a snapshot is gone and its ref and blobs are not. `hf cache rm` takes them all."""
-        record = usable_record(self._state, commit)
-        if not record or not any(layout.commit_in_ref(self._root, name) == commit for name in record.revisions):
-            return False
-        digests = (record.manifest.entries[name].digest.hex for name in record.selected)
-        return any(os.path.exists(layout.blob_path(self._root, digest)) for digest in digests)
+        named = {layout.commit_in_ref(self._root, name) for name in layout.ref_names(self._root)}
+        if lost := sorted(commit for commit in named if commit and commit not in commits):
+            # `hf download --local-dir` leaves a ref too, and `hf cache rm` takes the ref with the blobs.
+            if self._unused((self._snapshot(commit), None) for commit in commits):
+                return commits + lost
+        return commits
 
     def _snapshot(self, commit: str) -> Scan:
         origin, flaws = self._saved_origin(commit)
@@ -118,18 +119,18 @@ class CachedRepo:
 
     def _saved_origin(self, commit: str) -> tuple[Origin, list[StoreFault]]:
         """Our record's listing, or failing that hf's, and what is wrong with either."""
-        origin, flaws = Origin("store", self._repo, commit, None), []
+        origin, flaws = Origin(self._repo, commit, None, Trust.SAVED), []
         name = f"{STATE_FOLDER}/records/{commit}.json"
         try:
             if record := read_record(self._state, commit):
-                origin = replace(Origin.of_record(record), repo=self._repo)
+                origin = replace(Origin.of_record(record), repo=self._repo, trust=Trust.SAVED)
         except NewerRecordError as error:
             flaws.append(StoreFault(name, Problem("newer-record", str(error)), "unchecked"))
         except OSError as error:
             flaws.append(StoreFault(name, unreadable(error), "unchecked"))
         except ValueError as error:
             removal = WriteNote(record_path(self._state, commit), None)
-            flaws.append(StoreFault(name, Problem(faults.CORRUPT_LISTING, str(error)), "damage", removal))
+            flaws.append(StoreFault(name, Problem(CORRUPT_LISTING, str(error)), "damage", removal))
         ours = origin.listing if origin.listing and origin.listing.whole else None
         try:
             entries = hf_files.read_tree(self._root, commit)
@@ -140,7 +141,8 @@ class CachedRepo:
         if entries is None:
             return origin, flaws
         if ours is None:
-            return replace(origin, witness="hf", listing=Manifest(self._repo, commit, entries)), flaws
+            listing = replace(origin.listing or Manifest(self._repo, commit, {}), entries=entries, whole=True)
+            return replace(origin, listing=listing, is_listed_by_hf=True), flaws
         if not hf_files.same_files(entries, ours.entries):
             why = "this saved file list differs from the one that the Hub gave"
             flaws.append(faults.corrupt_listing(self._root, commit, why, ours))

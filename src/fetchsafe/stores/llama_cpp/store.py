@@ -26,7 +26,7 @@ class FlatModel:
     def scan(self) -> list[Scan]:
         download = self._download
         renamed = {name: e for e in download.entries if (name := download.local_name(e.path)) in self._names}
-        origin = Origin("app", download.repo, renamed=renamed)
+        origin = Origin(download.repo, renamed=renamed)
         names = {*self._names, *download.shards_among(disk.names_in(self._root))}  # a repair may have added one
         return [Scan.of_names(self._root, sorted(names), origin, disk.under(self._root, STATE_FOLDER), self._only)]
 

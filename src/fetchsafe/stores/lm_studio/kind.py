@@ -3,6 +3,8 @@
 import contextlib
 import os
 
+from fetchsafe.core.model import RepoId
+from fetchsafe.names.reference import is_repo_id
 from fetchsafe.core.text import decode_text
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.runtime.settings import Settings
@@ -32,4 +34,8 @@ def _is_absolute(path: str) -> bool:
     return os.path.isabs(path) and "\0" not in path
 
 
-KIND = Kind(_usual_places)
+def _repo_at(names: list[str]) -> RepoId | None:
+    return RepoId("/".join(names)) if len(names) == 2 and is_repo_id("/".join(names)) else None
+
+
+KIND = Kind(_usual_places, repo_at=_repo_at)

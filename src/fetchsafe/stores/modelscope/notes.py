@@ -39,7 +39,7 @@ def from_modelscope(folder: str, was_fetched: Callable[[str], bool]) -> Origin |
 def _origin(repo: RepoId, revision: str, names: list[str], file_commits: list[str]) -> Origin:
     selected, likely = frozenset(filter(is_safe, names)), tuple(dict.fromkeys(filter(is_hash, file_commits)))
     commit = revision if is_hash(revision) else None
-    return Origin("modelscope", repo, commit, revision, selected=selected or None, likely_commits=likely)
+    return Origin(repo, commit, revision, selected=selected or None, likely_commits=likely)
 
 
 def _begun(folder: str, copy: Copy | None) -> list[str]:

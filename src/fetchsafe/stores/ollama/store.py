@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.formats.base import Problem
@@ -12,7 +13,7 @@ from fetchsafe.stores.ollama import layout
 from fetchsafe.stores.ollama.destination import OllamaDestination
 from fetchsafe.stores.ollama.leftovers import orphans_in, partials_in
 from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.scan import Origin, Scan
+from fetchsafe.stores.scan import Origin, Scan, Trust
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
 
@@ -32,7 +33,8 @@ class _Part:
 
     def _scan_of(self, names: Iterable[str], origin: Origin) -> Scan:
         state = disk.under(self._root, STATE_FOLDER)
-        return Scan.of_names(layout.blob_folder(self._root), names, origin, state, self._only)
+        scan = Scan.of_names(layout.blob_folder(self._root), names, origin, state, self._only)
+        return replace(scan, is_content_addressed=True)
 
 
 class Model(_Part):
@@ -57,7 +59,7 @@ class Model(_Part):
             self._flaws.append(StoreFault(".", Problem("corrupt-listing", detail), "damage"))
             return []
         selected, registry = frozenset(manifest.entries), f"ollama://{name.host}"
-        origin = Origin("app", name.repo, manifest.commit, None, listing=manifest, selected=selected, source=registry)
+        origin = Origin(name.repo, manifest.commit, None, Trust.SAVED, listing=manifest, selected=selected, source=registry)
         return [self._scan_of(manifest.entries, origin)]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
@@ -77,7 +79,7 @@ class Remainder(_Part):
     def scan(self) -> list[Scan]:
         if not (match := layout.BLOB.fullmatch(self._only or "")):
             return []
-        return [self._scan_of([match[0]], Origin("app", None, digests={match[0]: Digest("sha256", match[1])}))]
+        return [self._scan_of([match[0]], Origin(None, digests={match[0]: Digest("sha256", match[1])}))]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
         if self._only:

@@ -1,4 +1,4 @@
-"""Origins for a folder that has no notes. Each is a guess until the folder's weights confirm it."""
+"""Origins for a folder whose notes name no repo. A name that is made up here leaves the machine only with consent."""
 
 import contextlib
 import json
@@ -9,8 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from fetchsafe.check.context import Context
-from fetchsafe.check.identify.identity import Identity
-from fetchsafe.check.identify.likeness import likeness
+from fetchsafe.check.expected import Version
 from fetchsafe.check.structure import inspect_file
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
@@ -18,45 +17,55 @@ from fetchsafe.core.units import MIB
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.reference import is_repo_id, repo_in_url
 from fetchsafe.names.roles import role_of
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, kinds
 from fetchsafe.stores.hf_cache.paths import whole_cache
-from fetchsafe.stores.scan import Origin, Scan
-from fetchsafe.stores.store import Statement
+from fetchsafe.stores.scan import Origin, Scan, Trust
+from fetchsafe.stores.store import Kind, Statement, ancestors
 
 MOST_GUESSES = 4
 """For one folder."""
 MOST_MISSES = 200
 """Names that the endpoint does not know, for one command."""
-_COPIES = ("incomplete-copy", "changed-copy")
 
 
 class Guesses:
-    """Proposes listings, and remembers for one command what is known here and what the endpoint lacks."""
+    """Proposes origins, and remembers for one command what is known here and what the endpoint lacks."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, ask: Callable[[str], bool] | None = None) -> None:
+        """`ask` is given the first name that could be sent, unless the settings allow guessing already."""
+        self._context, self._ask = context, ask
+        self._may_send = context.settings.guess
         self._misses: set[RepoId] = set()
         self._hits: set[RepoId] = set()
         self._learnt: dict[int, list[tuple[Entry, Origin]]] = defaultdict(list)
+        self.has_withheld = False
+        """Whether a name was kept from the endpoint that might have identified a folder."""
 
-    def learn(self, origin: Origin, listing: Manifest) -> None:
+    def learn(self, version: Version) -> None:
         """Another folder's origin, which may explain a bare copy."""
-        if origin.repo and origin.witness != "guess":
-            _index(self._learnt, replace(origin, listing=listing))
+        if version.repo and version.listing and version.origin.trust > Trust.GUESSED:
+            _index(self._learnt, replace(version.origin, commit=version.commit, listing=version.listing))
+
+    def by_app_layout(self, scan: Scan) -> Origin | None:
+        """The repo that an app's own folders spell. The app fetched it under that name, so the name is no guess."""
+        for place, below in ancestors(os.path.realpath(disk.plain_path(scan.folder))):
+            kind = self._app_places.get(place)
+            if kind and kind.repo_at and (repo := kind.repo_at(below)):
+                return Origin(repo)
+        return None
 
     def for_folder(self, scan: Scan) -> Iterator[Origin]:
-        """Those that need no network come first. Each has a listing."""
-        weights = [name for name in scan.files if scan.covers(name) and role_of(name) == "weights"]
-        if not weights or self._context.quick:
-            return
-        yield from self._by_digest(scan, weights)
-        for repo in self._names(scan, weights):
-            if listing := self.listing(repo):
-                yield Origin("guess", repo, listing=listing)
+        """Those that need no network come first. Each has a file list."""
+        weights = [name for name in (*scan.files, *scan.adopted) if scan.covers(name) and role_of(name) == "weights"]
+        if weights:
+            yield from self._by_digest(scan, [name for name in weights if name in scan.files])
+            for repo in self._names(scan):
+                if listing := self._listing(repo):
+                    yield Origin(repo, trust=Trust.GUESSED, listing=listing)
 
-    def listing_of(self, scan: Scan, commit: str) -> Manifest | None:
+    def by_commit(self, scan: Scan, commit: str) -> Manifest | None:
         """hf notes a commit and no repo. A guess that has this commit is right."""
-        for repo in self._names(scan, [name for name in scan.files if role_of(name) == "weights"]):
+        for repo in self._names(scan):
             if len(self._misses) < MOST_MISSES and repo not in self._misses:
                 try:
                     return self._context.catalog.listing(repo, commit)
@@ -65,15 +74,19 @@ class Guesses:
         return None
 
     def may_know(self, scan: Scan) -> bool:
-        """Without hashing: whether any guess has weights of the right size."""
-        weights = [name for name in scan.files if role_of(name) == "weights"]
-        sizes = {scan.files[name].size for name in weights}
-        if any(size in self._cached or size in self._learnt for size in sizes):
+        """Without hashing: whether an app's layout names the repo, or any guess has weights of the right size."""
+        sizes = {stat.size for name, stat in scan.files.items() if role_of(name) == "weights"}
+        if any(size in self._cached or size in self._learnt for size in sizes) or self.by_app_layout(scan):
             return True
-        listings = filter(None, map(self.listing, self._names(scan, weights))) if weights else ()
+        listings = filter(None, map(self._listing, self._names(scan))) if sizes and self._may_send else ()
         return any(entry.size in sizes for listing in listings for entry in listing.entries.values())
 
-    def listing(self, repo: RepoId) -> Manifest | None:
+    @cached_property
+    def _app_places(self) -> dict[str, Kind]:
+        having = (kind for kind in kinds.KINDS if kind.repo_at)
+        return {os.path.realpath(place): kind for kind in having for place in kind.usual_places(self._context.settings)}
+
+    def _listing(self, repo: RepoId) -> Manifest | None:
         """Of the main branch. What has been answered once is still at hand when no more may be asked."""
         if repo in self._misses or (len(self._misses) >= MOST_MISSES and repo not in self._hits):
             return None
@@ -103,9 +116,9 @@ class Guesses:
         for name in weights:
             stat = scan.files[name]
             for entry, origin in (*self._learnt.get(stat.size, ()), *self._cached.get(stat.size, ())):
-                if len(found) < MOST_GUESSES and self._context.fits(scan.path(name), stat, entry):
+                if len(found) < MOST_GUESSES and self._context.fits(scan, name, entry):
                     found.setdefault((origin.repo, origin.commit), origin)
-        return (Origin("guess", each.repo, each.commit, each.branch, listing=each.listing) for each in found.values())
+        return (Origin(each.repo, each.commit, each.branch, Trust.GUESSED, listing=each.listing) for each in found.values())
 
     @cached_property
     def _cached(self) -> dict[int, list[tuple[Entry, Origin]]]:
@@ -115,46 +128,30 @@ class Guesses:
             for store in whole_cache(self._context.settings.cache_dir, Statement()):
                 with contextlib.suppress(OSError):
                     for scan in store.scan() if store.repo and store.repo.type == "model" else ():
-                        _index(known, _with_listing(scan))
+                        origin = _with_listing(scan)
+                        _index(known, origin)
+                        if origin.listing:
+                            self._context.catalog.note_origin(origin.listing)
         return known
 
-    def _names(self, scan: Scan, weights: list[str]) -> Iterator[RepoId]:
+    def _names(self, scan: Scan) -> Iterator[RepoId]:
+        """The repos that the folder's path and files suggest. None, unless the user lets them be sent."""
         seen: set[str] = set()
+        weights = [name for name in scan.files if role_of(name) == "weights"]
         for name in _spellings(scan, weights, self._is_flat, self._context):
             if "/" in name and is_repo_id(name) and name.lower() not in seen:
+                if len(seen) == MOST_GUESSES or not self._is_allowed(name):
+                    return
                 seen.add(name.lower())
                 yield RepoId(name)
-                if len(seen) == MOST_GUESSES:
-                    return
 
-
-def confirmed(identity: Identity, context: Context) -> Identity | None:
-    """The guess as far as the weights bear it out, or None. A config confirms nothing, since fine-tunes share it."""
-    scan, listing = identity.scan, identity.listing
-    assert listing
-    context.hashes.compute(identity.hashes_wanted())
-    wanted = {name: each for name in scan.files if scan.covers(name) and (each := identity.wanted(name))}
-    differing = {name for name, each in wanted.items() if not context.fits(*each)}
-    weights = {name: each for name, each in wanted.items() if role_of(name) == "weights"}
-    has_match = bool(weights.keys() - differing)
-    likenesses = {
-        name: likeness(path, stat, identity.renamed.get(name, entry), listing, context, must_prove=True)
-        for name, (path, stat, entry) in weights.items()
-        if name in differing
-    }
-    # Each GGUF file is a model by itself. Other weights load together.
-    if any(found in ("other", "relative", "unsampled") and not is_gguf(name) for name, found in likenesses.items()):
-        return None
-    if not (has_match or "incomplete-copy" in likenesses.values()):
-        return None
-    damaged = {name for name, found in likenesses.items() if found in (_COPIES if has_match else _COPIES[:1])}
-    unlisted = {name for name in scan.files if name not in wanted and role_of(name) == "weights"}
-    unknown = frozenset((differing - damaged) | unlisted)
-    return replace(identity, unknown=unknown, why_unknown=may_be_own_work(listing.repo))
-
-
-def may_be_own_work(repo: RepoId) -> str:
-    return f"it differs from the file in {repo}, and may be your own work or another version"
+    def _is_allowed(self, name: str) -> bool:
+        if self._context.settings.offline:
+            return False
+        ask, self._ask = self._ask, None
+        self._may_send = self._may_send or bool(ask and ask(name))
+        self.has_withheld |= not self._may_send
+        return self._may_send
 
 
 def _spellings(scan: Scan, weights: list[str], is_flat: Callable[[str], bool], context: Context) -> Iterator[str]:

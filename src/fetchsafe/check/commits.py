@@ -1,0 +1,196 @@
+"""Choosing the commit of one repo that a folder's files are compared with."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from fetchsafe.check.context import Context
+from fetchsafe.check.expected import Version
+from fetchsafe.check.resolve_stores import WRONG_LISTING
+from fetchsafe.check.structure import first_damage, inspect_file
+from fetchsafe.core.errors import NotFoundError
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.names.roles import role_of
+from fetchsafe.stores import hf_files
+from fetchsafe.stores.scan import Origin, Scan
+
+MOST_EARLIER_COMMITS = 12
+
+
+class _Fit(NamedTuple):
+    """How well a folder's files fit one commit."""
+
+    version: Version
+    matching: set[str]
+    differing: set[str]
+    unlisted: set[str]
+    """Model and data files that the commit lacks, which may be a sign of another one."""
+
+    @property
+    def is_perfect(self) -> bool:
+        return not (self.differing or self.unlisted)
+
+
+@dataclass
+class CommitSearch:
+    """Tries the commits that notes name, and then, while files differ, the branch's head and its earlier commits."""
+
+    scan: Scan
+    names: list[str]
+    """The files that may be this repo's."""
+    origins: list[Origin]
+    """All that name the repo, the newest first."""
+    context: Context
+    may_ask: bool
+    is_stated: bool = False
+    """The user named the repo or the revision, so its file list is worth waiting for, and a failure is an error."""
+    _fits: list[_Fit] = field(default_factory=list)
+    _obstacle: Fault | None = None
+
+    def best(self) -> Version:
+        for candidate in self._noted():
+            if self._try(candidate).is_perfect:
+                break
+        else:
+            if self._fits and self.may_ask:
+                self._search_branch()
+        if not self._fits:
+            return Version(self.origins[0], obstacle=self._obstacle, selected=self._selection(None))
+        return self._completed(self._closest().version)
+
+    def at_revision(self, repo: RepoId, revision: str) -> Version:
+        """The commit that the user names. The noted ones only show which files are no one's work."""
+        origin = Origin(repo, None, revision, is_by_user=True)
+        saved = next((each.listing for each in self.origins if each.commit == revision and each.listing), None)
+        listing = saved or self._listing(origin, revision)
+        if listing is None:
+            return Version(origin, obstacle=self._obstacle)
+        if self._try(Version(replace(origin, commit=listing.commit), listing)).differing:
+            self.is_stated = False
+            for candidate in self._noted():
+                self._try(candidate)
+        return self._completed(self._fits[0].version)
+
+    def _noted(self) -> Iterator[Version]:
+        """Of the downloads that saved digests, only the last two count: older ones left files behind, and no more."""
+        dated = [origin for origin in self.origins if origin.commit and (origin.digests or origin.listing)]
+        last_record = next((origin for origin in dated if not origin.digests), None)
+        for origin in self.origins:
+            if origin in dated[1:] and origin is not last_record:
+                continue
+            if origin.listing:
+                yield self._saved(origin)
+                continue
+            is_gone = False
+            for commit in filter(None, [origin.commit or next(iter(origin.likely_commits), None)]):
+                if listing := self._listing(origin, commit, may_be_gone=True):
+                    yield Version(origin, listing)
+                is_gone = not listing and self.is_stated
+            if origin.repo and (is_gone or not origin.commit):
+                if listing := self._listing(origin, origin.branch or origin.repo.default_branch):
+                    yield Version(origin, listing)
+
+    def _saved(self, origin: Origin) -> Version:
+        """A saved file list, or the endpoint's in its place if ours is only a part or hf's is in doubt."""
+        saved = Version(origin, origin.listing)
+        assert origin.listing
+        if origin.listing.whole:
+            needs_more = origin.is_listed_by_hf and bool(self._fit(saved).differing)
+        else:
+            needs_more = not all(map(saved.entry, self.names))
+        if not (needs_more and origin.repo and self.may_ask):
+            return saved
+        with contextlib.suppress(Fault):
+            listing = self.context.catalog.listing(origin.repo, origin.listing.commit, branch=origin.branch)
+            is_wrong = origin.is_listed_by_hf and not hf_files.same_files(origin.listing.entries, listing.entries)
+            return Version(origin, listing, saved_listing_flaw=WRONG_LISTING if is_wrong else None)
+        return saved
+
+    def _listing(self, origin: Origin, revision: str, *, may_be_gone: bool = False) -> Manifest | None:
+        if not (origin.repo and self.may_ask):
+            return None
+        catalog = self.context.catalog
+        try:
+            return catalog.listing(origin.repo, revision, patient=self.is_stated, branch=origin.branch)
+        except Fault as fault:
+            is_excused = catalog.unavailable_for(origin.repo) or (may_be_gone and fault.error is NotFoundError)
+            if self.is_stated and not (is_excused or self._fits):
+                raise
+            self._obstacle = fault
+            return None
+
+    def _search_branch(self) -> None:
+        """Any tool may have updated the folder and left no note, and some tools note no commit at all."""
+        origin, catalog = self._closest().version.origin, self.context.catalog
+        if not origin.repo or self.context.quick or not self._has_sound_misfit(self._closest(), or_unlisted=True):
+            return
+        branch = origin.branch or origin.repo.default_branch
+        is_head_tried = any(not each.commit for each in self.origins)
+        if not is_head_tried and (head := catalog.head(origin.repo, branch)):
+            self._try_commit(origin, head, is_outdated=False)
+        if origin.commit or not self._has_sound_misfit(self._closest()):
+            return
+        for commit in [*origin.likely_commits, *catalog.history(origin.repo, branch)][: MOST_EARLIER_COMMITS + 1]:
+            self._try_commit(origin, commit, is_outdated=True)
+            if not self._has_sound_misfit(self._closest()):
+                return
+
+    def _try_commit(self, origin: Origin, commit: str, *, is_outdated: bool) -> None:
+        if origin.repo and all(fit.version.commit != commit for fit in self._fits):
+            with contextlib.suppress(Fault):
+                listing = self.context.catalog.listing(origin.repo, commit, branch=origin.branch)
+                self._try(Version(origin, listing, is_outdated=is_outdated))
+
+    def _try(self, version: Version) -> _Fit:
+        self._fits.append(fit := self._fit(version))
+        return fit
+
+    def _fit(self, version: Version) -> _Fit:
+        listed = {name: entry for name in self.names if (entry := version.entry(name))}
+        matching = self.context.fitting(self.scan, listed)
+        # Where no commit was noted, any file that this one lacks may be from a later one.
+        is_guess = version.origin.commit is None and bool(version.origin.likely_commits)
+        unlisted = {name for name in self.names if name not in listed and (is_guess or role_of(name) != "other")}
+        return _Fit(version, matching, listed.keys() - matching, unlisted)
+
+    def _closest(self) -> _Fit:
+        """The last download's commit if no file contradicts it, or else the one that most bytes match."""
+        first = self._fits[0]
+        if first.version.origin.commit and first.matching and not first.differing and not self._fits[-1].is_perfect:
+            return first
+
+        def closeness(fit: _Fit) -> tuple[int, int]:
+            return sum(self.scan.files[name].size + 1 for name in fit.matching), -len(fit.unlisted)
+
+        return max(self._fits, key=closeness)
+
+    def _has_sound_misfit(self, fit: _Fit, *, or_unlisted: bool = False) -> bool:
+        """A broken file is no reason to look for another commit. Weights that this one lacks are, if it has no others."""
+        has_weights = any(role_of(name) == "weights" for name in fit.matching | fit.differing)
+        unlisted = [name for name in fit.unlisted if role_of(name) == "weights"]
+        if or_unlisted and unlisted:
+            return True
+        misfits = [*fit.differing, *([] if has_weights else unlisted)]
+        return any(not first_damage(inspect_file(name, self.scan.path(name), self.context.monitor)) for name in misfits)
+
+    def _completed(self, version: Version) -> Version:
+        """With the selection, and with all that is known of the repo's other commits."""
+        known = [fit.version.listing for fit in self._fits] + [origin.listing for origin in self.origins]
+        for origin in self.origins:
+            if origin.commit and origin.repo and not origin.listing:
+                here = origin.digests.keys() & self.scan.files.keys()
+                entries = {name: Entry(name, self.scan.files[name].size, origin.digests[name]) for name in here}
+                known.append(Manifest(origin.repo, origin.commit, entries, whole=False))
+        others = tuple(listing for listing in known if listing and listing.commit != version.commit)
+        return replace(version, selected=self._selection(version.listing), other_commits=others)
+
+    def _selection(self, listing: Manifest | None) -> frozenset[str] | None:
+        """By the last download that noted one."""
+        for origin in self.origins:
+            if origin.selects_all and listing:
+                return frozenset(listing.entries)
+            if origin.selected:
+                return origin.selected.intersection(listing.entries) if listing else origin.selected
+        return None

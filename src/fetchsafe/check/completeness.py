@@ -1,0 +1,242 @@
+"""Whether a model is whole: the files that its own files call for, and the files that do not belong together."""
+
+import contextlib
+import json
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fetchsafe.check.diagnosis import aria2_progress
+from fetchsafe.check.expected import Expected, Model, Version
+from fetchsafe.check.structure import Inspections
+from fetchsafe.core.units import MIB
+from fetchsafe.formats.base import Problem
+from fetchsafe.formats.sets import check_sets
+from fetchsafe.names.quants import is_gguf
+from fetchsafe.names.roles import is_needed_to_load, role_of
+from fetchsafe.names.shards import series_of
+from fetchsafe.names.weight_sets import sets_with
+from fetchsafe.names.weights import redundant_weights
+from fetchsafe.stores import disk
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.scan import INTERRUPTED_REPAIR, Scan
+
+NO_WEIGHTS = "no-weights"
+BEGUN = Problem("missing", "its download was begun, and never finished")
+LEFT_OUT_PART = Problem("missing", "the pipeline's model_index.json calls for this part, which is not here at all")
+_ASKED_FOR = Problem("missing", "it was asked for, and is not here")
+_PIPELINE, _MODULES = "model_index.json", "modules.json"
+# diffusers loads a pipeline without these.
+_OPTIONAL_PARTS = ("safety_checker", "feature_extractor", "image_encoder", "watermarker")
+_PART_CONFIGS = ("config.json", "scheduler_config.json", "tokenizer_config.json")
+_UNFINISHED = Problem(
+    "unproven", "a download was begun here and never finished; only the repo's file list can show what is missing"
+)
+
+
+def missing_files(model: Model) -> dict[str, Problem]:
+    """The absent files that a selection, a partial or one of the model's own files calls for, apart from shards."""
+    scan, found = model.scan, dict[str, Problem]()
+    for name, expected in model.expected.items():
+        if expected.required and name not in scan.files:
+            found[name] = BEGUN if name in expected.version.origin.pending else _ASKED_FOR
+    for version in model.versions:
+        if not version.listing:
+            found |= dict.fromkeys((version.selected or frozenset()) - scan.left_to_nested, _ASKED_FOR)
+    for rule in (_begun_by_others, _begun_by_aria2, _interrupted_repairs, _parts, _under_loaders_names):
+        found = dict(rule(model)) | found
+    return {name: why for name, why in found.items() if scan.covers(name) and not _is_on_disk(scan, name)}
+
+
+def set_problems(model: Model, inspections: Inspections) -> list[tuple[str, Problem]]:
+    """What the rules for shards, indexes and external data find, in each repo's files and in the extras."""
+    scan, found = model.scan, []
+    sizes = {name: stat.size for name, stat in scan.files.items()}
+    for version in model.versions:
+        own = {name: size for name, size in sizes.items() if _has_under_that_name(model, version, name)}
+        kept = {name: inspection for name, inspection in inspections.kept.items() if name in own}
+        listed = version.listing.entries if version.listing and version.listing.whole else None
+        problems = check_sets(kept, own, listed, None) if own else []
+        # A selection may take a part of a set on purpose. It says nothing of the sets that another tool added.
+        added = {series_of(name) for name in own if name not in (version.selected or ())} - {None}
+        is_chosen = version.selected is not None or bool(version.origin.renamed)
+        found += [(n, p) for n, p in problems if p.kind != "missing" or not is_chosen or series_of(n) in added]
+    rest = {name for name in sizes if not any(_has_under_that_name(model, v, name) for v in model.versions)}
+    if rest:
+        # With no repo's file list to go by, all files count, so that an index can show a set to be a leftover.
+        sets = {series_of(name) for name in rest} - {None}
+        has_repo = len(rest) < len(sizes)
+        for name, problem in check_sets(inspections.kept, sizes, None, None):
+            if not has_repo or name in rest or series_of(name) in sets:
+                found.append((name, problem))
+    return [(name, problem) for name, problem in found if scan.covers(name) and not (problem.kind == "missing" and name in sizes)]
+
+
+def expected_of_absent(model: Model, name: str) -> Expected | None:
+    """What an absent file should be: the same version's as the files beside it."""
+    if name in model.expected:
+        return model.expected[name]
+    here = [(other, each) for other, each in model.expected.items() if each.version.entry(name)]
+    siblings = [pair for pair in here if series_of(name) and series_of(pair[0]) == series_of(name)] or here
+    if siblings:
+        best = max((each for _, each in siblings), key=lambda each: each.trust)
+        return Expected(best.version.listing.entries[name], best.version, best.trust) if best.version.listing else None
+    main = model.main
+    return Expected(entry, main, main.origin.trust) if main and (entry := main.entry(name)) else None
+
+
+def gap_in(model: Model) -> Problem | None:
+    """Why a model with no fault in any file may still be incomplete."""
+    main = model.main
+    if main and not main.is_listed_whole and may_be_unfinished(model):
+        listed = {entry.digest.hex for entry in main.listing.entries.values()} if main.listing else set()
+        if _digests_begun(model) - listed:
+            return model.gap or _UNFINISHED
+    return model.gap
+
+
+def lacks_weights(model: Model) -> bool:
+    """Whether it is a model that should have weights, and has none."""
+    scan, main = model.scan, model.main
+    if scan.only or not main or (main.repo and main.repo.type != "model") or main.origin.source:
+        return False
+    if any(role_of(name) == "weights" for name in (*scan.files, *scan.flawed)):
+        return False
+    if any(role_of(name) == "weights" for name in scan.left_to_nested):
+        return False
+    if main.listing and main.listing.whole:
+        return any(role_of(name) == "weights" for name in main.listing.entries)
+    config = _json_in(scan, "config.json")
+    return _PIPELINE in scan.files or (isinstance(config, dict) and ("architectures" in config or "model_type" in config))
+
+
+def is_all_chosen(model: Model) -> bool:
+    """Whether a noted selection accounts for all of the repo's files that are here, so that the rest was left out."""
+    return bool(model.expected) and all(each.required for each in model.expected.values())
+
+
+def may_be_unfinished(model: Model) -> bool:
+    """Whether another client has left a partial, and the model or one of its parts has no weights."""
+    files = model.scan.files
+    supplied = {posixpath.dirname(name) for name in files if role_of(name) == "weights"}
+    parts = {posixpath.dirname(name) for name in files if _PIPELINE in files and name.endswith("/config.json")}
+    return bool(_digests_begun(model)) and (not supplied or bool(parts - supplied))
+
+
+def _is_on_disk(scan: Scan, name: str) -> bool:
+    return name in scan.files or name in scan.flawed
+
+
+def _has_under_that_name(model: Model, version: Version, name: str) -> bool:
+    expected = model.expected.get(name)
+    return expected is not None and expected.version is version and expected.entry.path == name and bool(version.listing)
+
+
+def _json_in(scan: Scan, name: str) -> Any:
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        return json.loads(disk.read_small(scan.path(name), MIB) or b"null") if name in scan.files else None
+    return None
+
+
+def _digests_begun(model: Model) -> set[str]:
+    """Of abandoned partials. A selection that was noted after a partial's last write is the later word."""
+    main = model.main
+    if not main or main.origin.is_locked or not model.scan.partials:
+        return set()
+    since = main.origin.noted_at if main.selected is not None else 0.0
+    partials = (each for each in model.scan.partials if each.is_foreign or main.selected is None)
+    here = {each.entry.digest.hex for name, each in model.expected.items() if not each.has_size}
+    return {each.key for each in partials if each.key and each.stat and each.stat.mtime_ns / 1e9 >= since} - here
+
+
+def _begun_by_others(model: Model) -> Iterator[tuple[str, Problem]]:
+    """Other clients note no selection, so a partial shows what was asked for, unless other weights serve instead."""
+    files, listing = model.scan.files, model.main and model.main.listing
+    if not (listing and (digests := _digests_begun(model))):
+        return
+    roles, series = set(map(role_of, files)), set(map(series_of, files)) - {None}
+
+    def is_needed(name: str) -> bool:
+        role = role_of(name)
+        is_in_begun_set = role == "data" and series_of(name) in series
+        return not files or is_in_begun_set or (role in ("weights", "data") and role not in roles)
+
+    begun = {name for name, entry in listing.entries.items() if entry.digest.hex in digests and name not in files}
+    if begun := set(filter(is_needed, begun)):
+        begun_series = set(map(series_of, begun)) - {None}
+        begun |= sets_with(begun, listing.sizes()) | {n for n in listing.entries if series_of(n) in begun_series}
+    yield from ((name, BEGUN) for name in begun)
+
+
+def _begun_by_aria2(model: Model) -> Iterator[tuple[str, Problem]]:
+    scan, listings = model.scan, [version.listing for version in model.versions if version.listing]
+    for control in scan.files:
+        name = control.removesuffix(ARIA2_SUFFIX)
+        is_known = not listings or any(name in listing.entries for listing in listings)
+        if name != control and control not in model.expected and is_known and aria2_progress(scan.path(name)):
+            yield name, Problem("missing", "aria2c began it, and only its control file is here")
+
+
+def _interrupted_repairs(model: Model) -> Iterator[tuple[str, Problem]]:
+    for name, digest in model.scan.adopted.items():
+        entries = [entry for version in model.versions if (entry := version.entry(name))]
+        is_unlisted = not any(version.listing for version in model.versions)
+        if is_unlisted or any(entry.digest.hex == digest for entry in entries):
+            yield name, INTERRUPTED_REPAIR
+
+
+def _parts(model: Model) -> Iterator[tuple[str, Problem]]:
+    """The parts that a pipeline's model_index.json and a sentence-transformers modules.json name."""
+    scan, main = model.scan, model.main
+    has_weights = any(role_of(name) == "weights" for name in scan.files)
+    if scan.only or not has_weights or is_all_chosen(model):
+        return
+    sizes = main.listing.sizes() if main and main.listing and main.listing.whole else None
+    for index, folder in _named_parts(scan):
+        here = [name for name in (*scan.files, *scan.flawed) if name.startswith(folder + "/")]
+        if any(disk.is_inside(scan.path(folder), nested) for nested in scan.nested):
+            continue
+        problem = Problem("missing", f"{index} calls for it") if here or index == _MODULES else LEFT_OUT_PART
+        lacks_its_weights = not any(role_of(name) == "weights" for name in here)
+        if sizes is not None:
+            yield from ((name, problem) for name in _files_of_part(sizes, folder, lacks_its_weights))
+        elif not here or (lacks_its_weights and f"{folder}/config.json" in here and index == _PIPELINE):
+            yield folder, problem
+
+
+def _named_parts(scan: Scan) -> Iterator[tuple[str, str]]:
+    """Each part's folder, after the name of the file that calls for it."""
+    pipeline, modules = _json_in(scan, _PIPELINE), _json_in(scan, _MODULES)
+    for name, kind in pipeline.items() if isinstance(pipeline, dict) else ():
+        is_part = isinstance(kind, list) and len(kind) == 2 and all(isinstance(word, str) for word in kind)
+        if is_part and name.isidentifier() and not name.startswith("_") and name not in _OPTIONAL_PARTS:
+            yield _PIPELINE, name
+    for module in modules if isinstance(modules, list) else ():
+        folder = module.get("path") if isinstance(module, dict) else None
+        # A Normalize module has no files, so its folder exists in no repo.
+        if isinstance(folder, str) and folder.replace("_", "").isalnum() and "Normalize" not in str(module.get("type")):
+            yield _MODULES, folder
+
+
+def _files_of_part(sizes: Mapping[str, int], folder: str, with_weights: bool) -> list[str]:
+    """The part's config, and if it needs them, one copy of its weights."""
+    inside = {name: size for name, size in sizes.items() if posixpath.dirname(name) == folder}
+    configs = [name for name in inside if posixpath.basename(name) in _PART_CONFIGS]
+    if not with_weights:
+        return configs
+    spare = redundant_weights(inside, "auto", None)[0]
+    return [name for name in inside if name not in spare and is_needed_to_load(name)]
+
+
+def _under_loaders_names(model: Model) -> Iterator[tuple[str, Problem]]:
+    """A loader that reads a config looks for the weights beside it under the repo's names, and under no others."""
+    files = model.scan.files
+    in_place = (name for name, each in model.expected.items() if name == each.entry.path and name in files)
+    supplied = {posixpath.dirname(name) for name in in_place if role_of(name) == "weights"}
+    for name, expected in model.expected.items():
+        path, folder = expected.entry.path, posixpath.dirname(expected.entry.path)
+        if name == path or name not in files or is_gguf(path) or not is_needed_to_load(path):
+            continue
+        has_config = posixpath.join(folder, "config.json") in model.expected and not model.scan.only
+        if has_config and (series_of(path) or role_of(path) != "weights" or folder not in supplied):
+            yield path, Problem("missing", f"loaders need it under this name, and it is here as {name}")
