@@ -1,10 +1,18 @@
 """The public functions. Arguments mean what the flags of the same names mean; docs/python.md has the details."""
 
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from fetchsafe.commands.arguments import Paths, Texts, as_tuple, locked_at, read_rate_of, read_repo, selection_of
+from fetchsafe.commands.arguments import (
+    Paths,
+    Texts,
+    as_tuple,
+    locked_at,
+    output_path,
+    read_rate_of,
+    read_repo,
+    selection_of,
+)
 from fetchsafe.commands.calls import InThread, OnLoop, awaitable, blocking
 from fetchsafe.commands.query import Query
 from fetchsafe.commands.session import Session, open_session
@@ -61,11 +69,7 @@ def _get(
             pin = locked_at(read_lock(absolute(lock)), repo_id, wanted)
             locked, wanted, repo_id = pin.manifest, pin.revision, pin.manifest.repo
         folder = None if local_dir is None else absolute(local_dir)
-        path = None if output is None else absolute(output)
-        if path and (folder or os.path.isdir(path) or str(output).endswith(("/", os.sep))):
-            raise UsageError(
-                "--output names a file, and --local-dir a folder", "give --output alone, with a file's path"
-            )
+        path = output_path(output, local_dir)
         options = force_download, dry_run, allow_broken_upstream, space_check
         return Request(repo_id, wanted or repo_id.default_branch, chosen, folder, *options, locked, path)
 
@@ -161,7 +165,15 @@ def _repair(
     if undo and (repo or revision or lock or replace_changed is True):
         raise UsageError("--undo puts back what was replaced", "drop --repo, --revision, --lock and --replace-changed")
     settings = Settings.load(
-        endpoint, token, offline, cache_dir, mirrors, connections, limit_rate, retry_for=retry_for, guess=_as_setting(guess)
+        endpoint,
+        token,
+        offline,
+        cache_dir,
+        mirrors,
+        connections,
+        limit_rate,
+        retry_for=retry_for,
+        guess=_as_setting(guess),
     )
     query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, all=all)
 
@@ -219,7 +231,9 @@ def explain(
             f"the log is over {MAX_LOG_BYTES >> 20} MiB", "pass its end: tail -c 50M LOG | fetchsafe explain"
         )
     query = Query(as_tuple(path), repo, revision, repo_type, None, cache_dir, endpoint)
-    with open_session(Settings.load(endpoint, token, offline, cache_dir, guess=_as_setting(guess)), progress) as session:
+    with open_session(
+        Settings.load(endpoint, token, offline, cache_dir, guess=_as_setting(guess)), progress
+    ) as session:
         return explain_query(session, _guessing(session, query, guess), data)
 
 

@@ -69,7 +69,11 @@ def set_problems(model: Model, inspections: Inspections) -> list[tuple[str, Prob
         for name, problem in check_sets(inspections.kept, sizes, None, None):
             if not has_repo or name in rest or series_of(name) in sets:
                 found.append((name, problem))
-    return [(name, problem) for name, problem in found if scan.covers(name) and not (problem.kind == "missing" and name in sizes)]
+    return [
+        (name, problem)
+        for name, problem in found
+        if scan.covers(name) and not (problem.kind == "missing" and name in sizes)
+    ]
 
 
 def expected_of_absent(model: Model, name: str) -> Expected | None:
@@ -107,7 +111,9 @@ def lacks_weights(model: Model) -> bool:
     if main.listing and main.listing.whole:
         return any(role_of(name) == "weights" for name in main.listing.entries)
     config = _json_in(scan, "config.json")
-    return _PIPELINE in scan.files or (isinstance(config, dict) and ("architectures" in config or "model_type" in config))
+    return _PIPELINE in scan.files or (
+        isinstance(config, dict) and ("architectures" in config or "model_type" in config)
+    )
 
 
 def is_all_chosen(model: Model) -> bool:
@@ -129,7 +135,9 @@ def _is_on_disk(scan: Scan, name: str) -> bool:
 
 def _has_under_that_name(model: Model, version: Version, name: str) -> bool:
     expected = model.expected.get(name)
-    return expected is not None and expected.version is version and expected.entry.path == name and bool(version.listing)
+    return (
+        expected is not None and expected.version is version and expected.entry.path == name and bool(version.listing)
+    )
 
 
 def _json_in(scan: Scan, name: str) -> Any:

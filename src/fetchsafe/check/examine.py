@@ -198,7 +198,9 @@ class _Judging:
             before, expected = self.outcomes.get(name), self.expected.get(name)
             if before is None:
                 absent |= {name: problem} if problem.kind == "missing" else {}
-            elif before.state not in (*WITHOUT_FAULT, "unproven") or before.remedy or name not in self._model.scan.files:
+            elif (
+                before.state not in (*WITHOUT_FAULT, "unproven") or before.remedy or name not in self._model.scan.files
+            ):
                 continue
             elif not problem.damage:
                 self.outcomes[name] = before._replace(remarks=tuple(dict.fromkeys([*before.remarks, problem])))
@@ -214,7 +216,9 @@ class _Judging:
         if model.scan.links and not (model.main and model.main.listing):
             for name, outcome in self.outcomes.items():
                 index = self._observer.inspections.kept.get(name)
-                shards = (name[: name.rfind("/") + 1] + shard for shard in (index and index.weight_map or {}).values())
+                shards = (
+                    name[: name.rfind("/") + 1] + shard for shard in ((index and index.weight_map) or {}).values()
+                )
                 stale = next((remark for remark in outcome.remarks if remark.kind == "stale-index"), None)
                 if stale and any(shard in model.scan.links for shard in shards):
                     why = f"{stale.detail}; the links cannot be checked without the repo's file list"
@@ -260,7 +264,9 @@ def _without_invented_digests(model: Model, context: Context) -> Model:
 def _listed(model: Model) -> list[Listed]:
     scan: Scan = model.scan
     return [
-        Listed(scan, v.commit, v.listing, v.selected, v.saved_listing_flaw, v.origin.branch if v.origin.is_locked else None)
+        Listed(
+            scan, v.commit, v.listing, v.selected, v.saved_listing_flaw, v.origin.branch if v.origin.is_locked else None
+        )
         for v in model.versions
     ]
 

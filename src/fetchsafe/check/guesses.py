@@ -118,7 +118,9 @@ class Guesses:
             for entry, origin in (*self._learnt.get(stat.size, ()), *self._cached.get(stat.size, ())):
                 if len(found) < MOST_GUESSES and self._context.fits(scan, name, entry):
                     found.setdefault((origin.repo, origin.commit), origin)
-        return (Origin(each.repo, each.commit, each.branch, Trust.GUESSED, listing=each.listing) for each in found.values())
+        return (
+            Origin(each.repo, each.commit, each.branch, Trust.GUESSED, listing=each.listing) for each in found.values()
+        )
 
     @cached_property
     def _cached(self) -> dict[int, list[tuple[Entry, Origin]]]:

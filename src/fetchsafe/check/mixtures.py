@@ -83,7 +83,9 @@ def _from_another_download(model: Model, name: str, expected: Expected) -> Outco
         is_untold = may_be_one_repo and not (own.listing or other.version.listing)
         if _lists_another(own, other) or _lists_another(other.version, expected) or is_untold:
             source = "another commit" if may_be_one_repo else other.version.repo
-            return Outcome("unproven", Problem(MIXED, f"the {posixpath.basename(other_name)} beside it is from {source}"))
+            return Outcome(
+                "unproven", Problem(MIXED, f"the {posixpath.basename(other_name)} beside it is from {source}")
+            )
     # A later download, which may be of the same repo, has another version of this file.
     for later in model.versions:
         is_later = later.origin.noted_at > own.origin.noted_at and later is not own

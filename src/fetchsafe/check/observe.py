@@ -147,7 +147,9 @@ class Observer:
         if self._is_mislinked(name, expected):
             return self.absent(expected, Problem("wrong-link", "it links to the contents of another file"))
         if self._has_git() and _differs_only_in_line_endings(wanted):
-            return Observed("matches", remarks=(Problem("line-endings", "git changed its line endings, and nothing else"),))
+            return Observed(
+                "matches", remarks=(Problem("line-endings", "git changed its line endings, and nothing else"),)
+            )
         for other in () if context.quick else version.other_commits:
             if entry.path in other.entries and context.fits(self._scan, name, other.entries[entry.path]):
                 detail = f"from commit {other.commit[:8]}, while the rest is from {str(version.commit)[:8]}"
@@ -156,7 +158,9 @@ class Observer:
 
     def _diagnosed(self, name: str, expected: Expected, wanted: Wanted) -> Observed:
         context = self._context
-        diagnosis = diagnose(wanted, Stamps(self._scan.state), None if context.quick else context.hashes, context.monitor)
+        diagnosis = diagnose(
+            wanted, Stamps(self._scan.state), None if context.quick else context.hashes, context.monitor
+        )
         problem, inspection = diagnosis.problem, self.inspections.of(name)
         cost = expected.entry.size - (0 if diagnosis.is_long_shot else diagnosis.keep.total)
         if flaw := self._own_flaw(name, inspection):

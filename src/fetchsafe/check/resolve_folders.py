@@ -141,7 +141,9 @@ class FolderResolver:
         if revision:
             if repo is None:
                 is_noted = revision == origins[0].commit
-                return _Share(search.best() if is_noted else Version(Origin(None)), origins if is_noted else [Origin(None)])
+                return _Share(
+                    search.best() if is_noted else Version(Origin(None)), origins if is_noted else [Origin(None)]
+                )
             search.is_stated = True
             return _Share(search.at_revision(repo, revision), origins)
         return _Share(search.best(), origins)
@@ -163,7 +165,9 @@ class FolderResolver:
     def _contradiction(self, model: Model, share: _Share, foreign: list[Origin]) -> str | None:
         """Says so if notes give a file to another repo, and the file is not the stated repo's."""
         repo, scan = share.version.repo, model.scan
-        entries = {n: e.entry for n, e in model.expected.items() if n in scan.files and scan.covers(n)} if foreign else {}
+        entries = (
+            {n: e.entry for n, e in model.expected.items() if n in scan.files and scan.covers(n)} if foreign else {}
+        )
         differing = entries.keys() - self._context.fitting(scan, entries)
 
         def is_given_to(origin: Origin, name: str) -> bool:
@@ -181,7 +185,9 @@ class FolderResolver:
             if origin.repo and not has_commit:
                 return f"the folder's metadata says that it came from {origin.repo}, not from {repo}"
             if has_commit is False:
-                return f"the folder's metadata says that it came from commit {str(origin.commit)[:8]}, which {repo} lacks"
+                return (
+                    f"the folder's metadata says that it came from commit {str(origin.commit)[:8]}, which {repo} lacks"
+                )
         return None
 
     def _guessed(self, shares: list[_Share]) -> Model | None:
@@ -374,7 +380,10 @@ def _unless_other_model(model: Model, context: Context) -> Model:
             return False
         flaw = first_damage(inspect_file(name, path, context.monitor))
         if flaw and flaw.kind == "lfs-pointer" and expected:
-            return lfs_pointer(disk.read_small(path, 4 * KIB) or b"") != (expected.entry.digest.hex, expected.entry.size)
+            return lfs_pointer(disk.read_small(path, 4 * KIB) or b"") != (
+                expected.entry.digest.hex,
+                expected.entry.size,
+            )
         if flaw:
             return False if expected else None
         # A file of no known format shows no cut.

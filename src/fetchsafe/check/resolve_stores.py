@@ -23,7 +23,8 @@ from fetchsafe.stores.scan import Origin, Scan, Trust
 
 WRONG_LISTING = "this saved file list differs from the Hub's"
 _MAY_BE_MISLINKED = Problem(
-    "unproven", "two names link to one blob while another is unused; only the repo's file list can show if that is right"
+    "unproven",
+    "two names link to one blob while another is unused; only the repo's file list can show if that is right",
 )
 
 

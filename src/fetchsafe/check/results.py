@@ -39,10 +39,16 @@ class Judged:
         for name, outcome in self.outcomes.items():
             if not (outcome.problem or outcome.remarks):
                 continue
-            stat, expected, location = self.model.scan.files.get(name), self.model.expected.get(name), self.location_of(name)
+            stat, expected, location = (
+                self.model.scan.files.get(name),
+                self.model.expected.get(name),
+                self.location_of(name),
+            )
             size = stat.size if stat else None
             expected_size = expected.entry.size if expected and expected.has_size else None
-            found += [location.finding(name, n, "note", size=size, expected_size=expected_size) for n in outcome.remarks]
+            found += [
+                location.finding(name, n, "note", size=size, expected_size=expected_size) for n in outcome.remarks
+            ]
             if outcome.problem:
                 severity = SEVERITY_OF[outcome.state]
                 finding = location.finding(name, outcome.problem, severity, size=size, expected_size=expected_size)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fetchsafe.check.context import Context
-from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.examine import Resolved, resolve
 from fetchsafe.check.expected import Model
 from fetchsafe.check.guesses import Guesses
+from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import NotFoundError, UsageError
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.core.units import counted
@@ -172,7 +172,12 @@ class Targets:
 
     def _resolve(self, root: str, only: str | None) -> Resolved:
         store = Folder(
-            root, only, self.context.settings.endpoint, is_one_model=self.statement != Statement(), is_store=_is_store, is_named=self.are_named
+            root,
+            only,
+            self.context.settings.endpoint,
+            is_one_model=self.statement != Statement(),
+            is_store=_is_store,
+            is_named=self.are_named,
         )
         return resolve(store, self.statement, self.guesses, self.context)
 
@@ -214,7 +219,9 @@ def _with_unclaimed_files(found: Resolved, nested: list[Resolved]) -> Resolved:
     model, others = found.models[0], [model for each in nested for model in each.models]
     extras = {other.scan.path(name) for other in others for name in other.scan.files if other.is_extra(name)}
     problem = Problem("unproven", "a download into its subfolder replaced it, and that repo does not have it")
-    names = sorted(name for version in model.versions for name in model.scan.left_to_nested & (version.selected or set()))
+    names = sorted(
+        name for version in model.versions for name in model.scan.left_to_nested & (version.selected or set())
+    )
     faults = (StoreFault(name, problem, "unchecked") for name in names if model.scan.path(name) in extras)
     return replace(found, faults=(*found.faults, *faults))
 

@@ -75,7 +75,9 @@ class Run:
         """Without --guess, a person at a terminal is asked before a guessed name is sent."""
 
         def ask(name: str) -> bool:
-            return self.ask(f"Nothing names this model's repo. Send folder names, such as {printable(name)}, to the Hub?")
+            return self.ask(
+                f"Nothing names this model's repo. Send folder names, such as {printable(name)}, to the Hub?"
+            )
 
         may_ask = _can_ask() and not (self.quiet or self.json or options.get("yes"))
         return options | {"guess": options["guess"] or (ask if may_ask else None)}
@@ -175,7 +177,9 @@ def audit(run: Run, options: Options) -> Report:
     folder = options.pop("folder")
     if folder is not None and options.pop("all"):
         raise UsageError("--all finds the models by itself", "drop --all, or list the folder in the config file")
-    report = (api.audit if folder is None else partial(api.verify, folder))(**run.with_guess(options), progress=run.display)
+    report = (api.audit if folder is None else partial(api.verify, folder))(
+        **run.with_guess(options), progress=run.display
+    )
     return run.report(report, reports.check_lines(report, table=True, quick=options["quick"]))
 
 
@@ -185,7 +189,9 @@ def repair(run: Run, options: Options) -> Report:
 
     def confirm(cost: int) -> bool:
         nonlocal was_real
-        is_agreed = needs_no_answer or cost <= _ASK_ABOVE or run.ask(f"This fetches up to {human_size(cost)}. Go ahead?")
+        is_agreed = (
+            needs_no_answer or cost <= _ASK_ABOVE or run.ask(f"This fetches up to {human_size(cost)}. Go ahead?")
+        )
         was_real = was_real or is_agreed
         return is_agreed
 

@@ -51,7 +51,11 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--cache-dir": _value("DIR", "the Hugging Face cache (default: the one hf uses)"),
     "--all": _switch("other apps' models too: Ollama's, LM Studio's and more"),
     "--quick": _switch("check only sizes and structure, not contents"),
-    "--guess": {"action": "store_const", "const": True, "help": "look up folders' names on the Hub, to find their repos"},
+    "--guess": {
+        "action": "store_const",
+        "const": True,
+        "help": "look up folders' names on the Hub, to find their repos",
+    },
     "--replace-changed": _switch("also replace files that are someone's work; keep a copy"),
     "--undo": _switch("put back what the last get or repair replaced"),
     "--update": _switch("lock each repo at its branch's latest commit"),

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from functools import partial
 
-from fetchsafe.check.findings import Location
 from fetchsafe.check.examine import Resolved
+from fetchsafe.check.findings import Location
 from fetchsafe.check.results import NOTHING_THERE
 from fetchsafe.check.targets import Reading, Targets
 from fetchsafe.core.report import Finding

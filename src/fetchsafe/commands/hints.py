@@ -77,7 +77,9 @@ def after_check(report: Check, query: Query, *, is_repair_tried: bool = False, c
         return repair if damage else f"a repair compares the bytes, and leaves a file that is someone's work: {repair}"
     if report.status == "broken-upstream":
         return "downloading again will not help; try another revision or upload of this model"
-    anonymous = [finding for finding in damage or serious if not finding.repo and (damage or finding.kind == "unproven")]
+    anonymous = [
+        finding for finding in damage or serious if not finding.repo and (damage or finding.kind == "unproven")
+    ]
     if anonymous and not (query.repo or (damage and _is_in_known_folder(anonymous[0], report))):
         return _asking_for_repo(anonymous[0], "repair" if damage else "verify", query if could_guess else None)
     if anonymous and damage:

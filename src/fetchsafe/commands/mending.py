@@ -82,7 +82,9 @@ class Mender:
             for version in model.versions:
                 if own := [name for name in names if model.expected[name].version is version]:
                     yield from self._plans_for(checked.store, judged, version, own)
-            unlisted = (name for name, each in judged.outcomes.items() if each.state == "damaged" and name in model.unknown)
+            unlisted = (
+                name for name, each in judged.outcomes.items() if each.state == "damaged" and name in model.unknown
+            )
             if model.main and model.main.obstacle and any(unlisted):
                 self.note_obstacle(checked.store, model.repo, model.main.obstacle)
 
@@ -109,7 +111,11 @@ class Mender:
                 source=origin.source,
                 is_locked=origin.is_locked,
                 check_space=self.check_space,
-                begin=lambda: mend.destination.save_listing(mend.listing) if isinstance(mend.destination, FileDestination) else None,
+                begin=lambda: (
+                    mend.destination.save_listing(mend.listing)
+                    if isinstance(mend.destination, FileDestination)
+                    else None
+                ),
             )
             is_finished = not (outcome.faults or outcome.left or mend.obstacle)
             if store.cache_dir and mend.version.selected and is_finished:

@@ -30,7 +30,9 @@ def _record(checked: Checked, judged: Judged, version: Version) -> None:
     assert listing
     own = {name: each for name, each in model.expected.items() if each.version is version and name in judged.outcomes}
     verified = {name for name in own if judged.outcomes[name].state == "proven"}
-    singles = {name for name in verified if own[name].entry.path != name or model.scan.only or version is not model.main}
+    singles = {
+        name for name in verified if own[name].entry.path != name or model.scan.only or version is not model.main
+    }
     weights = {name for name in verified - singles if role_of(name) == "weights"}
     is_faultless = all(judged.outcomes[name].state in WITHOUT_FAULT for name in own)
     if weights or (is_faultless and verified - singles):
@@ -42,7 +44,9 @@ def _record(checked: Checked, judged: Judged, version: Version) -> None:
             names &= version.selected or frozenset()
         destination = checked.store.destination(listing.repo, listing.commit)
         destination.prepare_state()
-        Recording(destination, listing).settle(sorted(names), None if is_hash(version.origin.branch) else version.origin.branch)
+        Recording(destination, listing).settle(
+            sorted(names), None if is_hash(version.origin.branch) else version.origin.branch
+        )
     for name in singles:
         if role_of(name) == "weights" or own[name].entry.path != name:
             single = FileDestination(model.scan.path(name), listing.repo, listing.commit)

@@ -64,7 +64,9 @@ class _Repairing:
         readings, self._unread = readings_of(self._targets, query)
         resolved = {reading: reading() for reading in readings}
         hash_ahead((each for stores in resolved.values() for each in stores), self._targets.context)
-        self._stores = {reading: [check(each, self._targets.context) for each in resolved[reading]] for reading in readings}
+        self._stores = {
+            reading: [check(each, self._targets.context) for each in resolved[reading]] for reading in readings
+        }
         self._found: dict[Place, list[Finding]] = {}
         """What each check found wrong, by the first that did."""
 
@@ -74,7 +76,9 @@ class _Repairing:
         if not self._consent.to_fetch(report.bytes_to_fetch):
             return self._with_hint(report, was_tried=False)
         self._mend_in_rounds(mends)
-        if (left := [each for each in self._report().findings if each.left_in_place]) and self._consent.to_replace(left):
+        if (left := [each for each in self._report().findings if each.left_in_place]) and self._consent.to_replace(
+            left
+        ):
             self._mender.replace_changed()
             self._mend_in_rounds(self._plans())
         for checked in self._writable():
@@ -126,7 +130,9 @@ class _Repairing:
 
     def _report(self) -> Repair:
         report, left = Repair(findings=[*self._unread], **self._began), self._mender.left
-        sum_up(report, (each for stores in self._stores.values() for each in stores), self._query, self._targets.context)
+        sum_up(
+            report, (each for stores in self._stores.values() for each in stores), self._query, self._targets.context
+        )
         for index, finding in enumerate(report.findings):
             if finding.severity != "note" and (why := left.get(_place_of(finding))):
                 detail = why if finding.kind in ("mismatch", "unproven") else f"{finding.detail}; {why}"
@@ -157,7 +163,9 @@ def _credit(report: Repair, found: list[Finding], set_aside: list[Finding]) -> N
         is_seen_again = finding.repo not in unreadable and finding.folder not in unseen_folders
         if _place_of(finding) not in places and is_seen_again:
             if finding.severity != "damage":
-                finding = replace(finding, kind="mismatch", severity="damage", detail="it differed from the repo's file")
+                finding = replace(
+                    finding, kind="mismatch", severity="damage", detail="it differed from the repo's file"
+                )
             report.repaired.append(replace(finding, moved_to=moved.pop(_place_of(finding), finding).moved_to))
     report.findings += moved.values()
 

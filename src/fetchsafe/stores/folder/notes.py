@@ -135,7 +135,9 @@ def from_hf(folder: str) -> tuple[Origin, ...]:
                 commit,
                 listing=None if entries is None else Manifest(_UNNAMED, commit, entries),
                 is_listed_by_hf=entries is not None,
-                digests={name: Digest.of(m.etag, lfs=len(m.etag) == 64) for name, m in files.items() if is_hash(m.etag)},
+                digests={
+                    name: Digest.of(m.etag, lfs=len(m.etag) == 64) for name, m in files.items() if is_hash(m.etag)
+                },
                 noted_at=max(metadata.written for metadata in files.values()),
             )
         )

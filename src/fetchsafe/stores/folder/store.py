@@ -153,4 +153,6 @@ class Folder:
 def _is_git_lfs_running(folder: str) -> bool:
     incomplete = disk.under(folder, ".git/lfs/incomplete")
     paths = (disk.under(incomplete, name) for name in disk.readable_names_in(incomplete))
-    return any(isinstance(stat := look_at(path), disk.Stat) and writers.is_open_for_writing(path, stat) for path in paths)
+    return any(
+        isinstance(stat := look_at(path), disk.Stat) and writers.is_open_for_writing(path, stat) for path in paths
+    )

@@ -12,7 +12,6 @@ from fetchsafe.stores.scan import CORRUPT_LISTING, NO_SNAPSHOT, Origin
 from fetchsafe.stores.store import Listed
 
 
-
 def corrupt_listing(root: str, commit: str, why: str, truth: Manifest | None) -> StoreFault:
     remedy = SaveListing(truth) if truth and truth.whole else WriteNote(hf_files.tree_path(root, commit), None)
     return StoreFault(f"trees/{commit}.json", Problem(CORRUPT_LISTING, why), "damage", remedy)

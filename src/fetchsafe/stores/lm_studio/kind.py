@@ -4,9 +4,9 @@ import contextlib
 import os
 
 from fetchsafe.core.model import RepoId
-from fetchsafe.names.reference import is_repo_id
 from fetchsafe.core.text import decode_text
 from fetchsafe.core.units import KIB, MIB
+from fetchsafe.names.reference import is_repo_id
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.json_files import load_json

@@ -59,7 +59,9 @@ class Model(_Part):
             self._flaws.append(StoreFault(".", Problem("corrupt-listing", detail), "damage"))
             return []
         selected, registry = frozenset(manifest.entries), f"ollama://{name.host}"
-        origin = Origin(name.repo, manifest.commit, None, Trust.SAVED, listing=manifest, selected=selected, source=registry)
+        origin = Origin(
+            name.repo, manifest.commit, None, Trust.SAVED, listing=manifest, selected=selected, source=registry
+        )
         return [self._scan_of(manifest.entries, origin)]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
