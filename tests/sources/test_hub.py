@@ -37,6 +37,7 @@ def test_a_silent_api_is_asked_again_whatever_the_timeout_setting(rig):
 
 
 def test_an_endpoint_that_never_answers(rig):
+    rig.set_env({"HF_HUB_ETAG_TIMEOUT": "10"})
     rig.tune(api_patience=0.5)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         rig.fails(

@@ -23,7 +23,8 @@ def test_a_log_gets_a_line_now_and_then(capsys, monkeypatch):
         display(Progress("downloading", tick * 10**6, 72 * 10**9, 1, 30, tick * 10**6))
     lines = capsys.readouterr().err.splitlines()
     assert 30 < len(lines) < 100
-    assert re.fullmatch(r"downloading: 3\d\.\d of 72\.0 GB, 1/30 files, 10\.0 MB/s, ETA 1 h 0\d min", lines[-1])
+    figures = r"3\d\.\d of 72\.0 GB, 1/30 files, 10\.0 MB/s, ETA 1 h 0\d min"
+    assert re.fullmatch(rf"\d\d:\d\d:\d\d downloading: {figures}", lines[-1])
 
 
 def test_a_storm_of_retries_is_summed_up(capsys):

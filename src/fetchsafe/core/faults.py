@@ -8,6 +8,7 @@ from fetchsafe.core.errors import FetchsafeError, NetworkError
 
 LONGEST_WAIT = 900.0
 _FEWEST_TRIES = 4
+_OUTAGES = ("connection", "stalled", "server", "proxy", "rate-limited")
 
 
 class Fault(Exception):
@@ -40,6 +41,12 @@ class Fault(Exception):
     @property
     def slows_everyone(self) -> bool:
         return self.kind == "rate-limited" or self.wait is not None
+
+    def may_pass_within(self, seconds: float) -> bool:
+        """Whether this is a source's outage, which waiting may cure, and not a refusal or a bad copy."""
+        if self.wait is not None:
+            return self.kind in _OUTAGES and self.wait <= seconds
+        return self.kind in _OUTAGES and not self.final
 
     def as_error(self) -> FetchsafeError:
         return self.error(self.detail, self.hint)
@@ -79,3 +86,19 @@ class Backoff:
 
     def forgive(self) -> None:
         self.failures, self.spent = 0, 0.0
+
+
+@dataclass
+class Outage:
+    """The time for which a source has only failed. Time asleep hardly counts."""
+
+    lasted: float = 0.0
+    counted_at: float | None = None
+
+    def count(self, now: float, tried_at: float, longest_step: float) -> None:
+        self.lasted += min(now - (tried_at if self.counted_at is None else self.counted_at), longest_step)
+        self.counted_at = now
+
+    def pause(self, limit: float, longest: float, jitter: Random) -> float:
+        """Before the next try. It grows with the outage, and the last try comes when `limit` is up."""
+        return max(min(min(self.lasted / 2, longest) * jitter.uniform(0.5, 1), limit - self.lasted), 0)

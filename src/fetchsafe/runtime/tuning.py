@@ -59,6 +59,10 @@ class Tuning:
     wind_down: float = 0.6
     """How long an interrupted blocking call waits for its work to stop."""
 
+    def outage_limit(self, retry_for: float | None, *, has_delivered: bool) -> float:
+        """How long a source's outage is waited out. The user's `retry_for` applies from the start."""
+        return retry_for if retry_for is not None else self.outage_patience if has_delivered else 0.0
+
 
 TUNING: ContextVar[Tuning] = ContextVar("tuning", default=Tuning())  # noqa: B039 (it is frozen)
 """What `Settings.load` takes. It is no argument of the public functions."""

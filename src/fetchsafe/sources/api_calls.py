@@ -11,12 +11,13 @@ import anyio
 import httpx
 
 from fetchsafe.core.errors import ListingError
-from fetchsafe.core.faults import Backoff, Fault
+from fetchsafe.core.faults import Backoff, Fault, Outage
 from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.formats.standins import identify
 from fetchsafe.http.body import body_of
 from fetchsafe.http.client import Form
 from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.runtime.outages import waiting_notice
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import Patience, Reader
 from fetchsafe.sources.replies import Gunzipped, is_gzipped
@@ -47,32 +48,59 @@ class ApiCalls:
 
     def __init__(self, site: Site, settings: Settings, monitor: Monitor) -> None:
         self._site, self._monitor = site, monitor
-        self._tuning, self._timeout = settings.tuning, settings.api_timeout
+        self._settings, self._tuning = settings, settings.tuning
 
     async def ask(self, question: Question, patience: Patience) -> tuple[Any, httpx.Response]:
-        site, backoff, jitter = self._site, Backoff(), Random()
+        site, tuning, backoff, jitter = self._site, self._tuning, Backoff(), Random()
+        is_needed = patience.waits_out_limits and not patience.has_fallback
+        retry_for = self._settings.retry_for if is_needed else None
+        limit = tuning.outage_limit(retry_for, has_delivered=site.has_delivered) if is_needed else 0
+        outage, is_told, pause, waits_long = Outage(), False, 0.0, site.is_slow
         while True:
             began = time.monotonic()
-            silence = min(self._tuning.api_silence, self._timeout, patience.seconds) * 2 ** min(backoff.failures, 16)
-            if not site.has_answered:
-                silence = min(silence, max(patience.seconds - backoff.spent, 1))
+            usual = self._silence(backoff, patience)
             try:
-                return await ask_once(site, question, min(silence, _LONGEST_SILENCE))
+                answer = await ask_once(site, question, self._settings.api_timeout if waits_long else usual)
+                site.is_slow |= waits_long and time.monotonic() - began > self._silence(Backoff(), patience)
+                return answer
             except Fault as caught:
-                if caught.final:
+                if caught.final and not (limit and caught.may_pass_within(limit)):
                     raise
                 fault = caught
+            if fault.kind == "stalled" and self._settings.has_slow_api and not waits_long:
+                # One short try comes first, so that a lost connection does not cost the whole of a raised timeout.
+                waits_long, longest = True, human_duration(self._settings.api_timeout)
+                self._monitor.say("retry", f"{fault.detail}; now waiting up to {longest}, as HF_HUB_ETAG_TIMEOUT says")
+                continue
             now = time.monotonic()
-            backoff.fail(now, now - began, fault.wait, jitter, self._tuning)
-            if self._is_spent(backoff, patience, fault):
+            backoff.fail(now, now - began, fault.wait, jitter, tuning)
+            outage.count(now, began, pause + tuning.longest_patience)
+            pause = backoff.not_before - now
+            if retry_for is not None:
+                is_too_long = (fault.wait or 0) > max(limit - outage.lasted, tuning.longest_pause)
+                is_spent = is_too_long or (backoff.exhausted(0) and outage.lasted >= limit)
+            else:
+                is_spent = outage.lasted >= limit and self._is_spent(backoff, patience, fault)
+            if is_spent:
                 verb = "cannot list files" if site.has_answered else "cannot reach the endpoint"
                 raise Fault(
                     fault.kind, f"{verb}: {fault.detail}", hint=fault.hint or question.hint or _UNREACHABLE_HINT
                 )
-            pause = backoff.not_before - now
-            message = f"{fault.detail}; trying again in {human_duration(pause)}"
-            self._monitor.say("wait" if fault.slows_everyone else "retry", message)
+            if patience.seconds < outage.lasted < limit:
+                pause = max(fault.wait or 0, outage.pause(limit, tuning.outage_pause, jitter))
+                if not is_told:
+                    self._monitor.say("wait", waiting_notice(site.base, fault, outage.lasted, limit))
+                is_told = True
+            else:
+                message = f"{fault.detail}; trying again in {human_duration(pause)}"
+                self._monitor.say("wait" if fault.slows_everyone else "retry", message)
             await anyio.sleep(pause)
+
+    def _silence(self, backoff: Backoff, patience: Patience) -> float:
+        first = min(self._tuning.api_silence, self._settings.api_timeout, patience.seconds)
+        silence = min(first * 2.0 ** min(backoff.failures, 16), _LONGEST_SILENCE)
+        left = patience.seconds - backoff.spent
+        return silence if self._site.has_answered or left < 0 else min(silence, max(left, 1))
 
     def _is_spent(self, backoff: Backoff, patience: Patience, fault: Fault) -> bool:
         if not self._site.has_answered:

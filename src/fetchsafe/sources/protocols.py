@@ -52,6 +52,8 @@ class Patience(NamedTuple):
     seconds: float
     waits_out_limits: bool = True
     """Whether a longer pause that the server asks for is sat out."""
+    has_fallback: bool = False
+    """Another call can stand in for this one, so an outage is not waited out."""
 
 
 class Registry(Protocol):

@@ -30,6 +30,10 @@ class Site:
             raise UsageError("the endpoint or a mirror is not a valid URL", "check --endpoint and --mirror") from None
         self.base = str(url.copy_with(userinfo=b"")).rstrip("/")
         self.has_answered = False
+        self.is_slow = False
+        """It has needed the user's raised timeout for an API call."""
+        self.has_delivered = False
+        """It has answered with a file."""
         self.is_mirror = read_token is None
         self._client, self._origin = client, origin_of(url)
         self._secrets = {url.password} if url.password else set()

@@ -19,6 +19,7 @@ from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.runtime.monitor import Monitor, Stopped
+from fetchsafe.runtime.outages import waiting_notice
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.threads import soft_limit
 from fetchsafe.runtime.workers import task_group, workers
@@ -63,7 +64,9 @@ class Engine:
         """`finished` has the sizes of the selected files that need no task. They count in the progress reports."""
         self._destination, self._monitor, self._tuning = destination, monitor, settings.tuning
         self._sources: list[ByteSource] = []
-        self._scheduler = Scheduler(0, Random(), self._tuning, settings.limit_rate, settings.connections_per_file)
+        self._scheduler = Scheduler(
+            0, Random(), self._tuning, settings.limit_rate, settings.connections_per_file, settings.retry_for
+        )
         self._scheduler.backlog = sum(task.to_fetch for task in tasks)
         # A connection may have two sockets and an open task has three files. macOS allows 256 in all by default.
         descriptors = max(soft_limit("NOFILE") - 48, 16)
@@ -85,6 +88,7 @@ class Engine:
         self._workers = workers()
         self._ended, self._stopped = anyio.Event(), threading.Event()
         self._settings = settings
+        self._awaited_sources: set[int] = set()
         self._is_running = self._is_overloaded = False
 
     def add_source(self, source: ByteSource, unavailable: Fault | None = None) -> None:
@@ -150,6 +154,7 @@ class Engine:
             if (awaited := self._backlog.awaited) and not (self._backlog.queued or self._open):
                 self._monitor.say_once("wait", f"waiting for {awaited[1]}, which is fetching {awaited[0].entry.path}")
             self._report_sources()
+            self._report_outages()
             self._monitor.emit(self._progress())
             is_paused = not (scheduler.leases or self._opening or awaited) and len(self._open) == len(scheduler.files)
             pause = min(max(scheduler.paused_until(now) - now, tick), _IDLE_TICK) if is_paused else tick
@@ -268,10 +273,11 @@ class Engine:
         if fault and not lease.received and fault.kind in _OVERLOAD and len(self._sources) == 1:
             self._concurrency.refused(now, rate_limited=fault.kind == "rate-limited")
         self._collect()
-        if fault and not fault.final:
-            if fault.slows_everyone and (pause := scheduler.sources[lease.source].backoff.not_before - now) > 0:
+        source = scheduler.sources[lease.source]
+        if fault and not (source.dead or source.down):
+            if fault.slows_everyone and (pause := source.backoff.not_before - now) > 0:
                 self._monitor.say("wait", f"{fault.detail}; waiting {human_duration(pause)}")
-            elif fault.kind != "slow":  # replacing a slow connection is our choice, and no failure
+            elif not fault.final and fault.kind != "slow":  # replacing a slow connection is our choice, and no failure
                 self._monitor.say("retry", f"{file.task.entry.path}: {fault.detail}")
 
     def _schedule(self, file: OpenTask) -> None:
@@ -330,3 +336,15 @@ class Engine:
                 self._monitor.say_once("warning", f"{name} is paused: {state.complaint}")
             elif at_end and (state.failures or state.has_lost_any):
                 self._monitor.say_once("warning", f"{name} did not deliver: {state.complaint}")
+
+    def _report_outages(self) -> None:
+        """Once for each outage that holds the download up, which one does not while another source delivers."""
+        for index, state in enumerate(self._scheduler.sources):
+            name, is_told = self._sources[index].name, index in self._awaited_sources
+            if is_told and not state.down:
+                self._awaited_sources.remove(index)
+                self._monitor.say("info", f"{name} is back, at {time.strftime('%H:%M:%S')}")
+            elif state.down and state.outage and not (is_told or state.dead or self._scheduler.leases):
+                self._awaited_sources.add(index)
+                limit = self._tuning.outage_limit(self._settings.retry_for, has_delivered=True)
+                self._monitor.say("wait", waiting_notice(name, state.down, state.outage.lasted, limit))

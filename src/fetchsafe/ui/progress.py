@@ -93,4 +93,4 @@ class Display:
                 self._view.update(progress, figures)
         elif now - self._logged_at >= self._log_gap and progress.done < progress.total:
             self._logged_at, self._log_gap = now, min(self._log_gap * 1.5, _LONGEST_LOG_GAP)
-            show(sys.stderr, [Line(f"{progress.phase}: {', '.join(figures)}")])
+            show(sys.stderr, [Line(f"{time.strftime('%H:%M:%S')} {progress.phase}: {', '.join(figures)}")])

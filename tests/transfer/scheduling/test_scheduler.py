@@ -288,3 +288,25 @@ def test_a_source_is_paused_for_slow_connections_only_if_it_is_slow_as_a_whole(r
     for lease in revoked:
         scheduler.release(lease, 1.0, Fault("slow", "slow"))
     assert (scheduler.sources[1].left_out_until > 1.0) == is_paused
+
+
+@pytest.mark.parametrize("fault", [fault for fault in PASSING if fault.kind != "bad-range"], ids=str)
+def test_an_outage_after_the_first_bytes_is_waited_out_gently_for_an_hour(fault):
+    scheduler, [lease] = started(connections=1)
+    files = [FileSchedule(KIB, RangeSet(), 1) for _ in range(150)]
+    receive(scheduler, lease, KIB)
+    scheduler.release(lease, 0, fault)
+    for file in files:
+        scheduler.add(file)
+    asked, now = [], 0
+    while scheduler.files:
+        assert not scheduler.settled
+        now += 1
+        for lease in [scheduler.lease(now, 8) for _ in range(8 if now < 60 else 2)]:
+            if lease:
+                asked.append(now)
+                scheduler.release(lease, now, fault)
+        now = max(now, int(scheduler.sources[0].backoff.not_before) - 1)
+    assert 3595 < now < 3610
+    assert sum(moment > 60 for moment in asked) < 3600 / 15
+    assert all(file.failure.kind == fault.kind for file in files)

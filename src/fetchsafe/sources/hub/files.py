@@ -150,6 +150,7 @@ class HubFile:
             body_of(response).close()
             raise
         body_of(response).silence = silences.in_body
+        self._site.has_delivered = True
         return reply
 
 

@@ -101,7 +101,8 @@ class HubRegistry:
     async def _list_subset(self, tree: Tree, pin: Pin, patience: Patience, subset: Subset) -> frozenset[str] | None:
         """Add the subset to `tree`, and return the folders listed in full. None if the endpoint cannot list parts."""
         repo, names = tree.repo, sorted(subset.names | subset.folders)
-        url, brief = self.url(repo, "paths-info", pin.ref), patience._replace(seconds=patience.seconds / 6)
+        url = self.url(repo, "paths-info", pin.ref)
+        brief = patience._replace(seconds=patience.seconds / 6, has_fallback=True)
         try:
             for start in range(0, len(names), _NAMES_PER_CALL):
                 form: Form = {"paths": names[start : start + _NAMES_PER_CALL], "expand": "false"}

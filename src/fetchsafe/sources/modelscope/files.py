@@ -53,6 +53,7 @@ class File:
             self._signed = None
             raise
         body_of(response).silence = silences.in_body
+        self._site.has_delivered = True
         self._signed, self._is_known_to_exist = None if self._site.is_own(response.url) else response.url, True
         return reply
 

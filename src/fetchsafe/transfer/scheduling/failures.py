@@ -1,9 +1,10 @@
-"""What a failed lease costs its route and its source: a pause, a time left out, or the end."""
+"""What a failed lease costs its route and its source: a pause, a time left out, a long wait, or the end."""
 
 from collections.abc import Collection
 from random import Random
 
-from fetchsafe.core.faults import Fault
+from fetchsafe.core.faults import Fault, Outage
+from fetchsafe.core.units import human_duration
 from fetchsafe.runtime.tuning import Tuning
 from fetchsafe.transfer.scheduling.leases import Lease, SourceState
 
@@ -17,49 +18,87 @@ _FILES_LOST = 100
 class Failures:
     """Spends the budgets of routes and sources. `sources` and `leases` are the scheduler's own."""
 
-    def __init__(self, sources: list[SourceState], leases: Collection[Lease], jitter: Random, tuning: Tuning) -> None:
+    def __init__(
+        self,
+        sources: list[SourceState],
+        leases: Collection[Lease],
+        jitter: Random,
+        tuning: Tuning,
+        retry_for: float | None,
+    ) -> None:
         self._sources, self._leases, self._jitter, self._tuning = sources, leases, jitter, tuning
+        self._retry_for = retry_for
         self.productive_seconds = 0.0
 
     def charge(self, lease: Lease, now: float, fault: Fault) -> None:
         route, source = lease.route, self._sources[lease.source]
-        # A download that has run well for long is worth waiting longer for.
-        patience = min(self._tuning.patience + self.productive_seconds, self._tuning.longest_patience)
-        took = min(now - lease.issued_at, self._tuning.patience)
         if (fault.kind in ("stalled", "slow") or not lease.stored) and not lease.is_crowded_out:
             self._count_failure(source, now, fault)
         if fault.kind in ("stalled", "slow") and lease.source == lease.file.only:
             route.passed_over |= all(other.revoked for other in lease.file.leases)
-        if fault.kind == "slow":
-            route.mode = "untried" if lease.is_stream else route.mode
-            return  # replacing it was our choice, so it brings nothing nearer to being given up
         # Requests that were already on their way belong to the failure that was counted.
         is_news = lease.issued_at >= route.backoff.counted_at
         if fault.kind == "stalled" and not lease.stored:
             route.silences += is_news
-            source.silent_for += took / (1 + sum(other.source == lease.source for other in self._leases))
-            if source.silent_for > self._tuning.silent_patiences * patience:
-                source.dead = fault
         if lease.is_stream:
             route.mode = "untried"
         elif fault.kind == "bad-range" and is_news:
             route.range_faults += 1
             if route.range_faults >= RANGE_FAULTS:
                 route.mode = "stream"
+        # Replacing a slow connection was our own choice, and progress forgives a fault.
+        if fault.kind == "slow" or (lease.stored and not (fault.final or fault.slows_everyone)):
+            return
+        limit = self._tuning.outage_limit(self._retry_for, has_delivered=source.has_delivered)
+        if limit > self._tuning.patience and fault.may_pass_within(limit):
+            self._wait_out(lease, now, fault, limit)
+        else:
+            self._spend_patience(lease, now, fault)
+
+    def _wait_out(self, lease: Lease, now: float, fault: Fault, limit: float) -> None:
+        """No file is given up, until the source has sent nothing at all for `limit` seconds."""
+        source, tuning = self._sources[lease.source], self._tuning
+        outage = source.outage = source.outage or Outage()
+        planned = max(source.backoff.not_before - (outage.counted_at or now), 0)
+        outage.count(now, lease.issued_at, planned + tuning.longest_patience)
+        backoff = source.backoff if fault.slows_everyone else lease.route.backoff
+        if lease.issued_at >= backoff.counted_at:
+            backoff.fail(now, 0, fault.wait, self._jitter, tuning)
+            backoff.spent = 0  # the patience is kept for faults that waiting cannot cure
+        pause = fault.wait or 0
+        if outage.lasted + pause > limit:
+            detail = f"{fault.detail}; gave up after {human_duration(outage.lasted)} without a byte"
+            source.dead = Fault(fault.kind, detail, hint=fault.hint, error=fault.error)
+        elif outage.lasted > tuning.patience:
+            source.down = fault
+            pause = max(pause, outage.pause(limit, tuning.outage_pause, self._jitter))
+        source.backoff.not_before = max(source.backoff.not_before, now + pause)
+
+    def _spend_patience(self, lease: Lease, now: float, fault: Fault) -> None:
+        route, source, tuning = lease.route, self._sources[lease.source], self._tuning
+        # A download that has run well for long is worth waiting longer for.
+        patience = min(tuning.patience + self.productive_seconds, tuning.longest_patience)
+        longest_silence, is_final = tuning.silent_patiences * patience, fault.final
+        if self._retry_for is not None and fault.may_pass_within(float("inf")):
+            patience, longest_silence = self._retry_for, max(self._retry_for, 2 * tuning.silence)
+            is_final |= not fault.may_pass_within(max(patience, tuning.longest_pause))
+        took = min(now - lease.issued_at, tuning.patience)
+        if fault.kind == "stalled":
+            source.silent_for += took / (1 + sum(other.source == lease.source for other in self._leases))
+            if source.silent_for > longest_silence:
+                source.dead = fault
         if fault.slows_everyone:
-            if not fault.final:
+            if not is_final:
                 if lease.issued_at >= source.backoff.counted_at:
-                    source.backoff.fail(now, took, fault.wait, self._jitter, self._tuning)
+                    source.backoff.fail(now, took, fault.wait, self._jitter, tuning)
                 source.backoff.not_before = max(source.backoff.not_before, now + (fault.wait or 0))
-            if fault.final or source.backoff.exhausted(patience):
+            if is_final or source.backoff.exhausted(patience):
                 source.dead = fault
             return
-        if lease.stored and not fault.final:
-            return
-        if is_news:
-            route.backoff.fail(now, took, None, self._jitter, self._tuning)
+        if lease.issued_at >= route.backoff.counted_at:
+            route.backoff.fail(now, took, None, self._jitter, tuning)
         stream_is_next = route.mode == "stream" and not lease.is_stream
-        if (fault.final or (route.backoff.exhausted(patience) and not stream_is_next)) and not route.dead:
+        if (is_final or (route.backoff.exhausted(patience) and not stream_is_next)) and not route.dead:
             route.dead = fault
             source.files_lost += 1
             source.has_lost_any = True

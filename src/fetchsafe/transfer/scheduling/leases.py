@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from fetchsafe.core.faults import Backoff, Fault
+from fetchsafe.core.faults import Backoff, Fault, Outage
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.runtime.tuning import Tuning
 
@@ -31,8 +31,13 @@ class SourceState:
     """How one source has been doing."""
 
     backoff: Backoff = field(default_factory=Backoff)
-    """The pause that all connections share after a rate limit."""
+    """The pause that all connections share after a rate limit, and while it is down."""
     dead: Fault | None = None
+    has_delivered: bool = False
+    outage: Outage | None = None
+    """Since its last byte, if that is to be waited out."""
+    down: Fault | None = None
+    """The outage has gone on for long, so the source gets one request at a time, and long pauses."""
     left_out_until: float = 0.0
     complaint: str = ""
     """Why it was first left out; until then, its latest failure."""

@@ -10,7 +10,8 @@ request resolves the URL for the others and shows whether the source honours Ran
 read as a stream, past what is held; since that is dear, Range gets another chance whenever the stream breaks.
 
 A lease that stored a byte forgives its route's failures; one that stored none spends the route's budget. Bytes are
-finite and so are budgets, so every file ends: complete, or failed once all its routes are dead.
+finite and so are budgets, so every file ends: complete, or failed once all its routes are dead. An outage is
+waited out instead, for the source as a whole and up to a limit of its own.
 
 Slowness is relative. `review` revokes a lease that is far slower than its peers, and an idle connection takes the far
 part of the lease that would finish last. A link that is slow everywhere has no slow leases. A lease is judged only from
@@ -45,7 +46,15 @@ def _upper_quartile(values: list[float]) -> float:
 class Scheduler:
     """Lends byte ranges of files to connections, and keeps account of how each source is doing."""
 
-    def __init__(self, sources: int, jitter: Random, tuning: Tuning, rate_limit: int = 0, per_file: int = 0) -> None:
+    def __init__(
+        self,
+        sources: int,
+        jitter: Random,
+        tuning: Tuning,
+        rate_limit: int = 0,
+        per_file: int = 0,
+        retry_for: float | None = None,
+    ) -> None:
         """`per_file` caps the leases of one file. For it and for `rate_limit`, 0 is no cap."""
         self.sources = [SourceState() for _ in range(sources)]
         self.files: dict[FileSchedule, None] = {}
@@ -54,7 +63,7 @@ class Scheduler:
         """Files that have left the schedule, complete or failed, for the caller to collect."""
         self.backlog = 0
         """Bytes of the files that have not been added yet."""
-        self._failures = Failures(self.sources, self.leases, jitter, tuning)
+        self._failures = Failures(self.sources, self.leases, jitter, tuning, retry_for)
         self._replacements = Replacements()
         self._added_bytes = 0
         self._tuning = tuning
@@ -174,7 +183,8 @@ class Scheduler:
         lease.file.held.add(*span)
         lease.stored += span[1] - span[0]
         source = self.sources[lease.source]
-        source.files_lost, source.silent_for = 0, 0.0
+        source.files_lost, source.silent_for, source.has_delivered = 0, 0.0, True
+        source.outage = source.down = None
         source.backoff.forgive()
         lease.route.backoff.forgive()
         lease.route.has_delivered = True
@@ -204,7 +214,7 @@ class Scheduler:
             source.failures = 0
         else:
             self._failures.charge(lease, now, fault)
-            if fault.slows_everyone and not file.held:
+            if source.down or (fault.slows_everyone and not file.held):
                 # To the back of the line, in case this file alone is being turned away.
                 self.files[file] = self.files.pop(file)
         for affected in list(self.files) if source.dead else [file]:
@@ -328,6 +338,8 @@ class Scheduler:
         route = file.routes[source]
         if now < route.backoff.not_before or now < self.sources[source].backoff.not_before:
             return False
+        if self.sources[source].down:
+            return all(lease.source != source for lease in self.leases)
         if route.mode == "ranges" and not route.backoff.failures:
             return True
         return all(lease.source != source for lease in file.leases)
