@@ -26,7 +26,7 @@ from fetchsafe.runtime.settings import Settings, StrPath, absolute
 from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
 
 Guess = bool | Callable[[str], bool | Awaitable[bool]] | None
-"""Whether names guessed from folders may be sent. A function is given the first such name. None is the config's word."""
+"""Whether names guessed from folders may be sent. A function is given the first such name. None is as configured."""
 
 
 def _get(

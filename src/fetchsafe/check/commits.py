@@ -88,9 +88,9 @@ class CommitSearch:
                 if listing := self._listing(origin, commit, may_be_gone=True):
                     yield Version(origin, listing)
                 is_gone = not listing and self.is_stated
-            if origin.repo and (is_gone or not origin.commit):
-                if listing := self._listing(origin, origin.branch or origin.repo.default_branch):
-                    yield Version(origin, listing)
+            branch = origin.repo and (origin.branch or origin.repo.default_branch)
+            if branch and (is_gone or not origin.commit) and (listing := self._listing(origin, branch)):
+                yield Version(origin, listing)
 
     def _saved(self, origin: Origin) -> Version:
         """A saved file list, or the endpoint's in its place if ours is only a part or hf's is in doubt."""
@@ -167,7 +167,7 @@ class CommitSearch:
         return max(self._fits, key=closeness)
 
     def _has_sound_misfit(self, fit: _Fit, *, or_unlisted: bool = False) -> bool:
-        """A broken file is no reason to look for another commit. Weights that this one lacks are, if it has no others."""
+        """A broken file is no reason to look for another commit. Unlisted weights are, if there are no others."""
         has_weights = any(role_of(name) == "weights" for name in fit.matching | fit.differing)
         unlisted = [name for name in fit.unlisted if role_of(name) == "weights"]
         if or_unlisted and unlisted:

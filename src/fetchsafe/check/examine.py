@@ -54,7 +54,7 @@ def resolve(store: Store, statement: Statement, guesses: Guesses, context: Conte
     for scan in scans:
         origins = [scan.origin] if isinstance(scan.origin, Origin) else scan.origin.records
         for listing in filter(None, (origin.listing for origin in origins)):
-            context.catalog.note_origin(listing)
+            context.note_origin(listing)
         if not isinstance(scan.origin, Origin):
             model = FolderResolver(scan, scan.origin, statement, guesses, context).resolve()
         elif store.cache_dir:
@@ -131,10 +131,8 @@ def judge_just_downloaded(model: Model, context: Context) -> Judged:
 def _judged_by_best_list(model: Model, context: Context, at_hand: Callable[[Entry], int]) -> Judged:
     judged = _judged(model, context, at_hand)
     faulty = [name for name, outcome in judged.outcomes.items() if _needs_file_list(outcome)]
-    if faulty and isinstance(model.scan.origin, Origin):
-        if (relisted := asking_endpoint(model, faulty, context)) is not model:
-            return _judged(relisted, context, at_hand)
-    return judged
+    relisted = asking_endpoint(model, faulty, context) if faulty and isinstance(model.scan.origin, Origin) else model
+    return judged if relisted is model else _judged(relisted, context, at_hand)
 
 
 def _needs_file_list(outcome: Outcome) -> bool:
@@ -193,7 +191,7 @@ class _Judging:
 
     def add_set_problems(self) -> dict[str, Problem]:
         """Takes in what is wrong with the files of sets, and returns the absent ones."""
-        absent = {}
+        absent: dict[str, Problem] = {}
         for name, problem in completeness.set_problems(self._model, self._observer.inspections):
             before, expected = self.outcomes.get(name), self.expected.get(name)
             if before is None:

@@ -39,7 +39,7 @@ class Observer:
     def __init__(
         self, model: Model, context: Context, at_hand: Callable[[Entry], int], *, is_just_verified: bool = False
     ) -> None:
-        """`at_hand` gives the bytes of a file that are here under other names. `is_just_verified` spares the hashing."""
+        """`at_hand` gives the bytes of a file that are here under other names. `is_just_verified` spares hashing."""
         self._model, self._scan, self._context = model, model.scan, context
         self._at_hand, self._is_just_verified = at_hand, is_just_verified
         self.inspections = Inspections(model.scan, model.main.listing if model.main else None, context.monitor)

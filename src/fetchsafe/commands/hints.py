@@ -16,10 +16,10 @@ from fetchsafe.stores.leftovers import PARTIAL
 from fetchsafe.stores.store import Store
 
 _BY_KIND = {
-    "other-model": "nothing was changed. If it is an older version, name that with --revision; "
+    "other-model": "nothing was changed. If it is an older version, name that to the verify command, with --revision; "
     "to replace it with the repo's files, use the get command with --local-dir",
     "shadowing": "unless you mean to load that file, move it out of the folder",
-    "unproven": "if you know where these files came from, name that with --repo and --revision",
+    "unproven": "if you know where these files came from, name that to the verify command, with --repo and --revision",
     "elsewhere": "run it again with --lock and no folder, which takes in both caches",
     "no-weights": "if you want the weights, download the repo again with the get command",
     "no-snapshot": "download that revision again with the get command, or name the commit that is here when loading",
@@ -81,10 +81,12 @@ def after_check(report: Check, query: Query, *, is_repair_tried: bool = False, c
         finding for finding in damage or serious if not finding.repo and (damage or finding.kind == "unproven")
     ]
     if anonymous and not (query.repo or (damage and _is_in_known_folder(anonymous[0], report))):
-        return _asking_for_repo(anonymous[0], "repair" if damage else "verify", query if could_guess else None)
+        return _asking_for_repo(anonymous[0], "repair" if damage else "verify", could_guess)
     if anonymous and damage:
         path = disk.under(str(anonymous[0].folder), anonymous[0].path)
-        return f"nothing says where {path} came from: repair that file by itself, with --repo and its URL, or remove it"
+        return (
+            f"nothing says where {path} came from: remove it, or use the repair command on it, with its URL as --repo"
+        )
     if damage:
         return "no good copy of the remaining files could be found; the lines above say why"
     kinds = {finding.kind for finding in serious}
@@ -112,7 +114,7 @@ def _by_kind(report: Check, query: Query) -> dict[str, str]:
 
 def _past(obstacle: Fault) -> str:
     if obstacle.kind == "offline":
-        return "run it again with a network, and without --offline or HF_HUB_OFFLINE; or add --lock with a lock file"
+        return "run it again with a network, and without --offline or HF_HUB_OFFLINE; or use the verify command with --lock"
     return obstacle.hint if obstacle.final else "run it again when the server answers"
 
 
@@ -125,9 +127,9 @@ def _narrowed(query: Query, damage: Finding) -> Query:
     return replace(query, names=(next(names, str(damage.folder)),))
 
 
-def _asking_for_repo(finding: Finding, verb: str, unguessed: Query | None) -> str:
-    by_repo = f"nothing says where {finding.folder} came from: {verb} it by itself, with --repo and the id of its repo"
-    return f"{by_repo}; or add --guess, which sends folders' names to the Hub" if unguessed else by_repo
+def _asking_for_repo(finding: Finding, verb: str, could_guess: bool) -> str:
+    by_guess = "add --guess to send folders' names to the Hub, or " if could_guess else ""
+    return f"nothing says where {finding.folder} came from: {by_guess}use the {verb} command on it, with --repo"
 
 
 def _cleaning(report: Check) -> str | None:

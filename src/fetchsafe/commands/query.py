@@ -33,7 +33,7 @@ class Query:
     read_rate: int = 0
     guess: bool = False
     ask_to_guess: Callable[[str], bool] | None = None
-    """Is given the first guessed name, where the settings do not allow sending it, and says whether to send such names."""
+    """Unless the settings allow it, this is given the first guessed name, and says whether to send such names."""
 
 
 def targets_of(session: Session, query: Query) -> "Targets":
@@ -52,9 +52,16 @@ def targets_of(session: Session, query: Query) -> "Targets":
     if query.lock and revision:
         raise UsageError("a lock file names its own commit", "drop --revision, or --lock")
     statement = Statement(repo, revision, read_lock(absolute(query.lock)) if query.lock else None, path)
-    context = Context(session.settings, session.catalog, session.hashes, session.monitor, query.quick)
+    context = Context(
+        session.settings,
+        session.catalog,
+        session.hashes,
+        session.monitor,
+        query.quick,
+        session.async_catalog.note_origin,
+    )
     for pin in statement.lock.repos if statement.lock else ():
-        session.catalog.note_origin(pin.manifest)
+        context.note_origin(pin.manifest)
     return Targets(context, statement, Guesses(context, query.ask_to_guess), repo_type, are_named=not query.all)
 
 

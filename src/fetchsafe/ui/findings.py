@@ -20,7 +20,13 @@ _ALIKE_SHOWN = {"damage": 100, "upstream": 20, "unchecked": 5, "note": 5}
 _SUMMED = {"orphan-blob": "unused file", "abandoned-partial": "unfinished download", "set-aside": "set-aside file"}
 
 
-def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = None, summed: bool = False) -> list[Line]:
+def finding_lines(
+    findings: list[Finding],
+    *,
+    label: tuple[str, str] | None = None,
+    summed: bool = False,
+    alike_shown: int | None = None,
+) -> list[Line]:
     """The worst first. A long run of one kind is cut short; `--json` has them all."""
     order = list(_LABELS)
     ranked = sorted(findings, key=lambda finding: order.index(finding.severity))
@@ -32,7 +38,7 @@ def finding_lines(findings: list[Finding], *, label: tuple[str, str] | None = No
         key = finding.severity, finding.kind
         style = label or _label_of(finding)
         seen[key] += 1
-        most = (
+        most = alike_shown or (
             totals[key] if finding.moved_to or label or finding.kind == "unproven" else _ALIKE_SHOWN[finding.severity]
         )
         if summed and finding.kind in _SUMMED and finding.size is not None:

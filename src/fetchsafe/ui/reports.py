@@ -43,7 +43,9 @@ def download_lines(download: Download, seconds: float) -> Iterator[Line]:
     findings = [finding for finding in download.findings if finding.kind != "token-on-disk"]
     mended = [finding for finding in findings if finding.path in repaired and finding.size is not None]
     yield from finding_lines(mended, label=("repaired", "green"))
-    yield from finding_lines([finding for finding in findings if finding not in mended])
+    failed = [finding for finding in findings if finding.severity == "unchecked"]
+    yield from finding_lines(failed, label=("failed", "bold red"), alike_shown=5)
+    yield from finding_lines([f for f in findings if f.severity != "unchecked" and f not in mended])
     yield from moved_lines(download)
     states = Counter(file.state for file in download.files)
     parts = []

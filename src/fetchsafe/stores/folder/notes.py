@@ -85,7 +85,7 @@ class FolderNotes:
 
 
 def is_partial_beside_files(repo: RepoId, name: str) -> bool:
-    """Whether this is how the repo's registry's own client names an unfinished file, which it keeps among the others."""
+    """Whether the client of the repo's registry gives this name to an unfinished file, which lies among the others."""
     return not repo.is_on_hub and name.endswith(NEW_PARTIAL)
 
 

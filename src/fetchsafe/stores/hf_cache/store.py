@@ -94,11 +94,10 @@ class CachedRepo:
         """Those with a snapshot, and those that a ref names while blobs lie unused: their snapshot may be lost."""
         commits = list(filter(is_hash, layout.snapshot_names(self._root)))
         named = {layout.commit_in_ref(self._root, name) for name in layout.ref_names(self._root)}
-        if lost := sorted(commit for commit in named if commit and commit not in commits):
-            # `hf download --local-dir` leaves a ref too, and `hf cache rm` takes the ref with the blobs.
-            if self._unused((self._snapshot(commit), None) for commit in commits):
-                return commits + lost
-        return commits
+        lost = sorted(commit for commit in named if commit and commit not in commits)
+        # `hf download --local-dir` leaves a ref too, and `hf cache rm` takes the ref with the blobs.
+        has_loose_blobs = lost and self._unused((self._snapshot(commit), None) for commit in commits)
+        return commits + lost if has_loose_blobs else commits
 
     def _snapshot(self, commit: str) -> Scan:
         origin, flaws = self._saved_origin(commit)
