@@ -22,6 +22,7 @@ from fetchsafe.names.paths import refuse_unwritable
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.disk_limits import require_usable
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.state.runs import running
 from fetchsafe.transfer.task import Task
@@ -91,6 +92,8 @@ def mend(
     restricted = asks and session.loop.call(catalog.bars_mirrors, manifest.repo, manifest.commit, branch)
     access = Access(manifest.commit, restricted, unavailable, branch, source)
     destination.prepare()
+    if plan.tasks:
+        require_usable(destination.state, ())
     with running(destination.partials):
         begin()
         outcome = session.loop.call(carry_out, session, destination, manifest, plan, access, check_space)

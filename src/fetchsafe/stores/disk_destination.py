@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
@@ -148,7 +147,7 @@ class DiskDestination(ABC):
         return None
 
     def free_space(self) -> int:
-        return shutil.disk_usage(disk.nearest_folder(self.root)).free
+        return disk.free_space(self.root)
 
     def folds_case(self) -> bool:
         return disk.folds_case(disk.nearest_folder(self.root))

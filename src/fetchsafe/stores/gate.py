@@ -53,7 +53,7 @@ class Examined:
     """Proof that a file's bytes were found to be dispensable. It lapses if the file changes, or has a writer."""
 
     stat: disk.Stat | None
-    found: Literal["kept", "earlier-version", "abandoned-partial", "carried-over", "given-up-by-user"]
+    found: Literal["kept", "repos-file", "earlier-version", "abandoned-partial", "carried-over", "given-up-by-user"]
 
     def __call__(self, path: str) -> bool:
         stat = disk.stat_of(path)
