@@ -1,5 +1,6 @@
 """`clean --orphans` removes a blob only if nothing needs it, and tells partials that can be continued from litter."""
 
+import hashlib
 import os
 import shutil
 from dataclasses import replace
@@ -175,3 +176,36 @@ def test_ollamas_orphans_wait_for_its_unfinished_pull(models, cli):
 def test_an_ollama_blob_that_may_be_needed_stays(models, cli, files):
     write_files(models, files)
     assert cli("clean", models, "--orphans", "--yes", "--json").json["removed"] == []
+
+
+@pytest.mark.parametrize("through_a_folder", [False, True])
+def test_an_ollama_blob_that_lm_studio_links_to_stays(models, home, cli, tmp_path, through_a_folder):
+    blob, studio = ollama.add_blob(models, OLD), home / ".lmstudio/models/org/model"
+    studio.parent.mkdir(parents=True)
+    (tmp_path / "elsewhere" if through_a_folder else studio).mkdir()
+    if through_a_folder:
+        link(studio, tmp_path / "elsewhere")
+    link(studio / "model.gguf", blob)
+    (kept,) = cli("clean", models, "--orphans", "--yes", "--json").json["findings"]
+    assert (kept["kind"], "model.gguf links to it" in kept["detail"]) == ("kept-blob", True)
+    assert (studio / "model.gguf").read_bytes() == OLD
+
+
+def test_a_cache_blob_that_a_known_store_links_to_stays(hub_cache, home, cli):
+    link(write_files(home / ".lmstudio/models/org/model", {"a": b"a"}) / "model.gguf", hub_cache.orphan)
+    assert cli("clean", "--orphans", "--yes", "--json").json["removed"] == []
+
+
+@pytest.mark.parametrize("file_list", [".fetchsafe", "trees", None])
+def test_the_blob_behind_an_older_hfs_local_dir_stays(hub, cache, cli, file_list):
+    """That hf linked to the blob from the folder, and not from the snapshot."""
+    root = repo_folder(cache, hub.add_repo("org/model", {"config.json": b"{}", "weights.bin": NEW}))
+    fetchsafe.get("org/model", "config.json")
+    blob, stray = (root / "blobs" / hashlib.sha256(data).hexdigest() for data in (NEW, OLD))
+    blob.write_bytes(NEW)
+    stray.write_bytes(OLD)
+    for name in {".fetchsafe", "trees"} - {file_list}:
+        shutil.rmtree(root / name)
+    age(cache)
+    assert cli("clean", "--orphans", "--yes").code == 0
+    assert (blob.exists(), stray.exists()) == (True, file_list is None)

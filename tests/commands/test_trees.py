@@ -5,9 +5,9 @@ import shutil
 import struct
 
 import pytest
-from fetchsafe.check.identify import guesses
 
 import fetchsafe
+from fetchsafe.check.identify import guesses
 from mock_hub import faults
 from tests.support.builders import KIB, layered, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, write_files

@@ -12,11 +12,13 @@ from fetchsafe.core.report import Cleaning, Finding
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk, gate, kinds
 from fetchsafe.stores.folder.destination import HF_HOME
-from fetchsafe.stores.folder.notes import from_hf
+from fetchsafe.stores.folder.notes import hf_metadata
 from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo, snapshots_folder
-from fetchsafe.stores.leftovers import PARTIAL, SET_ASIDE, Leftover, leftovers_in
+from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, SET_ASIDE, Leftover, leftovers_in
+from fetchsafe.stores.links import links_in, place_of, way_from
 from fetchsafe.stores.scan import unreadable
 
 # Locks may lie, so a partial is removed only once it has been still for this many seconds.
@@ -62,10 +64,28 @@ def _leftovers(folder: str, orphans: bool) -> tuple[dict[Leftover, Finding], lis
             unread.append(place.finding(".", unreadable(error), "unchecked"))
     for find in [kind.partials for kind in kinds.KINDS] + [kind.orphans for kind in kinds.KINDS if orphans]:
         try:
-            found |= {each: _finding(each) for each in find(folder)}
+            found |= {each: _finding(each) for each in _with_linked_kept(find(folder), folder)}
         except OSError as error:
             unread.append(Location(folder).finding(".", unreadable(error), "unchecked"))
     return found, unread
+
+
+def _with_linked_kept(found: list[Leftover], folder: str) -> list[Leftover]:
+    """Apps share a model by linking to another's blob, which is then its only copy."""
+    unused = {place_of(disk.under(each.root, each.name)): each for each in found if each.kind == ORPHAN}
+    if all(each.kept_because for each in unused.values()):
+        return found
+    linked_from = {
+        unused[place]: disk.plain_path(link)
+        for link in links_in([folder, *kinds.places(Settings.load(token=False))])
+        if place_of(link) not in unused  # an unused blob may itself be a link, into the cache's shared store
+        for place in way_from(link)
+        if place in unused
+    }
+    return [
+        replace(each, kept_because=f"{linked_from[each]} links to it") if each in linked_from else each
+        for each in found
+    ]
 
 
 def _finding(leftover: Leftover) -> Finding:
@@ -99,8 +119,8 @@ def _unused(root: str, cache_dir: str | None) -> list[Leftover]:
     snapshots = disk.walk(snapshots_folder(root)) if cache_dir and leftovers else ()
     in_use = {os.path.realpath(item.path) for _, item in snapshots}
     unused = [each for each in leftovers if os.path.realpath(disk.under(root, each.name)) not in in_use]
-    noted = from_hf(root) if unused and not cache_dir else None
-    homes = {digest.hex: disk.under(root, name) for name, digest in noted.digests.items()} if noted else {}
+    noted = hf_metadata(root) if unused and not cache_dir else {}
+    homes = {metadata.etag: disk.under(root, name) for name, metadata in noted.items()}
     return [
         replace(each, is_resumable=_is_resumable(each, blob_path(root, each.key) if cache_dir else homes.get(each.key)))
         if each.key

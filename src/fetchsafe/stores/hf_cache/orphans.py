@@ -6,15 +6,16 @@ from dataclasses import replace
 
 from fetchsafe.core.model import Entry, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
-from fetchsafe.stores import disk, foreign_partials, hf_lock, writers
+from fetchsafe.stores import disk, foreign_partials, hf_files, hf_lock, writers
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.paths import cache_at
 from fetchsafe.stores.leftovers import ORPHAN, Leftover, is_downloading, space_taken
+from fetchsafe.stores.links import place_of, way_from
 from fetchsafe.stores.state.records import read_record, recorded_commits
 
-_MOST_LINKS = 40
 _RUNNING = "a download may be running"
-_ASKED_FOR = "an earlier download still needs it"
+_ASKED_FOR = "a cached commit or an unfinished download lists it"
+_MAY_BE_LISTED = "a cached commit may list it: its file list is not on disk until a get or a repair saves it"
 
 
 def orphans_in(folder: str) -> list[Leftover]:
@@ -24,21 +25,24 @@ def orphans_in(folder: str) -> list[Leftover]:
         return []
     cache = disk.long_path(cache)
     repos = [_Repo(layout.repo_folder(cache, repo)) for repo in layout.cached_repos(cache)]
-    reached = {place for repo in repos for path in repo.links for place in _way_from(path)}
+    reached = {place for repo in repos for path in repo.links for place in way_from(path)}
     found = [each for repo in repos for each in repo.orphans(reached)]
     if is_one_repo:
         found = [each for each in found if os.path.basename(each.root) == os.path.basename(folder)]
     else:
         leaving = {disk.under(each.root, each.name) for each in found if not each.kept_because}
         staying = (path for repo in repos for path in repo.blobs.values() if path not in leaving)
-        found += _in_shared_store(cache, repos, reached.union(*map(_way_from, staying)))
+        found += _in_shared_store(cache, repos, reached.union(*map(way_from, staying)))
     if any(each.kept_because == _RUNNING for each in found) or any(is_downloading(r.root, cache) for r in repos):
         return [replace(each, kept_because=_RUNNING) for each in found]
     return found
 
 
 class _Repo:
-    """What one repo's snapshots and records ask of the blobs."""
+    """What one repo's snapshots and file lists ask of the blobs.
+
+    A blob can be in use without a link from a snapshot: an older hf linked to it from a `local_dir`, and only there.
+    """
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -53,8 +57,12 @@ class _Repo:
         is_bare = set(commits) - {name.partition("/")[0] for name in items} or (refs and not commits)
         if is_bare or not all(map(os.path.isfile, self.links)):
             self.doubt = "a snapshot may have lost its links, which repair restores"
+        self._unlisted = {
+            c for c in (*commits, *(layout.commit_in_ref(root, name) for name in refs)) if c and is_hash(c)
+        }
+        """The cached commits for which no whole file list has been found."""
         try:
-            for entry in self._recorded({*commits, *(layout.commit_in_ref(root, name) for name in refs)}):
+            for entry in self._listed(set(self._unlisted)):
                 self.needed |= {entry.digest.hex, entry.xet_hash}
         except ValueError:
             self.doubt = "a record of this repo cannot be read"
@@ -62,23 +70,30 @@ class _Repo:
     def orphans(self, reached: set[str]) -> Iterator[Leftover]:
         for name, path in self.blobs.items():
             stat = disk.stat_of(path)
-            if stat and _place_of(path) not in reached and stat.size not in self._sizes_of_copies:
+            if stat and place_of(path) not in reached and stat.size not in self._sizes_of_copies:
                 is_busy = _is_busy(stat, foreign_partials.locks_in_cache(self.root, name))
                 why = _RUNNING if is_busy else _ASKED_FOR if name in self.needed else self.doubt
+                why = why or (_MAY_BE_LISTED if self._unlisted else None)
                 yield Leftover(self.root, f"blobs/{name}", ORPHAN, space_taken(path), stat=stat, kept_because=why)
 
-    def _recorded(self, present: set[str | None]) -> Iterator[Entry]:
+    def _listed(self, cached: set[str]) -> Iterator[Entry]:
         state = disk.under(self.root, STATE_FOLDER)
         for commit in recorded_commits(state):
-            if (record := read_record(state, commit)) and (record.pending or commit in present):
-                yield from (record.manifest.entries[name] for name in record.selected)
+            if (record := read_record(state, commit)) and (record.pending or commit in cached):
+                yield from record.manifest.entries.values()
+                if record.manifest.whole:
+                    self._unlisted.discard(commit)
+        for commit in sorted(self._unlisted):
+            if (entries := hf_files.usable_tree(self.root, commit)) is not None:
+                yield from entries.values()
+                self._unlisted.discard(commit)
 
 
 def _in_shared_store(cache: str, repos: list[_Repo], reached: set[str]) -> Iterator[Leftover]:
     needed = {key for repo in repos for key in repo.needed}
     for name, item in disk.walk(disk.under(cache, "blobs")):
         is_payload = is_hash(item.name) and name == f"{item.name[:2]}/{item.name}"
-        if is_payload and _place_of(item.path) not in reached and (stat := disk.stat_of(item.path)):
+        if is_payload and place_of(item.path) not in reached and (stat := disk.stat_of(item.path)):
             doubt = next((repo.doubt for repo in repos if repo.doubt), None)
             why = _RUNNING if _is_busy(stat, [item.path + ".lock"]) else _ASKED_FOR if item.name in needed else doubt
             size, referrers = space_taken(item.path), (item.path + ".refs",)
@@ -88,18 +103,3 @@ def _in_shared_store(cache: str, repos: list[_Repo], reached: set[str]) -> Itera
 def _is_busy(stat: disk.Stat, locks: list[str]) -> bool:
     """A blob is written first and linked afterwards."""
     return not writers.is_at_rest(stat) or any(map(hf_lock.is_held, locks))
-
-
-def _place_of(path: str) -> str:
-    """One spelling for a name, which may itself be a link."""
-    folder, name = os.path.split(path)
-    return os.path.normcase(disk.plain_path(os.path.join(os.path.realpath(folder), name)))
-
-
-def _way_from(path: str) -> Iterator[str]:
-    """The name, and each that it leads through."""
-    for _ in range(_MOST_LINKS):
-        yield _place_of(path)
-        if not os.path.islink(path):
-            return
-        path = os.path.join(os.path.dirname(_place_of(path)), os.readlink(path))
