@@ -56,6 +56,9 @@ class BlockingCatalog:
             raise refusal
         return self._loop.call(self._catalog.listing, repo, revision, patient, branch, names)
 
+    def note_origin(self, manifest: Manifest) -> None:
+        self._catalog.note_origin(manifest)
+
     def head(self, repo: RepoId, revision: str) -> str | None:
         """The commit that a revision names now, if the endpoint says so quickly."""
         return None if self.unavailable_for(repo) else self._loop.call(self._catalog.head, repo, revision)
