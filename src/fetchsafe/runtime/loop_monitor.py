@@ -1,15 +1,14 @@
 """The progress channel of a command that async code has called."""
 
 import threading
-from collections import deque
 from collections.abc import Awaitable
 from concurrent.futures import CancelledError
 
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from fetchsafe.core.events import Event, OnEvent, Progress
-from fetchsafe.runtime.monitor import Monitor, Stopped
+from fetchsafe.core.events import Event, OnEvent
+from fetchsafe.runtime.monitor import HEARTBEAT, Monitor, Stopped
 
 
 class LoopMonitor(Monitor):
@@ -18,7 +17,6 @@ class LoopMonitor(Monitor):
     def __init__(self, callback: OnEvent | None, portal: BlockingPortal) -> None:
         super().__init__(callback)
         self._portal = portal
-        self._waiting: deque[Event] = deque()
         self._arrived = anyio.Event()
         self._is_closed = False
 
@@ -31,10 +29,7 @@ class LoopMonitor(Monitor):
             except (RuntimeError, CancelledError):
                 raise Stopped from None  # the caller has left
             return
-        last = self._waiting[-1] if self._waiting else None
-        if isinstance(last, Progress) and isinstance(event, Progress) and last.phase == event.phase:
-            self._waiting.pop()  # a slow callback skips reports, and does not slow the download
-        self._waiting.append(event)
+        self._put(event)
         self._arrived.set()
 
     def runs_callback_here(self) -> bool:
@@ -45,13 +40,15 @@ class LoopMonitor(Monitor):
         self._arrived.set()
 
     async def deliver_until_closed(self) -> None:
-        while self._callback and not self.callback_failed and (self._waiting or not self._is_closed):
-            if not self._waiting:
+        while self._callback and not self.callback_failed and (self._inbox or not self._is_closed):
+            if not self._inbox:
                 self._arrived = anyio.Event()
-                await self._arrived.wait()
-                continue
+                with anyio.move_on_after(HEARTBEAT):
+                    await self._arrived.wait()
+                if self._arrived.is_set():
+                    continue
             try:
-                if isinstance(result := self._callback(self._waiting.popleft()), Awaitable):
+                if isinstance(result := self._callback(self._take() or self._last_report), Awaitable):
                     await result
             except Exception:
                 self.callback_failed = True

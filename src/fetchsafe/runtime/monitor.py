@@ -1,18 +1,23 @@
 """The channel between a running command and its caller: events go out, a request to stop comes in."""
 
-import contextlib
-import queue
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
-from fetchsafe.core.events import Event, Notice, OnEvent
+from fetchsafe.core.events import Event, Notice, OnEvent, Progress
 from fetchsafe.runtime.pacer import Pacer
 
 TICK = 0.1
 # Windows delivers Ctrl-C only between waits.
 _LONGEST_WAIT = TICK if sys.platform == "win32" else 1.0
+HEARTBEAT = 0.5
+"""After so long without an event, the callback gets the last report again, and so a chance to cancel."""
+_LISTING = Progress("listing", 0, 0, 0, 0, 0)
+# Where the callback runs on the thread that works, it gets about a tenth of the time.
+_REST_FACTOR = 9
 
 
 class Stopped(BaseException):
@@ -27,15 +32,21 @@ class Monitor:
         self.callback_failed = False
         self._callback = callback
         self._home = threading.get_ident()
-        self._inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._inbox: deque[Event] = deque()
+        self._inbox_lock = threading.Lock()
+        self._woken = threading.Event()
+        self._last_report = _LISTING
+        self._called_at, self._rests_until = time.monotonic(), 0.0
         self._said: set[str] = set()
         self._reading: Pacer | None = None
         self._pacing = threading.Lock()
 
     def emit(self, event: Event) -> None:
         if self._callback is not None:
-            self._inbox.put(event)
-            self.deliver()
+            self._put(event)
+            self.wake()
+            if not (isinstance(event, Progress) and event.done < event.total and time.monotonic() < self._rests_until):
+                self.deliver()
 
     def say(self, kind: Literal["info", "warning", "retry", "wait"], message: str) -> None:
         self.emit(Notice(kind, message))
@@ -46,23 +57,28 @@ class Monitor:
             self.say(kind, message)
 
     def deliver(self) -> None:
-        while self.runs_callback_here() and not self._inbox.empty():
-            self._call_back(self._inbox.get())
+        while self.runs_callback_here() and (event := self._take()):
+            self._call_back(event)
 
     def runs_callback_here(self) -> bool:
         return threading.get_ident() == self._home
 
     def deliver_until(self, is_done: Callable[[], bool]) -> None:
         """Block the starting thread. Whoever makes `is_done` true must then call `wake`."""
-        while not is_done():
-            event = None
-            with contextlib.suppress(queue.Empty):
-                event = self._inbox.get(timeout=_LONGEST_WAIT)
-            self._call_back(event)
+        while True:
+            self._woken.clear()
+            if is_done():
+                break
+            if event := self._take():
+                self._call_back(event)
+            elif (quiet_for := time.monotonic() - self._called_at) >= HEARTBEAT:
+                self._call_back(self._last_report)
+            else:
+                self._woken.wait(min(HEARTBEAT - quiet_for, _LONGEST_WAIT))
         self.deliver()
 
     def wake(self) -> None:
-        self._inbox.put(None)
+        self._woken.set()
 
     def check(self) -> None:
         if self.stop.is_set():
@@ -86,10 +102,26 @@ class Monitor:
             self.check()
             seconds -= _LONGEST_WAIT
 
-    def _call_back(self, event: Event | None) -> None:
-        if event and self._callback and not self.callback_failed:
+    def _put(self, event: Event) -> None:
+        """A report takes the place of one of its phase that is still waiting, so a slow callback skips reports."""
+        with self._inbox_lock:
+            if isinstance(event, Progress):
+                if self._last_report.phase == event.phase and self._last_report in self._inbox:
+                    self._inbox.remove(self._last_report)
+                self._last_report = event
+            self._inbox.append(event)
+
+    def _take(self) -> Event | None:
+        with self._inbox_lock:
+            return self._inbox.popleft() if self._inbox else None
+
+    def _call_back(self, event: Event) -> None:
+        began = time.monotonic()
+        if self._callback and not self.callback_failed:
             try:
                 self._callback(event)
             except Exception:
                 self.callback_failed = True
                 raise
+        self._called_at = time.monotonic()
+        self._rests_until = self._called_at + _REST_FACTOR * (self._called_at - began)
