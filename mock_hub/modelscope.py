@@ -43,6 +43,8 @@ class _Routes(Routes):
             return self._refs(request, repo)
         # A `Repo` calls its default branch main.
         commit = None if request.revision == "main" else repo.find(request.revision.replace("master", "main"))
+        if commit is None and route == "tree" and not re.fullmatch("[0-9a-f]{40}", request.revision):
+            return json_response({"Code": 200, "Success": True, "Message": "success", "Data": {"Files": None}})
         if commit is None:
             return _error(404, "not found")
         return self._listing(request, repo, commit) if route == "tree" else self._bytes(request, commit)
@@ -64,7 +66,7 @@ class _Routes(Routes):
         size = int(query.get("PageSize", 100)) if repo.type == "dataset" else CUT_AT
         start = (int(query.get("PageNumber", 1)) - 1) * size if repo.type == "dataset" else 0
         files = [self._item(repo, commit, path) for path in paths[start : start + size]]
-        return json_response({"Code": 200, "Success": True, "Message": "success", "Data": {"Files": files}})
+        return json_response({"Code": 200, "Success": True, "Message": "success", "Data": {"Files": files or None}})
 
     def _item(self, repo: Repo, commit: Commit, path: str) -> dict[str, object]:
         item = {"Path": path, "Name": path.rpartition("/")[2], "Type": "tree", "Size": 0, "Sha256": "", "IsLFS": False}

@@ -10,7 +10,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.names.paths import refuse_unsafe
 from fetchsafe.sources.api_calls import Question
-from fetchsafe.sources.modelscope.access import CHECK_ENDPOINT, incomplete, refusal
+from fetchsafe.sources.modelscope.access import CHECK_ENDPOINT, incomplete, no_revision, refusal
 from fetchsafe.sources.site import Site
 
 _CUT_AT = 3000
@@ -73,12 +73,16 @@ class Folders:
         url = httpx.URL(f"{repo_url(self._site, self._repo)}/{route}", params=query)
         answer, _ = await self._ask(Question(url, dict, self._refusal, hint=CHECK_ENDPOINT))
         data = answer.get("Data")
-        items = data.get("Files") if isinstance(data, dict) else None
-        if answer.get("Success") is False or not isinstance(items, list):
+        items = data.get("Files", False) if isinstance(data, dict) and answer.get("Success") is not False else False
+        if items is None:  # the service's word for nothing: an unknown revision, or a page past the last
+            if number == 1 and not folder:
+                raise no_revision(self._repo, self._ref)
+            items = []
+        if not isinstance(items, list):
             raise incomplete(self._repo, "the answer holds no list of files")
         if not all(isinstance(item, dict) and isinstance(item.get("Path"), str) for item in items):
             raise incomplete(self._repo, "an entry has no name")
-        if folder and not (items and all(item["Path"].startswith(f"{folder}/") for item in items)):
+        if folder and not ((items or number > 1) and all(item["Path"].startswith(f"{folder}/") for item in items)):
             raise incomplete(self._repo, f"the answer for {folder!r} is empty, or is of another folder")
         self._has_listed = True
         return items, total if type(total := answer.get("TotalCount")) is int else 0
