@@ -9,7 +9,8 @@ Entry = dict[str, Any]
 _MASK = "*" * 64
 
 
-def revision_document(repo: Repo, commit: Commit, sibling_limit: int) -> dict[str, Any]:
+def revision_document(repo: Repo, commit: Commit, sibling_limit: int, *, blobs: bool) -> dict[str, Any]:
+    files = sorted((entry for entry in commit.tree if entry["type"] == "file"), key=lambda entry: entry["path"])
     return {
         "id": repo.id,
         "sha": commit.sha,
@@ -18,8 +19,15 @@ def revision_document(repo: Repo, commit: Commit, sibling_limit: int) -> dict[st
         "disabled": repo.disabled,
         "tags": [],
         # The Hub cuts this list without saying so.
-        "siblings": [{"rfilename": path} for path in sorted(commit.files)[:sibling_limit]],
+        "siblings": [_sibling(entry) if blobs else {"rfilename": entry["path"]} for entry in files[:sibling_limit]],
     }
+
+
+def _sibling(entry: Entry) -> Entry:
+    sibling = {"rfilename": entry["path"], "blobId": entry["oid"], "size": entry["size"]}
+    if lfs := entry.get("lfs"):
+        sibling["lfs"] = {"sha256": lfs["oid"], "size": lfs["size"], "pointerSize": lfs["pointerSize"]}
+    return sibling
 
 
 def entries_under(commit: Commit, folder: str, *, recursive: bool) -> list[Entry]:

@@ -17,6 +17,7 @@ _PATTERNS = (
     ("content", re.compile(rf"/api/resolve-cache/{_TYPE}/(?P<id>[^/]+/[^/]+)/(?P<revision>[^/]+)/(?P<path>.+)")),
     ("tree", re.compile(rf"/api/{_TYPE}/{_ID}/tree/(?P<revision>[^/]+)(?:/(?P<path>.*))?")),
     ("paths-info", re.compile(rf"/api/{_TYPE}/{_ID}/paths-info/(?P<revision>[^/]+)")),
+    ("treesize", re.compile(rf"/api/{_TYPE}/{_ID}/treesize/(?P<revision>[^/]+)")),
     ("commits", re.compile(rf"/api/{_TYPE}/{_ID}/commits/(?P<revision>[^/]+)")),
     ("refs", re.compile(rf"/api/{_TYPE}/(?P<id>[^/]+/[^/]+)/refs(?P<revision>)")),
     ("revision", re.compile(rf"/api/{_TYPE}/{_ID}(?:/revision/(?P<revision>[^/]+))?")),
@@ -65,7 +66,10 @@ class Routes:
             return hub_error(404, f"Invalid rev id: {quote(request.revision)}", "RevisionNotFound")
 
         if route == "revision":
-            return json_response(listing.revision_document(repo, commit, self.page_size))
+            blobs = request.query.get("blobs", "").lower() in ("true", "1")
+            return json_response(listing.revision_document(repo, commit, self.page_size, blobs=blobs))
+        if route == "treesize":
+            return json_response({"path": "/", "size": sum(blob.size for blob in commit.files.values())})
         if route == "commits":
             return json_response([{"id": sha} for sha in repo.log(commit)[:_COMMITS_PER_PAGE]])
         if route == "refs":

@@ -216,3 +216,16 @@ def test_with_the_hub_down_an_unfinished_copy_fails(rig):
     rig.fails(NetworkError, "HTTP 503")
     del rig.files[BIG]
     assert_holds(rig.folder, rig.files)
+
+
+def test_a_gated_repos_refusal_quotes_the_server(rig):
+    rig.publish(rig.files, gated=True)
+    error = rig.fails(AccessError, 'says: "Access to model org/model is restricted."', token=TOKEN_WITHOUT_ACCESS)
+    assert "pending" in error.hint
+
+
+@pytest.mark.parametrize("route", ["revision", "resolve"])
+def test_the_servers_warning_is_shown_once_and_without_the_token(rig, route):
+    rig.hub.inject(faults.set_headers({"X-HF-Warning": f"expiry; {TOKEN} expires soon"}), route=route)
+    rig.succeeds(token=TOKEN)
+    assert rig.said("warning") == "127.0.0.1 says: *** expires soon"

@@ -67,6 +67,9 @@ class ApiCalls:
                 if caught.final and not (limit and caught.may_pass_within(limit)):
                     raise
                 fault = caught
+            finally:
+                for warning in site.take_warnings():
+                    self._monitor.say("warning", warning)
             if fault.kind == "stalled" and self._settings.has_slow_api and not waits_long:
                 # One short try comes first, so that a lost connection does not cost the whole of a raised timeout.
                 waits_long, longest = True, human_duration(self._settings.api_timeout)

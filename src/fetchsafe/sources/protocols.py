@@ -3,6 +3,7 @@
 Every failure is a Fault, or for a listing that cannot be relied on, a ListingError.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -94,6 +95,8 @@ class Reply:
     runs_on: bool = False
     """The body goes past the end of what was wanted."""
     ignores_range: bool = False
+    warnings: Sequence[str] = ()
+    """What the server wants the user to be told."""
 
 
 class Silences(NamedTuple):

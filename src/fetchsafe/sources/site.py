@@ -13,6 +13,8 @@ from fetchsafe.http.origins import basic_credentials, origin_of
 from fetchsafe.runtime.workers import workers
 
 _MOST_REDIRECTS = 10
+_MOST_WARNINGS = 10
+_LONGEST_WARNING = 500
 
 ReadToken = Callable[[], str | None]
 
@@ -43,6 +45,8 @@ class Site:
         self._token: str | None = None
         self._token_reads = 0
         self._reading_token = anyio.Lock()
+        self._warned_topics: set[str] = set()
+        self._warnings: list[str] = []
 
     @property
     def has_token(self) -> bool:
@@ -56,6 +60,11 @@ class Site:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
+
+    def take_warnings(self) -> list[str]:
+        """What the server has said in X-HF-Warning since the last call: as in hf, once for each topic."""
+        warnings, self._warnings = self._warnings, []
+        return warnings
 
     async def request(
         self,
@@ -77,6 +86,8 @@ class Site:
                 sent["Cookie"] = f"{self._cookie}={token}"
             response = await self._client.send(url, sent, silence, form)
             self.has_answered = True
+            if is_own:
+                self._note_warnings(response)
             if response.status_code == 401 and is_own and token and not has_renewed:
                 has_renewed = True
                 try:
@@ -91,6 +102,13 @@ class Site:
             await skim(response)
             url = _redirected(response)
         raise Fault("server", f"{url.host} redirects in a loop")
+
+    def _note_warnings(self, response: httpx.Response) -> None:
+        for warning in response.headers.get_list("x-hf-warning"):
+            topic, message = (part.strip() for part in (warning.split(";", 1) if ";" in warning else ("", warning)))
+            if message and topic not in self._warned_topics and len(self._warned_topics) < _MOST_WARNINGS:
+                self._warned_topics.add(topic)
+                self._warnings.append(f"{response.url.host} says: {self.redact(message)[:_LONGEST_WARNING]}")
 
     async def _renew_token(self, reads: int) -> None:
         """When a token expires, every connection finds out at once; one of them asks for all."""

@@ -77,7 +77,7 @@ class Engine:
         start = 4 * START if are_many_small else 2 * START if self._scheduler.backlog >= _MUCH else START
         self._concurrency = Concurrency(connections, 2 if settings.limit_rate else start)
         self._backlog = Backlog(tasks, destination.free_space, check_space=check_space)
-        self._receiver = Receiver(self._scheduler, self._sources, settings, self._dispatch, self._follow)
+        self._receiver = Receiver(self._scheduler, self._sources, settings, monitor, self._dispatch, self._follow)
         self._opener = Opener(destination, self._tuning, monitor, self._check)
         self._open: dict[OpenTask, None] = {}
         self._updating: set[OpenTask] = set()

@@ -14,6 +14,7 @@ import anyio
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.runtime.buffers import page_aligned
+from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.pacer import Pacer
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.workers import workers
@@ -37,12 +38,14 @@ class Receiver:
         scheduler: Scheduler,
         sources: list[ByteSource],
         settings: Settings,
+        monitor: Monitor,
         on_answer: Callable[[], None],
         on_stored: Callable[[OpenTask], None],
     ) -> None:
         self._scheduler, self._sources, self._on_answer, self._on_stored = scheduler, sources, on_answer, on_stored
         self._tuning, self._read_timeout = settings.tuning, settings.read_timeout
         self._longest_wait = max(settings.read_timeout, settings.api_timeout if settings.has_slow_api else 0)
+        self._monitor = monitor
         self._pacer = Pacer(settings.limit_rate) if settings.limit_rate else None
         size = min(MIB, _ALL_BUFFERS // settings.connections)
         self._buffer_size = min(size, max(settings.limit_rate // 50, KIB)) if self._pacer else size
@@ -91,6 +94,8 @@ class Receiver:
         assert handle is not None
         reply = await handle.open(span, self._silences(lease))
         try:
+            for warning in reply.warnings:
+                self._monitor.say("warning", warning)
             if span and span[0] - reply.start > self._tuning.smallest_lease:
                 raise Fault("bad-range", f"asked for bytes from offset {span[0]:,}, and got them from {reply.start:,}")
             self._scheduler.answered(lease, time.monotonic(), ignores_range=reply.ignores_range)

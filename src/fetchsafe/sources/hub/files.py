@@ -150,7 +150,7 @@ class HubFile:
             body_of(response).close()
             raise
         body_of(response).silence = silences.in_body
-        self._site.has_delivered = True
+        self._site.has_delivered, reply.warnings = True, self._site.take_warnings()
         return reply
 
 

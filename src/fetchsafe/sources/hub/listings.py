@@ -1,5 +1,6 @@
 """The Hub's API routes: a revision's commit, and that commit's files."""
 
+import contextlib
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -14,7 +15,8 @@ from fetchsafe.http.client import Form
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.api_calls import ApiCalls, Question
-from fetchsafe.sources.hub.refusals import gated, refusal
+from fetchsafe.sources.hub.refusals import gated, refusal, server_message
+from fetchsafe.sources.hub.siblings import Siblings
 from fetchsafe.sources.hub.tree import Tree, incomplete
 from fetchsafe.sources.protocols import Listing, Patience, Pin, Subset
 from fetchsafe.sources.site import Site
@@ -22,6 +24,8 @@ from fetchsafe.sources.site import Site
 _FULL_PAGE = 1000
 _NAMES_PER_CALL = 500
 _MOST_FOLDERS = 50
+_ROUTE_REFUSED = ("server", "not-found")
+_USE_A_LOCK = "use the lock command on a machine that reaches the Hub, and name its lock file here with --lock"
 
 
 class HubRegistry:
@@ -30,7 +34,7 @@ class HubRegistry:
     def __init__(self, site: Site, settings: Settings, monitor: Monitor) -> None:
         self.name = site.base
         self._site, self._monitor = site, monitor
-        self._calls = ApiCalls(site, settings, monitor)
+        self._calls, self._brief = ApiCalls(site, settings, monitor), settings.tuning.brief_patience
 
     async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin:
         question = Question(self.url(repo, "revision", revision), dict, partial(refusal, self._site, repo, revision))
@@ -48,7 +52,12 @@ class HubRegistry:
         """A repo that fits on one page is always listed whole, since that costs no more."""
         pages = _Pages(self, repo, pin, patience, "")
         tree, folders = Tree(repo), None
-        tree.add(await pages.next())
+        try:
+            tree.add(await pages.next())
+        except Fault as fault:
+            if not (fault.final and fault.kind in _ROUTE_REFUSED and fault.wait is None):
+                raise
+            return await self._listing_without_tree(repo, pin, patience, subset, fault)
         if subset and pages.has_more:
             part = tree.copy()
             if (folders := await self._list_subset(part, pin, patience, subset)) is not None:
@@ -59,14 +68,58 @@ class HubRegistry:
         expected = pin.some_files if folders is None or not subset else _within(pin.some_files, subset.names, folders)
         if unlisted := next((name for name in expected if name not in tree), None):
             raise incomplete(repo, f"the repo has {unlisted!r}, and the list lacks it")
+        return await self._as_listing(tree, pin, folders, pages.answered_by)
+
+    async def _listing_without_tree(
+        self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None, refused: Fault
+    ) -> Listing:
+        """From the revision's `siblings`, for a proxy such as Nexus that does not pass the tree route on."""
+
+        def unusable(why: str) -> Fault:
+            detail = f"the endpoint refuses the tree route of {repo} ({refused.detail}), and {why}"
+            error = refused.error if refused.kind == "not-found" else ListingError
+            return Fault("listing", detail, hint=_USE_A_LOCK, final=True, error=error)
+
+        refuse = partial(refusal, self._site, repo, pin.commit)
+        url = self.url(repo, "revision", pin.ref).copy_with(query=b"blobs=true")
+        try:
+            info, response = await self._calls.ask(Question(url, dict, refuse), patience)
+            siblings = Siblings(repo, pin, info)
+        except Fault as fault:
+            raise unusable("revision?blobs=true as well") if fault.final and fault.kind == "server" else fault from None
+        except ListingError:
+            raise unusable("its revision?blobs=true lacks sizes or digests, or is of another commit") from None
+        total = None
+        with contextlib.suppress(Fault):
+            question = Question(self.url(repo, "treesize", pin.ref), dict, refuse)
+            total = (await self._calls.ask(question, Patience(self._brief, waits_out_limits=False)))[0].get("size")
+        if siblings.is_whole(total):
+            return await self._as_listing(siblings.tree, pin, None, response.url)
+        if subset and siblings.covers(subset):
+            return await self._as_listing(siblings.tree, pin, frozenset(), response.url)
+        raise unusable("the list in its revision?blobs=true may be cut short")
+
+    async def _as_listing(
+        self, tree: Tree, pin: Pin, folders: frozenset[str] | None, answered_by: httpx.URL
+    ) -> Listing:
+        """`folders` are those that were listed in full. None is all of them."""
+        repo, why_masked = tree.repo, None
         is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked) and folders is None
-        why_masked = gated(self._site, repo, pages.answered_by) if tree.masked else None
-        return Listing(
-            Manifest(repo, pin.commit, tree.entries, is_whole),
-            folders or frozenset(),
-            tree.masked,
-            why_masked,
-        )
+        if tree.masked:
+            message = await self._why_refused(repo, pin, min(tree.masked)) if self._site.has_token else ""
+            why_masked = gated(self._site, repo, answered_by, message)
+        manifest = Manifest(repo, pin.commit, tree.entries, is_whole)
+        return Listing(manifest, folders or frozenset(), tree.masked, why_masked)
+
+    async def _why_refused(self, repo: RepoId, pin: Pin, path: str) -> str:
+        """A gated repo's listing withholds digests without a word. Only the refusal of a file says why."""
+        url = httpx.URL(f"{self._site.base}/{quote(repo.url_path)}/resolve/{quote(pin.ref, safe='')}/{quote(path)}")
+        try:
+            response = await self._site.request(url, self._brief, {"Range": "bytes=0-0"})
+        except Fault:
+            return ""
+        message = await server_message(self._site, response)
+        return message if response.status_code in (401, 403) else ""
 
     async def history(self, repo: RepoId, branch: str, patience: Patience) -> list[str]:
         """The branch's latest commits in turn with the tags. One page of each is enough."""

@@ -16,6 +16,7 @@ from fetchsafe.http.client import skim
 from fetchsafe.http.proxies import PROXY_HINT
 from fetchsafe.sources.site import Site
 
+_LONGEST_MESSAGE = 300
 _LOG_IN = "hf auth login (or set HF_TOKEN)"
 _NEVER_SENT = "which a mirror is never sent"
 _TRUST_IT = "if you trust that server with the token, name it with --endpoint"
@@ -37,7 +38,12 @@ def asked_wait(headers: httpx.Headers) -> float | None:
     return max(waits, default=None)
 
 
-async def _server_message(response: httpx.Response) -> str:
+async def server_message(site: Site, response: httpx.Response) -> str:
+    """The reason that an error response gives, fit to be shown."""
+    return site.redact(await _raw_message(response))[:_LONGEST_MESSAGE]
+
+
+async def _raw_message(response: httpx.Response) -> str:
     body = await skim(response)
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         return response.headers.get("x-error-message") or str(json.loads(body)["error"])
@@ -47,7 +53,7 @@ async def _server_message(response: httpx.Response) -> str:
 async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Response) -> Fault:
     status, code = response.status_code, response.headers.get("x-error-code", "")
     host = response.url.netloc.decode("ascii")
-    message = site.redact(await _server_message(response))[:200]
+    message = await server_message(site, response)
     answer = f"{host} answered HTTP {status}" + (f": {message}" if message else "")
     # `fetchsafe serve` borrows the Hub's codes for what is amiss in its cache, and says what that is.
     reason = message if "this cache" in message else ""
@@ -58,7 +64,7 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
     def absent(kind: str, detail: str, hint: str) -> Fault:
         return Fault(kind, detail, hint=hint, final=True, error=NotFoundError)
 
-    if status in (408, 425, 429) or status >= 500:
+    if status in (408, 425, 429) or (status >= 500 and status != 501):
         wait = asked_wait(response.headers)
         if wait is not None and wait > LONGEST_WAIT:
             answer += f", and asks for a wait of {human_duration(wait)}"
@@ -69,7 +75,7 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
             return Fault("rate-limited", f"rate limit: {answer}", hint=hint, wait=wait)
         return Fault("server", answer, wait=wait)
     if code == "GatedRepo":
-        return gated(site, repo, response.url)
+        return gated(site, repo, response.url, message)
     if site.has_token and not site.is_own(response.url) and (status in (401, 403) or code == "RepoNotFound"):
         return _token_dropped(site, repo, response.url)
     if code == "BadKey":  # from `fetchsafe serve`
@@ -112,12 +118,19 @@ def _token_dropped(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
     return Fault("access", detail, hint=_TRUST_IT, final=True, error=AccessError)
 
 
-def gated(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
+def gated(site: Site, repo: RepoId, answered_by: httpx.URL, message: str) -> Fault:
+    """`message` is the server's own: only it can tell a pending request from a refused one or a narrow token."""
     if site.has_token and not site.is_own(answered_by):
         return _token_dropped(site, repo, answered_by)
     if site.is_mirror:
         detail = f"{repo} is gated, and needs a token, {_NEVER_SENT}"
         return Fault("gated", detail, hint=_TRUST_IT, final=True, error=AccessError)
-    why = "the token's account has not been granted access" if site.has_token else "no token was given"
-    hint = f"accept its terms at https://huggingface.co/{repo}" + ("" if site.has_token else f", then: {_LOG_IN}")
-    return Fault("gated", f"{repo} is gated, and {why}", hint=hint, final=True, error=AccessError)
+    why = "the token has not been granted access" if site.has_token else "no token was given"
+    detail = f"{repo} is gated, and {why}" + (f' ({answered_by.host} says: "{message}")' if message else "")
+    then = (
+        "; if you have, approval may be pending, or the token may lack the permission to read gated repos"
+        if site.has_token
+        else f", then: {_LOG_IN}"
+    )
+    hint = f"accept its terms at https://huggingface.co/{repo}{then}"
+    return Fault("gated", detail, hint=hint, final=True, error=AccessError)

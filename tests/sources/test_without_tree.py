@@ -1,0 +1,52 @@
+"""An endpoint that refuses the tree route, as Nexus does."""
+
+import pytest
+
+from fetchsafe import ListingError
+from mock_hub import faults
+from tests.support.folders import read_files
+from tests.transfer.rig import SMALL
+
+
+@pytest.fixture
+def nexus(rig):
+    rig.hub.inject(faults.status(400), route=["tree", "paths-info"])
+    return rig
+
+
+def refuse_treesize(rig):
+    rig.hub.inject(faults.status(400), route="treesize")
+
+
+@pytest.mark.parametrize("status", [400, 404, 405, 501])
+@pytest.mark.parametrize("routes", [["tree"], ["tree", "treesize"]], ids="+".join)
+def test_a_short_list_of_siblings_stands_in_for_the_tree(rig, status, routes):
+    rig.hub.inject(faults.status(status), route=routes)
+    rig.succeeds()
+
+
+def test_siblings_that_do_not_add_up_to_the_repos_size_serve_only_files_that_are_named_and_listed(nexus):
+    nexus.hub.page_size = 2
+    assert "--lock" in nexus.fails(ListingError, "tree route.*HTTP 400.*cut short").hint
+    for selection in ({"files": ["model.safetensors"]}, {"include": ["extra/*"]}):
+        nexus.fails(ListingError, "cut short", **selection)
+    nexus.run(files=[SMALL])
+    assert read_files(nexus.folder) == {SMALL: nexus.files[SMALL]}
+    nexus.fails(ListingError, "cut short")
+
+
+def test_a_long_list_of_siblings_is_trusted_only_if_it_adds_up(nexus):
+    nexus.hub.page_size = 2000
+    nexus.publish({f"{number}.txt": b"x" for number in range(1000)})
+    assert len(nexus.run(dry_run=True, cache_dir=nexus.folder / "one").files) == 1000
+    refuse_treesize(nexus)
+    nexus.fails(ListingError, "cut short")
+
+
+def test_siblings_without_digests_are_refused(nexus):
+    def forget_blobs(request, response):
+        names = [{"rfilename": item["rfilename"]} for item in response.document["siblings"]]
+        response.set_json(response.document | {"siblings": names})
+
+    nexus.hub.inject(faults.call(forget_blobs), route="revision")
+    assert "--lock" in nexus.fails(ListingError, "tree route.*lacks sizes or digests").hint
