@@ -16,10 +16,12 @@ from fetchsafe.runtime.loop import in_thread
 from fetchsafe.stores import gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.transfer.overlay import journal_path
-from fetchsafe.transfer.task import Need, Seed, Task, can_mend_in_place
+from fetchsafe.transfer.task import REWRITTEN, Need, Seed, Task, can_mend_in_place
 
 # For journals and notes.
 _MARGIN = MIB
+# Both its right sector and its old one are stored, and rewriting leaves up to half of a sector's bytes as they were.
+_ROOM_FOR_A_REWRITTEN_BYTE = 4
 
 Transfer = Callable[[list[Task]], Awaitable[None]]
 
@@ -30,14 +32,23 @@ async def decide_and_replace(plan: Plan, destination: Destination, transfer: Tra
         await _run(comparisons, transfer)
     hold_back(plan)
     work = {part: task for task in plan.tasks if (part := _what_remains(task))}
-    if check_space and any(map(can_mend_in_place, work)):
-        _choose_in_place(list(work), await in_thread(destination.free_space))
+    if check_space and any(need.old for part in work for need in part.needs):
+        free = await in_thread(destination.free_space)
+        _choose_in_place(list(work), free)
+        for part, task in list(work.items()):
+            if part.goal == "replace" and part.space > free and any(need.old and need.passed for need in part.needs):
+                task.failure = _no_room(work.pop(part), "it is small, a link, read-only or has other names")
     await _run(work, transfer)
     for part, task in work.items():
-        if part.goal == "mend-in-place" and (need := part.needs[0]).left and not need.is_tested:
-            detail = f"not enough disk space for a copy of {human_size(task.entry.size)}, and {need.left}"
-            need.left, hint = None, "free some space and run the same command again"
-            task.failure = Fault("disk", detail, hint=hint, error=DiskError)
+        need = part.needs[0]
+        if part.goal == "mend-in-place" and need.left and (need.left == REWRITTEN or not need.is_tested):
+            need.left, task.failure = None, _no_room(task, "too much of it differs, or it has changed")
+
+
+def _no_room(task: Task, why_not_in_place: str) -> Fault:
+    size = human_size(task.entry.size)
+    detail = f"not enough disk space for a copy of {size}, and it cannot be mended in place: {why_not_in_place}"
+    return Fault("disk", detail, hint="free some space and run the same command again", error=DiskError)
 
 
 async def _run(parts: dict[Task, Task], transfer: Transfer) -> None:
@@ -131,6 +142,9 @@ def _choose_in_place(tasks: list[Task], free: int) -> None:
         if growth + min(task.space, task.frees) + _MARGIN > free:
             task.goal, task.predecessor = "mend-in-place", None
             task.space, task.frees = max(task.space - task.frees, 0), 0
+            old = task.needs[0].old
+            assert old
+            old.limit = min(old.limit, free // _ROOM_FOR_A_REWRITTEN_BYTE)
 
 
 def forget_comparison(destination: Destination, need: Need) -> None:

@@ -277,10 +277,11 @@ class Planner:
         if not limit and stat.size >= entry.size:
             need.left = EDITED
         elif not is_stand_in:
-            is_located = diagnosis.keep and not diagnosis.is_long_shot
-            lacking = entry.size - diagnosis.keep.total if is_located and diagnosis.is_incomplete else 0
-            is_copy = stat.size > aside.SMALL and (need.is_tested or not diagnosis.is_another_file)
-            need.old = OldFile(limit, diagnosis.keep, lacking, is_copy and gate.can_be_written_in_place(path))
+            is_located = diagnosis.is_incomplete and diagnosis.keep and not diagnosis.is_long_shot
+            growth = 0 if need.is_tested else max(entry.size - stat.size, 0)
+            lacking = entry.size - diagnosis.keep.total if is_located else growth
+            can_be_written = stat.size > aside.SMALL and gate.can_be_written_in_place(path)
+            need.old = OldFile(limit, diagnosis.keep, lacking, can_be_written)
 
     def _is_well_formed_text(self, wanted: Wanted) -> bool:
         """UTF-8 without zeros, which parses if its format has a syntax."""
