@@ -157,7 +157,7 @@ class Catalog:
         detail = f"{repo} came from {min(self._origins[name])[:200]} and may be private, so no other endpoint is asked"
         hint = (
             "use the endpoint that it came from, if you trust it; "
-            "if the name is no secret, get or lock the repo by name at this one"
+            "if the name is no secret, give it to the lock command to renew a lock, or to the get command for a copy"
         )
         return Fault("other-endpoint", detail, hint=hint, final=True, error=AccessError)
 

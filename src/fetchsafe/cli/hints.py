@@ -1,6 +1,7 @@
 """Fits a hint to the command that prints it. Commands share their errors, and differ in their flags."""
 
 import re
+from functools import cache
 
 from fetchsafe.cli.parser import build
 
@@ -17,12 +18,11 @@ _JOINT = re.compile(rf"{_QUOTED}|(; (?:or )?|,? or )")
 
 def fitted_hint(hint: str, command: str) -> str:
     """A flag that `command` lacks gives way to what does its job there. Failing that, its advice is left out."""
-    parsers = build()[1]
-    if command not in parsers:
+    taken = _flags_by_command()
+    if command not in taken:
         return hint
-    taken = {name: set(parser._option_string_actions) for name, parser in parsers.items()}
     foreign = set().union(*taken.values()) - taken[command]
-    verbs = "|".join(parsers)
+    verbs = "|".join(taken)
     # From here on, the flags are those of the command that the hint names.
     named = re.search(rf"\bfetchsafe (?:{verbs})\b|\bthe (?:{verbs}) command\b", hint)
     own, rest = (hint[: named.start()], hint[named.start() :]) if named else (hint, "")
@@ -41,6 +41,11 @@ def fitted_hint(hint: str, command: str) -> str:
         if not (is_foreign or is_dropping):
             kept += joint + advice if kept else advice
     return kept + rest or f"fetchsafe {command} --help"
+
+
+@cache
+def _flags_by_command() -> dict[str, set[str]]:
+    return {name: set(parser._option_string_actions) for name, parser in build()[1].items()}
 
 
 def _alternatives(hint: str) -> list[tuple[str, str]]:

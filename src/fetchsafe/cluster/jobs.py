@@ -74,6 +74,7 @@ def jobs_for(session: Session, order: Order) -> list[Job]:
 def _pin(session: Session, repo: RepoId, revision: str | None, lock: Lock | None) -> tuple[str, Listing]:
     if lock:
         pin = locked_at(lock, repo, revision)
+        session.async_catalog.note_origin(pin.manifest)
         return pin.revision, Listing(pin.manifest)
     revision = revision or "main"
     found = session.loop.call(partial(session.async_catalog.look_up, repo, revision, None, patient=True))

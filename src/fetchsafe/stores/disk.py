@@ -46,8 +46,8 @@ _CAUSES = {
         ([errno.EMFILE, errno.ENFILE], "", "raise ulimit -n, or use fewer connections"),
         (
             [errno.EBUSY, errno.ETXTBSY],
-            "it is running, or is a mount point",
-            "stop what uses it, or use another folder",
+            "",
+            "stop the program that uses it, or use another folder",
         ),
         ([errno.EIO], "the disk or its connection is failing", "check the disk, its cable and the system's log"),
         (

@@ -5,12 +5,20 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 
-from fetchsafe.core.model import Entry, RepoId
+from fetchsafe.core.model import Entry, RepoId, is_hash
 from fetchsafe.core.units import MIB
 from fetchsafe.runtime.settings import env_flag
 from fetchsafe.stores import disk, foreign_partials, gate, hf_files
 from fetchsafe.stores.disk_destination import DiskDestination
 from fetchsafe.stores.hf_cache.layout import repo_folder, shared_blob_path, write_ref
+
+
+def _is_link_to_a_blob(path: str) -> bool:
+    """Any other link may lead to someone's work, and is set aside."""
+    if not os.path.islink(path):
+        return False
+    folder, name = os.path.split(os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path))))
+    return os.path.basename(folder) == "blobs" and is_hash(name)
 
 
 class CacheDestination(DiskDestination):
@@ -59,7 +67,7 @@ class CacheDestination(DiskDestination):
             target = os.path.join(*[os.pardir] * (entry.path.count("/") + 2), "blobs", entry.digest.hex)
             os.symlink(target, temporary)
             try:
-                super().put(temporary, entry, self.visible(entry), gate.is_link)
+                super().put(temporary, entry, self.visible(entry), _is_link_to_a_blob)
             except BaseException:
                 gate.give_up(temporary, gate.is_bookkeeping)
                 raise
