@@ -251,9 +251,13 @@ def test_what_is_not_damage(cached, capsys):
             assert (report.exit_code, faults_in(report)) == (3, {".": "unproven"})
             continue
         assert report.ok
-        assert {f.kind: f.size for f in report.findings} == {"orphan-blob": 3000, "abandoned-partial": 2000}
+        assert {f.kind: f.size for f in report.findings} == {
+            "orphan-blob": 3000,
+            "abandoned-partial": 2000,
+            "no-weights": None,
+        }
     text = run(capsys, "audit").stdout
-    assert "1 unused file, 3.0 kB" in text and "fetchsafe clean" in text
+    assert "\nno weights " in text and "1 unused file, 3.0 kB" in text and "fetchsafe clean" in text
     before = state_of(cached.cache)
     assert fetchsafe.repair().ok and state_of(cached.cache) == before
 

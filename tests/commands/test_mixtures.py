@@ -63,9 +63,11 @@ def test_a_stray_file_that_is_loaded_in_place_of_the_shards_is_never_called_fine
     path = fetchsafe.get("org/model", **place).path
     write_files(path, {NAME: SINGLE[NAME][:length]})
     for report in fetchsafe.verify(path), fetchsafe.repair(path):
-        assert (report.exit_code, faults_in(report)) == (3, {NAME: "shadowing"})
-        assert "move it out" in report.hint
-    assert fetchsafe.verify(path, quick=True).exit_code == (3 if length else 0)
+        assert (report.exit_code, faults_in(report)) == (
+            (1, {NAME: "truncated"}) if length else (3, {NAME: "shadowing"})
+        )
+        assert ("remove it" if length else "move it out") in report.hint
+    assert fetchsafe.verify(path, quick=True).exit_code == (1 if length else 0)
     assert fetchsafe.explain("RuntimeError: size mismatch", path=path).exit_code == (1 if length else 3)
     assert notes_in(fetchsafe.get("org/model", **place)) == {"shadowing"}
     assert (path / NAME).read_bytes() == SINGLE[NAME][:length]
@@ -73,20 +75,20 @@ def test_a_stray_file_that_is_loaded_in_place_of_the_shards_is_never_called_fine
 
 @pytest.mark.parametrize(
     ("stray", "length", "faults"),
-    [(NAME, None, {}), (NAME, 500, {NAME: "shadowing"}), (f"sub/{NAME}", 500, {}), ("mine.safetensors", 500, {})],
+    [(NAME, None, {}), *((name, 500, {name: "truncated"}) for name in (NAME, f"sub/{NAME}", "mine.safetensors"))],
 )
-def test_a_conversion_counts_only_if_it_is_broken_and_would_be_loaded(hub, folder, stray, length, faults):
+def test_a_file_that_the_repo_lacks_is_damage_only_if_it_is_broken(hub, folder, stray, length, faults):
     hub.add_repo("org/model", {"config.json": b"{}", "pytorch_model.bin": b"w" * 100})
     fetchsafe.get("org/model", local_dir=folder)
     write_files(folder, {stray: SINGLE[NAME][:length]})
     assert faults_in(fetchsafe.verify(folder)) == faults
 
 
-def test_old_weights_beside_the_new_are_an_extra_and_without_them_prove_nothing(hub, repo, folder):
+def test_old_weights_beside_the_new_are_outdated_and_without_them_prove_nothing(hub, repo, folder):
     by_hf(folder, hub, repo)
     repo.commit({NAME: None, "new.safetensors": safetensors_bytes(seed=2)})
     report = fetchsafe.verify(by_hf(folder, hub, repo))
-    assert (report.exit_code, report.targets[0].files, notes_in(report)) == (0, 2, {"extra"})
+    assert (report.exit_code, report.targets[0].files, notes_in(report)) == (0, 3, {"outdated"})
     (folder / "new.safetensors").unlink()
     report = fetchsafe.verify(folder)
     assert (report.exit_code, faults_in(report)) == (3, {NAME: "mixed-commits"})
@@ -99,7 +101,7 @@ def test_a_config_and_weights_from_two_commits_are_unproven_without_a_listing(hu
     repo.commit({NAME: safetensors_bytes(seed=2), "config.json": b'{"layers": 2}'})
     by_hf(folder, hub, repo, allow_patterns=["config.json"])
     shutil.rmtree(folder / ".cache/huggingface/trees")
-    assert faults_in(fetchsafe.verify(folder, offline=True)) == {NAME: "unproven"}
+    assert faults_in(fetchsafe.verify(folder, offline=True)) == {NAME: "mixed-commits"}
 
 
 def test_a_gguf_beside_the_config_of_another_repo_is_no_mixture(hub, repo, folder):
@@ -172,7 +174,7 @@ def test_repair_by_a_lock_sets_the_ref_and_verify_tells_when_it_has_moved(repo, 
 
 
 @pytest.mark.parametrize("length", [8 * KIB, None])
-def test_pruned_weights_are_someones_work(repo, folder, length):
+def test_weights_with_a_zeroed_layer_are_kept_when_they_are_mended(repo, folder, length):
     fetchsafe.get("org/model", local_dir=folder)
     start = 8 * KIB + 72
     overwrite(folder / NAME, start, bytes(length or len(SINGLE[NAME]) - start))

@@ -42,7 +42,8 @@ def test_each_origin_is_found_checked_and_repaired(hub, repo, folder, tool):
     flip(folder / TWO)
     (folder / ONE).unlink()
     assert faults_in(fetchsafe.verify(folder)) == {ONE: "missing", TWO: "mismatch"}
-    assert faults_in(fetchsafe.verify(folder / TWO)) == {TWO: "mismatch"}
+    # Alone, a file with no saved digest has no other weights to confirm the repo.
+    assert faults_in(fetchsafe.verify(folder / TWO)) == {TWO: "unproven" if tool in ("hfd", "git") else "mismatch"}
     assert fetchsafe.verify([folder / "vae", folder / "config.json"]).status == "verified"
     assert fetchsafe.repair(folder).status == "verified"
     assert_holds(folder, FILES, NOTES)
@@ -54,16 +55,15 @@ def test_a_repo_that_has_moved_on_is_outdated_and_is_not_updated(hub, repo, fold
     repo.commit(NEWER)
     report = fetchsafe.verify(folder)
     assert notes_in(report) == {"outdated"}
-    # webui notes no commit, and no digest for the config that has changed since.
-    assert faults_in(report) == ({"config.json": "unproven"} if tool == "webui" else {})
+    assert faults_in(report) == {}
     flip(folder / TWO)
-    assert fetchsafe.repair(folder).exit_code == (1 if tool == "webui" else 0)
+    assert fetchsafe.repair(folder).ok
     assert (folder / ONE).read_bytes() == FILES[ONE] and (folder / TWO).read_bytes() != NEWER[TWO]
 
 
-def test_webui_with_a_config_revised_since_is_unproven_and_with_a_cut_one_damaged(repo, folder):
+def test_a_webui_folder_with_an_edited_config_is_not_checked_and_with_a_cut_one_damaged(repo, folder):
     by_webui(folder, repo, FILES)
-    repo.commit({"config.json": b'{"revised": true}'})
+    write_files(folder, {"config.json": b'{"edited": true}'})
     assert faults_in(fetchsafe.verify(folder)) == {"config.json": "unproven"}
     (folder / "config.json").write_bytes(b'{"revi')
     assert faults_in(fetchsafe.verify(folder)) == {"config.json": "truncated"}
@@ -190,7 +190,7 @@ def test_hf_shards_from_two_commits(hub, repo, folder):
     by_hf(folder, hub, repo, ignore_patterns=[TWO])
     assert faults_in(fetchsafe.verify(folder, offline=True)) == {TWO: "mixed-commits"}
     shutil.rmtree(folder / ".cache/huggingface/trees")  # as older releases leave it
-    assert faults_in(fetchsafe.verify(folder, offline=True)) == {TWO: "unproven"}
+    assert faults_in(fetchsafe.verify(folder, offline=True)) == {TWO: "mixed-commits"}
     assert fetchsafe.repair(folder).ok
     assert_holds(folder, NEWER)
 
@@ -245,8 +245,9 @@ def test_a_lone_file_is_found_in_the_repos_subfolder(repo, folder):
     path = write_files(folder, {"vae.safetensors": FILES["vae/vae.safetensors"]}) / "vae.safetensors"
     assert fetchsafe.verify(path, repo="org/model").ok
     flip(path)
-    assert fetchsafe.verify(path, repo="org/model").exit_code == 1
-    assert fetchsafe.verify(path.rename(folder / "renamed.safetensors"), repo="org/model").exit_code == 1
+    assert fetchsafe.verify(path, repo="org/model").exit_code == 3
+    assert fetchsafe.repair(path := path.rename(folder / "renamed.safetensors"), repo="org/model").ok
+    assert path.read_bytes() == FILES["vae/vae.safetensors"]
 
 
 def test_a_folder_of_downloads_is_checked_download_by_download(hub, repo, tmp_path, capsys):

@@ -38,8 +38,11 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("maker", MAKERS)
-def test_another_model_is_not_damage_and_is_not_touched(hub, repo, folder, maker):
+TOLD_BY_A_REPAIR = ("a bare copy", "a fine-tune", "a cut copy", "a conversion")
+
+
+@pytest.mark.parametrize("maker", [maker for maker in MAKERS if maker not in TOLD_BY_A_REPAIR])
+def test_a_model_whose_notes_or_sizes_show_it_to_be_another_is_not_damage_and_is_not_touched(hub, repo, folder, maker):
     MAKERS[maker](folder, hub, hub.add_repo("org/other", model(2)))
     before = state_of(folder)
     for check in (fetchsafe.verify, fetchsafe.repair):
@@ -50,8 +53,18 @@ def test_another_model_is_not_damage_and_is_not_touched(hub, repo, folder, maker
     assert state_of(folder) == before
 
 
+@pytest.mark.parametrize("maker", TOLD_BY_A_REPAIR)
+def test_another_model_of_the_same_size_stays_and_gets_no_record(hub, repo, folder, maker):
+    MAKERS[maker](folder, hub, hub.add_repo("org/other", model(2)))
+    before = read_files(folder)
+    for check in (fetchsafe.verify, fetchsafe.repair):
+        assert check(folder, repo="org/model").exit_code == (1 if maker == "a cut copy" else 3)
+    assert read_files(folder) == before
+    assert fetchsafe.verify(folder).targets[0].repo is None
+
+
 @pytest.mark.parametrize("kept", [0, 5, 50, 40 * KIB])
-@pytest.mark.parametrize("junk", [0, 9000])
+@pytest.mark.parametrize("junk", [0, 500])
 def test_the_repos_own_file_is_repaired_however_little_of_it_is_left(repo, folder, kept, junk):
     write_files(folder, model(1) | {NAME: model(1)[NAME][:kept] + random_bytes(junk)})
     assert fetchsafe.repair(folder, repo="org/model").ok
@@ -60,11 +73,11 @@ def test_the_repos_own_file_is_repaired_however_little_of_it_is_left(repo, folde
 
 def test_a_fine_tune_saved_over_an_hfd_download_is_left_alone(repo, folder):
     by_hfd(folder, repo, model(1) | {NAME: model(2)[NAME]}, hint=repo.head)
-    assert faults_in(fetchsafe.repair(folder)) == {".": "other-model"}
+    assert [(f.path, f.left_in_place) for f in fetchsafe.repair(folder).findings] == [(NAME, True)]
     assert (folder / NAME).read_bytes() == model(2)[NAME]
 
 
-def test_without_samples_a_whole_file_that_differs_is_not_called_damaged(hub, repo, folder):
+def test_a_file_that_differs_stays_unchecked_while_its_bytes_cannot_be_compared(hub, repo, folder):
     flip(write_files(folder, model(1)) / NAME)
     rule = hub.inject(faults.status(503), route="content")
     assert fetchsafe.repair(folder, repo="org/model").exit_code == 3

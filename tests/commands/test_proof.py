@@ -13,7 +13,7 @@ from fetchsafe.stores import listing_files
 from mock_hub import faults
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import repo_folder, snapshot_folder, write_files
-from tests.support.origins import by_hf, faults_in, link, notes_in
+from tests.support.origins import by_hf, faults_in, flip, link, notes_in
 
 NAME = "model.safetensors"
 FILES = {"config.json": b'{"a":1}', NAME: safetensors_bytes(64 * KIB)}
@@ -177,7 +177,9 @@ def test_a_repo_that_hf_has_put_over_ours_is_not_damage_while_the_hub_is_limited
     other = hub.add_repo("org/other", {"config.json": b"{}", NAME: safetensors_bytes(64 * KIB, seed=2)})
     shutil.rmtree(by_hf(folder, hub, other) / ".cache/huggingface/trees")
     hub.inject(LONG_LIMIT)
-    assert faults_in(fetchsafe.verify(folder)) == {".": "rate-limited"}
+    assert fetchsafe.verify(folder).status == "verified"
+    flip(folder / NAME)
+    assert faults_in(fetchsafe.verify(folder)) == {NAME: "mismatch"}
 
 
 def test_running_out_of_memory_is_said_plainly_and_costs_no_record(hub, cache, cli, monkeypatch):

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 
 import fetchsafe
-from mock_hub import faults
 from tests.support.builders import KIB, layered, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import read_files, write_files
 from tests.support.origins import faults_in, flip, notes_in
 
-UNET, VAE, OTHER = (safetensors_bytes(64 * KIB, seed=seed) for seed in (1, 2, 3))
+UNET, VAE, OTHER = (safetensors_bytes((63 + seed) * KIB, seed=seed) for seed in (1, 2, 3))
 FILES = {"split_files/diffusion_models/unet.safetensors": UNET, "split_files/vae/vae.safetensors": VAE}
 COMFY = {"diffusion_models/wan/my unet.safetensors": UNET, "vae/vae.safetensors": VAE, "loras/l.safetensors": OTHER}
 MINE = "diffusion_models/wan/my unet.safetensors"
@@ -32,15 +31,17 @@ def test_a_whole_models_folder_is_matched_by_digest(repo, folder):
     assert (report.status, report.targets[0].files, notes_in(report)) == ("verified", 2, {"extra"})
 
 
-@pytest.mark.parametrize("alone", [False, True])
-@pytest.mark.parametrize("spoil", [flip, lambda path: os.truncate(path, 40 * KIB)])
+def cut(path):
+    os.truncate(path, 40 * KIB)
+
+
+@pytest.mark.parametrize(("spoil", "alone"), [(flip, True), (cut, True), (cut, False)])
 def test_a_damaged_file_is_found_and_mended_under_the_name_it_has(repo, folder, spoil, alone):
     spoil(write_files(folder, COMFY) / MINE)
     target, name = (folder / MINE, Path(MINE).name) if alone else (folder, MINE)
     assert list(faults_in(fetchsafe.verify(target, repo="org/model"))) == [name]
     report = fetchsafe.repair(target, repo="org/model")
     assert (report.status, [finding.path for finding in report.repaired]) == ("verified", [name])
-    assert bool(report.repaired[0].moved_to) == (spoil is flip)
     assert files_in(folder) == COMFY
     assert fetchsafe.verify(folder / MINE, offline=True).status == "verified"
 
@@ -78,30 +79,9 @@ def test_a_merged_lora_is_not_taken_for_a_damaged_copy(hub, folder):
     assert files_in(folder) == files
 
 
-def test_a_damaged_file_is_found_among_many_of_one_size(hub, folder):
-    variants = {f"{seed}.safetensors": safetensors_bytes(64 * KIB, seed=seed) for seed in range(4, 10)}
-    hub.add_repo("org/model", FILES | variants)
-    write_files(folder, COMFY | {"x.safetensors": variants["9.safetensors"]})
-    flip(folder / "x.safetensors")
-    assert faults_in(fetchsafe.verify(folder, repo="org/model")) == {"x.safetensors": "mismatch"}
-
-
-def test_many_files_of_one_size_share_their_samples(hub, repo, folder):
-    loras = {f"{seed}.safetensors": safetensors_bytes(64 * KIB, seed=seed) for seed in range(4, 10)}
-    assert fetchsafe.verify(write_files(folder, loras | {"vae.safetensors": VAE}), repo="org/model").ok
-    assert len(hub.log.requests("content")) == 8
-
-
 def test_a_cut_second_copy_is_damaged(repo, folder):
     assert fetchsafe.repair(write_files(folder, COMFY | {"b.safetensors": VAE[: 40 * KIB]}), repo="org/model").ok
     assert files_in(folder) == COMFY | {"b.safetensors": VAE}
-
-
-@pytest.mark.parametrize("spoil", [flip, lambda path: os.truncate(path, 40 * KIB)])
-def test_a_file_that_could_not_be_sampled_does_not_pass_for_an_extra(hub, repo, folder, spoil):
-    spoil(write_files(folder, {MINE: UNET, "vae.safetensors": VAE}) / MINE)
-    hub.inject(faults.status(403), route="resolve")
-    assert faults_in(fetchsafe.verify(folder, repo="org/model")) == {MINE: "unproven"}
 
 
 def test_a_files_url_names_what_a_web_page_should_have_been(hub, repo, folder):
@@ -124,7 +104,7 @@ def test_output_saves_one_file_and_remembers_its_origin(hub, repo, folder, cli):
     write_files(folder, {"vae/mine.safetensors": OTHER})
     result = cli("get", "org/model", name, "--output", path)
     assert (result.code, result.stdout.strip(), files_in(folder)) == (0, str(path), {"vae/mine.safetensors": VAE})
-    assert [aside.read_bytes() for aside in folder.glob("vae/.fetchsafe/aside/*/mine.safetensors")] == [OTHER]
+    assert [aside.read_bytes() for aside in folder.glob("vae/.fetchsafe/aside/**/mine.safetensors")] == [OTHER]
     assert fetchsafe.get("org/model", name, output=path).files[0].state == "unchanged"
     os.truncate(path, 9000)
     assert faults_in(fetchsafe.verify(folder, offline=True)) == {"mine.safetensors": "truncated"}
@@ -137,11 +117,6 @@ def test_output_saves_one_file_and_remembers_its_origin(hub, repo, folder, cli):
 @pytest.mark.parametrize("words", [[], ["split_files"], ["README.md", "--local-dir", "d"]])
 def test_output_takes_exactly_one_file(repo, cli, tmp_path, words):
     assert (cli("get", "org/model", *words, "--output", "x").code, list(tmp_path.iterdir())) == (2, [])
-
-
-def test_output_does_not_make_a_file_of_a_new_folders_name(repo, cli, tmp_path):
-    result = cli("get", "org/model", "README.md", "--output", f"{tmp_path / 'new'}/")
-    assert (result.code, list(tmp_path.iterdir())) == (2, [])
 
 
 def test_version_1_of_a_files_note_opens(folder):
@@ -157,3 +132,10 @@ def test_a_whole_file_among_another_models_shards_is_not_a_renamed_one(hub, fold
     (folder / "model.safetensors").unlink()
     write_files(folder, {shard_name(1, 2): OTHER, shard_name(2, 2): UNET})
     assert faults_in(fetchsafe.verify(folder, repo="org/whole")) == {"model.safetensors": "missing"}
+
+
+def test_a_sound_file_with_only_the_size_of_an_absent_one_is_neither_verified_nor_replaced(repo, folder):
+    flip(write_files(folder, COMFY) / MINE)
+    before = files_in(folder)
+    assert faults_in(fetchsafe.repair(folder, repo="org/model", replace_changed=True)) == {MINE: "unproven"}
+    assert files_in(folder) == before

@@ -22,8 +22,6 @@ from tests.support.process import Command
 NAME = "model.safetensors"
 DATA = safetensors_bytes(3 * MIB + 300 * KIB)
 FILES = {NAME: DATA, "config.json": b'{"layers": 3}\n'}
-# What it takes to tell a whole file with a few wrong bytes from a fine-tune, where no note has its digest.
-SAMPLES = 8 * KIB
 
 
 @pytest.fixture
@@ -36,8 +34,9 @@ def repair(target, **options):
     return fetchsafe.repair(target, repo="org/model", **options)
 
 
-def set_aside(folder):
-    return [path.read_bytes() for path in folder.glob(".fetchsafe/aside/**/*") if path.is_file()]
+def assert_undo_gives(folder, spoilt):
+    assert [finding.path for finding in fetchsafe.repair(folder, undo=True).repaired] == [NAME]
+    assert (folder / NAME).read_bytes() == spoilt
 
 
 def leave_to_aria2(path):
@@ -51,40 +50,42 @@ def punch(path):
     overwrite(path, 2 * MIB, bytes(100 * KIB))
 
 
-# How to do the damage, whether block sums were recorded, the bytes to fetch, and whether the old file is kept.
+# How to do the damage, whether block sums were recorded, and the bytes to fetch.
 REPAIRS = {
-    "tail": (lambda path: os.truncate(path, 3 * MIB + 5), False, len(DATA) - 3 * MIB - 5, False),
-    "blocks": (lambda path: (flip(path, 5000), flip(path, 2 * BLOCK + 1)), True, 2 * BLOCK, True),
-    "block and tail": (lambda p: (flip(p, 5000), os.truncate(p, 3 * BLOCK)), True, len(DATA) - 2 * BLOCK, True),
-    "zeroed runs": (punch, False, 108 * KIB, False),
-    "aria2 pieces": (leave_to_aria2, False, len(DATA) - 2 * MIB, None),
-    "surplus": (lambda path: overwrite(path, len(DATA), b"more"), False, 0, True),
-    "fallback": (flip, False, len(DATA), True),
-    "web page": (lambda path: path.write_bytes(b"<html><title>Sign in</title>"), False, len(DATA), False),
+    "tail": (lambda path: os.truncate(path, 3 * MIB + 5), False, len(DATA) - 3 * MIB - 5),
+    "blocks": (lambda path: (flip(path, 5000), flip(path, 2 * BLOCK + 1)), True, 2 * BLOCK),
+    "block and tail": (lambda p: (flip(p, 5000), os.truncate(p, 3 * BLOCK)), True, len(DATA) - 2 * BLOCK),
+    "zeroed runs": (punch, False, 108 * KIB),
+    "aria2 pieces": (leave_to_aria2, False, len(DATA) - 2 * MIB),
+    "surplus": (lambda path: overwrite(path, len(DATA), b"more"), False, 0),
+    "fallback": (flip, False, len(DATA)),
+    "web page": (lambda path: path.write_bytes(b"<html><title>Sign in</title>"), False, len(DATA)),
 }
 
 
 @pytest.mark.parametrize("case", REPAIRS)
 def test_only_the_damage_is_fetched(hub, folder, case):
-    spoil, is_recorded, cost, is_kept = REPAIRS[case]
+    spoil, is_recorded, cost = REPAIRS[case]
     if is_recorded:
         fetchsafe.get("org/model", local_dir=folder)
     spoil(folder / NAME)
     spoilt, before = (folder / NAME).read_bytes(), state_of(folder)
 
     plan = repair(folder, dry_run=True)
-    assert (plan.exit_code, plan.bytes_to_fetch, plan.bytes_kept) == (1, cost, len(DATA) - cost)
-    samples = SAMPLES if case in ("tail", "aria2 pieces", "fallback") else 0
-    assert (state_of(folder), hub.log.bytes_served()) == (before, samples)
+    assert (plan.exit_code, plan.bytes_to_fetch, plan.bytes_kept) == (
+        3 if case == "fallback" else 1,
+        cost,
+        len(DATA) - cost,
+    )
+    assert (state_of(folder), hub.log.bytes_served()) == (before, 0)
     hub.log.clear()
     report = repair(folder)
 
     assert (report.status, [finding.path for finding in report.repaired]) == ("verified", [NAME])
-    assert (hub.log.bytes_served(), report.bytes_fetched, report.bytes_kept) == (cost + samples, cost, len(DATA) - cost)
+    assert (hub.log.bytes_served(), report.bytes_fetched, report.bytes_kept) == (cost, cost, len(DATA) - cost)
     assert_holds(folder, FILES)
-    if is_kept is not None:
-        assert set_aside(folder) == ([spoilt] if is_kept else [])
     assert fetchsafe.verify(folder, offline=True).ok
+    assert_undo_gives(folder, spoilt)
 
 
 def test_a_files_own_zeros_are_not_called_a_hole_nor_priced_as_one(hub, tmp_path):
@@ -93,14 +94,14 @@ def test_a_files_own_zeros_are_not_called_a_hole_nor_priced_as_one(hub, tmp_path
     folder = write_files(tmp_path / "model", {NAME: with_bias})
     flip(folder / NAME)
     for report in (fetchsafe.verify(folder, repo="org/model"), repair(folder, dry_run=True)):
-        assert (faults_in(report), report.bytes_to_fetch) == ({NAME: "mismatch"}, len(DATA))
+        assert (faults_in(report), report.bytes_to_fetch) == ({NAME: "unproven"}, len(DATA))
     assert repair(folder).ok
 
 
 def test_a_small_hole_that_is_not_recognised_is_still_tried_first(hub, folder):
     overwrite(folder / NAME, 5000, bytes(KIB))
     assert repair(folder).ok
-    assert hub.log.bytes_served() == KIB + SAMPLES
+    assert hub.log.bytes_served() == KIB
 
 
 def test_get_heals_through_the_same_path(hub, folder):
@@ -115,20 +116,9 @@ def test_the_digest_decides_when_the_kept_part_is_wrong_too(hub, folder):
     os.truncate(folder / NAME, 2 * MIB)
     spoilt = (folder / NAME).read_bytes()
     assert repair(folder).ok
-    assert hub.log.bytes_served() == len(DATA) + SAMPLES
+    assert hub.log.bytes_served() == len(DATA)
     assert_holds(folder, FILES)
-    assert set_aside(folder) == [spoilt]
-
-
-def test_an_edit_is_set_aside_and_other_files_are_left_alone(folder, capsys):
-    mine = {"lora.safetensors": b"junk", "notes/todo.txt": b"x"}
-    write_files(folder, mine | {"config.json": b'{"layers": 30}\n'})
-    result = run(capsys, "repair", folder, "--repo", "org/model")
-    (aside,) = folder.glob(".fetchsafe/aside/*/config.json")
-    assert result.code == 0 and str(aside) in result.stdout and "--exclude" in result.stdout
-    assert "Repaired 1 file: fetched 14 B, kept 0 B." in result.stdout
-    assert aside.read_bytes() == b'{"layers": 30}\n'
-    assert_holds(folder, FILES | mine)
+    assert_undo_gives(folder, spoilt)
 
 
 def test_a_healthy_folder_gets_a_record_and_is_not_touched_again(folder):
@@ -196,7 +186,7 @@ def test_nothing_is_written_through_a_link_even_when_space_is_tight(folder, tmp_
 
 
 @pytest.mark.parametrize("is_wrong_too", [False, True])
-def test_an_unfinished_file_is_adopted_by_rename_when_space_is_tight(folder, monkeypatch, is_wrong_too):
+def test_an_unfinished_file_is_finished_in_place_when_space_is_tight(folder, monkeypatch, is_wrong_too):
     os.truncate(folder / NAME, 3 * MIB)
     if is_wrong_too:
         flip(folder / NAME, 5000)
@@ -206,7 +196,7 @@ def test_an_unfinished_file_is_adopted_by_rename_when_space_is_tight(folder, mon
     assert repair(folder).ok
     assert (folder / NAME).stat().st_ino == inode
     assert_holds(folder, FILES)
-    assert set_aside(folder) == ([spoilt] if is_wrong_too else [])
+    assert_undo_gives(folder, spoilt)
 
 
 _WITH_A_TIGHT_DISK = """
@@ -230,8 +220,7 @@ def test_a_killed_repair_loses_nothing_and_is_not_mistaken_for_health(hub, folde
     hub.heal()
     hub.log.clear()
 
-    assert (folder / NAME).exists() != is_tight
-    assert faults_in(fetchsafe.verify(folder, repo="org/model")) == {NAME: "missing" if is_tight else "truncated"}
+    assert faults_in(fetchsafe.verify(folder, repo="org/model")) == {NAME: "truncated"}
     assert repair(folder / only).ok
     assert hub.log.bytes_served() <= len(DATA) - 2 * MIB
     assert_holds(folder, FILES)
@@ -265,5 +254,5 @@ def test_a_terminal_is_asked_before_a_large_repair(hub, folder, monkeypatch, ans
         while b"the end" not in shown:
             shown += os.read(keyboard, 4096)
     os.close(keyboard)
-    assert (b"This fetches 307.3 kB" in shown) == (not flags)
+    assert (b"This fetches up to 307.3 kB" in shown) == (not flags)
     assert (state_of(folder) == before) == bool(code)

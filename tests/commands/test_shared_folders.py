@@ -97,11 +97,11 @@ def test_a_file_from_another_repo_does_not_claim_the_model_beside_it(hub, repo, 
     assert_holds(folder, model(1) | {"vocab.txt": b"word"})
 
 
-@pytest.mark.parametrize(("taken", "left"), [("config.json", NAME), (NAME, "config.json")])
-def test_one_repos_config_with_anothers_weights_is_a_mixture(hub, repo, folder, taken, left):
+@pytest.mark.parametrize("taken", ["config.json", NAME])
+def test_one_repos_config_with_anothers_weights_is_a_mixture(hub, repo, folder, taken):
     by_hf(folder, hub, repo)
     get(folder, hub.add_repo("org/other", model(2)).id, include=[taken])
-    assert faults_in(fetchsafe.verify(folder)) == {left: "mixed-commits"}
+    assert faults_in(fetchsafe.verify(folder)) == {NAME: "mixed-commits"}
 
 
 def test_a_renamed_repo_is_not_taken_for_two(hub, folder):
@@ -159,14 +159,15 @@ def test_repairing_one_repo_does_not_hide_what_another_lacks(hub, repo, folder):
     assert faults_in(fetchsafe.verify(folder)) == {"vae.safetensors": "missing"}
 
 
-def test_repair_finishes_a_download_over_another_repo(hub, repo, folder):
+def test_repair_finishes_a_download_over_another_repo_only_when_told_to(hub, repo, folder):
     get(folder)
     hub.add_repo("org/other", model(2))
     hub.inject(faults.status(404, error_code="EntryNotFound"), file=NAME)
     with pytest.raises(fetchsafe.NotFoundError):
         get(folder, "org/other")
     hub.heal()
-    assert fetchsafe.repair(folder).ok
+    assert faults_in(fetchsafe.repair(folder)) == {NAME: "mismatch"}
+    assert fetchsafe.repair(folder, replace_changed=True).ok
     assert_holds(folder, model(2))
 
 
@@ -186,16 +187,17 @@ def test_weights_deleted_from_such_a_subfolder_are_missed(hub, folder, tool):
     vae = hub.add_repo("org/vae", model(2))
     by_hf(folder / "vae", hub, vae) if tool == "hf" else get(folder / "vae", vae.id)
     (folder / "vae" / NAME).unlink()
-    assert list(faults_in(fetchsafe.verify(folder)).values()) == ["missing"]
+    assert [f.kind for f in fetchsafe.verify(folder).findings if f.severity == "damage"] == ["missing"]
 
 
-def test_a_selected_file_that_the_subfolder_does_not_check_is_unproven(hub, folder):
+def test_a_selected_file_that_a_download_into_its_subfolder_replaced_is_checked_there(hub, folder):
     hub.add_repo("org/model", {"model_index.json": b"{}", "vae/notes.txt": b"the pipeline's"})
     get(folder)
     by_hf(folder / "vae", hub, hub.add_repo("org/first", {"notes.txt": b"the first repo's"}))
     by_hf(folder / "vae", hub, hub.add_repo("org/second", {"config.json": b"[]"}))
-    assert faults_in(fetchsafe.verify(folder)) == {"vae/notes.txt": "unproven"}
-    assert fetchsafe.verify(folder, quick=True).ok
+    assert fetchsafe.verify(folder).ok
+    flip(folder / "vae/notes.txt", 0)
+    assert faults_in(fetchsafe.verify(folder)) == {"notes.txt": "mismatch"}
 
 
 def test_naming_the_branch_keeps_the_recorded_selection(repo, folder):
@@ -247,7 +249,7 @@ def test_weights_that_hf_only_began_are_missing(hub, folder, cache, into_cache):
     by_hf(None if into_cache else folder, hub, repo, allow_patterns=["config.json"])
     target = repo.id if into_cache else folder
     partials = repo_folder(cache, repo) / "blobs" if into_cache else folder / ".cache/huggingface/download"
-    assert fetchsafe.verify(target).ok
+    assert faults_in(fetchsafe.verify(target)) == {".": "no-weights"}
     write_files(partials, {f"{repo.blob(shard_name(1)).sha256}.incomplete": SHARDED[shard_name(1)][:9000]})
     assert faults_in(fetchsafe.verify(target)) == dict.fromkeys(SHARDED.keys() - {"config.json"}, "missing")
     report = fetchsafe.repair(target)
@@ -265,7 +267,7 @@ def test_a_partial_beside_other_weights_is_only_a_note(hub, repo, folder, begun)
 
 def test_each_component_of_a_pipeline_needs_weights_of_its_own(hub, folder):
     parts = {f"{part}/{name}": data for seed, part in enumerate(["unet", "vae"]) for name, data in model(seed).items()}
-    repo = hub.add_repo("org/model", parts | {"model_index.json": b"{}"})
+    repo = hub.add_repo("org/model", parts | {"model_index.json": b'{"unet": ["a", "B"], "vae": ["a", "C"]}'})
     by_hf(folder, hub, repo, ignore_patterns=[f"unet/{NAME}"])
     write_files(folder, {f".cache/huggingface/download/unet/x.{repo.blob(f'unet/{NAME}').sha256}.incomplete": b"w"})
     assert faults_in(fetchsafe.verify(folder)) == {f"unet/{NAME}": "missing"}

@@ -7,13 +7,19 @@ import struct
 import pytest
 
 import fetchsafe
-from fetchsafe.check.identify import guesses
+from fetchsafe.check import guesses
 from mock_hub import faults
 from tests.support.builders import KIB, layered, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, write_files
 from tests.support.origins import by_hf, faults_in, flip, notes_in, overwrite, state_of, timeless
 
 NAME = "model.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def guessing_allowed(tmp_path_factory, monkeypatch):
+    config = write_files(tmp_path_factory.mktemp("config"), {"config.toml": "guess = true"}) / "config.toml"
+    monkeypatch.setenv("FETCHSAFE_CONFIG", str(config))
 
 
 def model(seed):

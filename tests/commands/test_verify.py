@@ -72,7 +72,7 @@ def test_a_set_is_missing_parts_only_if_it_is_partly_here(folder):
     assert faults_in(verify(folder)) == faults_in(fetchsafe.verify(folder, quick=True)) == {TWO: "missing"}
     for name in (ONE, THREE):
         (folder / name).unlink()
-    assert verify(folder).status == "verified"
+    assert faults_in(verify(folder)) == {".": "no-weights"}
 
 
 def test_a_recorded_selection_decides_what_is_missing(folder, tmp_path):
@@ -84,7 +84,9 @@ def test_a_recorded_selection_decides_what_is_missing(folder, tmp_path):
 
 
 def test_files_that_the_repo_lacks_have_no_say_and_are_not_counted_as_proven(folder):
-    write_files(folder, {"mine.safetensors": b"junk", "notes.txt": b"x", f"._{ONE}": b"\0\5", ".DS_Store": b""})
+    write_files(
+        folder, {"mine.safetensors": safetensors_bytes(), "notes.txt": b"x", f"._{ONE}": b"\0\5", ".DS_Store": b""}
+    )
     link(folder / "gone", "nowhere")
     link(folder / "loop", ".")
     report = verify(folder)
@@ -155,7 +157,8 @@ def test_the_report(folder, capsys, monkeypatch):
     assert run(capsys, "verify", "model").stdout.splitlines() == [
         "not checked  5 files  the structure is sound, but the contents could not be verified: the repo is not known",
         "No damage found, but not all contents could be verified.",
-        f"hint: nothing says where {folder} came from: verify it by itself, with --repo and the id of its repo",
+        f"hint: nothing says where {folder} came from: add --guess to send folders' names to the Hub, "
+        "or use the verify command on it, with --repo",
     ]
     os.truncate(folder / TWO, 40_000)
     assert run(capsys, "verify", "model", "--repo", "org/model").stdout.splitlines() == [

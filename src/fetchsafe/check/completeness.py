@@ -19,7 +19,7 @@ from fetchsafe.names.weight_sets import sets_with
 from fetchsafe.names.weights import redundant_weights
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
-from fetchsafe.stores.scan import INTERRUPTED_REPAIR, Scan
+from fetchsafe.stores.scan import INTERRUPTED_REPAIR, Scan, Trust
 
 NO_WEIGHTS = "no-weights"
 BEGUN = Problem("missing", "its download was begun, and never finished")
@@ -66,8 +66,10 @@ def set_problems(model: Model, inspections: Inspections) -> list[tuple[str, Prob
         # With no repo's file list to go by, all files count, so that an index can show a set to be a leftover.
         sets = {series_of(name) for name in rest} - {None}
         has_repo = len(rest) < len(sizes)
+        chosen = {series_of(name) for version in model.versions for name in version.selected or ()} - {None}
         for name, problem in check_sets(inspections.kept, sizes, None, None):
-            if not has_repo or name in rest or series_of(name) in sets:
+            is_left_out = problem.kind == "missing" and series_of(name) in chosen
+            if not is_left_out and (not has_repo or name in rest or series_of(name) in sets):
                 found.append((name, problem))
     return [
         (name, problem)
@@ -243,7 +245,8 @@ def _under_loaders_names(model: Model) -> Iterator[tuple[str, Problem]]:
     supplied = {posixpath.dirname(name) for name in in_place if role_of(name) == "weights"}
     for name, expected in model.expected.items():
         path, folder = expected.entry.path, posixpath.dirname(expected.entry.path)
-        if name == path or name not in files or is_gguf(path) or not is_needed_to_load(path):
+        is_renamed = name != path and name in files and expected.trust > Trust.GUESSED
+        if not is_renamed or is_gguf(path) or not is_needed_to_load(path):
             continue
         has_config = posixpath.join(folder, "config.json") in model.expected and not model.scan.only
         if has_config and (series_of(path) or role_of(path) != "weights" or folder not in supplied):

@@ -22,7 +22,7 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores.disk import require_spelling
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.remedies import RemoveLink, StoreFault
-from fetchsafe.stores.scan import DANGLING_LINK, IN_PROGRESS, NO_SNAPSHOT, Origin, Scan, Trust, unreadable
+from fetchsafe.stores.scan import DANGLING_LINK, IN_PROGRESS, NO_SNAPSHOT, Origin, Scan, unreadable
 from fetchsafe.stores.store import Listed, Statement, Store
 
 _NO_WEIGHTS = Problem(completeness.NO_WEIGHTS, "none of the repo's weight files is here")
@@ -275,9 +275,6 @@ def _remarks_on_versions(judged: list[Judged]) -> list[StoreFault]:
         main = model.main
         if main and main.is_outdated:
             details.append(f"this is commit {str(main.commit)[:8]}, and {main.origin.branch} has newer ones")
-        elif main and any(
-            each.trust is Trust.SAVED and not each.version.commit and main.entry(name)
-            for name, each in model.expected.items()
-        ):
-            details.append("the repo has newer weights")
+        elif main and any(main.repo and main.repo.is_same(other.repo) for other in model.versions[1:]):
+            details.append(f"some files are from another commit than {str(main.commit)[:8]}")
     return [StoreFault(".", Problem("outdated", detail), "note") for detail in details]

@@ -99,7 +99,7 @@ class Observer:
             return Observed("extra")
         inspection = self.inspections.of(name, deep=not (quick or is_extra))
         if flaw := self._own_flaw(name, inspection):
-            if is_extra:
+            if is_extra or (self._model.main and self._model.main.is_listed_whole):
                 return Observed("unusable", replace(flaw, detail=f"{flaw.detail}; the repo has no such file"))
             return self._priced_by_header(name, flaw)
         observed = _without_damage("sound-unhashed", name, inspection)

@@ -30,7 +30,8 @@ class Judged:
         """A broken file names a repo only if that repo is known to have it, since a repair would go by that."""
         model, outcome, expected = self.model, self.outcomes[name], self.model.expected.get(name)
         is_beyond_repair = outcome.state == "damaged" and not outcome.remedy
-        if is_beyond_repair and (expected or (name not in model.unknown and model.main and model.main.listing)):
+        is_stray = model.main and (model.main.is_listed_whole or (model.main.listing and name not in model.unknown))
+        if is_beyond_repair and (expected or is_stray):
             return Location(model.scan.folder)
         return model.location(expected.version if expected else None)
 
@@ -109,7 +110,7 @@ class Tally:
                         self._count_once(scan, name)
                     if name in scan.files:
                         sizes[scan.links.get(name) or (scan.folder, name)] = scan.files[name].size
-                if outcome.cost and (outcome.remedy or not model.is_extra(name)):
+                if outcome.cost:
                     expected = model.expected.get(name)
                     self._add_cost(expected.entry.digest if expected else (scan.folder, name), outcome.cost)
         # In a whole cache, a repo with nothing in it gets no row: there is nothing to call verified.

@@ -84,9 +84,7 @@ def after_check(report: Check, query: Query, *, is_repair_tried: bool = False, c
         return _asking_for_repo(anonymous[0], "repair" if damage else "verify", could_guess)
     if anonymous and damage:
         path = disk.under(str(anonymous[0].folder), anonymous[0].path)
-        return (
-            f"nothing says where {path} came from: remove it, or use the repair command on it, with its URL as --repo"
-        )
+        return f"nothing says where {path} came from: remove it, or use the repair command on it, with --repo URL"
     if damage:
         return "no good copy of the remaining files could be found; the lines above say why"
     kinds = {finding.kind for finding in serious}

@@ -90,14 +90,6 @@ def grouped_lines(findings: list[Finding], *, headings: bool, label: tuple[str, 
             yield from finding_lines(mine, label=label, summed=label is None)
 
 
-def set_aside_lines(findings: list[Finding], how_to_keep: str) -> Iterator[Line]:
-    moved = [finding for finding in findings if finding.moved_to]
-    for finding in moved:
-        yield Line(f"{finding.path} -> {finding.moved_to}", "set aside: ", "yellow", verbatim=True)
-    if any(finding.kind != "dropped" for finding in moved):
-        yield Line(f"A file that differs from the original may be your own work. {how_to_keep}")
-
-
 def place_name(item: Finding | Target) -> str:
     """A cached repo goes by its id, and a folder by its path: two folders may hold the same repo."""
     if item.model:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import dropwhile
 
+from fetchsafe.commands.hints import command
 from fetchsafe.core.report import Check, Cleaning, Download, Explanation, Finding, Locking, Repair, Report
 from fetchsafe.core.units import counted, human_duration, human_size
-from fetchsafe.ui.findings import finding_lines, grouped_lines, place_name, repo_name, set_aside_lines
+from fetchsafe.ui.findings import finding_lines, grouped_lines, place_name, repo_name
 from fetchsafe.ui.screen import Line, hint_line
 
 _STATUS_COLOURS = {
@@ -20,7 +21,7 @@ _STATUS_COLOURS = {
 STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
 _STATE_WORDS = {
     "fetched": "fetched",
-    "repaired": "repaired",
+    "repaired": "repaired or replaced",
     "copied": "copied from disk",
     "shared": "fetched by another process",
     "hashed": "already here and checked now",
@@ -35,18 +36,19 @@ _LEFTOVER_WORDS = {
 }
 _NAMED_UP_TO = 3
 _CHANGES_SHOWN = 20
-_KEEP = "To keep yours in place, move it back, and run fetchsafe get with --exclude."
 
 
 def download_lines(download: Download, seconds: float) -> Iterator[Line]:
     repaired = {file.path for file in download.files if file.state == "repaired"}
     findings = [finding for finding in download.findings if finding.kind != "token-on-disk"]
     mended = [finding for finding in findings if finding.path in repaired and finding.size is not None]
-    yield from finding_lines(mended, label=("repaired", "green"))
+    replaced = [finding for finding in mended if finding.moved_to or finding.kind in ("mismatch", "surplus")]
+    yield from finding_lines([finding for finding in mended if finding not in replaced], label=("repaired", "green"))
+    yield from finding_lines(replaced, label=("replaced", "yellow"))
     failed = [finding for finding in findings if finding.severity == "unchecked"]
     yield from finding_lines(failed, label=("failed", "bold red"), alike_shown=5)
     yield from finding_lines([f for f in findings if f.severity != "unchecked" and f not in mended])
-    yield from moved_lines(download)
+    yield from moved_lines(download, was_any_replaced=bool(replaced))
     states = Counter(file.state for file in download.files)
     parts = []
     for state, word in _STATE_WORDS.items():
@@ -73,8 +75,15 @@ def _reused_lines(download: Download) -> Iterator[Line]:
         yield Line(f"reused {size} from the earlier version of {names}")
 
 
-def moved_lines(report: Report) -> Iterator[Line]:
-    return set_aside_lines([*(report.repaired if isinstance(report, Repair) else []), *report.findings], _KEEP)
+def moved_lines(report: Report, *, was_any_replaced: bool = False) -> Iterator[Line]:
+    findings = [*(report.repaired if isinstance(report, Repair) else []), *report.findings]
+    moved = [finding for finding in findings if finding.moved_to]
+    for finding in moved:
+        yield Line(f"{finding.path} -> {finding.moved_to}", "set aside: ", "yellow", verbatim=True)
+    changed = [f for f in moved if f.kind not in ("dropped", "restored")]
+    changed += [f for f in findings if f.kind == "mismatch" and was_any_replaced]
+    if folders := list(dict.fromkeys(finding.folder for finding in changed if finding.folder)):
+        yield Line("If that was your own work, put it back with:", command=command("repair", ["--undo", *folders]))
 
 
 def plan_lines(download: Download) -> Iterator[Line]:
@@ -128,7 +137,7 @@ def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
     are_many = len(report.targets) > 1
     headings = are_many or report._has_unnamed
     yield from grouped_lines(report.repaired, headings=headings, label=("repaired", "green"))
-    yield from moved_lines(report)
+    yield from moved_lines(report, was_any_replaced=True)
     remaining = [finding for finding in report.findings if finding.severity != "note" or not are_many]
     if not was_real:
         remaining = [replace(finding, detail=finding.detail + _price(finding)) for finding in remaining]
