@@ -123,3 +123,18 @@ def test_a_public_repo_that_came_through_a_mirror_is_repaired_from_the_hub(hub, 
     mirror.log.clear()
     assert fetchsafe.repair(folder, token=TOKEN).ok
     assert not mirror.log.requests()
+
+
+@pytest.mark.parametrize("place", ["folder", "file", "cache"])
+def test_a_check_tells_another_endpoint_nothing_of_a_private_repo(hub, mirror, folder, cache, place):
+    hub.add_repo("org/model", FILES, private=True)
+    where = {"folder": {"local_dir": folder}, "file": {"output": folder / "data.bin"}, "cache": {}}[place]
+    path = fetchsafe.get("org/model", "data.bin", token=TOKEN, **where).path
+    target = {"folder": folder, "file": path, "cache": cache}[place]
+    hub.log.clear()
+    assert fetchsafe.verify(target, endpoint=mirror.url, token=TOKEN).ok
+    path.write_bytes(FILES["data.bin"][:100])
+    assert not fetchsafe.repair(target, endpoint=mirror.url, token=TOKEN).ok
+    assert not hub.log.requests() + mirror.log.requests()
+    if place == "folder":
+        assert fetchsafe.repair(target, repo="org/model", endpoint=mirror.url, token=TOKEN).ok
