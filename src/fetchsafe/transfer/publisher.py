@@ -110,10 +110,13 @@ class Publisher:
             with disk.File(need.home) as old, disk.File(verified) as new:
                 name = need.entries[0].path
                 is_stand_in = _is_stand_in(old, name, new)
-                if (stat.size <= aside.SMALL or role_of(name) in ("config", "index")) and not is_stand_in:
-                    return None
-                most = stat.size if is_stand_in else stat.size // 2
-                if self._save(need, old.read_at, stat.size, new.read_at, most, stat.mtime_ns):
+                is_kept_whole = not is_stand_in and (stat.size <= aside.SMALL or role_of(name) in ("config", "index"))
+                most = stat.size if is_stand_in else 0 if is_kept_whole else stat.size // 2
+                kept = aside.stretches_of(old.read_at, stat.size, new.read_at, most, self._check)
+                if kept and not (kept.data or kept.zeros) and stat.size == new.size():
+                    return gate.Examined(stat, "repos-file")
+                if kept and not is_kept_whole:
+                    self._save(need, kept, old.read_at, stat.mtime_ns)
                     return gate.Examined(stat, "kept")
         return None
 
@@ -129,16 +132,15 @@ class Publisher:
             return bytes(block)
 
         length = min(adoption.length, partial.size)
-        self._save(_adopted_from(task, adoption.path), old, length, partial.file.read_at, length, None)
+        kept = aside.stretches_of(old, length, partial.file.read_at, length, self._check)
+        self._save(_adopted_from(task, adoption.path), kept, old, None)
 
     def _save(
-        self, need: Need, old: ReadAt, length: int, new: ReadAt, most: int, mtime_ns: int | None, in_place: bool = False
-    ) -> str | None:
-        """Gives the path of the note, or None if more than `most` bytes differ."""
+        self, need: Need, kept: aside.Stretches | None, old: ReadAt, mtime_ns: int | None, *, in_place: bool = False
+    ) -> str:
+        """Gives the path of the note."""
         note = _note_on(self._destination, need)
-        note.mtime_ns, note.stretches = mtime_ns, aside.stretches_of(old, length, new, most, self._check)
-        if note.stretches is None:
-            return None
+        note.mtime_ns, note.stretches = mtime_ns, kept
         return self._destination.aside.save_stretches(note, old, self._check, in_place=in_place)
 
     def _write_in_place(self, overlay: Overlay, need: Need) -> None:
@@ -150,8 +152,8 @@ class Publisher:
         if not (stat and is_same_file(stat, need.seen) and gate.can_be_written_in_place(need.home)):
             raise gate.Refused(errno.EBUSY, "it has changed or is in use, and there is no room for a copy", need.home)
         self._destination.require_inside(os.path.dirname(need.home))
-        note = self._save(need, overlay.old.read_at, stat.size, overlay.file.read_at, stat.size, stat.mtime_ns, True)
-        assert note
+        kept = aside.stretches_of(overlay.old.read_at, stat.size, overlay.file.read_at, stat.size, self._check)
+        note = self._save(need, kept, overlay.old.read_at, stat.mtime_ns, in_place=True)
         gate.write_in_place(need.home, gate.Examined(stat, "kept"), _drained(overlay), overlay.size)
         written = disk.stat_of(need.home)
         self._require_right(need.home, need, "the mended")
