@@ -114,7 +114,8 @@ def test_data_under_a_name_like_weights_is_no_model(run, tmp_path):
 def test_one_who_took_only_a_config_is_not_told_to_fetch_weights(run, hub):
     hub.add_repo("org/model", sharded_model())
     result = run("import huggingface_hub as hub; hub.hf_hub_download('org/model', 'config.json'); 1 / 0")
-    assert "The files are intact" in result.stderr
+    assert "The files that are here match the originals" in result.stderr
+    assert "will not help" not in result.stderr
     assert "hint" not in result.stderr
 
 
@@ -132,24 +133,24 @@ except OSError:
     assert "b.bin. No damage was found in the other files" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("handling", "is_named"),
-    [("raise", True), ("raise RuntimeError('no model')", True), ("pass", False), ("raise MemoryError", True)],
-)
-def test_a_file_that_the_program_failed_to_get_is_named(run, hub, any_python, handling, is_named):
+@pytest.mark.parametrize("handling", ["raise", "pass"])
+def test_a_file_that_the_program_failed_to_get_is_named(run, hub, any_python, handling):
     hub.add_repo("org/model", {"a.json": b"{}", "b.json": b"[]"})
     source = f"""
-import functools, huggingface_hub
+import contextlib, functools, huggingface_hub
 fetch = functools.partial(huggingface_hub.hf_hub_download, "org/model")
 fetch("a.json")
+for offline in (False, True):
+    with contextlib.suppress(Exception):
+        fetch("optional.json", local_files_only=offline)
 try:
     fetch("b.json", local_files_only=True)
 except OSError:
     {handling}
 1 / 0"""
     result = run(source, python=any_python)
-    assert ("A request for b.json of org/model failed" in result.stderr) == is_named, result
-    assert ("intact" in result.stderr) != is_named, result
+    assert "A request for b.json of org/model failed" in result.stderr, result
+    assert "intact" not in result.stderr, result
 
 
 def test_the_check_asks_only_where_the_program_asked(run, hub, make_hub):

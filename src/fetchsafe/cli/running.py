@@ -7,9 +7,9 @@ from typing import Any
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.events import Notice
 from fetchsafe.core.units import counted
+from fetchsafe.guard.ledger import Ledger
 from fetchsafe.guard.program import end_like
-from fetchsafe.guard.questions import Ledger
-from fetchsafe.guard.running import Ending, explain_failure, run_guarded
+from fetchsafe.guard.running import ProgramEnd, explain_failure, run_guarded
 from fetchsafe.runtime.settings import Settings, env_flag
 from fetchsafe.ui.screen import Line, hint_line, show, start_line
 
@@ -51,12 +51,12 @@ def run_program(options: dict[str, Any]) -> int:
     with contextlib.suppress(KeyboardInterrupt):
         if ending.code and not ending.was_stopped:
             show(sys.stderr, _cause(ending, command, settings, quiet=quiet))
-    if ending.ledger.places and not quiet:
+    if ending.ledger.folders and not quiet:
         show(sys.stderr, [Line(_summary(ending.ledger), _LABEL, "dim")])
     return end_like(ending.code)
 
 
-def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
+def _cause(ending: ProgramEnd, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
     from fetchsafe.diagnose.explain import some_of
     from fetchsafe.ui.findings import finding_lines
     from fetchsafe.ui.progress import Display
@@ -71,10 +71,12 @@ def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: boo
     sentences = report.answer if report.errors else report.answer[:-1]  # the last would call the error unknown
     faults = [finding for finding in report.findings if finding.severity in ("damage", "upstream")]
     hint, checked = None if report.ok else report.hint, some_of([str(target.path) for target in report.targets])
-    if not faults and (failed := ending.ledger.failed()):
+    if not faults and (failed := ending.ledger.failed_paths()):
         sentences, hint = [f"It did not get {some_of(failed)}. No damage was found in the other files."], None
-    elif report.ok and ending.wanted:  # the program may have coped with that, so it is not called the cause
-        fact = f"A request for {some_of(ending.wanted)} failed before the error."
+    elif report.ok and (
+        undelivered := ending.ledger.undelivered()
+    ):  # the program may have coped with that, so it is not called the cause
+        fact = f"A request for {some_of(undelivered)} failed before the error."
         sentences = [f"{fact} The repo's files that are here match the originals.", *sentences[1:]]
     return [
         Line(f"the program failed; checked {checked or 'no files'}", _LABEL, "dim", verbatim=True),
@@ -85,12 +87,12 @@ def _cause(ending: Ending, command: list[str], settings: Settings, *, quiet: boo
 
 
 def _summary(ledger: Ledger) -> str:
-    fetched, healed = ledger.count("fetched"), ledger.count("healed")
-    unproven, failed = ledger.count("unproven"), ledger.count("failed")
-    verified = counted(ledger.count("proven") + fetched + healed, "file")
-    rest = [
-        f"; {count:,} {word}"
-        for count, word in ((unproven, "not checked"), (failed, "damaged or not fetched"))
-        if count
-    ]
-    return f"{verified} verified, {fetched:,} fetched, {healed:,} repaired{''.join(rest)}"
+    fetched, repaired = ledger.count("fetched"), ledger.count("repaired")
+    verified = counted(ledger.count("proven") + fetched + repaired, "file")
+    others = {
+        "edited": ledger.count("edited"),
+        "not checked": ledger.count("unproven"),
+        "damaged or not fetched": ledger.count("failed"),
+    }
+    rest = "".join(f"; {count:,} {words}" for words, count in others.items() if count)
+    return f"{verified} verified, {fetched:,} fetched, {repaired:,} repaired{rest}"

@@ -34,9 +34,10 @@ _SOURCE_KEYS = (
     b"general.source.repo_url",
     b"general.source.url",
 )
-_LONGEST_SOURCE = KIB
+_ARCHITECTURE_KEY = b"general.architecture"
+_LONGEST_TEXT = KIB
 _BYTES_BY_BLOCK_LENGTH = {
-    1: {0: 4, 1: 2, 24: 1, 25: 2, 26: 4, 27: 8, 28: 8, 30: 2},
+    1: {0: 4, 1: 2, 24: 1, 25: 2, 26: 4, 27: 8, 28: 8, 30: 2, 43: 1},
     32: {2: 18, 3: 20, 6: 22, 7: 24, 8: 34, 9: 36, 20: 18, 39: 17},
     64: {40: 36, 42: 18},
     128: {41: 18},
@@ -76,7 +77,7 @@ class _Header:
         self.u32, self.u64 = self.scalars[4], self.scalars[10]
         self.length_layout = self.u32 if version == 1 else self.u64
         self.name_bytes = 0
-        self.sources: dict[bytes, str] = {}
+        self.texts: dict[bytes, str] = {}
 
     def number(self, layout: Struct) -> int:
         value: int = self.cursor.unpack(layout)[0]
@@ -114,10 +115,10 @@ class _Header:
             seen.add(key)
             if key in _WANTED_KEYS and _SCALARS.get(type_, "?") not in "fd?":
                 wanted[key] = self.number(self.scalars[type_])
-            elif key in _SOURCE_KEYS and type_ == _STRING:
+            elif (key in _SOURCE_KEYS or key == _ARCHITECTURE_KEY) and type_ == _STRING:
                 length = self.length()
-                self.sources[key] = self.cursor.take(min(length, _LONGEST_SOURCE)).decode("utf-8", "replace")
-                self.cursor.skip(max(length - _LONGEST_SOURCE, 0))
+                self.texts[key] = self.cursor.take(min(length, _LONGEST_TEXT)).decode("utf-8", "replace")
+                self.cursor.skip(max(length - _LONGEST_TEXT, 0))
             else:
                 self.skip_values(type_, 1, depth=0)
         return wanted
@@ -193,7 +194,8 @@ def _check(file: FileBytes, found: Inspection, notes: dict[str, str]) -> None:
     if not tensor_count and not key_count and file.size > 4 * KIB:
         raise Stop(zeroed("the header", 8))
     keys = header.keys(key_count)
-    found.sources = tuple(header.sources[key] for key in _SOURCE_KEYS if key in header.sources)
+    found.sources = tuple(header.texts[key] for key in _SOURCE_KEYS if key in header.texts)
+    found.architecture = header.texts.get(_ARCHITECTURE_KEY)
     tensors = [header.tensor() for _ in _up_to_the_limit(tensor_count)]
     names = frozenset(tensor.name for tensor in tensors)
     if len(names) < len(tensors):

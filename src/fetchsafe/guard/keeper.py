@@ -1,4 +1,4 @@
-"""Answers the hooks: proves a file that is here, and has the engine fetch or heal any other."""
+"""Answers the hooks: proves a file that is here, and has the engine fetch or repair any other."""
 
 import contextlib
 import os
@@ -10,21 +10,25 @@ from typing import TYPE_CHECKING
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.events import Event, Notice
-from fetchsafe.core.model import is_hash
-from fetchsafe.guard.place import Place
-from fetchsafe.guard.questions import Fate, Ledger, Message, Question
-from fetchsafe.names.paths import is_litter, is_safe
+from fetchsafe.core.model import RepoId, is_hash
+from fetchsafe.guard.ledger import FileRequest, Handover, Ledger, Message
+from fetchsafe.guard.place import Place, is_payload
+from fetchsafe.names.paths import STATE_FOLDER, is_litter, is_safe
+from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores.hf_cache.layout import commit_in_ref, markers_in, repo_folder, snapshot_folder, write_ref
 from fetchsafe.stores.hf_files import read_metadata
 
 if TYPE_CHECKING:
     from fetchsafe.guard.supplier import Supplier
 
+OnProgress = Callable[[Message], None]
+
 
 class Keeper:
-    """Serves any number of threads at once. The engine is loaded only when a file has to be read or fetched."""
+    """Serves any number of threads at once. The engine is imported only when a file has to be read or fetched."""
 
     def __init__(self, settings: Settings, say: Callable[[Notice], object]) -> None:
         self.ledger = Ledger()
@@ -32,43 +36,23 @@ class Keeper:
         self._lock = threading.Lock()
         self._places: dict[Hashable, Place] = {}
         self._file_locks: dict[str, threading.Lock] = {}
+        self._first_commits: dict[tuple[str, str], str] = {}
+        """By a cached repo's folder and a ref's name, the commit that the ref had before the program ran."""
         self._said: set[str] = set()
         self._supplier: Supplier | None = None
 
-    def answer(self, message: Message, on_progress: Callable[[Message], None]) -> Message:
-        if version := message.get("unknown_version"):
-            self._say_once(
-                Notice("warning", f"downloads are not protected: huggingface_hub {version} works differently")
-            )
-            return {"state": "unproven"}
-        question = Question(**message)
-        if not is_safe(question.name) or (is_litter(question.name) and not question.etag):
-            return {"state": "unproven"}
-        place = self._place_of(question)
-        path = place.path_of(question.name)
-        fate: Fate
-        answer: Message = {"state": "proven", "path": disk.plain_path(path)}
-
-        def on_event(event: Event) -> None:
-            if isinstance(event, Notice):
-                self._say_once(event)
-            else:
-                on_progress({"phase": event.phase, "done": event.done, "total": event.total})
-
-        with self._file_locks.setdefault(path, threading.Lock()):
-            try:
-                is_known = not question.force and place.is_unchanged(question)
-                fate = "proven" if is_known else self._supply(question, place, on_event)
-                answer["state"] = "unproven" if fate == "unproven" else "proven"
-                if question.etag and fate != "unproven":
-                    place.note_for_hf(question.name)
-            except FetchsafeError as error:
-                fate, answer = "failed", {"state": "failed", "message": f"{error.message}\nhint: {error.hint}"}
-                if not question.is_peek:  # the program may well swallow the error
-                    self._say_once(Notice("warning", error.message))
-        with self._lock:
-            self.ledger.add(question, path, disk.plain_path(place.folder), fate)
-        return answer
+    def answer(self, message: Message, on_progress: OnProgress) -> Message:
+        """Every answer has a `state`. Only a request for a file gets more than `noted`."""
+        if "file" in message:
+            return self._hand_over(FileRequest(**message["file"]), on_progress)
+        if "failed_request" in message:
+            self._note_failed_request(FileRequest(**message["failed_request"]))
+        elif "ref" in message:
+            with self._lock:
+                self._first_commits.setdefault((message["repo_folder"], message["ref"]), message["commit"])
+        else:
+            self._say_once(Notice("warning", message["warning"]))
+        return {"state": "noted"}
 
     def proven_files(self) -> list[Wanted]:
         return [file for place in list(self._places.values()) for file in place.proven_files()]
@@ -77,22 +61,85 @@ class Keeper:
         if self._supplier:
             self._supplier.close()
 
-    def _supply(self, question: Question, place: Place, on_event: Callable[[Event], None]) -> Fate:
+    def undo_failed_updates(self, *, has_program_failed: bool) -> None:
+        """Move each ref back whose new commit never arrived. huggingface_hub moves a ref before it has the files.
+
+        This waits for the program's end: a loader that is still running would mix the files of two commits.
+        """
+        for (root, ref), old in list(self._first_commits.items()):
+            repo, new = RepoId.from_cache_folder(os.path.basename(root)), commit_in_ref(root, ref)
+            if not (repo and new and is_hash(old)) or new == old or not os.path.isdir(snapshot_folder(root, old)):
+                continue
+            with contextlib.suppress(OSError):
+                old_names, new_names = _names_in_snapshot(root, old), _names_in_snapshot(root, new)
+                has_lost_weights = "weights" in set(map(role_of, old_names)) - set(map(role_of, new_names))
+                is_unfinished = self.ledger.undelivered(repo) or (has_program_failed and has_lost_weights)
+                if is_unfinished and old_names - new_names:
+                    os.makedirs(scratch := disk.under(root, STATE_FOLDER), exist_ok=True)
+                    write_ref(root, ref, old, scratch)
+                    detail = f"the update of {repo} did not finish, so {ref} stays at commit {old[:8]} for offline use"
+                    self._say_once(Notice("warning", detail))
+
+    def _hand_over(self, request: FileRequest, on_progress: OnProgress) -> Message:
+        """The state `ready` says that the file is in place, and that huggingface_hub must leave it as it is."""
+        if not is_safe(request.name) or (is_litter(request.name) and not request.etag):
+            return {"state": "unproven"}
+        place = self._place_for(request, _commit_of(request))
+        path = place.path_of(request.name)
+
+        def on_event(event: Event) -> None:
+            if isinstance(event, Notice):
+                self._say_once(event)
+            elif event.total:
+                on_progress({"phase": event.phase, "done": event.done, "total": event.total})
+
+        handover: Handover
+        with self._file_locks.setdefault(path, threading.Lock()):
+            try:
+                handover = (not request.force and place.known_state(request)) or self._supply(request, place, on_event)
+                if request.etag and handover not in ("unproven", "edited"):
+                    place.write_hf_metadata(request.name)
+                answer: Message = {"state": "unproven" if handover == "unproven" else "ready"}
+            except FetchsafeError as error:
+                handover = "failed"
+                answer = {"state": "failed", "message": f"{error.message}\nhint: {error.hint}"}
+                answer["may_be_optional"] = not is_payload(request.name)
+                if not request.is_peek:  # the program may catch the error and say nothing
+                    self._say_once(Notice("warning", error.message))
+        if handover == "edited":
+            detail = f"{disk.plain_path(path)} differs from the file in {request.repo_id}, and is loaded as it is"
+            self._say_once(Notice("warning", detail))
+        self.ledger.add(request, path, disk.plain_path(place.folder), handover)
+        return answer | {"path": disk.plain_path(path)}
+
+    def _supply(self, request: FileRequest, place: Place, on_event: Callable[[Event], None]) -> Handover:
         from fetchsafe.guard.supplier import Supplier
 
+        if not request.path:
+            self.ledger.note_undelivered(request)
         with self._lock:
             self._supplier = supplier = self._supplier or Supplier(self._settings)
         settings = replace(
             self._settings,
-            endpoint=question.endpoint.rstrip("/"),
-            given_token=question.token or False,
-            given_cache_dir=question.cache_dir,
-            offline=question.offline or question.is_peek,
+            endpoint=request.endpoint.rstrip("/"),
+            given_token=request.token or False,
+            given_cache_dir=request.cache_dir,
+            offline=request.offline or request.is_peek,
         )
-        return supplier.supply(question, place, settings, on_event)
+        return supplier.supply(request, place, settings, on_event)
 
-    def _place_of(self, question: Question) -> Place:
-        key = question.cache_dir, question.folder, question.repo_id, _commit_of(question)
+    def _note_failed_request(self, request: FileRequest) -> None:
+        """Offline, a loader's probe for an optional file fails too. That is no failure if the repo lacks the file."""
+        root = repo_folder(request.cache_dir, request.repo_id)
+        commit = request.revision if is_hash(request.revision) else commit_in_ref(root, request.revision)
+        with contextlib.suppress(OSError):
+            if commit and request.name in markers_in(root, commit):
+                return
+        if not (commit and self._place_for(request, commit).is_known_to_lack(request.name)):
+            self.ledger.note_undelivered(request)
+
+    def _place_for(self, request: FileRequest, commit: str) -> Place:
+        key = request.cache_dir, request.folder, request.repo_id, commit
         with self._lock:
             if key not in self._places:
                 self._places[key] = Place(*key)
@@ -105,13 +152,17 @@ class Keeper:
                 self._say(notice)
 
 
-def _commit_of(question: Question) -> str:
-    """Empty for a file in a plain folder that has no note of one."""
-    if question.commit and is_hash(question.commit):
-        return question.commit
-    if question.folder:
-        note = read_metadata(disk.under(question.folder, f"{HF_HOME}/download/{question.name}.metadata"))
-        return note.commit if note else ""
+def _commit_of(request: FileRequest) -> str:
+    """The commit that a requested file belongs to. Empty for a file in a `local_dir` that has no metadata."""
+    if request.commit and is_hash(request.commit):
+        return request.commit
+    if request.folder:
+        metadata = read_metadata(disk.under(request.folder, f"{HF_HOME}/download/{request.name}.metadata"))
+        return metadata.commit if metadata else ""
     with contextlib.suppress(IndexError):
-        return os.path.normpath(question.path or "").split(os.sep)[-2 - question.name.count("/")]
+        return os.path.normpath(request.path or "").split(os.sep)[-2 - request.name.count("/")]
     return ""
+
+
+def _names_in_snapshot(root: str, commit: str) -> set[str]:
+    return {name for name, item in disk.walk(snapshot_folder(root, commit)) if item.is_file()}

@@ -1,14 +1,15 @@
-"""A snapshot or folder that a program takes files from, and what the disk alone tells about them."""
+"""A snapshot or `local_dir` that a program takes files from, and what the disk alone tells about those files."""
 
 import contextlib
 import os
-from collections.abc import Mapping
 from functools import cached_property
+from typing import Literal
 
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import DiskError
-from fetchsafe.core.model import Digest, Entry, RepoId, is_hash
-from fetchsafe.guard.questions import Question
+from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.guard.ledger import FileRequest
+from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk_destination import DiskDestination
 from fetchsafe.stores.folder.destination import FolderDestination
@@ -17,16 +18,27 @@ from fetchsafe.stores.hf_cache.layout import blob_linked_by, snapshot_name
 from fetchsafe.stores.saved_listings import saved_listing
 
 
+def is_payload(name: str) -> bool:
+    """Whether a file holds weights or data. The others are small, and are what people edit and loaders may skip."""
+    return role_of(name) in ("weights", "data")
+
+
+def entry_with_etag(name: str, size: int, etag: str | None) -> Entry | None:
+    """None unless the ETag has the form of a digest: an LFS file's SHA-256, or any other's git hash."""
+    return Entry(name, size, Digest.of(etag, lfs=len(etag) == 64)) if etag and is_hash(etag) else None
+
+
 class Place:
-    """One repo at one commit, in the cache or in a folder."""
+    """One repo at one commit, in the cache or in a `local_dir`."""
 
     def __init__(self, cache_dir: str, folder: str | None, repo: RepoId, commit: str) -> None:
-        self._cache_dir, self._is_plain = cache_dir, folder is not None
+        self._cache_dir, self._is_local_dir = cache_dir, folder is not None
         self.destination: DiskDestination = (
             FolderDestination(folder, repo, commit) if folder else CacheDestination(cache_dir, repo, commit)
         )
         self.folder = self.destination.folder
         self._proven: dict[str, Wanted] = {}
+        self._edited: dict[str, disk.Stat] = {}
 
     def path_of(self, name: str) -> str:
         return disk.under(self.folder, name)
@@ -36,59 +48,80 @@ class Place:
             return disk.stat_of(self.path_of(name))
         return None
 
-    def is_unchanged(self, question: Question) -> bool:
-        """Whether this very file has been proven before."""
-        destination, name = self.destination, question.name
+    def known_state(self, request: FileRequest) -> Literal["proven", "edited"] | None:
+        """What an earlier reading found, if the file has not changed since."""
+        destination, name = self.destination, request.name
         if (stat := self.stat_of(name)) is None:
-            return False
+            return None
+        if self._edited.get(name) == stat:
+            return "edited"
         destination.stamps.refresh()
-        if entry := self.noted_entry(question, stat):
+        if entry := self.expected_entry(request, stat):
             if destination.is_unchanged(entry, self.path_of(name), stat):
                 self.note_proven(entry, stat)
-            return self._proven.get(name) == Wanted(self.path_of(name), stat, entry)
-        # In a cache without links, the stamp of a snapshot's file is the only note of its digest.
+            return "proven" if self._proven.get(name) == Wanted(self.path_of(name), stat, entry) else None
+        # In a cache without links, only the stamp of a snapshot's file has its digest.
         key = f"{snapshot_name(destination.commit)}/{name}"
-        return not self._is_plain and destination.stamps.digest_of(key, stat) is not None
+        return "proven" if not self._is_local_dir and destination.stamps.digest_of(key, stat) else None
 
     def note_proven(self, entry: Entry, stat: disk.Stat) -> None:
         self._proven[entry.path] = Wanted(self.path_of(entry.path), stat, entry)
 
+    def note_edited(self, name: str, stat: disk.Stat) -> None:
+        self._edited[name] = stat
+
     def proven_files(self) -> list[Wanted]:
         return list(self._proven.values())
 
-    def remember(self, entry: Entry, stat: disk.Stat, block_sums: bytes) -> None:
-        """On a disk that cannot be written, it lasts for this run."""
-        self.note_proven(entry, stat)
+    def save_stamp(self, entry: Entry, stat: disk.Stat, block_sums: bytes) -> None:
+        """Spare later runs the hashing of a proven file, unless the disk cannot be written."""
         with contextlib.suppress(OSError, DiskError):
             self.destination.prepare()
             self.destination.stamp(entry, self.path_of(entry.path), stat)
             self.destination.stamps.add_block_sums(entry.digest, block_sums)
 
-    def note_for_hf(self, name: str) -> None:
-        """In a plain folder, the note of commit and digest that the library would have written of a proven file."""
-        if self._is_plain and name in self._proven:
+    def write_hf_metadata(self, name: str) -> None:
+        """In a `local_dir`, write the commit and digest of a proven file, as huggingface_hub would have."""
+        if self._is_local_dir and name in self._proven:
             with contextlib.suppress(DiskError):
                 self.destination.link(self._proven[name].entry, in_place=True)
 
-    def noted_entry(self, question: Question, stat: disk.Stat) -> Entry | None:
-        """By a saved listing, the Hub's last answer, a blob's name or hf's note. Only the first knows the size."""
-        name = question.name
-        if name in self._listed:
-            return self._listed[name]
-        noted = question.etag if is_hash(question.etag) else self._noted_digest(name)
-        return Entry(name, stat.size, Digest.of(noted, lfs=len(str(noted)) == 64)) if is_hash(noted) else None
+    def expected_entry(self, request: FileRequest, stat: disk.Stat) -> Entry | None:
+        """The digest by a saved file list, the Hub's last answer, a blob's name or hf's metadata, in that order.
 
-    def _noted_digest(self, name: str) -> str | None:
-        if self._is_plain:
+        Only a file list has the right size. Otherwise the size on disk stands in.
+        """
+        name = request.name
+        if self._saved_listing and name in self._saved_listing.entries:
+            return self._saved_listing.entries[name]
+        return entry_with_etag(name, stat.size, request.etag if is_hash(request.etag) else self._digest_on_disk(name))
+
+    def may_hold_users_version(self, entry: Entry) -> bool:
+        """Whether a differing file at this name may be an edit or a fine-tune of this very entry, which is to stay.
+
+        The cache's weights never are. Nor is a file in a `local_dir` that came from another repo or version.
+        """
+        if not self._is_local_dir:
+            return not is_payload(entry.path)
+        _, etag = self.destination.noted_version(entry) or (None, None)
+        return etag == entry.digest.hex
+
+    def is_known_to_lack(self, name: str) -> bool:
+        """Whether a saved file list shows that the repo has no such file."""
+        listing = self._saved_listing
+        return listing is not None and listing.whole and name not in listing.entries
+
+    def _digest_on_disk(self, name: str) -> str | None:
+        if self._is_local_dir:
             commit, etag = self.destination.noted_version(Entry(name, 0, Digest("sha256", ""))) or (None, None)
             return etag if commit == self.destination.commit else None
         return blob_linked_by(self.path_of(name)) if os.path.islink(self.path_of(name)) else None
 
     @cached_property
-    def _listed(self) -> Mapping[str, Entry]:
+    def _saved_listing(self) -> Manifest | None:
         destination = self.destination
         if not is_hash(destination.commit):
-            return {}
-        state = destination.state if self._is_plain else None
+            return None
+        state = destination.state if self._is_local_dir else None
         record = saved_listing(self._cache_dir, state, destination.repo, destination.commit, lambda _: True)
-        return record.manifest.entries if record else {}
+        return record.manifest if record else None

@@ -55,7 +55,10 @@ class Program:
                 has_ended = self._child.poll() is not None
                 if received := signal.sigtimedwait(awaited, 0 if has_ended else 1):
                     if received.si_signo != signal.SIGCHLD:
-                        self._pass_on(received.si_signo, has_it=self._has_it(received.si_signo, received.si_code > 0))
+                        self._pass_on(
+                            received.si_signo,
+                            is_delivered=self._program_has_received(received.si_signo, received.si_code > 0),
+                        )
                 elif has_ended:
                     self._bystander.close()
                     signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
@@ -70,7 +73,7 @@ class Program:
 
     if sys.platform == "linux":
 
-        def _has_it(self, number: int, is_from_kernel: bool) -> bool:
+        def _program_has_received(self, number: int, is_from_kernel: bool) -> bool:
             """Whether the program was sent this signal too. To many programs, a second one means: stop at once."""
             is_to_all = self._bystander.has_received(number)
             if is_from_kernel:  # a hang-up goes to the session's leader alone, which may be us
@@ -81,11 +84,11 @@ class Program:
 
     def _on_signal(self, number: int, _: object) -> None:
         is_from_keys = number in _numbers(("SIGINT", "SIGQUIT", "SIGWINCH"))
-        self._pass_on(number, has_it=sys.platform == "win32" or (is_from_keys and _is_in_foreground()))
+        self._pass_on(number, is_delivered=sys.platform == "win32" or (is_from_keys and _is_in_foreground()))
 
-    def _pass_on(self, number: int, *, has_it: bool) -> None:
+    def _pass_on(self, number: int, *, is_delivered: bool) -> None:
         self.was_told_to_stop |= number in _numbers(_STOPPING)
-        if number in self._signals and not has_it:
+        if number in self._signals and not is_delivered:
             self._child.send_signal(number)
 
 
@@ -110,13 +113,16 @@ def end_like(code: int) -> int:
 
 
 class Bystander:
-    """An idle process beside the program. It inherits our blocked signals, so any that it is sent stay pending."""
+    """Tells a signal that went to our whole process group or job from one that went to us alone. For Linux.
+
+    It is an idle process beside the program. It inherits our blocked signals, so any that it is sent stay pending.
+    """
 
     def __init__(self) -> None:
         self._process = _idle_process()
 
     def has_received(self, number: int) -> bool:
-        """Since the last time that this was true. False if that cannot be told."""
+        """Whether the signal has arrived since this last returned True. False if that cannot be told."""
         for _ in range(_LOOKS if self._process else 0):
             if self._pending() >> (number - 1) & 1:
                 fresh = _idle_process()
@@ -140,7 +146,7 @@ class Bystander:
 
 
 def _idle_process() -> "subprocess.Popen[bytes] | None":
-    """It ends with us, when its input closes. Under our own name, it would share a `pkill fetchsafe`."""
+    """Start `cat`, which ends when we do. A process with our name would also get signals sent to us by name."""
     with contextlib.suppress(OSError):
         return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     return None

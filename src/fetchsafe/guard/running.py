@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection, Listener
 from typing import TYPE_CHECKING
 
 from fetchsafe.core.events import Notice, OnEvent
+from fetchsafe.guard.ledger import Ledger, Message
 from fetchsafe.guard.program import Program
-from fetchsafe.guard.questions import Ledger, Message
 from fetchsafe.runtime.monitor import Stopped
 from fetchsafe.runtime.settings import Settings
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fetchsafe.check.hashes import Wanted
     from fetchsafe.core.report import Explanation
 
-_MOST_FAILURES = 8
+_MOST_TRACEBACKS = 8
 _NOT_REACHED = "no download was protected: the program ran no Python, or one with -I, -E, -S or a PYTHONPATH of its own"
 _INTERRUPTED = (130, -2, -13, -15)  # Ctrl-C as an exit code or a signal, a reader that left, and a plain kill
 Answerer = Callable[[Message, Callable[[Message], None]], Message]
@@ -32,7 +32,7 @@ _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 
 @dataclass
-class Ending:
+class ProgramEnd:
     """How a program ended, and what it did with models."""
 
     code: int = 0
@@ -41,15 +41,13 @@ class Ending:
     ledger: Ledger = field(default_factory=Ledger)
     proven: "list[Wanted]" = field(default_factory=list)
     files_read: list[str] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    """The tracebacks of its Pythons' uncaught exceptions."""
-    wanted: list[str] = field(default_factory=list)
-    """The files whose downloads raised those."""
+    tracebacks: list[str] = field(default_factory=list)
+    """Of the uncaught exceptions in any of its Python processes."""
 
 
-def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notice], object]) -> Ending:
+def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notice], object]) -> ProgramEnd:
     """Raises OSError if the program cannot be started."""
-    ending, lock = Ending(), threading.Lock()
+    ending, lock = ProgramEnd(), threading.Lock()
     with contextlib.closing(Channel()) as channel:
         program = Program(command, channel.environment())
         # Late, so that the program starts up meanwhile.
@@ -58,17 +56,16 @@ def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notic
         keeper = Keeper(settings, say)
 
         def answer(message: Message, on_progress: Callable[[Message], None]) -> Message:
-            if "failure" not in message:
+            if "traceback" not in message:
                 return keeper.answer(message, on_progress)
             with lock:
-                ending.failures = [*ending.failures, message["failure"]][:_MOST_FAILURES]
-                if (wanted := message.get("wanted")) and wanted not in ending.wanted:
-                    ending.wanted.append(wanted)
+                ending.tracebacks = [*ending.tracebacks, message["traceback"]][:_MOST_TRACEBACKS]
             return {"state": "noted"}
 
         with contextlib.closing(keeper):
             channel.serve(answer)
             ending.code = program.wait()
+        keeper.undo_failed_updates(has_program_failed=ending.code != 0)
         ending.was_stopped = program.was_told_to_stop or ending.code in _INTERRUPTED
         ending.ledger, ending.proven, ending.files_read = keeper.ledger, keeper.proven_files(), channel.files_read()
         if not (ending.was_stopped or channel.was_reached()):
@@ -77,9 +74,9 @@ def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notic
 
 
 def explain_failure(
-    ending: Ending, command: Sequence[str], settings: Settings, progress: OnEvent
+    ending: ProgramEnd, command: Sequence[str], settings: Settings, progress: OnEvent
 ) -> "Explanation | None":
-    """None if the program touched no model."""
+    """Check the models that a failed program used. None if it touched none."""
     from fetchsafe.commands.query import Query
     from fetchsafe.commands.session import open_session
     from fetchsafe.diagnose.explain import explain_query
@@ -88,24 +85,24 @@ def explain_failure(
 
     # A program that is not Python shows its model only on its command line.
     arguments = [os.path.abspath(word.rpartition("=")[2] or word) for word in command[1:] if word]
-    log = "\n".join(ending.failures).encode("utf-8", "replace")
+    log = "\n".join(ending.tracebacks).encode("utf-8", "replace")
     blames_files = read_log(log).blames_files
 
     def models(paths: Iterable[str]) -> list[str]:
         return [path for path in models_among(paths) if blames_files or not _is_other_data(path)]
 
-    used = [*models(reversed(ending.files_read)), *reversed(ending.ledger.places)]
+    used = [*models(reversed(ending.files_read)), *reversed(ending.ledger.folders)]
     used = [path for path in used if os.path.exists(path)] or models(arguments)
     if not used:
         return None
-    with open_session(_as_the_program_had_them(settings, ending.ledger), progress) as session:
+    with open_session(_settings_of_program(settings, ending.ledger), progress) as session:
         for file in ending.proven:  # a typo in a script must not cost another reading of a large model
             session.hashes.vouch(file)
         return explain_query(session, Query(), log, used)
 
 
 def _is_other_data(path: str) -> bool:
-    """Names such as `.bin` and `.pth` are not weights' alone."""
+    """Whether a file is in no model format: a `.bin` or `.pth` need not hold weights."""
     from fetchsafe.check.structure import first_damage, inspect_file
     from fetchsafe.runtime.monitor import Monitor
 
@@ -113,9 +110,12 @@ def _is_other_data(path: str) -> bool:
     return found is not None and not (found.format or first_damage(found))
 
 
-def _as_the_program_had_them(settings: Settings, ledger: Ledger) -> Settings:
-    """No endpoint hears of another's repos or gets another's token, and none is asked for a program that asked none."""
-    if not ledger.places:
+def _settings_of_program(settings: Settings, ledger: Ledger) -> Settings:
+    """The program's endpoint and token, or offline settings if it asked no endpoint or several.
+
+    That way no endpoint hears of another's repos, or gets another's token.
+    """
+    if not ledger.folders:
         return settings
     if len(ledger.tokens) != 1:
         return replace(settings, offline=True)
@@ -138,13 +138,13 @@ class Channel:
         self._listener = Listener(self._address, backlog=128)
 
     def environment(self) -> dict[str, str]:
-        """Ours, with what makes each Python in it load the hooks."""
+        """Our own environment, with the variables that make each Python process load the hooks."""
         path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
         ours = {"PYTHONPATH": path, "FETCHSAFE_RUN_ADDRESS": self._address, "FETCHSAFE_RUN_NOTES": self._notes}
         return {**os.environ, **ours}
 
     def serve(self, answer: Answerer) -> None:
-        """In the background, with a thread for each question."""
+        """Answer requests in the background, with a thread for each."""
 
         def accept() -> None:
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The engine's part in guarding: one event loop, one pool of connections and one listing a commit, for a whole run."""
+"""Hashes, fetches and repairs the files that a program asks for, with one event loop and one pool of connections."""
 
 import contextlib
 import os
@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-from fetchsafe.catalog import Found
+from fetchsafe.catalog import Access, Found
 from fetchsafe.check.hashes import Wanted
+from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.commands import hints
-from fetchsafe.commands.execute import carry_out, require_space
+from fetchsafe.commands.execute import carry_out
 from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.mirror_folders import refusal_to_write
 from fetchsafe.commands.plan import Planner
@@ -20,10 +21,11 @@ from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import DiskError, FetchsafeError, IntegrityError
 from fetchsafe.core.events import Event
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import is_hash
+from fetchsafe.core.model import Entry, Manifest, is_hash
 from fetchsafe.core.report import described
-from fetchsafe.guard.place import Place
-from fetchsafe.guard.questions import Fate, Question
+from fetchsafe.core.units import MIB
+from fetchsafe.guard.ledger import FileRequest, Handover
+from fetchsafe.guard.place import Place, entry_with_etag, is_payload
 from fetchsafe.names.paths import refuse_unwritable
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
@@ -37,42 +39,55 @@ _MOST_AT_ONCE = 8
 _CONNECTIONS_EACH = 16
 _FILES_LISTED_SINGLY = 8
 _SECONDS_BEFORE_ASKING_AGAIN = 60
+_CHEAP_TO_FETCH_TWICE = 16 * MIB
+_LARGEST_TEXT = 128 * MIB
+
+
+class _Unavailable(Exception):
+    """We cannot fetch this file, although huggingface_hub may. The message says why."""
 
 
 class Supplier:
-    """Each question has a session of its own, so that one can fail or be cancelled alone."""
+    """Each request has a session of its own, so that one can fail or be cancelled alone."""
 
     def __init__(self, settings: Settings) -> None:
         self._loop = Loop(Monitor(None), settings.tuning.wind_down)
         self._network = Network()
-        # The user's caps are on all transfers together, and each transfer keeps to them by itself.
+        # Each transfer keeps to the user's caps by itself, so under a cap only one runs at a time.
         is_capped = bool(settings.limit_rate) or settings.connections != DEFAULT_CONNECTIONS
         self._turns = threading.Semaphore(1 if is_capped else _MOST_AT_ONCE)
         self._connections = settings.connections if is_capped else _CONNECTIONS_EACH
         self._listing_locks: dict[Hashable, threading.Lock] = {}
         self._listings: dict[Hashable, Found] = {}
         self._refusals: dict[Hashable, tuple[float, str]] = {}
-        self._asked: Counter[Hashable] = Counter()
+        self._times_listed: Counter[Hashable] = Counter()
         self._monitors: set[Monitor] = set()
 
-    def supply(self, question: Question, place: Place, settings: Settings, on_event: Callable[[Event], None]) -> Fate:
-        """Raises FetchsafeError if the file is damaged and stays so, or cannot be fetched."""
-        stat = place.stat_of(question.name)
-        if question.path and stat and not place.noted_entry(question, stat):
+    def supply(
+        self, request: FileRequest, place: Place, settings: Settings, on_event: Callable[[Event], None]
+    ) -> Handover:
+        """Raises FetchsafeError if the file is damaged and stays so, or if weights cannot be fetched."""
+        stat = place.stat_of(request.name)
+        if request.path and stat and not place.expected_entry(request, stat):
             # Nothing speaks against this file, so a Hub that is down must not hold up the program for long.
             settings = replace(settings, tuning=replace(settings.tuning, api_patience=settings.tuning.news_patience))
         with self._session(settings, on_event) as session:
-            if not question.force and _matches_its_note(session, question, place):
+            if not request.force and _matches_expected_digest(session, request, place):
                 return "proven"
-            found = "working offline" if settings.offline else self._listing(session, question, place)
-            if isinstance(found, Found) and question.name in found.manifest.entries:
-                with contextlib.suppress(_ReadOnly):
-                    return self._fetch(session, question, place, found)
-                found = "its folder cannot be written, or lies behind a link"
-            why = found if isinstance(found, str) else "it is not in the repo's file list"
-            if question.path:
-                return _judged(session, question, place, why)
-            session.monitor.say("warning", f"the download from {question.repo_id} is not protected: {why}")
+            try:
+                return self._fetch(session, request, place)
+            except _Unavailable as obstacle:
+                why = str(obstacle)
+            except FetchsafeError as error:
+                # A loader would take our error for an optional file's absence, so huggingface_hub has its own try.
+                if is_payload(request.name):
+                    raise
+                why = error.message
+            if request.path:
+                return _check_in_place(session, request, place, why)
+            if not request.force and _is_edit_to_keep(session, request, place):
+                return "edited"
+            session.monitor.say("warning", f"the download from {request.repo_id} is not protected: {why}")
             return "unproven"
 
     def close(self) -> None:
@@ -83,7 +98,9 @@ class Supplier:
     @contextlib.contextmanager
     def _session(self, settings: Settings, on_event: Callable[[Event], None]) -> Iterator[Session]:
         monitor = Monitor(on_event)
-        settings = replace(settings, connections=self._connections)
+        # A program is waiting, and has its own way of handling an outage.
+        tuning = replace(settings.tuning, outage_patience=0)
+        settings = replace(settings, connections=self._connections, retry_for=None, tuning=tuning)
         session = Session(settings, monitor, self._loop.shared_with(monitor), self._network)
         self._monitors.add(monitor)
         try:
@@ -92,94 +109,154 @@ class Supplier:
         finally:
             self._monitors.discard(monitor)
 
-    def _listing(self, session: Session, question: Question, place: Place) -> Found | str:
-        """Or else why there is none. A dataset may be huge, so it is listed whole only once many files are wanted."""
-        repo, commit = question.repo_id, place.destination.commit
-        key = session.settings.endpoint, question.token, repo, commit
+    def _fetch(self, session: Session, request: FileRequest, place: Place) -> Handover:
+        """Go by the digest in huggingface_hub's own HEAD request where that will do, and else by the file list."""
+        if session.settings.offline:
+            raise _Unavailable("working offline")
+        commit, failure = place.destination.commit, None
+        if announced := _announced_entry(request, session.settings):
+            manifest = Manifest(request.repo_id, commit, {request.name: announced}, whole=False)
+            try:
+                return self._download(session, request, place, manifest, Access(commit, restricted=True))
+            except IntegrityError as error:  # a proxy may have made the ETag up
+                failure = error
+        found = self._listing(session, request, place)
+        entry = found.manifest.entries.get(request.name)
+        if entry is None:
+            raise _Unavailable("it is not in the repo's file list")
+        if failure and announced and (entry.size, entry.digest) == (announced.size, announced.digest):
+            raise failure
+        return self._download(session, request, place, found.manifest, found.access)
+
+    def _listing(self, session: Session, request: FileRequest, place: Place) -> Found:
+        """One file list a commit. A dataset may be huge, so it is listed whole only once many files are wanted."""
+        repo, commit = request.repo_id, place.destination.commit
+        key = session.settings.endpoint, request.token, repo, commit
         if not is_hash(commit):
-            return "its commit is not known"
+            raise _Unavailable("its commit is not known")
         with self._listing_locks.setdefault(key, threading.Lock()):
             if key in self._listings:
                 return self._listings[key]
             attempt = key, session.settings.tuning.api_patience
             until, why = self._refusals.get(attempt, (0, ""))
             if time.monotonic() < until:
-                return why
-            self._asked[key] += 1
-            is_single = repo.type != "model" and self._asked[key] <= _FILES_LISTED_SINGLY
-            subset = Subset(frozenset([question.name]), frozenset()) if is_single else None
+                raise _Unavailable(why)
+            self._times_listed[key] += 1
+            is_single = repo.type != "model" and self._times_listed[key] <= _FILES_LISTED_SINGLY
+            subset = Subset(frozenset([request.name]), frozenset()) if is_single else None
             try:
-                found = session.loop.call(session.async_catalog.look_up, repo, commit, question.folder, subset)
-                fault = found.listing.why_masked or found.access.unavailable
-                if found.listing.why_masked or (fault and not session.async_catalog.can_fetch(fault)):
-                    raise fault or Fault("listing", "the repo's file list could not be fetched")
+                found = _look_up(session, request, commit, subset)
             except (Fault, FetchsafeError) as error:
                 self._refusals[attempt] = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN, str(error)
-                return str(error)
-            if found.manifest.whole and not fault:
+                raise _Unavailable(str(error)) from None
+            if found.manifest.whole and not found.access.unavailable:
                 self._listings[key] = found
             return found
 
-    def _fetch(self, session: Session, question: Question, place: Place, found: Found) -> Fate:
-        """As the library would, this records no selection: the program may want any part of the repo."""
-        destination, name, entry = place.destination, question.name, found.manifest.entries[question.name]
+    def _download(
+        self, session: Session, request: FileRequest, place: Place, manifest: Manifest, access: Access
+    ) -> Handover:
+        """Like huggingface_hub, this records no selection, and no estimate of the free space stops it."""
+        destination, name, entry = place.destination, request.name, manifest.entries[request.name]
         refuse_unwritable([name], folds_case=destination.folds_case(), windows=disk.WINDOWS)
-        planner = Planner(session, destination, [], LocalCopies(session.settings))
         try:
             destination.require_inside(os.path.dirname(destination.visible(entry)))
             destination.prepare()
         except (OSError, DiskError):
-            raise _ReadOnly from None
-        plan = planner.plan([entry], trust_stamps=True, force=question.force)
-        access = replace(found.access, branch=question.revision)
+            raise _Unavailable("its folder cannot be written, or lies behind a link") from None
+        tested = [name] if place.may_hold_users_version(entry) and not request.force else []
+        planner = Planner(session, destination, [], LocalCopies(session.settings))
+        plan = planner.plan([entry], trust_stamps=True, force=request.force, tested=tested)
+        access = replace(access, branch=request.revision)
         with self._turns, running(destination.partials):
-            require_space(plan, destination)
-            outcome = session.loop.call(carry_out, session, destination, found.manifest, plan, access, True)
+            outcome = session.loop.call(carry_out, session, destination, manifest, plan, access, False)
         for fault in outcome.faults:
             hint = fault.hint or "run the program again: what has arrived is kept"
-            raise fault.error(f"could not fetch {name} of {question.repo_id}: {fault.detail}", hint)
-        destination.finish([question.revision] if question.force else [])
+            raise fault.error(f"could not fetch {name} of {request.repo_id}: {fault.detail}", hint)
+        destination.finish([request.revision] if request.force else [])
         destination.stamps.refresh()
-        if (stat := place.stat_of(name)) and destination.is_unchanged(entry, place.path_of(name), stat):
+        stat = place.stat_of(name)
+        if name in outcome.left:
+            if stat is None:  # the edit is in a blob, which huggingface_hub links into the new snapshot and hands to us
+                return "unproven"
+            place.note_edited(name, stat)
+            return "edited"
+        if stat and destination.is_unchanged(entry, place.path_of(name), stat):
             place.note_proven(entry, stat)
         for finding in outcome.findings:
             moved = f"; the old file is now {finding.moved_to}" if finding.moved_to else ""
             verb = "repaired " if finding.path in plan.problems and finding.kind != "bad-source" else ""
-            session.monitor.say("warning", f"{verb}{name} of {question.repo_id}: {described(finding)}{moved}")
-        return "healed" if plan.problems else "fetched" if plan.tasks else "proven"
+            session.monitor.say("warning", f"{verb}{name} of {request.repo_id}: {described(finding)}{moved}")
+        return "repaired" if plan.problems else "fetched" if plan.tasks else "proven"
 
 
-class _ReadOnly(Exception):
-    """The destination takes no files from us."""
+def _look_up(session: Session, request: FileRequest, commit: str, subset: Subset | None) -> Found:
+    """Raises Fault unless the file list has digests and some source can be asked for the files."""
+    catalog = session.async_catalog
+    found = session.loop.call(catalog.look_up, request.repo_id, commit, request.folder, subset)
+    if found.listing.why_masked:
+        raise found.listing.why_masked
+    if (fault := found.access.unavailable) and not catalog.can_fetch(fault):
+        raise fault
+    return found
 
 
-def _matches_its_note(session: Session, question: Question, place: Place) -> bool:
-    stat = place.stat_of(question.name)
-    entry = stat and place.noted_entry(question, stat)
+def _announced_entry(request: FileRequest, settings: Settings) -> Entry | None:
+    """The size and digest from huggingface_hub's HEAD request, unless the API has to be asked anyway."""
+    if request.size is None or settings.mirrors:  # only the API tells whether mirrors may hear of this repo
+        return None
+    if len(request.commit or "") != 40:  # in a SHA-256 repo, a git hash looks like an LFS file's digest
+        return None
+    if request.size > _CHEAP_TO_FETCH_TWICE and not request.is_redirected:
+        return None
+    return entry_with_etag(request.name, request.size, request.etag)
+
+
+def _matches_expected_digest(session: Session, request: FileRequest, place: Place) -> bool:
+    stat = place.stat_of(request.name)
+    entry = stat and place.expected_entry(request, stat)
     if not (stat and entry):
         return False
-    wanted = Wanted(place.path_of(question.name), stat, entry)
-    if not (session.hashes.matches(wanted) and place.stat_of(question.name) == stat):
+    wanted = Wanted(place.path_of(request.name), stat, entry)
+    if not (session.hashes.matches(wanted) and place.stat_of(request.name) == stat):
         return False
-    if refusal_to_write(session, place.destination.root):
-        place.note_proven(entry, stat)
-    else:
-        place.remember(entry, stat, session.hashes.of(wanted).block_sums)
+    place.note_proven(entry, stat)
+    if not refusal_to_write(session, place.destination.root):
+        place.save_stamp(entry, stat, session.hashes.of(wanted).block_sums)
     return True
 
 
-def _judged(session: Session, question: Question, place: Place, why: str) -> Fate:
-    """With no way to heal, whether a file is damaged is for the ordinary check to say."""
+def _check_in_place(session: Session, request: FileRequest, place: Place, why: str) -> Handover:
+    """For a file that cannot be fetched again, the ordinary check says whether it is damaged."""
     from fetchsafe.commands.verify import verify_query
 
-    path = disk.plain_path(place.path_of(question.name))
+    path = disk.plain_path(place.path_of(request.name))
     offline = Session(replace(session.settings, offline=True), session.monitor, session.loop)
     offline.hashes = session.hashes
     report = verify_query(offline, Query((path,)))
-    for finding in report.findings:
-        if finding.path == question.name and finding.severity == "damage":
-            folder = disk.plain_path(place.folder)
-            repair = hints.command("repair", [folder, *(["--repo", str(question.repo_id)] if question.folder else [])])
-            detail = f"{finding.kind}: {finding.detail}"
-            raise IntegrityError(f"{path} is damaged ({detail}), and cannot be repaired: {why}", repair)
-    return "proven" if report.status in ("verified", "broken-upstream") else "unproven"
+    damage = next((each for each in report.findings if each.path == request.name and each.severity == "damage"), None)
+    if damage is None:
+        return "proven" if report.status in ("verified", "broken-upstream") else "unproven"
+    if place.is_known_to_lack(request.name):  # the user's own file, which is not ours to withhold
+        return "unproven"
+    if _is_edit_to_keep(session, request, place):
+        return "edited"
+    folder = disk.plain_path(place.folder)
+    repair = hints.command("repair", [folder, *(["--repo", str(request.repo_id)] if request.folder else [])])
+    raise IntegrityError(f"{path} is damaged ({damage.kind}: {damage.detail}), and cannot be repaired: {why}", repair)
+
+
+def _is_edit_to_keep(session: Session, request: FileRequest, place: Place) -> bool:
+    """Whether a file that differs is well-formed text. Without the original to compare with, that counts as an edit."""
+    name, path, stat = request.name, place.path_of(request.name), place.stat_of(request.name)
+    entry = stat and place.expected_entry(request, stat)
+    if not (stat and entry and place.may_hold_users_version(entry)) or is_payload(name):
+        return False
+    try:
+        text = (disk.read_small(path, _LARGEST_TEXT) or b"").decode("utf-8")
+    except (OSError, ValueError):
+        return False
+    if not text or "\0" in text or first_damage(inspect_file(name, path, session.monitor)):
+        return False
+    place.note_edited(name, stat)
+    return True

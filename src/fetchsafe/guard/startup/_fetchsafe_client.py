@@ -1,4 +1,4 @@
-"""The program's side of `fetchsafe run`: puts its questions to the parent, and notes which files it reads."""
+"""The program's side of `fetchsafe run`: sends the hooks' requests to the parent, and notes which files it reads."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ def start() -> None:
         _append(b"")  # an entry without a path says that the hooks are set
 
 
-def _ask(question: dict[str, Any], on_progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+def _ask(request: dict[str, Any], on_progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
     """Raises OSError or EOFError if the parent has gone."""
     import json
     from multiprocessing.connection import Client
 
     with Client(_ADDRESS) as parent:
-        parent.send_bytes(json.dumps(question).encode("ascii"))
+        parent.send_bytes(json.dumps(request).encode("ascii"))
         while True:
             while not parent.poll(0.2):
                 _leave_if_interrupted()
@@ -97,8 +97,7 @@ def _reporting(earlier: Callable[..., Any]) -> Callable[..., None]:
                 for value in list(frame.f_locals.values()):
                     if type(value) is str or isinstance(value, os.PathLike):
                         _note(value, _MODEL_FILES)
-            failure = "".join(traceback.format_exception(kind, error, trace))
-            _ask({"failure": failure, "wanted": _fetchsafe_hooks.wanted_by(error)}, lambda _: None)
+            _ask({"traceback": "".join(traceback.format_exception(kind, error, trace))}, lambda _: None)
         except Exception:
             pass
 
