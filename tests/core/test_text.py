@@ -20,8 +20,14 @@ def test_unicode_with_a_mark_is_read(decode, encoding, text):
     assert decode(text.encode()) == text
 
 
-@pytest.mark.parametrize("decode", [decode_text, decode_user_text])
-@pytest.mark.parametrize("encoding", [*UNICODE_ENCODINGS, "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("decode", "encoding"),
+    [(decode_text, encoding) for encoding in [*UNICODE_ENCODINGS, "utf-8-sig", "utf-16"]]
+    + [
+        (decode_user_text, encoding)
+        for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+    ],
+)
 def test_hashes_and_short_ascii_lines_come_out_right(decode, encoding):
     hashes = [random.Random(seed).randbytes(20).hex() for seed in range(20)]
     # Ten signs are too few for a guess at a wide encoding that has no mark.

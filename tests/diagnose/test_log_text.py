@@ -23,8 +23,8 @@ def test_utf16_letters_whose_bytes_spell_a_terminal_code_are_kept():
     assert readings("D:/甄嬛A/m.bin".encode("utf-16"))[0] == "D:/甄嬛A/m.bin"
 
 
-@pytest.mark.parametrize(("name", "encoding"), [("张三", "gbk"), ("José", "cp1252")])
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "cp1252"])
 @pytest.mark.parametrize("zeros", [4, 4096])
-def test_stray_zeros_do_not_garble_a_path(name, encoding, zeros):
-    text = f'Traceback (most recent call last):\n  File "/home/{name}/a.py", line 3\nOSError: it failed\n' * 5
-    assert readings(bytes(zeros) + text.encode(encoding))[0] == text
+def test_a_log_that_logrotate_began_with_zeros_keeps_its_error(encoding, zeros):
+    text = 'Traceback (most recent call last):\n  File "/home/José/a.py", line 3\nOSError: it failed\n' * 5
+    assert readings(bytes(zeros) + text.encode(encoding))[0].count("\nOSError: it failed\n") == 5

@@ -1,9 +1,12 @@
 """What `run` and `install` do to huggingface_hub's downloads, on each release line."""
 
 import json
+import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -150,20 +153,122 @@ def test_a_cache_without_links_is_healed_too(run, repo, files, cache):
     assert path.read_bytes() == files[SHARD]
 
 
-def test_an_edited_file_is_set_aside(run, snapshot, cache):
-    write_files(snapshot, {"config.json": '{"mine": "an edit that is longer than the file that the repo has, by far"}'})
-    result = run(ONE.format("config.json", ""))
-    [kept] = [path for path in cache.rglob("*") if path.is_file() and b'"mine"' in path.read_bytes()]
-    assert str(kept) in result.stderr
-    assert "aside" in kept.parts
+@pytest.mark.parametrize("is_offline", [False, True])
+@pytest.mark.parametrize("local_dir", [None, "out"])
+def test_an_edited_config_is_loaded_as_it_is_with_one_warning(
+    run, hub, repo, snapshot, tmp_path, local_dir, is_offline
+):
+    if local_dir:
+        witness.download(hub, repo, tmp_path / local_dir)
+    config, edit = (tmp_path / local_dir if local_dir else snapshot) / "config.json", b'{"rope_scaling": 4}'
+    config.resolve().chmod(0o644)
+    config.write_bytes(edit)
+    os.utime(config, (time.time() + 60,) * 2)
+    where = f", local_dir={local_dir!r}"
+    result = run(
+        f"{ONE.format('config.json', where)}; {SNAPSHOT.format(where)}", env={"HF_HUB_OFFLINE": int(is_offline)}
+    )
+    assert (result.code, summary(result)) == (0, "4 files verified, 0 fetched, 0 repaired; 1 edited"), result
+    assert result.stderr.count("is loaded as it is") == 1
+    assert config.read_bytes() == edit
+
+
+def test_a_fine_tune_stays_in_a_local_dir_and_not_in_the_cache(run, hub, repo, files, snapshot, tmp_path):
+    witness.download(hub, repo, tmp_path / "out")
+    tuned = sharded_model(seed=1)[SHARD]
+    for place in (snapshot, tmp_path / "out"):
+        (place / SHARD).resolve().chmod(0o644)
+        (place / SHARD).write_bytes(tuned)
+    assert summary(run(BOTH)) == "9 files verified, 0 fetched, 1 repaired; 1 edited"
+    assert ((snapshot / SHARD).read_bytes(), (tmp_path / "out" / SHARD).read_bytes()) == (files[SHARD], tuned)
+
+
+def test_a_cut_config_that_cannot_be_repaired_gets_past_except_exception(run, snapshot, files):
+    (snapshot / "config.json").resolve().chmod(0o644)
+    (snapshot / "config.json").write_bytes(files["config.json"][:-3])
+    for function in ("hf_hub_download", "try_to_load_from_cache"):
+        source = f"import huggingface_hub as h\ntry: h.{function}('org/model', 'config.json')\nexcept Exception: pass"
+        result = run(source, env={"HF_HUB_OFFLINE": 1})
+        assert (result.code, "config.json is damaged" in result.stderr) == (1, True), result
+    assert summary(run(ONE.format("config.json", ""))) == "1 file verified, 0 fetched, 1 repaired"
+
+
+def test_a_failed_update_leaves_the_old_commit_loadable_offline(run, any_python, hub, repo, files, snapshot, cache):
+    newer = sharded_model(seed=1)
+    repo.commit(newer)
+    fault = hub.inject(faults.garble(), file=SHARD, method="GET")
+    assert "did not finish" in run(SNAPSHOT.format(""), python=any_python).stderr
+    offline = [any_python, "-c", SNAPSHOT.format(", local_files_only=True")]
+    assert subprocess.check_output(offline, text=True) == f"{snapshot}\n"
+    assert_holds(snapshot, files)
+
+    fault.remove()
+    assert run(SNAPSHOT.format("") + "; 1 / 0", python=any_python).code == 1
+    assert subprocess.check_output(offline, text=True) == f"{snapshot_folder(cache, repo)}\n"
+    assert_holds(snapshot_folder(cache, repo), newer)
+
+
+def test_a_program_that_dies_between_the_config_and_the_weights_leaves_the_ref(run, repo, snapshot):
+    repo.commit(sharded_model(seed=1))
+    assert run(ONE.format("config.json", "") + "; import os; os._exit(9)").code == 9
+    assert (snapshot.parent.parent / "refs" / "main").read_text("ascii") == snapshot.name
+
+
+def test_the_digest_in_hfs_head_request_spares_every_api_call(run, any_python, hub, files):
+    hub.add_repo("org/data", files, type="dataset")
+    fetch = "get('org/data', name, repo_type='dataset', local_dir=folder)"
+    source = "from huggingface_hub import hf_hub_download as get\nfor folder in (None, 'out'):\n"
+    result = run(f"{source}    for name in {list(files)}: {fetch}", python=any_python)
+    assert summary(result) == "10 files verified, 10 fetched, 0 repaired"
+    assert [target for _, target in asked(hub) if target.startswith("/api/") and "resolve-cache" not in target] == []
+
+
+def test_an_etag_that_only_looks_like_a_digest_is_overruled_by_the_file_list(run, hub, repo, files, tmp_path):
+    hub.inject(faults.set_headers({"ETag": f'"{"a" * 64}"', "X-Linked-Etag": f'"{"a" * 64}"'}), method="HEAD")
+    assert summary(run(ONE.format(SHARD, ", local_dir='out'"))) == "1 file verified, 1 fetched, 0 repaired"
+    assert (tmp_path / "out" / SHARD).read_bytes() == files[SHARD]
+
+
+def test_no_estimate_of_free_space_stops_a_download(repo, files, cache):
+    source = f"""
+import collections, shutil, fetchsafe
+shutil.disk_usage = lambda _: collections.namedtuple("Usage", "total used free")(10**9, 10**9 - 1, 1)
+fetchsafe.install()
+{SNAPSHOT.format("")}"""
+    subprocess.run([sys.executable, "-c", source], check=True, capture_output=True)
+    assert_holds(snapshot_folder(cache, repo), files)
+
+
+@pytest.mark.parametrize("method", [each for each in multiprocessing.get_all_start_methods() if each != "fork"])
+def test_install_covers_workers_that_are_not_forks(snapshot, files, tmp_path, method):
+    flip(snapshot / SHARD)
+    source = f"""
+import multiprocessing, fetchsafe, huggingface_hub
+fetchsafe.install()
+with multiprocessing.get_context({method!r}).Pool(1) as pool:
+    pool.apply(huggingface_hub.hf_hub_download, ["org/model", {SHARD!r}])"""
+    subprocess.run([sys.executable, "-c", source], check=True, capture_output=True)
+    assert_holds(snapshot, files)
+
+
+def test_weights_that_sglang_finds_in_the_cache_by_itself_are_repaired(run, snapshot, files, tmp_path):
+    """A stand-in with SGLang's module path and signature, since the real one needs a GPU's packages."""
+    finder = f"def download_weights_from_hf(name, cache_dir, allow_patterns, revision=None): return {str(snapshot)!r}"
+    write_files(tmp_path / "sglang", {"srt/model_loader/weight_utils.py": finder})
+    flip(snapshot / SHARD)
+    source = "import sglang.srt.model_loader.weight_utils as w, huggingface_hub.utils; "
+    result = run(source + "w.download_weights_from_hf('org/model', None, ['*.safetensors'])")
+    assert summary(result) == "3 files verified, 0 fetched, 1 repaired"
+    assert_holds(snapshot, files)
 
 
 def test_without_a_listing_hf_fetches_and_the_digest_still_counts(run, hub, repo):
     hub.inject(faults.status(404), route="tree")
+    hub.inject(faults.invented_etags(), file=shard_name(1))
     hub.inject(faults.corrupt(at=500), file=SHARD)
     result = run(f"{ONE.format(shard_name(1), '')}; {ONE.format(SHARD, '')}")
     assert (result.code, len(result.stdout.splitlines())) == (1, 1), result
-    assert f"{SHARD} is damaged" in result.stderr
+    assert SHARD in result.stderr and summary(result).endswith("; 1 damaged or not fetched")
 
 
 def test_a_mirror_gives_the_bytes(run, hub, make_hub, repo, files):

@@ -1,5 +1,6 @@
-"""The real transformers and datasets, with a real model of the smallest size."""
+"""The real transformers, diffusers and datasets, with a real model of the smallest size."""
 
+import importlib.util
 import io
 import json
 import os
@@ -137,3 +138,55 @@ def test_transformers_gets_no_unproven_copy_from_a_cache_without_links(run, hub,
     load = f"transformers.GPT2Model.from_pretrained('org/model', revision={snapshot.name!r}, local_files_only={{}})"
     result = run(f"import transformers; {load.format(True)}; {load.format(False)}")
     assert (result.code, (snapshot / shard).read_bytes() == files[shard]) == (0, True), result
+
+
+def test_transformers_gets_edited_stop_tokens_and_never_passes_over_damaged_ones(run, judges, hub, tmp_path):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "saved")
+    files = read_files(tmp_path / "saved") | {"generation_config.json": b'{"eos_token_id": [3, 4]}'}
+    for name, data in (("edited", b'{"eos_token_id": [3, 4, 5]}'), ("cut", b'{"eos_token_id": [3')):
+        hub.add_repo(f"org/{name}", files)
+        rewrite(api.get(f"org/{name}").path / "generation_config.json", data)
+    source = """
+import transformers
+for name in ("org/edited", "org/cut"):
+    print(transformers.GPT2LMHeadModel.from_pretrained(name).generation_config.eos_token_id, flush=True)"""
+    result = run(source, env={"HF_HUB_OFFLINE": 1})
+    assert (result.code, result.stdout) == (1, "[3, 4, 5]\n"), result
+    assert "generation_config.json is damaged" in result.stderr
+
+
+PIPELINE = """
+import diffusers, huggingface_hub, pathlib
+def total(pipeline):
+    return sum(weight.double().sum().item() for weight in pipeline.unet.parameters())
+unet = diffusers.UNet2DModel(
+    sample_size=8, block_out_channels=(8,), norm_num_groups=4, layers_per_block=1,
+    down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",),
+)
+saved = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+saved.save_pretrained("saved")
+print("saved", flush=True)
+weights = pathlib.Path(input())
+for offline in (False, True):
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\\x41")
+    try:
+        loaded = diffusers.DiffusionPipeline.from_pretrained("org/pipeline", local_files_only=offline)
+        print(total(loaded) == total(saved))
+    except OSError as error:
+        print("is damaged" in str(error) and "refused")
+"""
+
+
+def test_diffusers_never_loads_corrupt_weights_that_it_finds_in_the_cache(judges, bare_python, hub, tmp_path):
+    if not importlib.util.find_spec("diffusers"):
+        pytest.skip("diffusers is not installed")
+    command = [sys.executable, "-m", "fetchsafe", "run", "--", bare_python, "-c", PIPELINE]
+    with subprocess.Popen(command, cwd=tmp_path, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout.readline() == "saved\n"
+        hub.add_repo("org/pipeline", read_files(tmp_path / "saved"))
+        weights = (api.get("org/pipeline").path / "unet" / "diffusion_pytorch_model.safetensors").resolve()
+        weights.chmod(0o644)
+        assert child.communicate(f"{weights}\n")[0].split() == ["True", "refused"]

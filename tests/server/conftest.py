@@ -11,7 +11,7 @@ import httpx
 from anyio.from_thread import start_blocking_portal
 
 import fetchsafe
-from fetchsafe.server.access import Access
+from fetchsafe.server.access import Admission
 from fetchsafe.server.listening import listening
 from tests.support.builders import MIB, sharded_model
 
@@ -46,7 +46,7 @@ def filled(repo, store):
 
 @pytest.fixture
 def served(store):
-    log, access = [], Access(None, False)
+    log, access = [], Admission(None, False)
     serving = listening(str(store), "127.0.0.1", 0, access, None, lambda *line: log.append(line))
     with contextlib.ExitStack() as stack:
         url = stack.enter_context(stack.enter_context(start_blocking_portal()).wrap_async_context_manager(serving))

@@ -148,6 +148,42 @@ def test_transformers_and_datasets(python, run, hub, store):
     assert run(python, "-c", LOAD).stdout.splitlines()[-1] == "half is refused"
 
 
+WITHHELD = """
+import transformers
+for name in ("whole", "cut", "absent"):
+    for load in (transformers.GPT2LMHeadModel, transformers.AutoTokenizer):
+        try:
+            load.from_pretrained(f"org/{name}")
+            print("loaded")
+        except OSError:
+            print("refused")
+"""
+
+
+def test_transformers_passes_over_no_optional_file_that_is_withheld(run, served, hub, store, tmp_path):
+    if not (has(WITNESS_PYTHON, "transformers") and has(WITNESS_PYTHON, "torch")):
+        pytest.skip("transformers and torch are not installed")
+    from safetensors.numpy import save
+
+    sizes = {"vocab_size": 2, "n_embd": 2, "n_layer": 0, "n_head": 1}
+    optional = {"generation_config.json": b'{"eos_token_id": 1}', "chat_template.jinja": b"{{ messages }}"}
+    required = {
+        "config.json": json.dumps({"model_type": "gpt2", **sizes}),
+        "model.safetensors": save({}, {"format": "pt"}),
+    }
+    required |= {"vocab.json": '{"a": 0, "b": 1}', "merges.txt": "#version: 0.2\n"}
+    for name in ("whole", "cut", "absent"):
+        hub.add_repo(f"org/{name}", required | optional)
+        snapshot = fetchsafe.get(
+            f"org/{name}", exclude=list(optional) if name == "absent" else None, cache_dir=store
+        ).path
+        for file, data in optional.items() if name == "cut" else ():
+            (snapshot / file).write_bytes(data[:-2])
+
+    assert run(WITNESS_PYTHON, "-c", WITHHELD).stdout.split() == ["loaded"] * 2 + ["refused"] * 4
+    assert len(served.log) == 4
+
+
 def test_fetchsafe_outlasts_slow_hashing(served, repo, files, filled, folder, slow_hashing):
     events, before = [], TUNING.set(Tuning(silence=2))
     try:

@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from fetchsafe.server.access import Access
+from fetchsafe.server.access import Admission
 from mock_hub import faults, tls
 from tests.support.folders import assert_holds, snapshot_folder
 from tests.support.process import wait_until
@@ -97,7 +97,7 @@ def test_a_cache_with_no_repo_gets_a_warning(fetchsafe, tmp_path):
 
 
 def test_open_lets_anyone_in_at_any_address():
-    assert Access.choose("0.0.0.0", None, is_open=True).require("", "box:8090") is None
+    assert Admission.choose("0.0.0.0", None, is_open=True).require("", "box:8090") is None
 
 
 def test_a_port_in_use_and_a_cache_that_is_not_there(fetchsafe, tmp_path):

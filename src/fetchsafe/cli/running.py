@@ -44,7 +44,7 @@ def run_program(options: dict[str, Any]) -> int:
             show(sys.stderr, [Line(notice.message, _LABEL, "yellow" if notice.kind == "warning" else "dim")])
 
     try:
-        ending = run_guarded(command, settings, say)
+        ending = run_guarded(command, settings, say, _fit_hint)
     except OSError as error:
         kind = NoSuchProgram if isinstance(error, FileNotFoundError) else CannotStart
         raise kind(f"cannot run {command[0]}: {error.strerror}", "check the program's name and permissions") from None
@@ -54,6 +54,12 @@ def run_program(options: dict[str, Any]) -> int:
     if ending.ledger.folders and not quiet:
         show(sys.stderr, [Line(_summary(ending.ledger), _LABEL, "dim")])
     return end_like(ending.code)
+
+
+def _fit_hint(hint: str) -> str:
+    from fetchsafe.cli.hints import fitted_hint
+
+    return fitted_hint(hint, "run")
 
 
 def _cause(ending: ProgramEnd, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
@@ -82,7 +88,7 @@ def _cause(ending: ProgramEnd, command: list[str], settings: Settings, *, quiet:
         Line(f"the program failed; checked {checked or 'no files'}", _LABEL, "dim", verbatim=True),
         *finding_lines(faults),
         *(Line(sentence, _LABEL, "dim") for sentence in sentences),
-        *([hint_line(hint)] if hint else []),
+        *([hint_line(_fit_hint(hint))] if hint else []),
     ]
 
 

@@ -13,7 +13,7 @@ from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import SCHEMA
 from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.settings import Settings, absolute
-from fetchsafe.server.access import Access, is_loopback, tls_context
+from fetchsafe.server.access import Admission, is_loopback, tls_context
 from fetchsafe.stores import disk
 from fetchsafe.ui.screen import Line, hint_line, show
 
@@ -32,7 +32,7 @@ def serve_until_stopped(options: dict[str, Any], *, as_json: bool, quiet: bool) 
         raise UsageError(f"--port must be from 0 to {_LARGEST_PORT}", "correct --port; 0 takes any that is free")
     if private_key and not certificate:
         raise UsageError("--tls-key is the private key of a certificate, and none is named", "add --tls-cert FILE")
-    access = Access.choose(host, key_file, is_open=options["open"])
+    access = Admission.choose(host, key_file, is_open=options["open"])
     tls = tls_context(certificate, private_key) if certificate else None
     cache_dir = Settings.load(cache_dir=options["cache_dir"]).cache_dir
     if not os.path.isdir(cache_dir):

@@ -4,9 +4,7 @@ import json
 import re
 import unicodedata
 
-_SAVED_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
-# Almost any bytes are valid UTF-16, so these are offered only for text with zeros in it.
-_WIDE_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_TERMINAL_CODES = re.compile(rb"\x1b(?:\[[0-9;]{0,32}[A-Za-z])?|\x08")
 _NAMED_ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _HIDDEN_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 _PLAIN_POSIX_WORD = re.compile(r"[\w@%+:,./-][\w@%+=:,./-]*")
@@ -26,9 +24,12 @@ def decode_user_text(data: bytes) -> str:
     """The text of a file that a person saved, such as a log, which may also be in GBK or Windows-1252."""
     from charset_normalizer import from_bytes  # slow to import
 
-    offered = _WIDE_ENCODINGS if 0 in data else _SAVED_ENCODINGS
-    # A log is English whatever its paths are, so neither its language nor an encoding that it names may count.
-    match = from_bytes(data, cp_isolation=offered, language_threshold=1.0, preemptive_behaviour=False).best()
+    # Left to itself, the library takes a log that is full of terminal codes for no text at all, an English log with
+    # one Chinese path for Big5 or Korean, and a short line of ASCII for UTF-16.
+    plain = _TERMINAL_CODES.sub(lambda code: b" " * len(code[0]), data)
+    unmarked = ["utf_16_le", "utf_16_be"] if 0 in data else ["gb18030", "cp1252"]
+    candidates = ["utf_8", "utf_16", "utf_32", *unmarked]
+    match = from_bytes(plain, cp_isolation=candidates, language_threshold=1.0, preemptive_behaviour=False).best()
     return data.decode(match.encoding if match else "utf_8", "replace").removeprefix("\ufeff").replace("\r\n", "\n")
 
 

@@ -172,12 +172,13 @@ class CauseFinder:
     def _projector_as_model(self) -> Iterator[Cause]:
         if self._error_names.isdisjoint(_ARCHITECTURE_ERRORS):
             return
-        files = self._likeliest([file for file in self._files if suffix_of(file.name) == "gguf"])
+        files = [file for file in self._files if suffix_of(file.name) == "gguf"][:_MOST_INSPECTED]
         projectors = [file for file in files if self._inspect(file).architecture == "clip"]
         if projectors and (projectors == files or "projector-as-model" in self._error_names):
+            projector = self._likeliest(projectors)[0]
             yield Cause(
-                f"{projectors[0].name} is a multimodal projector, not a model: it belongs after --mmproj.",
-                f"give the language model after --model, and add --mmproj {_quoted(projectors[0].path)}",
+                f"{projector.name} is a multimodal projector, not a model: it belongs after --mmproj.",
+                f"give the language model after --model, and add --mmproj {_quoted(projector.path)}",
             )
 
     def _linked_external_data(self) -> Iterator[Cause]:

@@ -42,11 +42,10 @@ _SHARD_PROGRESS = re.compile(
 _MISSING_RECORD = re.compile(
     r"(?:no item named|failed locating file)\s+\\*['\"]?([^'\"\\:]{1,300}?)(?:\\*['\"]|:|\.?$)", re.MULTILINE
 )
-_CONTROLS = re.compile(rb"\x1b\[[0-9;]{0,32}[A-Za-z]|\x08")
-_WIDE_CONTROLS = re.compile(rb"\x1b\0\[\0(?:[0-9;]\0){0,32}[A-Za-z]\0|(?:\x08\0){2,}")
-_WIDE_TEXT = re.compile(rb"\0[^\0]\0[^\0]\0[^\0]\0|[^\0]\0\0\0[^\0]\0\0\0")
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)|[(]B)")
 _SPELT_COLOURS = re.compile(r"\\(?:u001b|x1b|033)\[[0-9;]{0,32}m")
+# Progress bars write backspaces, and PowerShell's >> appends UTF-16, with its NULs, to a log in any encoding.
+_INVISIBLE = dict.fromkeys(b"\0\b")
 _POWERSHELL_SIGNS = ("NativeCommandError", "CategoryInfo")
 _USUAL_WIDTHS = (79, 80, 119, 120)
 
@@ -170,13 +169,8 @@ def _missing_record(text: str) -> str | None:
 
 def readings(data: bytes) -> list[str]:
     """The log without terminal codes. A wrap cannot be told from a line's end for sure, so both readings are given."""
-    if 0 in data and not _WIDE_TEXT.search(data):
-        data = data.replace(b"\0", b"")  # a crash or logrotate left them, and they would rule out GBK and Windows-1252
-    # Text that is full of terminal codes fits no encoding. UTF-16, known by its zeros, spells them differently.
-    plain = (_WIDE_CONTROLS if 0 in data else _CONTROLS).sub(b"", data)
-    text = _SPELT_COLOURS.sub("", _ESCAPES.sub("", decode_user_text(plain)))
-    # PowerShell's >> appends UTF-16 to any file, which leaves zeros between the letters.
-    text = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+    text = _SPELT_COLOURS.sub("", _ESCAPES.sub("", decode_user_text(data).translate(_INVISIBLE)))
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if data.startswith(b"\xff\xfe") or any(sign in text for sign in _POWERSHELL_SIGNS):
         unwrapped = _unwrap(text)
         if len(unwrapped) < len(text):

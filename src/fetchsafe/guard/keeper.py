@@ -30,9 +30,12 @@ OnProgress = Callable[[Message], None]
 class Keeper:
     """Serves any number of threads at once. The engine is imported only when a file has to be read or fetched."""
 
-    def __init__(self, settings: Settings, say: Callable[[Notice], object]) -> None:
+    def __init__(
+        self, settings: Settings, say: Callable[[Notice], object], fit_hint: Callable[[str], str] = str
+    ) -> None:
+        """`fit_hint` rewrites a hint for the flags that the user's command has."""
         self.ledger = Ledger()
-        self._settings, self._say = settings, say
+        self._settings, self._say, self._fit_hint = settings, say, fit_hint
         self._lock = threading.Lock()
         self._places: dict[Hashable, Place] = {}
         self._file_locks: dict[str, threading.Lock] = {}
@@ -102,7 +105,7 @@ class Keeper:
                 answer: Message = {"state": "unproven" if handover == "unproven" else "ready"}
             except FetchsafeError as error:
                 handover = "failed"
-                answer = {"state": "failed", "message": f"{error.message}\nhint: {error.hint}"}
+                answer = {"state": "failed", "message": f"{error.message}\nhint: {self._fit_hint(error.hint)}"}
                 answer["may_be_optional"] = not is_payload(request.name)
                 if not request.is_peek:  # the program may catch the error and say nothing
                     self._say_once(Notice("warning", error.message))

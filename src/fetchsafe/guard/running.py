@@ -45,7 +45,9 @@ class ProgramEnd:
     """Of the uncaught exceptions in any of its Python processes."""
 
 
-def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notice], object]) -> ProgramEnd:
+def run_guarded(
+    command: Sequence[str], settings: Settings, say: Callable[[Notice], object], fit_hint: Callable[[str], str]
+) -> ProgramEnd:
     """Raises OSError if the program cannot be started."""
     ending, lock = ProgramEnd(), threading.Lock()
     with contextlib.closing(Channel()) as channel:
@@ -53,7 +55,7 @@ def run_guarded(command: Sequence[str], settings: Settings, say: Callable[[Notic
         # Late, so that the program starts up meanwhile.
         from fetchsafe.guard.keeper import Keeper
 
-        keeper = Keeper(settings, say)
+        keeper = Keeper(settings, say, fit_hint)
 
         def answer(message: Message, on_progress: Callable[[Message], None]) -> Message:
             if "traceback" not in message:

@@ -21,14 +21,14 @@ _NEW_KEY = f"check --key-file; this prints a new key, to save in a file: {_PRINT
 
 
 @dataclass(frozen=True)
-class Access:
+class Admission:
     """Those who have the key; without one, programs on this machine, or with `is_open` everyone."""
 
     key: str | None = field(repr=False)
     is_open: bool
 
     @classmethod
-    def choose(cls, host: str, key_file: str | None, *, is_open: bool) -> "Access":
+    def choose(cls, host: str, key_file: str | None, *, is_open: bool) -> "Admission":
         if key_file and is_open:
             raise UsageError("--open lets everyone in, and --key-file only those with the key", "drop one of the two")
         if not (key_file or is_open or is_loopback(host)):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import posixpath
 import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from aiohttp import HttpVersion11, web
 
 from fetchsafe.core.model import Digest, Entry
 from fetchsafe.core.units import KIB, MIB
+from fetchsafe.names.paths import is_safe
+from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Stopped
 from fetchsafe.server import refusals
 from fetchsafe.server.refusals import Refusal
@@ -32,7 +35,10 @@ _MOST_KEPT = 50_000
 
 
 class Proofs:
-    """Small files have threads of their own, so that a config never waits behind weights."""
+    """Hashes each file once for as long as its stat stays the same.
+
+    Small files have threads of their own, so that a config never waits behind weights.
+    """
 
     def __init__(self) -> None:
         self._small, self._large = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
@@ -42,7 +48,7 @@ class Proofs:
     def of(self, path: str, stat: Stat, entry: Entry) -> "asyncio.Future[bool]":
         """Whether the file matches. All who ask share the future, so none may cancel it.
 
-        It speaks of the bytes only if the file still has this stat afterwards.
+        The result holds only if the file still has this stat afterwards.
         """
         key = path, stat, entry.digest
         proof = self._known.pop(key, None)
@@ -72,6 +78,8 @@ class Proofs:
 
 
 async def send_file(request: web.Request, snapshot: Snapshot, name: str, proofs: Proofs) -> web.StreamResponse:
+    if role_of(name) in ("weights", "index") and "transformers/" in request.headers.get("User-Agent", ""):
+        await _require_generation_config(request, snapshot, name, proofs)
     entry, path = await asyncio.to_thread(snapshot.locate, name)
     with contextlib.closing(await asyncio.to_thread(_open, path)) as file:
         stat = _stat(file)
@@ -91,6 +99,22 @@ async def send_file(request: web.Request, snapshot: Snapshot, name: str, proofs:
             if request.transport:  # it is too late for a status, and a body that is cut short is an error too
                 request.transport.abort()
         return response
+
+
+async def _require_generation_config(request: web.Request, snapshot: Snapshot, weights: str, proofs: Proofs) -> None:
+    """Refuse weights whose generation_config.json would be withheld.
+
+    transformers catches every error for that one file, and loads the model with the wrong stop tokens.
+    """
+    name = posixpath.join(posixpath.dirname(weights), "generation_config.json")
+    if not (is_safe(name) and await asyncio.to_thread(snapshot.has_file, name)):
+        return
+    entry, path = await asyncio.to_thread(snapshot.locate, name)
+    if stat := await asyncio.to_thread(disk.stat_of, path):
+        proof = proofs.of(path, stat, entry)
+        await _keep_waiting(request, proof)
+        if not proof.result():
+            raise snapshot.damaged(entry)
 
 
 def _open(path: str) -> BinaryIO:
@@ -114,7 +138,10 @@ def _span(request: web.Request, entry: Entry) -> tuple[int, int]:
 
 
 async def _keep_waiting(request: web.Request, proof: "asyncio.Future[bool]") -> None:
-    """Hashing may take minutes. An interim answer restarts the client's timeout, and a redirect its count of them."""
+    """Wait for a hash, which may take minutes.
+
+    Each `100 Continue` restarts the client's timeout, and a redirect restarts its count of those.
+    """
     for _ in range(MOST_INTERIMS):
         if proof.done() or (await asyncio.wait([proof], timeout=INTERIM_GAP))[0]:
             return
@@ -142,7 +169,7 @@ def _head(commit: str, entry: Entry, start: int, end: int, *, is_partial: bool) 
 async def _send_body(
     request: web.Request, response: web.StreamResponse, file: BinaryIO, stat: Stat, start: int, end: int
 ) -> None:
-    """The last bytes are read first and sent only if the file is unchanged, so a changed file never arrives whole."""
+    """Send a range. Its last bytes go only if the file is unchanged, so a changed file never arrives whole."""
     loop, can_sendfile = asyncio.get_running_loop(), not request.secure and hasattr(os, "sendfile")
     while start < end:
         if (transport := request.transport) is None or transport.is_closing():

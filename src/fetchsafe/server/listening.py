@@ -11,13 +11,13 @@ from aiohttp import web
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.units import KIB, MIB
-from fetchsafe.server.access import Access
+from fetchsafe.server.access import Admission
 from fetchsafe.server.files import Proofs
 from fetchsafe.server.refusals import Refusal
 from fetchsafe.server.routes import Handler, Routes
 from fetchsafe.server.snapshots import Snapshots
 
-# Each takes a socket and a file, and a process may usually have 1,024 open.
+# Each request takes a socket and a file, and a process may usually have 1,024 open.
 MOST_REQUESTS = 400
 _LONGEST_LINE = 16 * KIB
 _MOST_HEADERS = 64
@@ -30,10 +30,10 @@ Log = Callable[[str, str], None]
 """Takes a message and a hint."""
 
 
-class _Door:
-    """What every request passes through."""
+class _Middleware:
+    """Checks each request's key and the load on the server, and turns errors into responses."""
 
-    def __init__(self, access: Access, log: Log) -> None:
+    def __init__(self, access: Admission, log: Log) -> None:
         self._access, self._log = access, log
         self._requests = 0
         self._logged: set[str] = set()
@@ -72,16 +72,16 @@ class _Door:
 
 @contextlib.asynccontextmanager
 async def listening(
-    cache_dir: str, host: str, port: int, access: Access, tls: ssl.SSLContext | None, log: Log
+    cache_dir: str, host: str, port: int, access: Admission, tls: ssl.SSLContext | None, log: Log
 ) -> AsyncIterator[str]:
-    """Serves until it is left. Yields the URL."""
-    door, proofs = _Door(access, log), Proofs()
+    """Serve for as long as the context lasts. Yields the server's URL."""
+    middleware, proofs = _Middleware(access, log), Proofs()
 
     @web.middleware
-    async def through_door(request: web.Request, handler: Handler) -> web.StreamResponse:
-        return await door.answer(request, handler)
+    async def around_each(request: web.Request, handler: Handler) -> web.StreamResponse:
+        return await middleware.answer(request, handler)
 
-    app = web.Application(middlewares=[through_door], client_max_size=_LARGEST_BODY)
+    app = web.Application(middlewares=[around_each], client_max_size=_LARGEST_BODY)
     app.add_routes(Routes(Snapshots(cache_dir), proofs).table())
     runner = web.AppRunner(
         app,

@@ -20,13 +20,13 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Routes:
-    """Answers from one cache."""
+    """The handlers of the routes, which answer from one cache."""
 
     def __init__(self, snapshots: Snapshots, proofs: Proofs) -> None:
         self._snapshots, self._proofs = snapshots, proofs
 
     def table(self) -> list[web.RouteDef]:
-        """An id has one part or two, so the order matters: the first route that fits is taken."""
+        """The routes, in the order in which they are tried. That matters, because a repo id has one part or two."""
         kinds, revision = "{type:" + "|".join(REPO_TYPES) + "}s", "{revision:[^/]+}"
         api, resolve = f"/api/{kinds}/ID", f"ID/resolve/{revision}/{{path:.+}}"
         routes: list[tuple[Callable[[str, Handler], web.RouteDef], str, Handler]] = [
@@ -52,6 +52,7 @@ class Routes:
     async def _info(self, request: web.Request) -> web.Response:
         snapshot = await self._snapshot(request)
         info: dict[str, Any] = {"id": snapshot.repo.id, "sha": snapshot.commit, "tags": []}
+        info["private"] = snapshot.is_private
         if snapshot.is_listed and len(snapshot.entries) <= _MOST_SIBLINGS:
             tree, with_sizes = snapshot.tree(is_whole_repo=True), _is_set(request, "blobs")
             info["siblings"] = [tree.sibling(path, with_sizes=with_sizes) for path in snapshot.entries]
@@ -73,7 +74,7 @@ class Routes:
         return web.json_response([tree.item(path) for path in paths if path in tree])
 
     async def _refs(self, request: web.Request) -> web.Response:
-        """A cache does not tell tags from branches."""
+        """Every ref is listed as a branch, since a cache does not tell tags from branches."""
         refs = await asyncio.to_thread(self._snapshots.refs, _repo(request))
         branches = [
             {"name": name, "ref": f"refs/heads/{name}", "targetCommit": commit}
@@ -103,7 +104,7 @@ def _number(request: web.Request, name: str, default: int) -> int:
 
 
 async def _asked_paths(request: web.Request) -> list[str]:
-    """huggingface_hub sends a form, and huggingface.js sends JSON."""
+    """The paths of a paths-info request. huggingface_hub sends a form, and huggingface.js sends JSON."""
     try:
         if request.content_type == "application/json":
             paths = (await request.json())["paths"]

@@ -6,6 +6,7 @@ import threading
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -25,8 +26,8 @@ from fetchsafe.stores.state.records import record_path
 _LISTINGS_KEPT = 32
 
 
-class Tree:
-    """Hands out any page of any folder in time that does not grow with the repo."""
+class FileIndex:
+    """A commit's files and folders, sorted so that any page of any folder takes the same time in any repo."""
 
     def __init__(self, entries: Mapping[str, Entry], commit: str) -> None:
         self._entries, self._commit = entries, commit
@@ -43,7 +44,7 @@ class Tree:
         return path in self._children
 
     def page(self, folder: str, skip: int, limit: int, *, recursive: bool) -> tuple[list[dict[str, Any]], bool]:
-        """The items, and whether more follow."""
+        """One page of a folder's items, and whether more follow."""
         paths = self._paths if recursive else self._children[folder]
         start, end = 0, len(paths)
         if folder:
@@ -52,7 +53,7 @@ class Tree:
         return [self.item(path) for path in paths[start : min(start + limit, end)]], start + limit < end
 
     def item(self, path: str) -> dict[str, Any]:
-        """It never has `xetHash`, which would send a client to Xet's servers."""
+        """A file or folder as the API describes it, without `xetHash`, which would send a client to Xet's servers."""
         entry = self._entries.get(path)
         if entry is None:  # no cache keeps a folder's git id
             return {"type": "directory", "oid": "0" * len(self._commit), "size": 0, "path": path}
@@ -79,17 +80,17 @@ class Tree:
 
 
 class Snapshot:
-    """One commit of one cached repo, with as much of its listing as was saved."""
+    """One commit of one cached repo, with as much of its file list as was saved."""
 
     def __init__(self, cache_dir: str, manifest: Manifest) -> None:
         self.repo, self.commit, self.is_listed = manifest.repo, manifest.commit, manifest.whole
-        self.entries, self._cache_dir = manifest.entries, cache_dir
+        self.entries, self.is_private, self._cache_dir = manifest.entries, manifest.private, cache_dir
 
     @cached_property
-    def _tree(self) -> Tree:
-        return Tree(self.entries, self.commit)
+    def _tree(self) -> FileIndex:
+        return FileIndex(self.entries, self.commit)
 
-    def tree(self, *, is_whole_repo: bool) -> Tree:
+    def tree(self, *, is_whole_repo: bool) -> FileIndex:
         """The repo's files, here or not. Listing only those that are here would make a part look like the whole."""
         if not self.is_listed:
             message = f"this cache has no full file list of {self}, so it serves only single files and locked downloads"
@@ -107,26 +108,32 @@ class Snapshot:
         entry = entry or self._entry_by_link(places.folder, name)
         path = next((path for path in (places.visible(entry), places.blob(entry)) if disk.stat_of(path)), None)
         if path is None:
-            raise refusals.not_in_cache(f"{name} of {self} is not in this cache", self._command("get", name))
+            raise refusals.withheld(404, name, f"{name} of {self} is not in this cache", self._command("get", name))
         path = os.path.realpath(path)
         try:
             places.require_inside(os.path.dirname(path))
         except DiskError:
             message = f"{name} of {self} is a link that leads out of the cache"
-            raise refusals.not_proven(message, self._command("get", name, "--force-download")) from None
+            raise refusals.withheld(409, name, message, self._command("get", name, "--force-download")) from None
         return entry, path
+
+    def has_file(self, name: str) -> bool:
+        """Whether the repo is known to have this file, by its file list or by a link in the snapshot."""
+        link = disk.under(layout.snapshot_folder(self._root, self.commit), name)
+        return name in self.entries or (not self.is_listed and os.path.lexists(link))
 
     def damaged(self, entry: Entry) -> Refusal:
         repair = hints.command("repair", [layout.snapshot_folder(self._root, self.commit)])
-        return refusals.not_proven(f"{entry.path} of {self} is damaged in this cache", repair)
+        return refusals.withheld(409, entry.path, f"{entry.path} of {self} is damaged in this cache", repair)
 
     def _entry_by_link(self, folder: str, name: str) -> Entry:
-        """Without a listing, the digest is the name of the blob."""
+        """A file's entry where no file list was saved: the digest is the name of the blob."""
         link = disk.under(folder, name)
         if not (stat := disk.stat_of(link)):
-            raise refusals.not_in_cache(f"{name} is not in this cache, which cannot tell whether {self} has it")
+            raise refusals.maybe_not_in_repo(f"{name} is not in this cache, which cannot tell whether {self} has it")
         if not (os.path.islink(link) and is_hash(blob := layout.blob_linked_by(link))):
-            raise refusals.not_proven(f"this cache has no digest for {name} of {self}", self._command("get", name))
+            message = f"this cache has no digest for {name} of {self}"
+            raise refusals.withheld(409, name, message, self._command("get", name))
         return Entry(name, stat.size, Digest.of(blob, lfs=len(blob) == 64))
 
     @property
@@ -142,7 +149,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """The cache as it is at each request. A listing is read again when its file changes."""
+    """Finds snapshots in the cache as it is at each request. A file list is read again when it changes."""
 
     def __init__(self, cache_dir: str) -> None:
         self._cache_dir = cache_dir
@@ -177,8 +184,8 @@ class Snapshots:
     def _read(self, repo: RepoId, commit: str, _stats: object) -> Snapshot:
         record = saved_listing(self._cache_dir, None, repo, commit, lambda record: record.manifest.whole)
         record = record or saved_listing(self._cache_dir, None, repo, commit, lambda _: True)
-        entries, is_whole = (record.manifest.entries, record.manifest.whole) if record else ({}, False)
-        return Snapshot(self._cache_dir, Manifest(repo, commit, entries, is_whole))
+        manifest = replace(record.manifest, repo=repo) if record else Manifest(repo, commit, {}, whole=False)
+        return Snapshot(self._cache_dir, manifest)
 
 
 def _has_snapshot(root: str, commit: str) -> bool:
