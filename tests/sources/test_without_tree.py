@@ -2,10 +2,10 @@
 
 import pytest
 
-from fetchsafe import ListingError
+from fetchsafe import ListingError, lock
 from mock_hub import faults
 from tests.support.folders import read_files
-from tests.transfer.rig import SMALL
+from tests.transfer.rig import REPO, SMALL
 
 
 @pytest.fixture
@@ -50,3 +50,10 @@ def test_siblings_without_digests_are_refused(nexus):
 
     nexus.hub.inject(faults.call(forget_blobs), route="revision")
     assert "--lock" in nexus.fails(ListingError, "tree route.*lacks sizes or digests").hint
+
+
+def test_a_lock_needs_no_tree_route(rig, tmp_path):
+    lock(REPO, lock=tmp_path / "models.lock")
+    rig.hub.inject(faults.status(400), route=["tree", "paths-info"])
+    rig.hub.page_size = 1
+    rig.succeeds(lock=tmp_path / "models.lock")

@@ -93,3 +93,11 @@ def test_a_raised_etag_timeout_is_waited_for(rig):
     rig.hub.inject(faults.latency(0.5), route=["revision", "tree"])
     rig.succeeds()
     assert [len(rig.hub.log.requests(route)) for route in ("revision", "tree")] == [2, 1]
+
+
+def test_retry_for_applies_to_a_rerun_that_has_a_saved_file_list(rig):
+    rig.tune(brief_patience=0.05)
+    rig.succeeds()
+    (rig.folder / BIG).unlink()
+    rig.hub.inject(faults.status(503))
+    rig.succeeds(retry_for="forever", watch=when_waiting(rig.hub.heal))

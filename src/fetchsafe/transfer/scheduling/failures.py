@@ -80,8 +80,10 @@ class Failures:
         patience = min(tuning.patience + self.productive_seconds, tuning.longest_patience)
         longest_silence, is_final = tuning.silent_patiences * patience, fault.final
         if self._retry_for is not None and fault.may_pass_within(float("inf")):
-            patience, longest_silence = self._retry_for, max(self._retry_for, 2 * tuning.silence)
-            is_final |= not fault.may_pass_within(max(patience, tuning.longest_pause))
+            # A backoff counts its next pause as spent, and the user's time is not to be cut short by that.
+            patience = self._retry_for + min(self._retry_for, tuning.longest_pause)
+            longest_silence = max(self._retry_for, 2 * tuning.silence)
+            is_final |= not fault.may_pass_within(max(self._retry_for, tuning.longest_pause))
         took = min(now - lease.issued_at, tuning.patience)
         if fault.kind == "stalled":
             source.silent_for += took / (1 + sum(other.source == lease.source for other in self._leases))
