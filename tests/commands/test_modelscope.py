@@ -160,7 +160,7 @@ def test_a_folder_can_change_registries(hub, scope, folder):
 def test_a_bare_folder_is_checked_and_mended_against_a_named_repo(scope, folder):
     scope.add_repo(ID, FILES)
     flip(write_files(folder, FILES) / "model.safetensors")
-    assert fetchsafe.verify(folder, repo=URI).exit_code == 1
+    assert fetchsafe.verify(folder, repo=URI).exit_code == 3
     assert fetchsafe.repair(folder, repo=URI).status == "verified"
     assert fetchsafe.verify(folder, offline=True).status == "verified"
 
@@ -202,7 +202,7 @@ def test_where_no_commit_is_told_the_digests_are_the_pin(scope, tmp_path, folder
     with pytest.raises(fetchsafe.UsageError, match="has changed"):
         fetchsafe.lock(URI, lock=lock, include="*.json")
     assert fetchsafe.get(URI, local_dir=folder).commit != commit
-    assert not (folder / ".fetchsafe/aside").exists()
+    assert not list(folder.glob(".fetchsafe/aside/**/config.json"))
 
 
 @pytest.mark.parametrize("kind", ["model", "dataset"])

@@ -246,7 +246,8 @@ def test_a_lone_file_is_found_in_the_repos_subfolder(repo, folder):
     assert fetchsafe.verify(path, repo="org/model").ok
     flip(path)
     assert fetchsafe.verify(path, repo="org/model").exit_code == 3
-    assert fetchsafe.repair(path := path.rename(folder / "renamed.safetensors"), repo="org/model").ok
+    path = path.rename(folder / "renamed.safetensors")
+    assert fetchsafe.repair(path, repo="org/model").ok
     assert path.read_bytes() == FILES["vae/vae.safetensors"]
 
 

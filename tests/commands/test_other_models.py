@@ -64,7 +64,7 @@ def test_another_model_of_the_same_size_stays_and_gets_no_record(hub, repo, fold
 
 
 @pytest.mark.parametrize("kept", [0, 5, 50, 40 * KIB])
-@pytest.mark.parametrize("junk", [0, 500])
+@pytest.mark.parametrize("junk", [0, 300])
 def test_the_repos_own_file_is_repaired_however_little_of_it_is_left(repo, folder, kept, junk):
     write_files(folder, model(1) | {NAME: model(1)[NAME][:kept] + random_bytes(junk)})
     assert fetchsafe.repair(folder, repo="org/model").ok

@@ -40,7 +40,7 @@ def assert_undo_gives(folder, spoilt):
 
 
 def leave_to_aria2(path):
-    overwrite(path, MIB, b"?" * MIB)
+    overwrite(path, MIB, bytes(MIB))
     os.truncate(path, 3 * MIB)
     Path(f"{path}.aria2").write_bytes(aria2_control(len(DATA), MIB, bytes([0b1010_0000])))
 

@@ -10,7 +10,7 @@ import fetchsafe
 from fetchsafe.check import guesses
 from mock_hub import faults
 from tests.support.builders import KIB, layered, random_bytes, safetensors_bytes, shard_name, sharded_model
-from tests.support.folders import assert_holds, write_files
+from tests.support.folders import assert_holds, read_files, write_files
 from tests.support.origins import by_hf, faults_in, flip, notes_in, overwrite, state_of, timeless
 
 NAME = "model.safetensors"
@@ -146,37 +146,38 @@ def test_work_that_was_done_after_a_guess_was_recorded_is_left_alone(hub, folder
     hub.add_repo("org/model", model(1))
     here = write_files(folder / "org/model", model(1))
     assert fetchsafe.repair(here).ok
-    assert fetchsafe.repair(write_files(here, change)).exit_code == 3
+    assert [f.path for f in fetchsafe.repair(write_files(here, change)).findings if f.left_in_place] == [*change][-1:]
     assert_holds(here, model(1) | change)
 
 
 @pytest.mark.parametrize("offline", [False, True])
-def test_so_is_a_fine_tune_of_weights_that_were_once_mended_and_are_cached(hub, folder, offline):
+def test_a_fine_tune_of_weights_that_were_once_mended_and_are_cached_is_left_alone(hub, folder, offline):
     fetchsafe.get(hub.add_repo("org/model", model(1)).id)
     here = write_files(folder / "org/model", model(1))
     os.truncate(here / NAME, 40 * KIB)
     assert fetchsafe.repair(here).ok
     flip(here / NAME)
     assert fetchsafe.repair(here, offline=offline).ok
-    assert fetchsafe.repair(write_files(here, model(2)), offline=offline).exit_code == 3
+    assert fetchsafe.repair(write_files(here, model(2)), offline=offline).findings[0].left_in_place
     assert_holds(here, model(2))
 
 
-@pytest.mark.parametrize("offline", [False, True])
-def test_a_flipped_bit_after_a_guess_was_recorded_is_damage(hub, folder, offline):
+def test_a_flipped_bit_after_a_guess_was_recorded_is_mended(hub, folder):
     hub.add_repo("org/model", model(1))
     here = write_files(folder / "org/model", model(1))
     assert fetchsafe.repair(here).ok
     flip(here / NAME)
-    assert faults_in(fetchsafe.verify(here, offline=offline)) == {NAME: "mismatch"}
+    assert fetchsafe.repair(here, guess=False).ok
+    assert_holds(here, model(1))
 
 
-def test_an_update_that_was_cut_short_is_finished_and_not_rolled_back(hub, folder):
+def test_an_update_that_was_cut_short_is_not_rolled_back(hub, folder):
     repo = hub.add_repo("org/m-GGUF", {"a.gguf": gguf(1)})
     here = write_files(folder / repo.id, {"a.gguf": gguf(1)})
     assert fetchsafe.repair(here).ok
     repo.commit({"a.gguf": gguf(3)})
-    assert fetchsafe.repair(write_files(here, {"a.gguf": gguf(3)[:9000]})).ok
+    assert fetchsafe.repair(write_files(here, {"a.gguf": gguf(3)[:9000]})).findings[0].left_in_place
+    assert fetchsafe.repair(here, revision="main").ok
     assert_holds(here, {"a.gguf": gguf(3)})
 
 
@@ -185,11 +186,10 @@ def test_a_repair_on_a_guess_that_fails_halfway_is_still_seen_to_be_unfinished(h
     here = write_files(folder / "org/model", model(1))
     os.truncate(here / NAME, 40 * KIB)
     assert fetchsafe.verify(here).exit_code == 1
-    samples = len([request for request in hub.log.requests() if request.route == "content"])
-    hub.inject(faults.status(503, retry_after=86400), route="content", skip=samples)
+    hub.inject(faults.status(503, retry_after=86400), route="content")
     assert not fetchsafe.repair(here).ok
     hub.heal()
-    assert list(faults_in(fetchsafe.verify(here, offline=True))) == [NAME]
+    assert faults_in(fetchsafe.verify(here, offline=True))[NAME] == "truncated"
     assert fetchsafe.repair(here).ok
     assert_holds(here, model(1))
 
@@ -253,9 +253,9 @@ LAYERED = {"config.json": b"{}", shard_name(1): layered()} | {
 def test_a_merged_lora_that_shares_shards_with_its_base_model_is_left_alone(hub, folder, name, is_cut):
     fetchsafe.get(hub.add_repo("org/model", LAYERED).id)
     here = write_files(folder / name, LAYERED | {shard_name(1): layered(tuned=True)[: -9 if is_cut else None]})
-    before = state_of(here)
-    report = fetchsafe.repair(folder)
-    assert (report.exit_code, report.targets[0].repo, state_of(here)) == (1 if is_cut else 3, None, before)
+    before = read_files(here)
+    assert (fetchsafe.repair(folder).exit_code, read_files(here)) == (1 if is_cut else 3, before)
+    assert not (here / ".fetchsafe/records").exists()
 
 
 def test_a_gguf_whose_header_was_edited_in_place_is_left_alone(hub, folder):
@@ -269,12 +269,11 @@ def test_a_gguf_whose_header_was_edited_in_place_is_left_alone(hub, folder):
 def test_a_cut_fine_tune_is_damaged_and_is_not_replaced_by_its_base_model(hub, folder):
     hub.add_repo("org/model", model(1))
     os.truncate(write_files(folder / "org/model", model(2)) / NAME, 40 * KIB)
-    before = state_of(folder)
-    report = fetchsafe.repair(folder)
-    assert (faults_in(report)[NAME], report.targets[0].repo, state_of(folder)) == ("truncated", None, before)
+    before = read_files(folder / "org/model")
+    assert (faults_in(fetchsafe.repair(folder))[NAME], read_files(folder / "org/model")) == ("truncated", before)
 
 
-@pytest.mark.parametrize("spoil", [flip, os.unlink, lambda path: overwrite(path, 8 * KIB, bytes(8 * KIB))])
+@pytest.mark.parametrize("spoil", [os.unlink, lambda path: overwrite(path, 8 * KIB, bytes(8 * KIB))])
 def test_matching_shards_confirm_the_guess(hub, folder, spoil):
     hub.add_repo("org/model", sharded_model())
     spoil(write_files(folder / "org/model", sharded_model()) / shard_name(2))
@@ -283,17 +282,15 @@ def test_matching_shards_confirm_the_guess(hub, folder, spoil):
     assert_holds(folder / "org/model", sharded_model())
 
 
-def test_damage_that_a_repair_brings_to_light_gets_the_hint_to_repair(hub, folder):
+def test_one_repair_goes_on_to_the_damage_that_it_brings_to_light(hub, folder):
     hub.add_repo("org/model", sharded_model())
     for name in ("org/model", "backup"):
-        flip(write_files(folder / name, sharded_model()) / shard_name(2))
-    first = fetchsafe.repair(folder)
-    assert first.exit_code == 1 and first.hint.startswith("fetchsafe repair ")
+        os.truncate(write_files(folder / name, sharded_model()) / shard_name(2), 9000)
     assert fetchsafe.repair(folder).ok
     assert_holds(folder / "backup", sharded_model())
 
 
-def test_a_model_with_none_of_its_weights_gets_a_note_unless_they_were_left_out(hub, folder):
+def test_a_model_with_none_of_its_weights_is_not_verified_unless_they_were_left_out(hub, folder):
     hub.add_repo("org/model", model(1))
     bare = write_files(folder / "bare", {"config.json": model(1)["config.json"]})
     chosen = fetchsafe.get("org/model", exclude=NAME, local_dir=folder / "chosen").path

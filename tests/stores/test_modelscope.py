@@ -42,7 +42,7 @@ def test_what_the_real_client_fetched_is_audited_and_mended(scope, repo, modelsc
     assert not scope.log.resolves()
     repo.commit({"config.json": b'{"a": 1}'})
     modelscope(ID)
-    assert [cli("audit", "--all", *flags).code for flags in ([], ["--offline"])] == [0, 3]
+    assert [cli("audit", "--all", *flags).code for flags in ([], ["--offline"])] == [0, 1]
 
 
 def test_get_and_the_real_client_go_on_using_an_old_folder(scope, repo, modelscope):
@@ -71,7 +71,7 @@ def test_every_way_to_name_a_copy_gives_one_row_and_writes_nothing(copy, home):
 def test_damage_is_mended_and_then_recorded(copy, spoil):
     before = read_files(copy)
     spoil(copy / "model.safetensors")
-    assert fetchsafe.audit(all=True).exit_code == 1
+    assert fetchsafe.audit(all=True).exit_code == (3 if spoil is flip else 1)
     assert fetchsafe.repair(all=True).status == "verified"
     assert read_files(copy) == before
     assert fetchsafe.audit(all=True, offline=True).status == "verified"
@@ -142,7 +142,7 @@ def test_one_registrys_outage_leaves_the_other_in_use(hub, scope, repo, tmp_path
     places = [write_files(tmp_path / "org/theirs", {"model.safetensors": TUNED}), write_files(snapshot(ID), FILES)]
     (hub if is_hub_down else scope).stop()
     down, up = places if is_hub_down else places[::-1]
-    statuses = {target.path: target.status for target in fetchsafe.verify([down, up]).targets}
+    statuses = {target.path: target.status for target in fetchsafe.verify([down, up], guess=True).targets}
     assert statuses[str(up)] == "verified" != statuses[str(down)]
 
 
@@ -172,7 +172,7 @@ def uploaded(repo, tmp_path):
 def test_a_bare_copy_of_a_hub_repo_with_uploaded_notes_is_the_hubs(hub, scope, uploaded, tmp_path, weights):
     hub.add_repo("me/mine", files := uploaded | {"model.safetensors": weights})
     folder = write_files(tmp_path / "me/mine", files)
-    report = fetchsafe.repair(folder)
+    report = fetchsafe.repair(folder, guess=True)
     assert (report.status, report.targets[0].repo) == ("verified", "me/mine")
     os.truncate(folder / "model.safetensors", 5000)
     assert fetchsafe.repair(folder).status == "verified"
@@ -198,7 +198,7 @@ def test_only_the_site_that_was_named_is_asked(copy, monkeypatch, told_by):
     monkeypatch.setattr(access, "endpoint_of", lambda address: asked.add(address) or endpoint_of(address))
     if told_by == "record":
         fetchsafe.get(name)
-    flip(copy / "model.safetensors")
+    os.truncate(copy / "model.safetensors", 5000)
     report = fetchsafe.verify(name if told_by == "name" else copy, repo=name if told_by == "flag" else None)
     assert (report.exit_code, report.targets[0].repo, asked) == (1, name, {"modelscope-ai://"})
 
@@ -235,13 +235,13 @@ def test_a_locked_repo_is_never_passed_over_in_a_named_cache(hub, repo, cache, t
     assert (own / "model.safetensors").read_bytes() == TUNED
 
 
-def test_a_dropped_file_of_a_commit_in_between_does_not_make_an_update_damage(repo, folder):
+def test_a_dropped_file_of_a_commit_in_between_is_changed_and_does_not_undo_the_update(repo, folder):
     repo.commit({"modeling.py": b"import torch"})
     fetchsafe.get(f"modelscope://{ID}", local_dir=folder)
     repo.commit({"modeling.py": b"import torch, os"})
     repo.commit({"modeling.py": None, "model.safetensors": TUNED})
     report = fetchsafe.verify(write_files(folder, {"modeling.py": b"import torch, os", "model.safetensors": TUNED}))
-    assert (report.exit_code, faults_in(report)) == (3, {"modeling.py": "unproven"})
+    assert (report.exit_code, faults_in(report)) == (1, {"modeling.py": "mismatch"})
 
 
 def test_damage_to_a_file_that_the_branch_has_since_dropped_is_no_update(repo, folder):

@@ -29,7 +29,7 @@ def layered(*, tuned=False):
     import numpy as np
     from safetensors.numpy import save
 
-    sizes = {"a.mlp": 8 * KIB, "b.value": 256, "c.mlp": 8 * KIB}
+    sizes = {"a.mlp": 8 * KIB, "b.value": 512, "c.mlp": 8 * KIB}
     generator = np.random.default_rng(0)
     tensors = {name: generator.random(count, dtype=np.float32) for name, count in sizes.items()}
     tensors["b.value"] += 0.001 * tuned

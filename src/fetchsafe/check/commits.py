@@ -58,7 +58,10 @@ class CommitSearch:
                 self._search_branch()
         if not self._fits:
             return Version(self.origins[0], obstacle=self._obstacle, selected=self._selection(None))
-        return self._completed(self._closest().version)
+        closest = self._closest()
+        version = self._completed(closest.version)
+        # If the notes are of an uploader's folder, so is their list of files.
+        return replace(version, selected=None) if version.origin.may_be_uploaded and closest.differing else version
 
     def at_revision(self, repo: RepoId, revision: str) -> Version:
         """The commit that the user names. The noted ones only show which files are no one's work."""

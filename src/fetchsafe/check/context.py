@@ -1,6 +1,5 @@
 """What the steps of one check share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,6 +20,9 @@ class FileLists(Protocol):
 
     def unavailable_for(self, repo: RepoId | None) -> Fault | None: ...
 
+    def note_origin(self, manifest: Manifest) -> None:
+        """Tell the catalog where a saved file list came from, so that it keeps a private name from other servers."""
+
     def listing(self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None) -> Manifest: ...
 
     def head(self, repo: RepoId, revision: str) -> str | None: ...
@@ -40,8 +42,6 @@ class Context:
     hashes: Hashes
     monitor: Monitor
     quick: bool = False
-    note_origin: Callable[[Manifest], None] = lambda _: None
-    """Tells the catalog where a saved file list came from, so that it keeps a private name from other servers."""
 
     def fits(self, scan: Scan, name: str, entry: Entry) -> bool:
         """Whether a file of the scan is the entry, as far as this check looks."""

@@ -54,7 +54,7 @@ def resolve(store: Store, statement: Statement, guesses: Guesses, context: Conte
     for scan in scans:
         origins = [scan.origin] if isinstance(scan.origin, Origin) else scan.origin.records
         for listing in filter(None, (origin.listing for origin in origins)):
-            context.note_origin(listing)
+            context.catalog.note_origin(listing)
         if not isinstance(scan.origin, Origin):
             model = FolderResolver(scan, scan.origin, statement, guesses, context).resolve()
         elif store.cache_dir:

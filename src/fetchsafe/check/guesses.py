@@ -133,7 +133,7 @@ class Guesses:
                         origin = _with_listing(scan)
                         _index(known, origin)
                         if origin.listing:
-                            self._context.note_origin(origin.listing)
+                            self._context.catalog.note_origin(origin.listing)
         return known
 
     def _names(self, scan: Scan) -> Iterator[RepoId]:

@@ -171,6 +171,8 @@ class Observer:
             # Plain text shows no cut: only a repair's comparison can tell one from an edit.
             if problem.kind == "truncated" and _ends_a_line(wanted):
                 problem = Problem("mismatch", f"edited, or cut short: {problem.detail}")
+            elif problem.kind == "surplus":
+                problem = Problem("mismatch", f"edited: {problem.detail}")
             return Observed("differs", problem, cost)
         return Observed(_CONDITION_OF_FLAW.get(problem.kind, "differs"), problem, cost)
 

@@ -262,7 +262,7 @@ class FolderResolver:
             return None
         if (series := series_of(name)) and any(series_of(n) == series and n not in scan.file_notes for n in scan.files):
             return None
-        self._context.note_origin(note.manifest)
+        self._context.catalog.note_origin(note.manifest)
         origin = Origin(note.repo, note.commit, None, renamed={name: note.entry}, noted_at=note.written)
         return Expected(note.entry, Version(origin, note.manifest), Trust.SAVED)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from fetchsafe.check.examine import Resolved
@@ -36,8 +37,9 @@ def _readings_at(place: str, targets: Targets) -> list[Reading]:
     if place == settings.cache_dir and not _is_listed(place, targets):
         return targets.whole_cache()
     # An app that has no models yet is no fault. An empty folder of the user's may be a disk that is not mounted.
-    is_used = _is_listed(place, targets) or kinds.stores_at(place, targets.statement) or any(_model_files(place))
-    return targets.named(place) if is_used else []
+    if kinds.stores_at(place, targets.statement) or any(_model_files(place)):
+        return targets.named(place)
+    return replace(targets, are_named=True).named(place) if _is_listed(place, targets) else []
 
 
 def _is_listed(place: str, targets: Targets) -> bool:

@@ -16,7 +16,7 @@ from fetchsafe.stores.leftovers import PARTIAL
 from fetchsafe.stores.store import Store
 
 _BY_KIND = {
-    "other-model": "nothing was changed. If it is an older version, name that to the verify command, with --revision; "
+    "other-model": "nothing was changed. If it is an older version, use the verify command with --revision; "
     "to replace it with the repo's files, use the get command with --local-dir",
     "shadowing": "unless you mean to load that file, move it out of the folder",
     "unproven": "if you know where these files came from, name that to the verify command, with --repo and --revision",

@@ -70,7 +70,7 @@ class Mender:
     hint: str | None = None
     left: dict[Place, str] = field(default_factory=dict)
     """The files that were not replaced since they, or others of their model, are someone's work; and the reason."""
-    _tried: set[tuple[Place, Digest]] = field(default_factory=set)
+    _tried: set[tuple[Place, Digest, RepoId | None]] = field(default_factory=set)
     _mended: set[Digest] = field(default_factory=set)
     _copies: dict[str, LocalCopies] = field(default_factory=dict)
 
@@ -156,7 +156,7 @@ class Mender:
         model, folder, names = judged.model, disk.plain_path(judged.model.scan.folder), []
         for name, outcome in judged.outcomes.items():
             if isinstance(outcome.remedy, Fetch):
-                attempt = (folder, name), model.expected[name].entry.digest
+                attempt = (folder, name), model.expected[name].entry.digest, model.expected[name].version.repo
                 names += [] if attempt in self._tried else [name]
                 self._tried.add(attempt)
         # Sound weights that differ from a guess are left without a test, and count as someone's work all the same.

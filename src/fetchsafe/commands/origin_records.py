@@ -15,38 +15,44 @@ from fetchsafe.stores.scan import Trust
 from fetchsafe.stores.single_file.destination import FileDestination
 
 
-def record_origins(checked: Checked) -> None:
+def is_download(checked: Checked) -> bool:
+    """Whether a downloader's notes or the user say what a folder is. In any other, people add and delete files at will."""
+    origins = [judged.model.main.origin for judged in checked.judged if judged.model.main]
+    return any(each.trust > Trust.GUESSED and (each.noted_at or each.is_by_user) for each in origins)
+
+
+def record_origins(checked: Checked, *, was_download: bool) -> None:
     """A folder that cannot be written to is as verified without a record."""
     for judged in checked.judged if isinstance(checked.store, Folder) else ():
         for version in judged.model.versions:
             is_saved = version.listing is version.origin.listing and version.origin.trust is not Trust.GUESSED
             if version.repo and version.listing and not (is_saved or version.origin.is_locked):
                 with contextlib.suppress(OSError, DiskError):
-                    _record(checked, judged, version)
+                    _record(checked, judged, version, was_download)
 
 
-def _record(checked: Checked, judged: Judged, version: Version) -> None:
-    model, listing = judged.model, version.listing
+def _record(checked: Checked, judged: Judged, version: Version, was_download: bool) -> None:
+    model, listing, origin = judged.model, version.listing, version.origin
     assert listing
     own = {name: each for name, each in model.expected.items() if each.version is version and name in judged.outcomes}
     verified = {name for name in own if judged.outcomes[name].state == "proven"}
-    singles = {
-        name for name in verified if own[name].entry.path != name or model.scan.only or version is not model.main
-    }
+    is_part = bool(model.scan.only) or version is not model.main
+    singles = {name for name in verified if is_part or own[name].entry.path != name}
     weights = {name for name in verified - singles if role_of(name) == "weights"}
-    is_faultless = all(judged.outcomes[name].state in WITHOUT_FAULT for name in own)
-    if weights or (is_faultless and verified - singles):
-        names = {name for name in own if own[name].entry.path == name}
-        # People add and delete files at will in a folder that no downloader's notes describe: those are not missed.
-        if version.origin.trust is Trust.GUESSED or not (version.origin.noted_at or version.origin.is_by_user):
-            names = set() if is_faultless else {name for name in weights if not is_gguf(name)}
-        elif version.origin.listing and not version.origin.digests:
-            names &= version.selected or frozenset()
+    faulty = {name for name in own if judged.outcomes[name].state not in WITHOUT_FAULT}
+    # A fine-tune shares shards with its base model, and is not that repo's for that.
+    is_confirmed = weights and not any(role_of(name) == "weights" and not is_gguf(name) for name in faulty)
+    if is_confirmed or (verified - singles and not faulty):
+        if not was_download:
+            selection = {name for name in weights if not is_gguf(name)} if faulty else set()
+        elif origin.listing and not origin.digests:
+            selection = set(version.selected or ())
+        else:
+            selection = {name for name in own if own[name].entry.path == name}
+            selection -= {name for name in faulty if own[name].trust is Trust.GUESSED}
         destination = checked.store.destination(listing.repo, listing.commit)
         destination.prepare_state()
-        Recording(destination, listing).settle(
-            sorted(names), None if is_hash(version.origin.branch) else version.origin.branch
-        )
+        Recording(destination, listing).settle(sorted(selection), None if is_hash(origin.branch) else origin.branch)
     for name in singles:
         if role_of(name) == "weights" or own[name].entry.path != name:
             single = FileDestination(model.scan.path(name), listing.repo, listing.commit)

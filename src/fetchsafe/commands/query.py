@@ -61,7 +61,7 @@ def targets_of(session: Session, query: Query) -> "Targets":
         session.async_catalog.note_origin,
     )
     for pin in statement.lock.repos if statement.lock else ():
-        context.note_origin(pin.manifest)
+        context.catalog.note_origin(pin.manifest)
     return Targets(context, statement, Guesses(context, query.ask_to_guess), repo_type, are_named=not query.all)
 
 

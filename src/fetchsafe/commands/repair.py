@@ -11,7 +11,7 @@ from fetchsafe.check.targets import Reading
 from fetchsafe.commands import hints
 from fetchsafe.commands.mending import Mend, Mender, Place
 from fetchsafe.commands.mirror_folders import refusal_to_write
-from fetchsafe.commands.origin_records import record_origins
+from fetchsafe.commands.origin_records import is_download, record_origins
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.session import Session
 from fetchsafe.commands.verify import sum_up, when_and_where
@@ -67,6 +67,7 @@ class _Repairing:
         self._stores = {
             reading: [check(each, self._targets.context) for each in resolved[reading]] for reading in readings
         }
+        self._downloads = {each.store.path for stores in self._stores.values() for each in stores if is_download(each)}
         self._found: dict[Place, list[Finding]] = {}
         """What each check found wrong, by the first that did."""
 
@@ -82,7 +83,7 @@ class _Repairing:
             self._mender.replace_changed()
             self._mend_in_rounds(self._plans())
         for checked in self._writable():
-            record_origins(checked)
+            record_origins(checked, was_download=checked.store.path in self._downloads)
         report = self._report()
         report.bytes_fetched, report.bytes_kept = self._mender.bytes_fetched, self._mender.bytes_kept
         _credit(report, [finding for found in self._found.values() for finding in found], self._mender.moved)

@@ -19,8 +19,9 @@ from fetchsafe.names.selection import Selection, select
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.listing_files import TooLargeError
-from fetchsafe.stores.modelscope.layout import NEW_PARTIAL, OLD_NOTES
+from fetchsafe.stores.modelscope.layout import OLD_NOTES
 from fetchsafe.stores.modelscope.notes import from_modelscope
+from fetchsafe.stores.modelscope.partials import read_partial_name
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Origin, unreadable
 from fetchsafe.stores.state.records import read_record, recorded_commits
@@ -86,7 +87,7 @@ class FolderNotes:
 
 def is_partial_beside_files(repo: RepoId, name: str) -> bool:
     """Whether the client of the repo's registry gives this name to an unfinished file, which lies among the others."""
-    return not repo.is_on_hub and name.endswith(NEW_PARTIAL)
+    return not repo.is_on_hub and read_partial_name(name) is not None
 
 
 def has_notes(folder: str, endpoint: str) -> bool:

@@ -15,7 +15,6 @@ from fetchsafe.stores import disk
 
 OLD_NOTES = (".mdl", ".msc", ".mv")
 OLD_PARTIALS = "._____temp"
-NEW_PARTIAL = ".incomplete"
 PLURALS = ("models", "datasets")
 _MOST_PARTS = 4
 """Of a revision, such as `release/v1`."""

@@ -13,7 +13,8 @@ from fetchsafe.core.units import KIB, MIB
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.reference import check_revision
 from fetchsafe.stores import disk
-from fetchsafe.stores.modelscope.layout import NEW_PARTIAL, OLD_PARTIALS, Copy, copy_at, repo_named
+from fetchsafe.stores.modelscope.layout import OLD_PARTIALS, Copy, copy_at, repo_named
+from fetchsafe.stores.modelscope.partials import read_partial_name
 from fetchsafe.stores.scan import Origin
 
 _LARGEST_PICKLE = 16 * MIB
@@ -48,7 +49,7 @@ def _begun(folder: str, copy: Copy | None) -> list[str]:
         shared = os.path.join(os.path.dirname(os.path.dirname(folder)), OLD_PARTIALS)
         homes += [disk.under(shared, name) for name in {copy.repo.id, copy.repo.id.replace(".", "___")}]
     with contextlib.suppress(OSError):
-        names += [name.removesuffix(NEW_PARTIAL) for name, _ in disk.walk(folder) if name.endswith(NEW_PARTIAL)]
+        names += [found.name for name, _ in disk.walk(folder) if (found := read_partial_name(name))]
         names += [name for home in homes for name, _ in disk.walk(home)]
     return names
 

@@ -6,7 +6,8 @@ from fetchsafe.runtime.settings import HUB
 from fetchsafe.stores import writers
 from fetchsafe.stores.folder.notes import FolderNotes
 from fetchsafe.stores.folder.store import Folder
-from fetchsafe.stores.modelscope.layout import NEW_PARTIAL, Copy
+from fetchsafe.stores.modelscope.layout import Copy
+from fetchsafe.stores.modelscope.partials import read_partial_name
 from fetchsafe.stores.scan import Scan
 from fetchsafe.stores.store import Label
 
@@ -27,6 +28,6 @@ class CachedCopy(Folder):
 
     def scan(self) -> list[Scan]:
         (scan,) = super().scan()
-        partials = ((scan.path(name), stat) for name, stat in scan.files.items() if name.endswith(NEW_PARTIAL))
+        partials = ((scan.path(name), stat) for name, stat in scan.files.items() if read_partial_name(name))
         is_client_running = any(writers.is_open_for_writing(*partial) for partial in partials)
         return [replace(scan, is_downloading=scan.is_downloading or is_client_running)]
