@@ -16,9 +16,9 @@ from fetchsafe.stores.single_file.destination import FileDestination
 
 
 def is_download(checked: Checked) -> bool:
-    """Whether a downloader's notes or the user say what a folder is. In any other, people add and delete files at will."""
+    """Whether notes or the user say what a folder is. In any other, people add and delete files at will."""
     origins = [judged.model.main.origin for judged in checked.judged if judged.model.main]
-    return any(each.trust > Trust.GUESSED and (each.noted_at or each.is_by_user) for each in origins)
+    return any(each.trust > Trust.GUESSED and (each.noted_at or each.selected or each.is_by_user) for each in origins)
 
 
 def record_origins(checked: Checked, *, was_download: bool) -> None:

@@ -52,14 +52,7 @@ def targets_of(session: Session, query: Query) -> "Targets":
     if query.lock and revision:
         raise UsageError("a lock file names its own commit", "drop --revision, or --lock")
     statement = Statement(repo, revision, read_lock(absolute(query.lock)) if query.lock else None, path)
-    context = Context(
-        session.settings,
-        session.catalog,
-        session.hashes,
-        session.monitor,
-        query.quick,
-        session.async_catalog.note_origin,
-    )
+    context = Context(session.settings, session.catalog, session.hashes, session.monitor, query.quick)
     for pin in statement.lock.repos if statement.lock else ():
         context.catalog.note_origin(pin.manifest)
     return Targets(context, statement, Guesses(context, query.ask_to_guess), repo_type, are_named=not query.all)
