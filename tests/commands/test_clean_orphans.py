@@ -209,3 +209,11 @@ def test_the_blob_behind_an_older_hfs_local_dir_stays(hub, cache, cli, file_list
     age(cache)
     assert cli("clean", "--orphans", "--yes").code == 0
     assert (blob.exists(), stray.exists()) == (True, file_list is None)
+
+
+def test_a_repair_saves_the_file_list_that_lets_an_older_hfs_orphans_go(hub_cache, cli):
+    for name in (".fetchsafe", "trees"):
+        shutil.rmtree(hub_cache.root / name)
+    assert "may list it" in cli("clean", "--orphans", "--yes").stdout
+    assert fetchsafe.repair(hub_cache.root).ok
+    assert cli("clean", "--orphans", "--yes", "--json").json["bytes_freed"] == len(OLD)

@@ -298,3 +298,21 @@ def test_a_file_that_is_written_during_the_comparison_stays(rig, tmp_path):
     )
     assert list(mend(rig).left) == [BIG]
     assert (rig.folder / BIG).read_bytes() == mine
+
+
+def test_a_fine_tune_is_told_by_a_mirror_while_the_endpoint_sends_nothing(rig, make_hub):
+    mirror = make_hub()
+    mirror.add_repo(REPO, rig.files)
+    rig.hub.inject(faults.status(503), route="resolve")
+    lay(rig, {BIG: (mine := WORK["a fine-tune"](None))})
+    assert_left(rig, mend(rig, mirrors=[mirror.url]), BIG, mine)
+
+
+def test_repair_mends_a_flipped_byte_and_leaves_a_fine_tune_until_told_otherwise(rig, shards, fetchsafe):
+    rig.succeeds()
+    lay(rig, {shards[0]: DAMAGE["a flipped byte"](rig.files[shards[0]])})
+    assert fetchsafe("repair", rig.folder).code == 0
+    lay(rig, mine := {shards[0]: WORK["a fine-tune"](None)})
+    assert (fetchsafe("repair", rig.folder, "--yes").code, read_files(rig.folder)) == (1, rig.files | mine)
+    assert (fetchsafe("repair", rig.folder, "--replace-changed").code, read_files(rig.folder)) == (0, rig.files)
+    assert (fetchsafe("repair", "--undo", rig.folder).code, read_files(rig.folder)) == (0, rig.files | mine)

@@ -100,11 +100,12 @@ class Planner:
         """The file now at a name in `tested` is replaced only if it proves to be a damaged copy of the right one.
 
         Each group in `together` is the weights of one model: if one is left, none of them is replaced or added.
+        With `force`, nothing is tested.
         """
         self._plan.together = [set(group) for group in together]
         destination = self._destination
         destination.stamps.refresh()
-        tested = set(tested)
+        tested = set() if force else set(tested)
         lacking = entries
         if not force:
             lacking = self._sift([(entry, destination.visible(entry)) for entry in entries], trust_stamps)
@@ -165,7 +166,7 @@ class Planner:
             self._session.monitor.check()
             entry = task.entry
             for need in task.needs:
-                if need.seen and (need.is_tested or not force):
+                if need.seen and not force:
                     self._examine(task, need, need.seen)
             offer = Offer(copies[entry.digest]) if entry.digest in copies else self._mirror_folders.offer(entry)
             is_update = not (force or task.seeds or offer.whole or offer.parts) and self._is_worth_updating(entry)

@@ -39,6 +39,7 @@ def undo(session: Session, paths: Sequence[str], *, dry_run: bool) -> Repair:
             if saved.batch == batch:
                 _undo_one(_Restorer(session, saved, dry_run), saved, report)
         if report.repaired or report.findings:
+            report.repaired.sort(key=lambda finding: (finding.folder, finding.path))
             return report
     where = paths[0] if len(paths) == 1 else "the places named"
     raise NotFoundError(f"there is nothing to undo in {where}", "fetchsafe clean lists all that is still set aside")
