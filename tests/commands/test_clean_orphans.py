@@ -12,6 +12,7 @@ import fetchsafe
 from fetchsafe.commands.clean import clean
 from fetchsafe.stores.state.records import read_record, write_record
 from fetchsafe.stores.state.runs import running
+from mock_hub import faults
 from tests.support import ollama
 from tests.support.folders import repo_folder, write_files
 from tests.support.origins import link, refuse, state_of
@@ -208,12 +209,13 @@ def test_the_blob_behind_an_older_hfs_local_dir_stays(hub, cache, cli, file_list
         shutil.rmtree(root / name)
     age(cache)
     assert cli("clean", "--orphans", "--yes").code == 0
-    assert (blob.exists(), stray.exists()) == (True, file_list is None)
+    assert (blob.exists(), stray.exists()) == (True, False)
 
 
-def test_a_repair_saves_the_file_list_that_lets_an_older_hfs_orphans_go(hub_cache, cli):
+def test_a_blob_stays_while_the_file_list_of_a_cached_commit_cannot_be_had(hub_cache, hub, cli):
     for name in (".fetchsafe", "trees"):
         shutil.rmtree(hub_cache.root / name)
+    hub.inject(faults.status(404), route=["revision", "tree"])
     assert "may list it" in cli("clean", "--orphans", "--yes").stdout
-    assert fetchsafe.repair(hub_cache.root).ok
+    hub.heal()
     assert cli("clean", "--orphans", "--yes", "--json").json["bytes_freed"] == len(OLD)

@@ -4,9 +4,12 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from fetchsafe.check.findings import Location
+from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import NotFoundError
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Cleaning, Finding
 from fetchsafe.core.units import human_size
@@ -17,9 +20,11 @@ from fetchsafe.stores import disk, gate, kinds
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import hf_metadata
 from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo, snapshots_folder
+from fetchsafe.stores.hf_cache.orphans import LISTED
 from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, SET_ASIDE, Leftover, leftovers_in
 from fetchsafe.stores.links import links_in, place_of, way_from
 from fetchsafe.stores.scan import unreadable
+from fetchsafe.stores.state.records import usable_records
 
 # Locks may lie, so a partial is removed only once it has been still for this many seconds.
 _STILL_FOR = 2.0
@@ -30,7 +35,16 @@ def clean(
 ) -> Cleaning:
     if not os.path.isdir(folder):
         raise NotFoundError(f"there is no folder at {folder}", "name a download folder or a cache")
-    listed, unread = _leftovers(folder, orphans)
+    with open_session(Settings.load(), None) as session:
+        return _clean(partial(_leftovers, session, folder, orphans), set_aside, go_ahead)
+
+
+def _clean(
+    look: Callable[[], tuple[dict[Leftover, Finding], list[Finding]]],
+    set_aside: bool,
+    go_ahead: Callable[[Cleaning, list[Finding]], bool],
+) -> Cleaning:
+    listed, unread = look()
     report = Cleaning(findings=[*listed.values(), *unread], _success="listed")
     doomed = [
         leftover for leftover in listed if not leftover.kept_because and (set_aside or leftover.kind != SET_ASIDE)
@@ -39,7 +53,7 @@ def clean(
         return report
     last_write = max((leftover.stat.mtime_ns / 1e9 for leftover in doomed if leftover.stat), default=0)
     time.sleep(min(max(last_write + _STILL_FOR - time.time(), 0), _STILL_FOR))
-    still_abandoned, _ = _leftovers(folder, orphans)
+    still_abandoned, _ = look()
     for leftover in doomed:
         finding = listed.pop(leftover)
         if leftover in still_abandoned:
@@ -53,7 +67,7 @@ def clean(
     return report
 
 
-def _leftovers(folder: str, orphans: bool) -> tuple[dict[Leftover, Finding], list[Finding]]:
+def _leftovers(session: Session, folder: str, orphans: bool) -> tuple[dict[Leftover, Finding], list[Finding]]:
     """What was left, and the places that could not be read."""
     found, unread = {}, []
     for place in _destinations(folder):
@@ -64,20 +78,48 @@ def _leftovers(folder: str, orphans: bool) -> tuple[dict[Leftover, Finding], lis
             unread.append(place.finding(".", unreadable(error), "unchecked"))
     for find in [kind.partials for kind in kinds.KINDS] + [kind.orphans for kind in kinds.KINDS if orphans]:
         try:
-            found |= {each: _finding(each) for each in _with_linked_kept(find(folder), folder)}
+            unused = _by_file_lists(session, find(folder))
+            found |= {each: _finding(each) for each in _with_linked_kept(unused, folder, session.settings)}
         except OSError as error:
             unread.append(Location(folder).finding(".", unreadable(error), "unchecked"))
     return found, unread
 
 
-def _with_linked_kept(found: list[Leftover], folder: str) -> list[Leftover]:
+def _by_file_lists(session: Session, found: list[Leftover]) -> list[Leftover]:
+    """Settles the blobs that a cached commit may list. Where its file list cannot be had, they stay."""
+    doubted = {each.root: each.unlisted_commits for each in found if each.unlisted_commits}
+    listed = {root: _digests_listed(session, root, commits) for root, commits in doubted.items()}
+    return [
+        replace(each, kept_because=LISTED if os.path.basename(each.name) in digests else None)
+        if each.unlisted_commits and (digests := listed[each.root]) is not None
+        else each
+        for each in found
+    ]
+
+
+def _digests_listed(session: Session, root: str, commits: tuple[str, ...]) -> set[str] | None:
+    """By the endpoint, for the cached repo at `root`. None unless it gives every digest of every commit."""
+    repo = RepoId.from_cache_folder(os.path.basename(root))
+    assert repo
+    for record in usable_records(disk.under(root, STATE_FOLDER)):
+        session.async_catalog.note_origin(record.manifest)
+    try:
+        listings = [session.catalog.listing(repo, commit) for commit in commits]
+    except Fault:
+        return None
+    if not all(listing.whole and not listing.undigested for listing in listings):
+        return None
+    return {entry.digest.hex for listing in listings for entry in listing.entries.values()}
+
+
+def _with_linked_kept(found: list[Leftover], folder: str, settings: Settings) -> list[Leftover]:
     """Apps share a model by linking to another's blob, which is then its only copy."""
     unused = {place_of(disk.under(each.root, each.name)): each for each in found if each.kind == ORPHAN}
     if all(each.kept_because for each in unused.values()):
         return found
     linked_from = {
         unused[place]: disk.plain_path(link)
-        for link in links_in([folder, *kinds.places(Settings.load(token=False))])
+        for link in links_in([folder, *kinds.places(settings)])
         if place_of(link) not in unused  # an unused blob may itself be a link, into the cache's shared store
         for place in way_from(link)
         if place in unused
@@ -129,9 +171,9 @@ def _unused(root: str, cache_dir: str | None) -> list[Leftover]:
     ]
 
 
-def _is_resumable(partial: Leftover, home: str | None) -> bool:
+def _is_resumable(leftover: Leftover, home: str | None) -> bool:
     """It holds something of a file that has not been finished since. `home` is where that file would be."""
     finished = disk.stat_of(home) if home else None
-    return bool(partial.stat and partial.size) and not (
-        finished and partial.stat and finished.mtime_ns >= partial.stat.mtime_ns
+    return bool(leftover.stat and leftover.size) and not (
+        finished and leftover.stat and finished.mtime_ns >= leftover.stat.mtime_ns
     )

@@ -42,6 +42,8 @@ class Leftover:
     """A partial that a download can go on from."""
     kept_because: str | None = None
     """Why an unused blob must stay."""
+    unlisted_commits: tuple[str, ...] = ()
+    """For a blob that stays only because these cached commits may list it: their file lists are not on disk."""
     stretches_of: str | None = None
     """For a note that keeps only the stretches in which a replaced file differed: that file's name."""
 

@@ -14,8 +14,8 @@ from fetchsafe.stores.links import place_of, way_from
 from fetchsafe.stores.state.records import read_record, recorded_commits
 
 _RUNNING = "a download may be running"
-_ASKED_FOR = "a cached commit or an unfinished download lists it"
-_MAY_BE_LISTED = "a cached commit may list it: its file list is not on disk until a get or a repair saves it"
+LISTED = "a cached commit or an unfinished download lists it"
+_MAY_BE_LISTED = "a cached commit may list it, and its file list cannot be had"
 
 
 def orphans_in(folder: str) -> list[Leftover]:
@@ -34,7 +34,7 @@ def orphans_in(folder: str) -> list[Leftover]:
         staying = (path for repo in repos for path in repo.blobs.values() if path not in leaving)
         found += _in_shared_store(cache, repos, reached.union(*map(way_from, staying)))
     if any(each.kept_because == _RUNNING for each in found) or any(is_downloading(r.root, cache) for r in repos):
-        return [replace(each, kept_because=_RUNNING) for each in found]
+        return [replace(each, kept_because=_RUNNING, unlisted_commits=()) for each in found]
     return found
 
 
@@ -72,9 +72,11 @@ class _Repo:
             stat = disk.stat_of(path)
             if stat and place_of(path) not in reached and stat.size not in self._sizes_of_copies:
                 is_busy = _is_busy(stat, foreign_partials.locks_in_cache(self.root, name))
-                why = _RUNNING if is_busy else _ASKED_FOR if name in self.needed else self.doubt
-                why = why or (_MAY_BE_LISTED if self._unlisted else None)
-                yield Leftover(self.root, f"blobs/{name}", ORPHAN, space_taken(path), stat=stat, kept_because=why)
+                why = _RUNNING if is_busy else LISTED if name in self.needed else self.doubt
+                unlisted = () if why else tuple(sorted(self._unlisted))
+                why = _MAY_BE_LISTED if unlisted else why
+                orphan = Leftover(self.root, f"blobs/{name}", ORPHAN, space_taken(path), stat=stat)
+                yield replace(orphan, kept_because=why, unlisted_commits=unlisted)
 
     def _listed(self, cached: set[str]) -> Iterator[Entry]:
         state = disk.under(self.root, STATE_FOLDER)
@@ -95,7 +97,7 @@ def _in_shared_store(cache: str, repos: list[_Repo], reached: set[str]) -> Itera
         is_payload = is_hash(item.name) and name == f"{item.name[:2]}/{item.name}"
         if is_payload and place_of(item.path) not in reached and (stat := disk.stat_of(item.path)):
             doubt = next((repo.doubt for repo in repos if repo.doubt), None)
-            why = _RUNNING if _is_busy(stat, [item.path + ".lock"]) else _ASKED_FOR if item.name in needed else doubt
+            why = _RUNNING if _is_busy(stat, [item.path + ".lock"]) else LISTED if item.name in needed else doubt
             size, referrers = space_taken(item.path), (item.path + ".refs",)
             yield Leftover(cache, f"blobs/{name}", ORPHAN, size, None, referrers, stat, kept_because=why)
 
