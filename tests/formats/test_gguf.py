@@ -61,6 +61,12 @@ def test_a_vocabulary_is_walked_in_few_reads(tmp_path):
     assert damage(NAME, data[:400_000].ljust(len(data), b"\0")) != []
 
 
+def test_type_43_takes_a_byte_for_each_element():
+    data = gguf_file([("a", [64], 43, 64), ("b", [64], 43, 64)])
+    assert notes(NAME, data) == []
+    assert damage(NAME, data[:-1]) == ["truncated"]
+
+
 def test_final_padding_is_optional():
     data = gguf_file([("a", [3], 0, 12)])
     assert notes(NAME, data) == notes(NAME, data[:-20]) == []
