@@ -93,7 +93,7 @@ def test_a_cached_model_is_found_however_the_log_names_it(snapshot, cache):
     assert_decided_by_the_files([f"{line}\n{TRACEBACK}" for line in lines], snapshot / SHARD)
 
 
-def test_logs_as_people_have_them(folder):
+def test_a_log_is_read_with_colours_prefixes_json_and_other_encodings(folder):
     log = f"Model path: {folder}\n{TRACEBACK}"
     noise = "step 1 loss=0.5 lr=1e-4 tokens/s=1234 waiting for the queue\n"
     logs = [
@@ -124,7 +124,8 @@ def test_a_log_is_read_from_a_pipe(fetchsafe, folder):
     assert SHARD in result.stdout
 
 
-def test_path_names_the_model_and_overrules_the_log(cli, folder, snapshot, tmp_path):
+def test_path_names_the_model_and_overrules_the_log(cli, snapshot, tmp_path):
+    folder = api.get("org/model", local_dir="model").path
     write_files(tmp_path, {"error.log": f"Model path: /absent/model\n{ERROR}"})
     flip(folder / SHARD)
     paths = [None, folder, folder / shard_name(1), folder / "config.json", "org/model", "absent"]
@@ -140,13 +141,13 @@ def test_an_error_alone_is_no_verdict(folder, log):
     assert "--path" in report.hint
 
 
-def test_an_unknown_error_is_said_to_be_so(folder):
+def test_an_unknown_error_is_quoted_and_called_unknown(folder):
     report = api.explain(f"Model path: {folder}\nFrobError: the frob is stuck")
     assert report.exit_code == 0
     assert report.answer[-1] == "The error in the log is not one that fetchsafe knows (FrobError: the frob is stuck)."
 
 
-def test_a_file_that_is_broken_on_the_hub_too(hub, files, tmp_path):
+def test_a_file_that_is_broken_on_the_hub_too_gives_exit_4(hub, files, tmp_path):
     files[SHARD] = files[SHARD][:-10]
     folder = hfd.finished_folder(tmp_path / "model", hub, hub.add_repo("org/broken", files), files)
     report = api.explain(f"Model path: {folder}\n{ERROR}")
@@ -178,7 +179,7 @@ def test_repo_describes_only_the_model_that_needs_it(hub, folder, tmp_path):
     assert api.explain(log, repo="org/adapter").exit_code == 0
 
 
-def test_cheap_checks_come_first(repo, files):
+def test_explain_checks_sizes_then_the_loading_shard_before_every_byte(repo, files):
     folder = api.get("org/model", local_dir="model").path
     for number in (1, 2):
         flip(folder / shard_name(number))
@@ -382,7 +383,7 @@ def test_weights_that_are_gone_are_missed_whatever_the_log_says(cli, by_hf):
     assert_lacks_and_is_mended(cli, f"Model path: {model}\nboom", model, "model.safetensors", SINGLE)
 
 
-def test_a_subset_is_no_false_alarm(by_hf):
+def test_a_subset_is_no_fault_when_the_error_has_another_cause(by_hf):
     model = by_hf(SINGLE, allow_patterns=["config.json", "onnx/*"])
     lines = [
         "CUDA out of memory",
@@ -402,7 +403,7 @@ def test_a_repo_id_stands_for_the_snapshot_of_main(hub, tmp_path):
     repo = hub.add_repo("org/other", SINGLE)
     api.get("org/other")
     repo.commit({"config.json": b'{"new": 1}'})
-    api.get("org/other", "model.safetensors")
+    witness.download(hub, repo, None, allow_patterns=["model.safetensors"])
     assert serious(api.explain(NOT_NAMED.format("org/other"))) == [("config.json", "nothing-there")]
 
 

@@ -92,7 +92,7 @@ def test_the_first_split_does_not_vouch_for_the_others(hub, cli, tmp_path):
     assert serious(api.explain(log, path=first)) == [(third, "truncated")]
 
 
-def test_joined_splits_are_said_to_be_so(tmp_path):
+def test_gguf_splits_that_were_joined_with_cat_are_named_as_the_cause(tmp_path):
     write_files(tmp_path, {"all.gguf": b"".join(splits().values())})
     report = api.explain("llama_model_load: error loading model: invalid split file: all.gguf")
     assert (report.exit_code, serious(report)) == (1, [("all.gguf", "broken-set")])
@@ -100,7 +100,7 @@ def test_joined_splits_are_said_to_be_so(tmp_path):
     assert report.hint.startswith("load the first split")
 
 
-def test_a_blob_of_ollama_is_followed(home):
+def test_an_ollama_blob_that_the_log_names_is_checked(home):
     data = gguf_file()
     digest = hashlib.sha256(data).hexdigest()
     layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}", "size": len(data)}
@@ -117,7 +117,7 @@ def test_a_blob_of_ollama_is_followed(home):
 
 
 @pytest.mark.parametrize("line", ["12:00:01-1 INFO Loading org_model...", '12:00:01-1 INFO     Loading "org_model"'])
-def test_a_model_of_text_generation_webui_is_followed(hub, line):
+def test_a_model_that_text_generation_webui_names_is_found_under_models(hub, line):
     hub.add_repo("org/model", sharded_model())
     api.get("org/model", local_dir="models/org_model")
     assert api.explain(f"{line}\n{ERROR}").exit_code == 0
@@ -194,7 +194,7 @@ def test_other_readers_errors_lead_to_their_files(hub, name, data, line):
     assert serious(api.explain(line)) == [(name, "truncated")]
 
 
-def test_vllm_misses_a_config(hub, tmp_path):
+def test_the_config_that_vllm_misses_is_named(hub, tmp_path):
     witness.download(hub, hub.add_repo("org/model", sharded_model()), tmp_path / "m", ignore_patterns=["config.json"])
     report = api.explain(f"ValueError: Invalid repository ID or local directory specified: '{tmp_path / 'm'}'.")
     assert (report.errors[0].name, serious(report)) == ("vllm-no-config", [("config.json", "nothing-there")])
@@ -215,7 +215,7 @@ def test_a_newer_commit_that_mends_the_file_is_offered(hub, cli):
 
 
 @pytest.mark.parametrize("key", ["'\\x88'", "'<'"])
-def test_a_whole_file_with_the_wrong_extension(tmp_path, key):
+def test_a_whole_file_with_the_wrong_extension_is_to_be_renamed(tmp_path, key):
     write_files(tmp_path, {"art.ckpt": safetensors_bytes()})
     report = api.explain(f"Loading weights from {tmp_path / 'art.ckpt'}\nUnpicklingError: invalid load key, {key}.")
     assert "art.ckpt is a whole safetensors file" in report.answer[1]
@@ -223,7 +223,7 @@ def test_a_whole_file_with_the_wrong_extension(tmp_path, key):
     assert "web page" not in " ".join(report.answer)
 
 
-def test_a_name_that_the_repo_does_not_have(hub):
+def test_a_request_for_a_file_that_the_repo_lacks_lists_its_weights(hub):
     hub.add_repo("org/tiny", {"config.json": "{}", "tiny.gguf": gguf_file()})
     folder = api.get("org/tiny", local_dir="tiny").path
     report = api.explain(f"OSError: Error no file named model.safetensors found in directory {folder}.")
@@ -232,13 +232,13 @@ def test_a_name_that_the_repo_does_not_have(hub):
     assert not any(word in " ".join([*report.answer, report.hint]) for word in ("offline", "still running"))
 
 
-def test_a_folder_without_weights(tmp_path):
+def test_a_folder_without_weights_is_named_as_the_cause(tmp_path):
     folder = write_files(tmp_path / "begun", {"config.json": "{}"})
     report = api.explain(f"OSError: Error no file named model.safetensors found in directory {folder}.")
     assert (report.exit_code, report.answer[1]) == (3, f"{folder} holds no weights.")
 
 
-def test_an_error_that_these_bytes_cannot_have_given(model):
+def test_a_damage_error_with_intact_files_points_to_another_copy(model):
     log = f"Model path: {model}\n{ERROR}"
     intact = " ".join(api.explain(log).answer)
     assert "cannot have given that error" in intact

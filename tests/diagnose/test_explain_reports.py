@@ -34,7 +34,7 @@ def downloaded(hub, folder, files):
     return hfd.finished_folder(folder, hub, hub.add_repo("org/model", files), files)
 
 
-def test_a_short_shard_is_not_memory(hub, explain, tmp_path):
+def test_a_cut_shard_is_named_and_memory_is_ruled_out(hub, explain, tmp_path):
     files, short = sharded_model(30, 4 * KIB), shard_name(17, 30)
     folder = write_files(downloaded(hub, tmp_path / "Llama-70B", files), {short: files[short][:-1234]})
     log = (
@@ -51,7 +51,7 @@ def test_a_short_shard_is_not_memory(hub, explain, tmp_path):
     assert "Llama-70B" in result.stdout.splitlines()[-1]
 
 
-def test_a_cut_index_under_a_cut_traceback(hub, cli, explain, tmp_path):
+def test_a_cut_index_is_found_although_the_traceback_is_cut_too(hub, cli, explain, tmp_path):
     files = sharded_model(30, KIB)
     folder = write_files(downloaded(hub, tmp_path / "model", files), {INDEX: files[INDEX][:2000]})
 
@@ -70,7 +70,7 @@ def test_a_cut_index_under_a_cut_traceback(hub, cli, explain, tmp_path):
 
 
 @pytest.mark.parametrize("record_is_missing", [False, True])
-def test_a_zip_root_that_the_loader_does_not_expect(hub, cli, explain, tmp_path, cache, record_is_missing):
+def test_an_unexpected_zip_root_is_told_from_a_missing_record(hub, cli, explain, tmp_path, cache, record_is_missing):
     torch = pytest.importorskip("torch")
     for name in ("pytorch_model.bin", "training_args.bin"):
         torch.save({"weight": torch.ones(4096)}, tmp_path / name)
@@ -106,7 +106,7 @@ def test_a_zip_root_that_the_loader_does_not_expect(hub, cli, explain, tmp_path,
         assert "pytorch_model.bin is pytorch_model/, and the loader assumes another: archive/" in result.stdout
 
 
-def test_an_error_in_the_code_that_saves(hub, explain, tmp_path):
+def test_an_error_while_saving_is_not_blamed_on_the_download(hub, explain, tmp_path):
     torch = pytest.importorskip("torch")
     from safetensors.torch import save_file
 
@@ -123,7 +123,7 @@ def test_an_error_in_the_code_that_saves(hub, explain, tmp_path):
     assert "The error is in the code that saves" in result.stdout
 
 
-def test_a_gpu_error_after_the_model_had_loaded(hub, cli, explain):
+def test_a_gpu_error_after_loading_clears_the_files(hub, cli, explain):
     hub.add_repo("org/model", sharded_model())
     assert cli("get", "org/model").code == 0
     log = """\

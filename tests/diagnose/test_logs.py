@@ -57,7 +57,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_short_shard_in_every_form(form):
+def test_the_clues_to_a_cut_shard_survive_every_form_of_log(form):
     clues = read_log(FORMS[form](SHORT_SHARD))
     assert "/data/my models/Llama-3" in clues.paths
     assert not [path for path in clues.paths if ".py" in path or "site-packages" in path]
@@ -67,7 +67,7 @@ def test_a_short_shard_in_every_form(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_buried_root_cause_in_every_form(form):
+def test_the_root_cause_of_chained_errors_comes_first_in_every_form_of_log(form):
     clues = read_log(FORMS[form](CHAIN))
     assert clues.cached[0] == CachedPath(RepoId("org/name"), COMMIT, "pytorch_model.bin", None, ROOT)
     assert CHECKPOINT in clues.paths
@@ -76,7 +76,7 @@ def test_a_buried_root_cause_in_every_form(form):
     assert clues.last_exception == "MemoryError"
 
 
-def test_a_traceback_cut_off_in_the_weight_map():
+def test_a_traceback_that_ends_in_the_weight_map_points_to_the_index():
     clues = read_log(b"""Model path: ./Meta-Llama-3-70B
 Traceback (most recent call last):
   File "convert.py", line 40, in load
@@ -106,7 +106,7 @@ Traceback (most recent call last):
         ("no file named x found in directory /opt/llama.", "/opt/llama"),
     ],
 )
-def test_paths_as_logs_write_them(line, path):
+def test_paths_are_found_however_logs_write_them(line, path):
     assert path in read_log(line.encode()).paths[:4]
 
 
@@ -126,7 +126,7 @@ def test_the_file_in_the_error_comes_before_those_that_loaded():
         (f"at hub/models--a--b/snapshots/{COMMIT}/../x", CachedPath(RepoId("a/b"), COMMIT, root="hub")),
     ],
 )
-def test_cache_paths(line, expected):
+def test_a_cache_path_in_a_log_gives_repo_commit_and_file(line, expected):
     assert read_log(line.encode()).cached == [expected]
 
 
@@ -139,7 +139,7 @@ def test_cache_paths(line, expected):
         "see https://github.com/a/b; Can't load tokenizer for 'org/name'.",
     ],
 )
-def test_repo_ids(line):
+def test_repo_ids_are_found_in_a_log(line):
     assert read_log(line.encode()).repo_ids[0] == "org/name"
 
 
@@ -152,7 +152,7 @@ def test_an_endless_line_gives_bounded_clues(piece):
 
 @settings(derandomize=True)
 @given(st.binary(max_size=20), st.integers(0, len(CHAIN)), st.integers(0, len(CHAIN)))
-def test_any_fragment_can_be_read(noise, start, end):
+def test_any_fragment_of_a_log_is_read_without_an_exception(noise, start, end):
     clues = read_log(CHAIN[start:end].encode() + noise)
     assert all(clues.paths)
     assert (clues.last_exception or "").isprintable()

@@ -54,7 +54,9 @@ def asked(hub):
     return requests
 
 
-def test_files_are_fetched_proven_and_healed(run, any_python, hub, repo, files, cache, tmp_path):
+def test_run_fetches_verifies_and_repairs_in_the_cache_and_a_local_dir(
+    run, any_python, hub, repo, files, cache, tmp_path
+):
     wrong = hub.inject(faults.corrupt(at=500), file=SHARD, method="GET", times=1)
     result = run(BOTH, python=any_python)
     assert (result.code, summary(result), wrong.hits) == (0, "10 files verified, 10 fetched, 0 repaired", 1), result
@@ -143,7 +145,7 @@ def test_what_hf_has_cached_is_proven_without_a_request(run, hub, repo, snapshot
     assert (summary(result), asked(hub)) == ("1 file verified, 0 fetched, 0 repaired", [])
 
 
-def test_a_cache_without_links_is_healed_too(run, repo, files, cache):
+def test_run_repairs_a_cache_without_links(run, repo, files, cache):
     env = {"HF_HUB_DISABLE_SYMLINKS": 1}
     assert run(ONE.format(SHARD, ""), env=env).code == 0
     pinned, path = ONE.format(SHARD, f", revision={repo['main'].sha!r}"), snapshot_folder(cache, repo) / SHARD
@@ -271,7 +273,7 @@ def test_without_a_listing_hf_fetches_and_the_digest_still_counts(run, hub, repo
     assert SHARD in result.stderr and summary(result).endswith("; 1 damaged or not fetched")
 
 
-def test_a_mirror_gives_the_bytes(run, hub, make_hub, repo, files):
+def test_run_takes_the_bytes_from_a_mirror_when_the_hub_fails(run, hub, make_hub, repo, files):
     mirror = make_hub(mirror_of=hub)
     hub.inject(faults.status(500), route="content", file=SHARD, method="GET")
     assert run(ONE.format(SHARD, ""), "--mirror", mirror.url, "--limit-rate", "50M").code == 0

@@ -7,7 +7,7 @@ from tests.support.folders import assert_holds, snapshot_folder, write_files
 SNAPSHOT = "from huggingface_hub import snapshot_download as get; get('org/model')"
 
 
-def test_a_program_gets_its_files_from_the_folder(hub, run, cache, folder):
+def test_run_takes_a_programs_files_from_a_mirror_folder(hub, run, cache, folder):
     repo = hub.add_repo("org/model", files := sharded_model())
     write_files(folder, files)
     assert run(SNAPSHOT, "--mirror", folder).code == 0

@@ -23,7 +23,7 @@ def test_streams_arguments_and_the_exit_code_are_the_programs(fetchsafe, bare_py
         assert (result.code, result.stdout, result.stderr) == (7, "in ['--json', '--', '-q']\n", "")
 
 
-def test_a_program_that_cannot_start(fetchsafe):
+def test_a_program_that_cannot_start_gives_a_shells_exit_code(fetchsafe):
     result = fetchsafe("run", "--", "no-such-program", "--json")
     assert (result.code, result.stdout) == (127, "")
     assert result.stderr.startswith("error: cannot run no-such-program")
@@ -93,7 +93,7 @@ def test_a_file_that_only_compiled_code_opened_is_found(run, broken):
     assert f"damaged: {shard_name(2)}, 50 B short. The cause is not memory" in result.stderr
 
 
-def test_intact_files_are_cleared(run, hub):
+def test_after_a_failure_intact_files_are_said_to_be_intact(run, hub):
     hub.add_repo("org/model", sharded_model())
     result = run("import huggingface_hub as hub; hub.snapshot_download('org/model'); 1 / 0")
     assert result.code == 1
@@ -111,7 +111,7 @@ def test_data_under_a_name_like_weights_is_no_model(run, tmp_path):
     assert "fetchsafe" not in run("open('train.bin', 'rb'); open('paths.pth'); 1 / 0").stderr
 
 
-def test_one_who_took_only_a_config_is_not_told_to_fetch_weights(run, hub):
+def test_a_program_that_took_only_a_config_is_not_told_to_fetch_weights(run, hub):
     hub.add_repo("org/model", sharded_model())
     result = run("import huggingface_hub as hub; hub.hf_hub_download('org/model', 'config.json'); 1 / 0")
     assert "The files that are here match the originals" in result.stderr
@@ -189,6 +189,6 @@ for _ in range(6):
             child.kill()
 
 
-def test_it_says_so_if_no_python_had_the_hooks(fetchsafe, bare_python):
+def test_run_warns_if_no_python_loaded_the_hooks(fetchsafe, bare_python):
     result = fetchsafe("run", "--", bare_python, "-E", "-c", "pass")
     assert (result.code, result.stderr.startswith("fetchsafe: no download was protected")) == (0, True)

@@ -66,7 +66,7 @@ def test_fetchsafe_takes_it_as_its_endpoint_and_the_hub_is_not_asked(hub, files,
     ("asked", "part"),
     [("0-9", slice(10)), ("7-", slice(7, None)), ("-5", slice(-5, None)), ("9-99999999", slice(9, None))],
 )
-def test_ranges(files, filled, served, asked, part):
+def test_serve_answers_a_range_with_exactly_those_bytes(files, filled, served, asked, part):
     answer, size = served.http.get(RESOLVE + SHARD, headers={"Range": f"bytes={asked}"}), len(files[SHARD])
     start, end, _ = part.indices(size)
     assert (answer.status_code, answer.headers["content-range"]) == (206, f"bytes {start}-{end - 1}/{size}")
@@ -74,7 +74,7 @@ def test_ranges(files, filled, served, asked, part):
 
 
 @pytest.mark.parametrize(("asked", "status"), [("99999999-", 416), ("0-1,5-6", 400), ("9-2", 400), ("x", 400)])
-def test_bad_ranges(filled, served, asked, status):
+def test_serve_refuses_a_malformed_or_unsatisfiable_range(filled, served, asked, status):
     assert served.http.get(RESOLVE + SHARD, headers={"Range": f"bytes={asked}"}).status_code == status
 
 
@@ -92,7 +92,7 @@ def test_pages_add_up_to_the_hubs_listing(repo, filled, served):
     assert not any("xetHash" in item for item in items)
 
 
-def test_folders_refs_and_paths(repo, filled, served):
+def test_serve_lists_folders_refs_and_single_paths(repo, filled, served):
     def paths(answer):
         return [item["path"] for item in answer.json()]
 
@@ -109,7 +109,7 @@ def test_folders_refs_and_paths(repo, filled, served):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gpt2", "model"), ("squad", "dataset"), ("org/app", "space")])
-def test_other_ids_and_revisions(hub, store, served, folder, name, kind):
+def test_serve_finds_repos_by_each_form_of_id_and_revision(hub, store, served, folder, name, kind):
     hub.add_repo(name, {"a.txt": "a"}, type=kind).commit({"a.txt": "proposed"}, branch="refs/pr/1")
     fetchsafe.get(name, repo_type=kind, revision="refs/pr/1", cache_dir=store)
     fetchsafe.get(name, repo_type=kind, revision="refs/pr/1", endpoint=served.url, local_dir=folder)
@@ -203,7 +203,7 @@ def test_requests_past_the_limit_are_refused_until_others_end(filled, served, he
     wait_until(lambda: served.http.get(API).status_code == 200)
 
 
-def test_requests_that_are_too_large_or_malformed(filled, served):
+def test_serve_refuses_requests_that_are_too_large_or_malformed(filled, served):
     post = f"{API}/paths-info/main"
     assert served.http.post(post, json={"paths": ["a"] * 1001}).status_code == 400
     assert served.http.post(post, data={"paths": "a" * MIB}).status_code == 413
@@ -239,6 +239,6 @@ def test_no_link_leads_out_of_the_cache(filled, served, tmp_path, link_is_blob):
     assert served.http.get(RESOLVE + SHARD).status_code == 409
 
 
-def test_without_a_key_it_answers_only_as_localhost(filled, served):
+def test_serve_without_a_key_answers_only_requests_to_localhost(filled, served):
     for host, status in {"localhost:1": 200, "[::1]:1": 200, "page.example": 403}.items():
         assert served.http.get(API, headers={"Host": host}).status_code == status

@@ -124,7 +124,7 @@ def test_a_part_of_a_repo_never_passes_for_the_whole(python, run, hub, files, st
     assert not list(cache.glob("*/.no_exist"))
 
 
-def test_transformers_and_datasets(python, run, hub, store):
+def test_transformers_and_datasets_load_from_serve(python, run, hub, store):
     if not (has(python, "transformers") and has(python, "datasets")):
         pytest.skip("transformers and datasets are not installed beside this huggingface_hub")
     import numpy as np
@@ -201,7 +201,7 @@ def test_fetchsafe_passes_on_what_is_amiss_in_the_cache(cli, served, repo, files
     assert "no full file list" in cli("get", repo.id, "--endpoint", served.url, "--cache-dir", "other").stderr
 
 
-def test_llama_cpp(served, hub, store, cache):
+def test_llama_cpp_downloads_from_serve(served, hub, store, cache):
     program = shutil.which("llama-completion") or pytest.skip("llama.cpp is not installed")
     gguf = b"GGUF\x03" + bytes(19)
     repo = hub.add_repo("org/model-GGUF", {f"model-{quant}.gguf": gguf + quant.encode() for quant in ("Q4_0", "Q8_0")})

@@ -23,7 +23,7 @@ def started(fetchsafe, *flags):
     return server
 
 
-def test_with_a_key_and_tls(fetchsafe, hf, hub, repo, files, filled, store, cache, folder, tmp_path):
+def test_serve_works_with_a_key_and_tls(fetchsafe, hf, hub, repo, files, filled, store, cache, folder, tmp_path):
     (tmp_path / "key").write_text(f" {KEY}\r\n", encoding="utf-16")
     tls.certificate().private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     server = started(fetchsafe, "--cache-dir", store, "--key-file", "key", "--tls-cert", "pem", "--json")
@@ -81,7 +81,7 @@ def test_it_logs_damage_writes_nothing_and_ends_at_ctrl_c(fetchsafe, filled, sto
         ("--port 70000", "65535"),
     ],
 )
-def test_bad_flags(cli, tmp_path, flags, cause):
+def test_serve_refuses_bad_flags(cli, tmp_path, flags, cause):
     (tmp_path / "short").write_bytes(b"hunter2")
     result = cli("serve", *flags.split())
     assert result.code == 2 and cause in result.stderr and "hunter2" not in result.stderr, result
@@ -108,7 +108,7 @@ def test_a_port_in_use_and_a_cache_that_is_not_there(fetchsafe, tmp_path):
     assert result.code == 3 and "there is no cache" in result.stderr, result
 
 
-def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
+def test_serve_without_its_extra_says_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     result = cli("serve")
     assert result.code == 2 and "in your clone" in result.stderr and '".[serve]"' in result.stderr

@@ -339,12 +339,14 @@ class _Explainer:
             return [f"The error in the log is not one that fetchsafe knows{quoted}."]
         error = clues.errors[0]
         if cause:
-            # An error with `signs` speaks of a kind of damage, and the files show something else.
-            return [] if error.signs else [f"About the error: {error.meaning}"]
+            # An error with `damage_kinds` speaks of a kind of damage, and the files show something else.
+            return [] if error.damage_kinds else [f"About the error: {error.meaning}"]
         has_checked_kind = self._has_checked_its_kind()
         guess = "" if has_checked_kind or report.exit_code != 3 else error.usually
         # Sound structure rules out such an error even without digests.
-        is_ruled_out = has_checked_kind and report.exit_code == 3 and error.signs and error.when_intact is OTHER_COPY
+        is_ruled_out = (
+            has_checked_kind and report.exit_code == 3 and error.damage_kinds and error.when_intact is OTHER_COPY
+        )
         about = f"About the error: {error.meaning} {guess}".rstrip()
         return [about, error.when_intact] if report.ok or is_ruled_out else [about]
 

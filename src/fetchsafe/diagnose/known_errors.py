@@ -16,7 +16,7 @@ OTHER_COPY = (
 
 
 def is_blob_name(name: str) -> bool:
-    """As Ollama names its files, the GGUF weights among them."""
+    """Whether a file is named like one of Ollama's blobs, which include its GGUF weights."""
     return re.fullmatch(r"sha256-[0-9a-f]{64}", base_name(name)) is not None
 
 
@@ -41,11 +41,12 @@ FILE_KINDS: dict[str, Callable[[str], bool]] = {
 
 @dataclass(frozen=True)
 class KnownError:
-    """One entry of the tables."""
+    """An error that loaders give: how to recognise it, and what it means."""
 
     name: str
     meaning: str
     when_intact: str
+    """The advice if the files are intact and show no other cause."""
     phrases: tuple[str, ...]
     """Any of these identifies the error. Case and white space are ignored, since consoles wrap lines anywhere."""
     near: tuple[str, ...] = ()
@@ -53,12 +54,12 @@ class KnownError:
     unless: tuple[str, ...] = ()
     """A phrase does not count where one of these follows it directly."""
     is_vague: bool = False
-    """Often only the wrapping of a more telling error."""
+    """The error often only wraps a more specific one, so it is listed after the others."""
     usually: str = ""
     """A guess at the cause, for when no file could be looked at."""
     reads: str | None = None
     """The key in `FILE_KINDS` of the file that was being read."""
-    signs: tuple[str, ...] = ()
+    damage_kinds: tuple[str, ...] = ()
     """The kinds of damage that give this error. Without any, all kinds may."""
     blames_files: bool = False
     """For an error that points at a download although it does not come from reading one kind of file."""
@@ -73,13 +74,16 @@ class KnownError:
         return FILE_KINDS[self.reads](name) if self.reads else is_needed_to_load(name)
 
     def may_come_from(self, name: str, damage: str) -> bool:
-        return self.is_about_files and self.may_be_about(name) and (not self.signs or damage in self.signs)
+        return (
+            self.is_about_files and self.may_be_about(name) and (not self.damage_kinds or damage in self.damage_kinds)
+        )
 
 
 _TORCH_LOAD = ("unpickl", "torch.load", "serialization.py")
 _CUT = ("truncated", "unfinished")
 _STAND_INS = ("lfs-pointer", "web-page", "error-body")
 
+# The errors that a loader gives when it cannot make sense of a file's bytes.
 READ_ERRORS = (
     KnownError(
         "safetensors-length",
@@ -88,7 +92,7 @@ READ_ERRORS = (
         ("MetadataIncompleteBuffer", "incomplete metadata, file not fully covered"),
         usually="Usually the download was cut short.",
         reads="safetensors",
-        signs=(*_CUT, "surplus", "malformed"),
+        damage_kinds=(*_CUT, "surplus", "malformed"),
     ),
     KnownError(
         "safetensors-not-safetensors",
@@ -97,7 +101,7 @@ READ_ERRORS = (
         ("HeaderTooLarge", "header: header too large"),
         usually="Usually it is a Git LFS pointer, a web page or an error message.",
         reads="safetensors",
-        signs=(*_STAND_INS, "malformed"),
+        damage_kinds=(*_STAND_INS, "malformed"),
     ),
     KnownError(
         "safetensors-empty",
@@ -105,7 +109,7 @@ READ_ERRORS = (
         OTHER_COPY,
         ("HeaderTooSmall", "header: header too small"),
         reads="safetensors",
-        signs=("empty", "truncated"),
+        damage_kinds=("empty", "truncated"),
     ),
     KnownError(
         "safetensors-cut-header",
@@ -113,7 +117,7 @@ READ_ERRORS = (
         OTHER_COPY,
         ("InvalidHeaderLength",),  # the newer wording differs only in case and spaces
         reads="safetensors",
-        signs=(*_CUT, "malformed"),
+        damage_kinds=(*_CUT, "malformed"),
     ),
     KnownError(
         "safetensors-zero-header",
@@ -122,7 +126,7 @@ READ_ERRORS = (
         ("invalid JSON in header: EOF while parsing a value at line 1 column 0",),
         usually="Usually the file was allocated, and a download or a copy never filled it.",
         reads="safetensors",
-        signs=("zeroed", "malformed", "unfinished"),
+        damage_kinds=("zeroed", "malformed", "unfinished"),
     ),
     KnownError(
         "safetensors-header-json",
@@ -132,7 +136,7 @@ READ_ERRORS = (
         unless=("EOF while parsing a value at line 1 column 0",),
         usually="Usually part of the file is zeros that a download never filled.",
         reads="safetensors",
-        signs=("zeroed", "malformed"),
+        damage_kinds=("zeroed", "malformed"),
     ),
     KnownError(
         "safetensors-header-bytes",
@@ -141,7 +145,7 @@ READ_ERRORS = (
         ("header: InvalidHeader", "invalid UTF-8 in header"),
         unless=("Length", "Deserialization", "Start"),
         reads="safetensors",
-        signs=("zeroed", "malformed"),
+        damage_kinds=("zeroed", "malformed"),
     ),
     KnownError(
         "safetensors-offsets",
@@ -149,7 +153,7 @@ READ_ERRORS = (
         OTHER_COPY,
         ("InvalidOffset(", "invalid offset for tensor", "TensorInvalidInfo", "invalid shape, data type, or offset"),
         reads="safetensors",
-        signs=("malformed",),
+        damage_kinds=("malformed",),
     ),
     KnownError(
         "zip-cut",
@@ -158,7 +162,7 @@ READ_ERRORS = (
         ("failed finding central directory", "File is not a zip file"),
         usually="Usually the download was cut short.",
         reads="torch",
-        signs=(*_CUT, *_STAND_INS, "empty", "zeroed", "malformed"),
+        damage_kinds=(*_CUT, *_STAND_INS, "empty", "zeroed", "malformed"),
     ),
     KnownError(
         "torch-invalid-argument",
@@ -167,7 +171,7 @@ READ_ERRORS = (
         ("[Errno 22] Invalid argument",),
         near=_TORCH_LOAD,
         reads="torch",
-        signs=_CUT,
+        damage_kinds=_CUT,
     ),
     KnownError(
         "zip-corrupt",
@@ -189,7 +193,7 @@ READ_ERRORS = (
         OTHER_COPY,
         ("invalid load key, 'v'", "Unsupported operand 118", "invalid magic characters 'vers'"),
         reads="weights",
-        signs=("lfs-pointer",),
+        damage_kinds=("lfs-pointer",),
     ),
     KnownError(
         "web-page",
@@ -202,7 +206,7 @@ READ_ERRORS = (
             "invalid magic characters 'Inte'",
         ),
         reads="weights",
-        signs=("web-page", "error-body"),
+        damage_kinds=("web-page", "error-body"),
     ),
     KnownError(
         "not-a-pickle",
@@ -222,7 +226,7 @@ READ_ERRORS = (
         near=(*_TORCH_LOAD, "Ran out of input"),
         unless=(": EOF when reading",),
         reads="torch",
-        signs=("empty", "truncated"),
+        damage_kinds=("empty", "truncated"),
     ),
     KnownError(
         "torch-legacy-cut",
@@ -230,7 +234,7 @@ READ_ERRORS = (
         OTHER_COPY,
         ("unexpected EOF, expected", "pickle data was truncated"),
         reads="torch",
-        signs=_CUT,
+        damage_kinds=_CUT,
     ),
     KnownError(
         "torch-zeros",
@@ -238,7 +242,7 @@ READ_ERRORS = (
         "It may really be a checkpoint in PyTorch's oldest, tar format.",
         ("filename 'storages' not found", "legacy .tar format"),
         reads="torch",
-        signs=("zeroed", "unfinished"),
+        damage_kinds=("zeroed", "unfinished"),
     ),
     KnownError(
         "gguf-magic",
@@ -256,7 +260,7 @@ READ_ERRORS = (
         ("data is not within the file bounds",),
         usually="Usually the download was cut short.",
         reads="gguf",
-        signs=_CUT,
+        damage_kinds=_CUT,
     ),
     KnownError(
         "gguf-reader-cut",
@@ -265,7 +269,7 @@ READ_ERRORS = (
         ("cannot reshape array", "index 0 is out of bounds", "cannot mmap an empty file", "When changing to a larger"),
         near=("gguf", "cannot mmap an empty file"),
         reads="gguf",
-        signs=(*_CUT, "empty"),
+        damage_kinds=(*_CUT, "empty"),
     ),
     KnownError(
         "index-json",
@@ -316,7 +320,7 @@ READ_ERRORS = (
         ("invalid split file", "illegal split file"),
         usually="Usually the splits were renamed, or joined with cat.",
         reads="gguf",
-        signs=("broken-set",),
+        damage_kinds=("broken-set",),
     ),
     KnownError(
         "sentencepiece-model",
@@ -337,6 +341,7 @@ READ_ERRORS = (
 )
 
 
+# The errors that are not about one file's bytes: absent files, versions, memory and the GPU.
 OTHER_ERRORS = (
     KnownError(
         "download-size",
@@ -521,6 +526,7 @@ _IGNORED = b" \t\r\n\\\"':"
 
 
 def squeezed(text: str) -> bytes:
+    """The text in lower case, without the characters that vary between two printings of one message."""
     return text.encode("utf-8", "replace").translate(None, _IGNORED).lower()
 
 

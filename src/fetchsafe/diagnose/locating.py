@@ -39,7 +39,7 @@ _CODE_FOLDERS = ("site-packages", "dist-packages", "node_modules", "__pycache__"
 
 
 def models_in(clues: Clues, cache_dir: str, used: Sequence[str] = ()) -> list[str]:
-    """Paths to check, the likeliest first."""
+    """The paths of the models to check, the likeliest first."""
     found: list[str] = []
     for path in [*used, *_candidates(clues, cache_dir)]:
         if not any(_is_within(path, known) for known in found):
@@ -52,12 +52,12 @@ def models_in(clues: Clues, cache_dir: str, used: Sequence[str] = ()) -> list[st
 
 def model_of(path: str) -> str:
     """The folder of the model that a file belongs to, or the file, if it stands alone."""
-    return next(_model_at(path, is_surely_one=True), path)
+    return next(_model_at(path, is_called_a_model=True), path)
 
 
 def models_among(paths: Iterable[str]) -> list[str]:
     """The models that these paths are, or are files of."""
-    return list(dict.fromkeys(model for path in paths for model in _model_at(path, is_surely_one=False)))
+    return list(dict.fromkeys(model for path in paths for model in _model_at(path, is_called_a_model=False)))
 
 
 def _candidates(clues: Clues, cache_dir: str) -> Iterator[str]:
@@ -66,7 +66,7 @@ def _candidates(clues: Clues, cache_dir: str) -> Iterator[str]:
     mentioned = [text for spellings in clues.mentions for text in spellings]
     for text in dict.fromkeys([*clues.paths, *mentioned]):
         if not any(cached.repo.cache_folder in text for cached in clues.cached):
-            yield from _model_at(text, is_surely_one=text in mentioned)
+            yield from _model_at(text, is_called_a_model=text in mentioned)
     for path in (path for sought in clues.sought for path in sought.paths):
         if not any(cached.repo.cache_folder in path for cached in clues.cached):
             yield from _model_that_lacks(path)
@@ -111,23 +111,31 @@ def cached_folder(cached: CachedPath, cache_dir: str, in_cache: list[RepoId]) ->
     return root and disk.plain_path(below(root) if cached.commit else root)
 
 
-def _model_at(text: str, *, is_surely_one: bool) -> Iterator[str]:
+def _model_at(text: str, *, is_called_a_model: bool) -> Iterator[str]:
+    """The model, if any, that a path in the log is or belongs to."""
     path = local_path(text)
     if path and os.path.isdir(path):
-        if _is_model_folder(path) or (is_surely_one and _has_part_of_one(path)):
+        if _is_model_folder(path) or (is_called_a_model and _has_part_of_a_model(path)):
             yield path
         return
+    yield from _model_of_file(text, path, is_called_a_model)
+
+
+def _model_of_file(text: str, path: str | None, is_called_a_model: bool) -> Iterator[str]:
+    """The folder of the model that a file belongs to, or else the file. `path` is None if the file is absent."""
     parent, name = os.path.split(text.replace("\\", "/"))
     if role_of(name.removeprefix("._")) == "other":
-        yield from [path] if path and is_surely_one and is_blob_name(name) else []
+        yield from [path] if path and is_called_a_model and is_blob_name(name) else []
         return
     # The file that a loader names is often only the first of a set, or the one that is missing from it.
     folder = os.path.dirname(path) if path else local_path(parent) if parent else None
     if folder and os.path.isfile(os.path.join(os.path.dirname(folder), _PIPELINE)):
         yield os.path.dirname(folder)
-    elif folder and (_is_model_folder(folder) or ("-of-" in name and _has_part_of_one(folder))):
+    elif folder and (_is_model_folder(folder) or ("-of-" in name and _has_part_of_a_model(folder))):
         yield folder
-    elif path and (os.path.isfile(path) or not os.path.exists(path)) and (is_weights_or_index(name) or is_surely_one):
+    elif (
+        path and (os.path.isfile(path) or not os.path.exists(path)) and (is_weights_or_index(name) or is_called_a_model)
+    ):
         yield path
     elif not parent and role_of(name) == "weights":  # an absent split, in a folder that holds much else
         yield from [os.path.abspath(other) for other in members_beside(os.curdir, name)[0][:1]]
@@ -147,13 +155,13 @@ def members_beside(folder: str, name: str) -> tuple[list[str], list[str]]:
 
 
 def caches_in(clues: Clues, cache_dir: str) -> list[str]:
-    """The caches that the log names, then ours."""
+    """The caches that the log names, then the one that is configured."""
     named = (cache_at(path) for path in map(local_path, clues.paths) if path)
     return list(dict.fromkeys([*filter(None, named), cache_dir]))
 
 
 def _model_that_lacks(path: str) -> Iterator[str]:
-    """Without that file, a folder may no longer look like a model's, except by hf's notes."""
+    """The model that an absent file belongs in. Without the file, only hf's metadata may show it to be a model."""
     parent = path.rpartition("/")[0]
     above, _, name = parent.rpartition("/")
     if parent and (folder := local_path(parent)) and (_is_model_folder(folder) or _has_hf_notes(folder)):
@@ -171,19 +179,22 @@ def is_weights_or_index(name: str) -> bool:
 
 
 def _is_model_folder(path: str) -> bool:
-    """A stray checkpoint does not make a model of a home or project folder."""
+    """Whether a folder is one model. A home or project folder with a stray checkpoint is not."""
     names = disk.readable_names_in(path)
     roles = set(map(role_of, names))
     return "index" in roles or {"weights", "config"} <= roles or bool({STATE_FOLDER, HFD_FOLDER, _PIPELINE} & {*names})
 
 
-def _has_part_of_one(path: str) -> bool:
+def _has_part_of_a_model(path: str) -> bool:
     roles = set(map(role_of, disk.readable_names_in(path)))
     return "weights" in roles or ("config" in roles and path != os.getcwd())
 
 
 def search(session: Session, clues: Clues, error: KnownError, cleared: set[str]) -> str | None:
-    """The most recently used model with damage that fits the error. The names in `cleared` do not narrow it down."""
+    """The most recently used model whose sizes or headers show damage that fits the error.
+
+    `cleared` has the names of files that were found intact, which say nothing about the file that failed.
+    """
     unparsed = []
     roots = [
         snapshots_folder(repo_folder(cache, repo))
@@ -212,7 +223,7 @@ def _is_confirmed(session: Session, path: str, error: KnownError) -> bool:
 
 
 def _narrowed_by_log(paths: list[str], clues: Clues, error: KnownError, cleared: set[str]) -> list[str]:
-    """Leaves out the files that the log's names and its count of shards rule out."""
+    """Leave out the files that the log's names and its count of shards rule out."""
     if named := set(filter(error.may_be_about, clues.file_names - cleared)):
         paths = [path for path in paths if os.path.basename(path) in named]
     if clues.shards_loaded and error.reads in ("safetensors", "torch", "weights"):
@@ -233,7 +244,7 @@ def _files(folders: list[str], error: KnownError) -> Iterator[tuple[str, float]]
 
 
 def _entries(folders: list[str]) -> Iterator[os.DirEntry[str]]:
-    """Breadth first, and only so much of each folder, so that one large tree cannot use up the search."""
+    """Walk the folders breadth first, with a limit for each, so that one large tree cannot use up the search."""
     waiting = deque((folder, 0) for folder in folders)
     while waiting:
         folder, depth = waiting.popleft()

@@ -1,4 +1,4 @@
-"""Where the lines of a log say that the model is. These are candidates: only the disk can tell which are real."""
+"""Finds the paths and repo ids in a log's lines. They are candidates: only the disk can tell which are real."""
 
 import re
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from itertools import islice
 from fetchsafe.core.model import RepoId
 from fetchsafe.names.reference import is_repo_id, repo_in_url
 
-TELLING_WORDS = (
+MODEL_WORDS = (
     *(".safetensors", ".gguf", ".bin", ".pt", ".ckpt", ".onnx", "config.json", "s--", "from_pretrained", "/resolve/"),
     *("--model", "odel path", "odel_path", "odel_dir", "odel_name", "odel_id", "odel=", "odel:", "odel from"),
     *("odels/", "odels\\", "MODEL", "repo_id", "huggingface.co/", "模型", "路径"),
     *("No such file", "file named", ".parquet", "sha256-", 'Loading "', "directory specified"),
 )
-"""What marks a line in the middle of a long log as worth reading."""
+"""Words that mark a line in the middle of a long log as worth reading."""
 
 _MOST_PATHS = 200
 _MOST_REPOS = 50
@@ -24,7 +24,7 @@ _MOST_PER_LINE = 24
 _LONGEST_PATH = 600
 _LONGEST_MESSAGE = 160
 
-# How much a way of being named says for a candidate; lower is better.
+# The rank of a candidate path, by how the log names it. Lower is better.
 _IN_ERROR, _LABELLED, _MODEL_FILE, _MENTIONED = range(4)
 
 _STOPS = "\"'`<>|*?\t，。；：！？、“”‘’「」【】"
@@ -90,7 +90,7 @@ _CACHED = re.compile(
     re.ASCII,
 )
 _BARE_ID = re.compile(r"(?<![\w./\\:-])[A-Za-z][\w-]{1,95}/[A-Za-z0-9][\w.-]{1,95}(?![\w/\\.-])", re.ASCII)
-# Without one of these, the \n of C:\new is a separator and a letter.
+# Signs that a line went through repr() or JSON. Without one, the \n of C:\new is a separator and a letter.
 _SIGN_OF_ESCAPING = re.compile(r'[\w:]\\\\|\\"\S|\):\\n|/[\w.-]{1,200}\\n')
 _ESCAPED_CHARACTER = re.compile(r"(?<!\\)\\u([4-9][0-9a-f]{3})")
 
@@ -100,6 +100,8 @@ Spellings = tuple[str, ...]
 
 @dataclass(frozen=True)
 class CachedPath:
+    """A path in a log that leads into a Hugging Face cache, taken apart."""
+
     repo: RepoId
     commit: str | None = None
     file: str | None = None
@@ -114,7 +116,7 @@ class Sought:
 
     names: tuple[str, ...]
     folders: Spellings = ("",)
-    """Where it looked: a path or a repo id."""
+    """Where the program looked: a path or a repo id."""
 
     @property
     def paths(self) -> list[str]:
@@ -123,26 +125,27 @@ class Sought:
 
 
 def find_sought(lines: list[str]) -> list[Sought]:
+    """The files that the log's errors say were not found."""
     found: list[Sought] = []
     for line in lines:
         line = _take_outputs(_prose(_unescape(line)))[0]
         for match in islice(_COMPLAINT.finditer(line), _MOST_PER_LINE):
-            folders = _beginnings(line, match.start()) if match["after"] else _cuts(line, match.end())
+            folders = _paths_up_to(line, match.start()) if match["after"] else _paths_from(line, match.end())
             names = _FILE_NAME.findall(_IMPLIED_NAMES.get(match.lastgroup or "") or match["before"] or match["after"])
             if not any("{" in folder or "}" in folder for folder in folders):  # the code that formats the message
                 found.append(Sought(tuple(names), tuple(folders) or ("",)))
         for match in islice(_NO_SUCH_FILE.finditer(line), _MOST_PER_LINE):
-            found += [Sought(tuple(cuts))] if (cuts := _cuts(line, match.end())) else []
+            found += [Sought(tuple(cuts))] if (cuts := _paths_from(line, match.end())) else []
     return list(dict.fromkeys(found))[:_MOST_PATHS]
 
 
 def _without_complaints(line: str) -> str:
-    """Their words would be read as part of a path. The folders stay, and `find_sought` has the files."""
+    """Drop the wording of "file not found" errors, which would be read as part of a path. Their folders stay."""
     return _COMPLAINT.sub(lambda match: "|" if match["after"] else "|model from ", _CONFIG_ADVICE.sub("|", line))
 
 
 def find_places(lines: list[str]) -> tuple[list[str], list[CachedPath], list[str]]:
-    """Paths, cache paths and repo ids, each best first, outputs aside. `lines` come latest first."""
+    """The paths, cache paths and repo ids that may be models, each best first. `lines` come latest first."""
     paths: list[tuple[int, str]] = []
     ids: list[tuple[int, str]] = []
     cached: list[CachedPath] = []
@@ -168,7 +171,7 @@ def find_places(lines: list[str]) -> tuple[list[str], list[CachedPath], list[str
 def find_data_files(lines: list[str]) -> list[Spellings]:
     """The Parquet files that the log's errors name, outside a cache."""
     found = (
-        tuple(text + ending[0] for text in _beginnings(line, ending.start()) if text)
+        tuple(text + ending[0] for text in _paths_up_to(line, ending.start()) if text)
         for line in map(_prose, map(_unescape, lines))
         if _FAILURE.search(line)
         for ending in islice(_DATA_FILE_END.finditer(line), _MOST_PER_LINE)
@@ -178,12 +181,13 @@ def find_data_files(lines: list[str]) -> list[Spellings]:
 
 
 def find_webui_models(lines: list[str]) -> list[str]:
+    """The folders that text-generation-webui's "Loading NAME" may stand for."""
     names = (match[1] for line in lines if (match := _WEBUI_MODEL.search(line)))
     return [f"{root}/{name}" for name in islice(names, _MOST_REPOS) for root in ("models", "user_data/models")]
 
 
 def find_outputs(lines: list[str]) -> list[str]:
-    """Where the program was writing."""
+    """The paths that the program was writing to."""
     found = (text for line in lines for text in _take_outputs(_prose(_unescape(line)))[1])
     return list(dict.fromkeys(found))[:_MOST_PATHS]
 
@@ -194,11 +198,11 @@ def is_output_file(text: str, outputs: list[str]) -> bool:
 
 
 def find_mentions(lines: list[str]) -> list[Spellings]:
-    """What the log plainly calls a model or one of its files, outside a cache. The rest are mere candidates."""
+    """The paths and ids, outside a cache, that the log plainly calls a model or a model's file."""
     found: dict[Spellings, None] = {}
     for line in lines:
         for spellings in _mentions(_take_outputs(_prose(_unescape(line)))[0]):
-            if spellings and not _CACHED.search(spellings[0]) and not _is_something_else(spellings[-1]):
+            if not _CACHED.search(spellings[0]) and not _is_code_or_other_file(spellings[-1]):
                 found[tuple(spellings)] = None
     kept = list(found)[:_MOST_PATHS]
     # An endless line is read in pieces, and one of those may begin or end at a space in a path.
@@ -211,30 +215,52 @@ def _is_piece(text: str, whole: str) -> bool:
 
 
 def _mentions(line: str) -> Iterator[list[str]]:
+    """The spellings of each model that one line names."""
     yield from ([name] for name in _ID_NOT_FOUND.findall(line))
     line = _without_complaints(line)
+    yield from _labelled_paths(line)
+    yield from _model_files_read(line)
+    yield from _paths_in_exceptions(line)
+
+
+def _labelled_paths(line: str) -> Iterator[list[str]]:
+    """Paths after a label such as `--model` or `Model path:`."""
     for label in islice(_LABEL.finditer(line), _MOST_PER_LINE):
-        cuts = [] if label[0].endswith("(") else _cuts(line, label.end())
-        if cuts and (_has_folder(cuts[-1]) or _ROOTED.match(cuts[-1]) or _is_model_file(cuts[-1])):
-            yield [] if "{" in cuts[-1] else cuts
+        is_variable = label[0].endswith("(")
+        spellings = [] if is_variable else _paths_from(line, label.end())
+        shortest = spellings[-1] if spellings else ""
+        if "{" not in shortest and (_has_folder(shortest) or _ROOTED.match(shortest) or _is_model_file(shortest)):
+            yield spellings
+
+
+def _model_files_read(line: str) -> Iterator[list[str]]:
+    """Paths that end like a model's file, and that the program did read."""
     for ending in islice(_MODEL_FILE_END.finditer(line), _MOST_PER_LINE):
-        spellings = [text + ending[0] for text in _beginnings(line, ending.start())]
+        spellings = [text + ending[0] for text in _paths_up_to(line, ending.start())]
         spellings = [text for text in spellings if text != ending[0] or not text.startswith(".")]
-        start = ending.end() - len(spellings[0]) if spellings else 0
+        if not spellings:
+            continue
+        start = ending.end() - len(spellings[0])
         before = line[max(0, start - _LONGEST_MESSAGE) : start].rpartition("|")[2]
-        if spellings and "}" not in spellings[0] and not _JOINED_ON.search(before):
-            # A traceback quotes code, which names files that it only might read. Loaders also try optional configs.
-            is_read = _has_folder(spellings[0]) and ending[0].startswith((".", "sha256-"))
-            yield spellings if is_read or _FAILURE.search(before + spellings[0]) else []
+        # A traceback quotes code, which names files that it only might read. Loaders also try optional configs.
+        is_in_code = "}" in spellings[0] or _JOINED_ON.search(before)
+        is_weights_path = _has_folder(spellings[0]) and ending[0].startswith((".", "sha256-"))
+        if not is_in_code and (is_weights_path or _FAILURE.search(before + spellings[0])):
+            yield spellings
+
+
+def _paths_in_exceptions(line: str) -> Iterator[list[str]]:
+    """Paths with a root, such as `/` or `./`, in an exception's message."""
     for raised in islice(_RAISED.finditer(line), _MOST_PER_LINE):
         for root in islice(_ROOTED.finditer(line, raised.end(), raised.end() + _LONGEST_MESSAGE), _MOST_CUTS):
-            cuts = _cuts(line, root.start())
-            if cuts and line[root.start() - 1] == "'" and line.startswith("'", root.start() + len(cuts[0])):
-                cuts = cuts[:1]  # the quotes show that its spaces are part of it
-            yield cuts if cuts and _has_folder(cuts[-1]) else []
+            spellings = _paths_from(line, root.start())
+            if spellings and line[root.start() - 1] == "'" and line.startswith("'", root.start() + len(spellings[0])):
+                spellings = spellings[:1]  # the quotes show that its spaces are part of it
+            if spellings and _has_folder(spellings[-1]):
+                yield spellings
 
 
-def _is_something_else(text: str) -> bool:
+def _is_code_or_other_file(text: str) -> bool:
     return not _is_model_file(text) and bool(_CODE.search(text) or _NO_MODEL.search(text))
 
 
@@ -243,21 +269,22 @@ def _has_folder(text: str) -> bool:
 
 
 def _prose(line: str) -> str:
+    """The line without URLs and traceback frames. A bar takes their place, since no path runs across one."""
     return _URL.sub("|", _FRAME.sub("|", line))
 
 
 def _take_outputs(line: str) -> tuple[str, list[str]]:
-    """The line without the paths that it gives as outputs, and those."""
+    """Split a line into the rest of it, and the paths that it gives as outputs."""
     outputs: list[str] = []
     for label in reversed(list(islice(_OUTPUT_LABEL.finditer(line), _MOST_PER_LINE))):
-        if cuts := [cut for cut in _cuts(line, label.end()) if "=" not in cut and ", " not in cut]:
+        if cuts := [cut for cut in _paths_from(line, label.end()) if "=" not in cut and ", " not in cut]:
             outputs += [] if "served" in label[0].lower() else cuts  # a name for clients, and often the model's path
             line = f"{line[: label.start()]}|{line[label.end() + len(cuts[0]) :]}"
     return line, outputs
 
 
 def _best_first(ranked: list[tuple[int, str]]) -> list[str]:
-    """Each rank has a share of its own, so that a hundred shards do not push out their folder's other mentions."""
+    """Sort candidates by rank. Each rank has a quota, so that a hundred shards do not push out the other paths."""
     best: dict[str, None] = {}
     for rank in sorted({rank for rank, _ in ranked}):
         fresh = dict.fromkeys(text for other, text in ranked if other == rank and text not in best)
@@ -266,7 +293,7 @@ def _best_first(ranked: list[tuple[int, str]]) -> list[str]:
 
 
 def _unescape(line: str) -> str:
-    """Undoes what repr() and JSON do to a message."""
+    """Undo what repr() and JSON do to a message."""
     if "\\" not in line:
         return line
     line = _ESCAPED_CHARACTER.sub(lambda match: chr(int(match[1], 16)), line)
@@ -281,31 +308,36 @@ def _repo_of_url(url: str) -> RepoId | None:
 
 
 def _candidates(line: str) -> Iterator[tuple[int, str]]:
+    """Everything in a line that may be a model's path or id, each with its rank."""
     file_rank = _IN_ERROR if _FAILURE.search(line) else _MODEL_FILE
     for label in islice(_LABEL.finditer(line), _MOST_PER_LINE):
         is_variable = label[0].endswith("(")
-        for text in [] if is_variable else _cuts(line, label.end()):
+        for text in [] if is_variable else _paths_from(line, label.end()):
             yield min(_LABELLED, file_rank if _is_model_file(text) else _LABELLED), text
     for ending in islice(_MODEL_FILE_END.finditer(line), _MOST_PER_LINE):
-        for text in _beginnings(line, ending.start()):
+        for text in _paths_up_to(line, ending.start()):
             if text or not ending[0].startswith("."):
                 yield file_rank, text + ending[0]
+    yield from ((_MENTIONED, text) for text in _other_paths(line))
+
+
+def _other_paths(line: str) -> Iterator[str]:
+    """Paths that are known as such only by their quotes or their root."""
     for quoted in islice(_QUOTED.finditer(line), _MOST_PER_LINE):
         text = quoted[quoted.lastindex or 0].strip()
         if re.search(r"\w[\\/]|[\\/]\w", text) and _VALUE.fullmatch(text) and ": " not in text:
-            yield _MENTIONED, text
+            yield text
     for root in islice(_ROOTED.finditer(line), _MOST_PER_LINE):
         if not _CODE.search(line[root.start() : root.start() + _LONGEST_PATH].partition(" ")[0]):
-            for text in _cuts(line, root.start()):
-                yield _MENTIONED, text
+            yield from _paths_from(line, root.start())
 
 
 def _is_model_file(text: str) -> bool:
     return any(ending.end() == len(text) for ending in _MODEL_FILE_END.finditer(text))
 
 
-def _cuts(line: str, start: int) -> list[str]:
-    """Each place where a path that begins at `start` may end, longest first."""
+def _paths_from(line: str, start: int) -> list[str]:
+    """The possible spellings of a path that begins at `start`, longest first."""
     value = _VALUE.match(line, start)
     if value is None:
         return []
@@ -315,8 +347,8 @@ def _cuts(line: str, start: int) -> list[str]:
     return [cut for cut in dict.fromkeys(cuts) if cut]
 
 
-def _beginnings(line: str, end: int) -> list[str]:
-    """Each place where a path that runs up to `end` may begin, longest first."""
+def _paths_up_to(line: str, end: int) -> list[str]:
+    """The possible spellings of a path that runs up to `end`, longest first."""
     backwards = _VALUE.match(line[max(0, end - _LONGEST_PATH) : end][::-1])
     text = backwards[0][::-1] if backwards else ""
     text = re.split(r": |  |=|, ", text)[-1].lstrip()
@@ -333,9 +365,9 @@ def _cached_paths(line: str) -> Iterator[CachedPath]:
         repo = RepoId.from_cache_folder(match[1].rstrip("."))
         if repo is None or not is_repo_id(repo.id):
             continue
-        before = _beginnings(line, match.start()) or [""]
+        before = _paths_up_to(line, match.start()) or [""]
         root = before[0] if _ROOTED.match(before[0]) else before[-1]
-        names = _cuts(line, match.end()) if match[3] else []
+        names = _paths_from(line, match.end()) if match[3] else []
         name = next((text for text in reversed(names) if _is_model_file(text)), names[-1] if names else "")
         parts = [part for part in re.split(r"[\\/]", name) if part]
         file = "/".join(parts) if parts and ".." not in parts and not line.startswith(" ", match.end()) else None

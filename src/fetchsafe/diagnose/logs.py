@@ -13,7 +13,7 @@ from fetchsafe.core.text import decode_user_text, printable
 from fetchsafe.core.units import MIB
 from fetchsafe.diagnose.known_errors import KnownError, find_known_errors, squeezed
 from fetchsafe.diagnose.log_paths import (
-    TELLING_WORDS,
+    MODEL_WORDS,
     CachedPath,
     Sought,
     Spellings,
@@ -58,17 +58,19 @@ _DIGITS = dict.fromkeys(b"0123456789")
 
 @dataclass(frozen=True)
 class Clues:
+    """What a log says about the model and the failure."""
+
     paths: list[str]
     """Files and folders that may be the model, as the log writes them, best first."""
     cached: list[CachedPath]
     repo_ids: list[str]
     mentions: list[Spellings]
-    """Those of the paths and ids that surely are a model. While one is unchecked, so is the download."""
+    """The paths and ids that surely are models. If one cannot be checked, the exit code is not 0."""
     sought: list[Sought]
     shards_loaded: tuple[int, int] | None
     """How many shards had loaded, and of how many."""
     errors: list[KnownError]
-    """The root cause first."""
+    """The known errors in the log, the root cause first."""
     last_exception: str | None
     missing_record: str | None
     """The name that was looked for in vain in a checkpoint's zip."""
@@ -90,9 +92,9 @@ class Clues:
 
 
 def read_log(data: bytes) -> Clues:
-    texts = readings(data)
+    texts = decode_log(data)
     unwrapped = texts[-1]
-    excerpts = [excerpt(text, TELLING_WORDS) for text in reversed(texts)]
+    excerpts = [_excerpt(text, MODEL_WORDS) for text in reversed(texts)]
     lines = [line for each in excerpts for line in each]
     paths, cached, repo_ids = find_places(lines)
     mentions, outputs = _mentions(excerpts), find_outputs(lines)
@@ -121,7 +123,7 @@ def read_log(data: bytes) -> Clues:
 
 
 def _mentions(excerpts: list[list[str]]) -> list[Spellings]:
-    """Where wrapped lines were joined, the path may have ended with its line after all."""
+    """The models that the log names. A path across a joined wrap also gets the spelling that ends with its line."""
     joined, *others = map(find_mentions, excerpts)
     rivals = [spellings[0] for mentions in others for spellings in mentions]
     return [
@@ -131,9 +133,9 @@ def _mentions(excerpts: list[list[str]]) -> list[Spellings]:
 
 
 def _latest_first(text: str, *words: str) -> Iterator[tuple[int, int, int]]:
-    """Where any of the words is, with the bounds of its line."""
-    for position in sorted((at for word in words for at in positions_from_end(text, word)), reverse=True):
-        yield position, *line_around(text, position)
+    """Each position of any of the words, with the bounds of its line, from the end of the log."""
+    for position in sorted((at for word in words for at in _positions_from_end(text, word)), reverse=True):
+        yield position, *_line_around(text, position)
 
 
 def _shards_loaded(text: str) -> tuple[int, int] | None:
@@ -167,8 +169,8 @@ def _missing_record(text: str) -> str | None:
     return None
 
 
-def readings(data: bytes) -> list[str]:
-    """The log without terminal codes. A wrap cannot be told from a line's end for sure, so both readings are given."""
+def decode_log(data: bytes) -> list[str]:
+    """The log's text without terminal codes; and for PowerShell's, which may be wrapped, that text unwrapped too."""
     text = _SPELT_COLOURS.sub("", _ESCAPES.sub("", decode_user_text(data).translate(_INVISIBLE)))
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if data.startswith(b"\xff\xfe") or any(sign in text for sign in _POWERSHELL_SIGNS):
@@ -179,7 +181,7 @@ def readings(data: bytes) -> list[str]:
 
 
 def _unwrap(text: str) -> str:
-    """PowerShell breaks a line after a space where it can, and otherwise at the console's width."""
+    """Join wrapped lines. PowerShell breaks a line after a space where it can, and otherwise at the console's width."""
     lengths = Counter(len(line) for line in text[-_EDGE_CHARACTERS:].split("\n") if 79 <= len(line) <= 300)
     if not lengths:
         return text
@@ -187,7 +189,7 @@ def _unwrap(text: str) -> str:
     return re.sub(rf"\n(?:(?<=[^\n]{{{width}}}\n)(?<![^\n]{{{width + 2}}}\n)|(?<= \n))", "", text)
 
 
-def positions_from_end(text: str, word: str) -> Iterator[int]:
+def _positions_from_end(text: str, word: str) -> Iterator[int]:
     position = len(text)
     for _ in range(_MOST_VISITS):
         position = text.rfind(word, 0, position)
@@ -205,31 +207,31 @@ def _positions_from_start(text: str, word: str) -> Iterator[int]:
         yield position
 
 
-def line_around(text: str, position: int) -> tuple[int, int]:
+def _line_around(text: str, position: int) -> tuple[int, int]:
     """The bounds of the line at `position`, cut to a fixed reach so that one endless line costs no more than any."""
     start, end = max(0, position - _REACH), position + _REACH
     line_end = text.find("\n", position, end)
     return max(start, text.rfind("\n", start, position) + 1), line_end if line_end >= 0 else min(end, len(text))
 
 
-def excerpt(text: str, words: Iterable[str]) -> list[str]:
+def _excerpt(text: str, words: Iterable[str]) -> list[str]:
     """The first and last lines of the log, and of those with each word; the latest first."""
     spans: set[tuple[int, int]] = set()
     for start, end in ((0, _EDGE_CHARACTERS), (len(text) - _EDGE_CHARACTERS, len(text))):
         position = max(0, start)
         while position < min(end, len(text)):
-            span = line_around(text, position)
+            span = _line_around(text, position)
             spans.add(span)
             position = span[1] + 1
     if len(text) > 2 * _EDGE_CHARACTERS:
         for word in filter(text.__contains__, words):
-            for positions in (positions_from_end(text, word), _positions_from_start(text, word)):
-                spans.update(islice(_unlike_lines(text, positions), _MOST_LINES))
+            for positions in (_positions_from_end(text, word), _positions_from_start(text, word)):
+                spans.update(islice(_distinct_lines(text, positions), _MOST_LINES))
     return list(dict.fromkeys(_whole_words(text, start, end) for start, end in sorted(spans, reverse=True)))
 
 
 def _whole_words(text: str, start: int, end: int) -> str:
-    """Half a path would look like another model, and one that is not here."""
+    """A piece of a long line, trimmed to whole words: half a path would look like a model that is not here."""
     if start and not text[start - 1].isspace():
         start = max(start, text.find(" ", start, min(end, start + _REACH // 2)))
     if end < len(text) and not text[end].isspace():
@@ -238,14 +240,14 @@ def _whole_words(text: str, start: int, end: int) -> str:
     return text[start:end]
 
 
-def _unlike_lines(text: str, positions: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Lines that differ only in their numbers count once, or progress lines would crowd out the rest."""
+def _distinct_lines(text: str, positions: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """The bounds of the lines at these positions. Progress lines, which differ only in their numbers, count once."""
     seen = set()
     start = end = 0
     for position in positions:
         if start <= position < end:
             continue
-        start, end = line_around(text, position)
+        start, end = _line_around(text, position)
         shape = text[start:end].translate(_DIGITS)
         if shape not in seen:
             seen.add(shape)

@@ -22,7 +22,7 @@ _NEW_KEY = f"check --key-file; this prints a new key, to save in a file: {_PRINT
 
 @dataclass(frozen=True)
 class Admission:
-    """Those who have the key; without one, programs on this machine, or with `is_open` everyone."""
+    """Admits clients that have the key. If there is none, it admits this machine, or with `is_open` everyone."""
 
     key: str | None = field(repr=False)
     is_open: bool

@@ -190,10 +190,12 @@ class _Hooks:
             self._give_up(_HUB)
             return found
         has_xet_data = len(found) > 5 and found[4] is not None
-        is_redirected = has_xet_data or not str(url).startswith(call["request"]["endpoint"])
+        is_redirected = has_xet_data or not str(url).startswith(call["request"]["endpoint"].rstrip("/") + "/")
         call["request"].update(etag=etag, commit=commit, size=size, is_redirected=is_redirected)
         if given.get("proxies"):  # the guard cannot use a proxy that is given for one call
             return found
+        if size is None and not is_redirected and not os.path.exists(_destination(call["request"])):
+            call["request"]["size"] = _size_at(url, call["request"]["token"])
         answer = self._require({**call["request"], "force": bool(given["force_download"])}, given)
         call["is_ready"] = answer["state"] == "ready"
         if call["is_ready"] and given.get("local_dir") is not None:
@@ -232,8 +234,7 @@ class _Hooks:
             return proceed()  # to raise its TypeError
         request = _request({**given, "filename": ""})
         if not request["offline"]:  # 0.x writes the ref without the function that is wrapped for that
-            folder_name = "--".join([request["type"] + "s", *request["repo"].split("/")])
-            self._report_ref(os.path.join(request["cache_dir"], folder_name), request["revision"])
+            self._report_ref(_repo_folder(request), request["revision"])
         before = self._downloads.get(request["repo"])
         folder = proceed()
         if self._downloads.get(request["repo"]) != before or _is_only_listing():
@@ -326,6 +327,24 @@ def _refusal(answer: Message) -> BaseException:
     return RuntimeError(answer["message"]) if is_in_pool else WithheldFileError(answer["message"])
 
 
+def _repo_folder(request: Message) -> str:
+    return os.path.join(request["cache_dir"], "--".join([request["type"] + "s", *request["repo"].split("/")]))
+
+
+def _destination(request: Message) -> str:
+    folder = request["folder"] or os.path.join(_repo_folder(request), "snapshots", request["commit"])
+    return os.path.join(folder, request["name"])
+
+
+def _size_at(url: str, token: str | None) -> int | None:
+    """2.x stops at the Hub's redirect for a small file, which has no size. One more HEAD spares the API's quota."""
+    try:
+        size: int | None = sys.modules[f"{_HUB}.file_download"].get_hf_file_metadata(url, token=token or False).size
+    except Exception:  # the guard then takes the size from the file list
+        return None
+    return size
+
+
 def _is_absent_from_repo(error: Exception) -> bool:
     """Whether the Hub has answered that there is no such file, as it does to a loader's probes for optional ones."""
     errors = sys.modules[f"{_HUB}.utils"]
@@ -350,7 +369,7 @@ def _callers() -> set[str]:
 
 
 def _keep_our_notes_from_uploads() -> None:
-    """A `local_dir` gains our notes and what we set aside, and the program may go on to upload that folder."""
+    """A `local_dir` gains our notes, and the program may go on to upload that folder."""
     ignored = getattr(sys.modules.get("huggingface_hub.utils"), "DEFAULT_IGNORE_PATTERNS", None)
     if isinstance(ignored, list):
         ignored += [pattern for pattern in _OUR_NOTES if pattern not in ignored]

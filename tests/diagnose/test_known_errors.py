@@ -34,7 +34,7 @@ def clues_of_failure(load):
         (lambda data: data.replace(b"[0,", b"[1,"), "safetensors-offsets"),
     ],
 )
-def test_errors_of_the_real_safetensors(tmp_path, damage, name):
+def test_errors_of_the_real_safetensors_are_recognised(tmp_path, damage, name):
     path = tmp_path / "model.safetensors"
     path.write_bytes(damage(save({"w": np.ones(4, np.float32)})))
     clues = clues_of_failure(lambda: safe_open(path, "np"))
@@ -55,7 +55,7 @@ def test_errors_of_the_real_safetensors(tmp_path, damage, name):
         (lambda data: bytes(len(data)), {"torch-zeros"}),
     ],
 )
-def test_errors_of_the_real_torch(tmp_path, damage, names, weights_only):
+def test_errors_of_the_real_torch_are_recognised(tmp_path, damage, names, weights_only):
     torch = pytest.importorskip("torch")
     path = tmp_path / "pytorch_model.bin"
     torch.save({"w": torch.ones(50_000)}, path)
@@ -83,7 +83,7 @@ def test_a_missing_record_is_named(tmp_path):
         (lambda data: b"", "gguf-reader-cut"),
     ],
 )
-def test_errors_of_the_real_gguf(tmp_path, damage, name):
+def test_errors_of_the_real_gguf_are_recognised(tmp_path, damage, name):
     gguf = pytest.importorskip("gguf")
     path = tmp_path / "model.gguf"
     writer = gguf.GGUFWriter(path, "llama")
@@ -121,7 +121,7 @@ def test_errors_of_the_real_gguf(tmp_path, damage, name):
         ("OSError: [Errno 22] Invalid argument: 'a?b'", []),
     ],
 )
-def test_written_errors_and_lookalikes(line, names):
+def test_known_errors_are_told_from_text_that_resembles_them(line, names):
     assert [error.name for error in read_log(line.encode()).errors] == names
 
 
