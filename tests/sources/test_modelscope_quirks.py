@@ -30,3 +30,9 @@ def test_the_parts_of_parallel_workers_are_continued_and_removed_and_look_alikes
     folder = write_files(snapshot(ID), {first: DATA[:1000], "a.dat_1000_1999": DATA[1000:1500]} | mine)
     assert fetchsafe.get(f"modelscope://{ID}").bytes_fetched == 2002
     assert read_files(folder) == files | mine
+
+
+def test_a_check_takes_a_workers_part_for_a_missing_file(scope):
+    scope.add_repo(ID, {"config.json": b"{}", "a.dat": DATA})
+    folder = write_files(snapshot(ID), {"config.json": b"{}", "a.dat_1000_1999": DATA[1000:1500]})
+    assert [(found.path, found.kind) for found in fetchsafe.verify(folder).findings] == [("a.dat", "missing")]
