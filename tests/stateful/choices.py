@@ -1,8 +1,9 @@
 """Picks each next step at random, with a look at the disk so that most steps have something to work on."""
 
 from tests.stateful import steps
-from tests.stateful.disk import CACHED, FOLDERS, LOCK, TREE, place_of
-from tests.stateful.repos import COMMITS, CONFIG, REPOS, SINGLE, TAG, is_weights, owners
+from tests.stateful.apps import APPS, LM_STUDIO, LM_STUDIO_HOME, OLLAMA
+from tests.stateful.disk import ASIDE, CACHED, FOLDERS, LOCK, PLACES, TREE, place_of
+from tests.stateful.repos import COMMITS, CONFIG, QUANTS, REPOS, SINGLE, TAG, is_weights, owners
 
 # Each try at an unreachable Hub costs seconds.
 _HUBS = {"up": 760, "limited": 70, "down": 60, "api limited": 60, "files limited": 48, "unreachable": 2}
@@ -11,11 +12,15 @@ _SELECTIONS = ([CONFIG], ["--include", "*.json"], ["--include", "*.safetensors"]
 _WEIGHTS = {
     "get": 8,
     "hf": 6,
-    "copy": 5,
+    "copy": 7,
+    "duplicate": 1,
+    "install": 14,
+    "unlist": 1,
     "kill": 3,
     "abandon": 3,
     "publish": 2,
     "edit": 6,
+    "train": 4,
     "add": 2,
     "damage": 8,
     "delete": 3,
@@ -24,11 +29,13 @@ _WEIGHTS = {
     "mix": 2,
     "spoil_notes": 3,
     "hide": 0.5,
+    "lose_links": 0.7,
     "remove": 5,
     "share": 0.4,
-    "verify": 18,
+    "verify": 15,
     "audit": 5,
-    "repair": 10,
+    "repair": 15,
+    "undo": 2,
     "clean": 2,
     "lock": 2,
 }
@@ -41,20 +48,26 @@ class Chooser:
         self.rng = rng
         self.world = world
         self._cache_share = rng.choice((0, 0, 0.4, 1, 1))
+        self._has_apps = rng.random() < 0.3
         self._weights = [weight * rng.choice((0.3, 1, 1, 2)) for weight in _WEIGHTS.values()]
         self._saw_hint = None
         self._saw_kill = None
+        self._saw_replacement = None
         self._focus = None
 
     def next(self):
         world = self.world
+        if world.last and world.last.replaced and world.last is not self._saw_replacement:
+            self._saw_replacement = world.last
+            if self._chance(0.4):
+                return self._command(*self._undo_words(place_of(self.rng.choice(world.last.replaced))))
         if world.hint and world.last is not self._saw_hint:
             self._saw_hint = world.last
             if self._chance(0.6):
                 return steps.hint, {"hub": self._hub() if self._chance(0.3) else "up"}
         self.disk = world.disk
         files_in = self.disk.below if self._chance(0.25) else self.disk.content
-        self._filled = [place for place in (*FOLDERS, *CACHED) if files_in(place)]
+        self._filled = [place for place in PLACES if files_in(place)]
         # Chance alone would seldom look at a download just after it was killed.
         if world.last and world.last.result.code == "killed" and world.last is not self._saw_kill:
             self._saw_kill = world.last
@@ -100,7 +113,8 @@ class Chooser:
 
     def _file(self):
         place = self._place()
-        names = sorted(name for name in self.disk.content(place) if not name.startswith("blobs/")) if place else []
+        names = sorted(self.disk.content(place)) if place else []
+        names = [name for name in names if place == OLLAMA or not name.startswith("blobs/")]
         return names and f"{place}/{self.rng.choices(names, [4 if is_weights(name) else 1 for name in names])[0]}"
 
     def _get_words(self):
@@ -119,14 +133,13 @@ class Chooser:
         return self._command(*words, *flags, *self._flag(0.07, "--dry-run"))
 
     def _kill(self):
-        words = self._check_words("repair") if self._chance(0.25) else self._get_words()
+        words = self.rng.choices((self._get_words, self._repair_words, self._undo_words), (6, 4, 1))[0]()
         elsewhere = self._chance(0.4)
         options = {"elsewhere": elsewhere, "at_once": self._chance(0.25 if elsewhere else 0.5)}
         return words and (steps.kill, {"words": words, "die_at": self.rng.randrange(1, 70), **options})
 
     def _share(self):
-        if path := self._file():
-            place = place_of(path)
+        if (path := self._file()) and (place := place_of(path)) not in APPS:
             words = [CACHED[place]] if place in CACHED else [self._likely_repo(place), "--local-dir", place]
             return steps.share, {"path": path, "words": ["get", *words]}
         return None
@@ -140,8 +153,24 @@ class Chooser:
 
     def _copy(self):
         repo, folder = self._destination()
-        options = {"repo": repo, "revision": self._revision(repo), "with_hfd_notes": self._chance(0.4)}
+        options = {"repo": repo, "revision": self._revision(repo), "tool": self.rng.choice(("cp", "hfd", "git"))}
         return folder and (steps.copy, {"folder": folder, **options})
+
+    def _duplicate(self):
+        folder, to = self._place(), self.rng.choice(FOLDERS)
+        if folder not in FOLDERS or to in self._filled:
+            return None
+        self._focus = to
+        return steps.duplicate, {"folder": folder, "to": to}
+
+    def _install(self):
+        if not self._has_apps:
+            return None
+        self._focus = self.rng.choice(APPS)
+        return steps.install, {"app": self._focus, "quant": self.rng.choice(list(QUANTS)), "linked": self._chance(0.4)}
+
+    def _unlist(self):
+        return OLLAMA in self._filled and (steps.unlist, {"quant": self.rng.choice(list(QUANTS))})
 
     def _abandon(self):
         repo, folder = self._destination()
@@ -158,7 +187,14 @@ class Chooser:
 
     def _edit(self):
         how = self.rng.choices(("in place", "by rename", "by symlink", "by hard link"), (4, 3, 1, 1))[0]
-        return self._on_file(steps.edit, how=how, seed=self.rng.randrange(10**6))
+        return self._on_file(steps.edit, how=how, **self._tuning())
+
+    def _tuning(self):
+        return {"tuning": self.rng.choices(list(steps.TUNINGS), (3, 3, 1, 1))[0], "seed": self.rng.randrange(10**6)}
+
+    def _train(self):
+        folder, shards = self._place(), self.rng.choice(((0, None), (0, None), (1, None), (-1, None), (0, 1)))
+        return folder in FOLDERS and (steps.train, {"folder": folder, "shards": shards, **self._tuning()})
 
     def _add(self):
         name = self.rng.choice(("my-notes.json", "my-adapter.safetensors", SINGLE, CONFIG))
@@ -173,6 +209,9 @@ class Chooser:
 
     def _hide(self):
         return self._on_file(steps.hide) if self._focus in CACHED else None
+
+    def _lose_links(self):
+        return self._focus in CACHED and (steps.lose_links, {"place": self._focus})
 
     def _mix(self):
         repo = self.rng.choice(REPOS)
@@ -199,8 +238,13 @@ class Chooser:
 
     def _check_words(self, verb):
         place = self._place()
-        if place is None:
-            return None
+        return place and [*self._words_for(verb, place), *self._flag(0.3 if place in FOLDERS else 0, "--guess")]
+
+    def _words_for(self, verb, place):
+        if place in APPS:
+            if self._chance(0.3):
+                return ["repair" if verb == "repair" else "audit", "--all"]
+            return [verb, f"{LM_STUDIO_HOME}/models" if place == LM_STUDIO and self._chance(0.5) else place]
         if place in CACHED:
             repo = CACHED[place]
             if self.disk.pins() and self._chance(0.15):
@@ -210,7 +254,7 @@ class Chooser:
             return [verb, repo, *self._flag(0.1, "--revision", self._revision(repo) or "main")]
         if place.startswith(TREE) and self._chance(0.4):
             return [verb, TREE]
-        others = [CACHED.get(other, other) for other in self._filled if other != place]
+        others = [CACHED.get(other, other) for other in self._filled if other != place and other not in APPS]
         if others and self._chance(0.35):
             targets = [place, self.rng.choice(others)]
             self.rng.shuffle(targets)
@@ -232,8 +276,26 @@ class Chooser:
         words = self._check_words("verify")
         return words and self._command(*words, *self._flag(0.1, "--quick"), *self._flag(0.1, "--offline"))
 
-    def _repair(self):
+    def _repair_words(self):
         words = self._check_words("repair")
+        return words and [*words, *self._flag(0.15, "--replace-changed"), *self._flag(0.15, "--yes")]
+
+    def _undo_words(self, place=None):
+        places = [each for each in PLACES if any(path.startswith(each + ASIDE) for path in self.world.disk.files)]
+        if not (place := place or (places and self.rng.choice(places))):
+            return None
+        if place in CACHED or place in APPS:
+            wider = [] if place in CACHED else ["--all"]
+        else:
+            wider = [TREE if place.startswith(TREE) else place]
+        return ["repair", "--undo", *(wider if self._chance(0.3) else [CACHED.get(place, place)])]
+
+    def _undo(self):
+        words = self._undo_words()
+        return words and self._command(*words, *self._flag(0.1, "--dry-run"))
+
+    def _repair(self):
+        words = self._repair_words()
         return words and self._command(*words, *self._flag(0.1, "--dry-run"), *self._flag(0.05, "--offline"))
 
     def _audit(self):
@@ -243,6 +305,8 @@ class Chooser:
     def _clean(self):
         place = self._place()
         flags = self.rng.choice(([], ["--yes"], ["--yes"], ["--set-aside"], ["--set-aside", "--yes"]))
+        if place == OLLAMA or (place in CACHED and self._chance(0.4)):
+            flags = [*flags, "--orphans"]
         return place and self._command("clean", *([] if place in CACHED else [place]), *flags)
 
     def _lock(self):

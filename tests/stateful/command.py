@@ -8,9 +8,10 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
-from tests.stateful.disk import CACHE, CACHED, PLACES, Disk, cached, is_within, place_of
+from tests.stateful.apps import APPS
+from tests.stateful.disk import CACHE, CACHED, PLACES, Disk, cached, is_content, is_within, place_of
 from tests.stateful.programs import Result
-from tests.stateful.repos import COMMITS, REPOS, commit_of
+from tests.stateful.repos import COMMITS, GGUF_REPO, REPOS, commit_of, owners
 
 _ALARMS = ("damage", "upstream")
 
@@ -26,6 +27,8 @@ class _Parser(argparse.ArgumentParser):
         for flag in ("include", "exclude"):
             self.add_argument(f"--{flag}", action="append", default=[])
         for flag in ("quick", "offline", "dry-run", "set-aside", "update", "force-download"):
+            self.add_argument(f"--{flag}", action="store_true")
+        for flag in ("all", "guess", "undo", "replace-changed", "orphans"):
             self.add_argument(f"--{flag}", action="store_true")
         self.add_argument("--yes", "-y", action="store_true")
 
@@ -81,7 +84,7 @@ class Command:
 
     @property
     def is_check(self):
-        return self.verb in ("verify", "audit", "repair")
+        return self.verb in ("verify", "audit", "repair") and not self.asked.undo
 
     def relative(self, path):
         return Path(os.path.relpath(self.root / path, self.root)).as_posix()
@@ -94,6 +97,8 @@ class Command:
             return []
         if self.verb == "get" and asked.local_dir:
             return [self.relative(asked.local_dir)]
+        if asked.all:
+            return [CACHE, *APPS]
         names = asked.names[:1] if self.verb == "get" else asked.names
         return [cached(name) if name in REPOS else self.relative(name) for name in names] or [CACHE]
 
@@ -134,6 +139,10 @@ class Command:
         """The repos that it was to fetch or mend in this place."""
         if place in CACHED:
             return {CACHED[place]}
+        if place in APPS:
+            return {GGUF_REPO}
+        if self.asked.undo:
+            return set(REPOS)  # it takes away what an earlier command fetched
         if self.verb == "get":
             return set(self.asked.names[:1] or self.before.pins())
         if self.verb != "repair":
@@ -145,6 +154,23 @@ class Command:
             return {repo for repo in REPOS if any(commit.sha.encode() in notes for commit in COMMITS[repo])}
         return {commit.repo for commit in self.commits(place)}
 
+    def repos_at(self, path):
+        """In a folder, the file that took this name shows which repo was at work."""
+        place = place_of(path)
+        taken_by = set() if place in CACHED or self.asked.undo else owners(self.after.read(path))
+        return taken_by or self.repos_at_work(place)
+
     @cached_property
     def changes(self):
         return self.before.changes_to(self.after)
+
+    @cached_property
+    def replaced(self):
+        """The models' and users' files that are gone, or now read differently."""
+        held = (path for path in self.changes if is_content(path) and self.before.read(path) is not None)
+        return [path for path in held if self.before.read(path) != self.after.read(path)]
+
+    def was_changed_through_link(self, path):
+        """Whether this is a link that is as it was, to a blob that is not."""
+        old, new = self.before.files.get(path), self.after.files.get(path)
+        return bool(old and new and old.link and old.link == new.link and "/blobs/" in old.link)

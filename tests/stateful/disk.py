@@ -1,19 +1,21 @@
 """What a run's folder holds at one moment.
 
-A place is a plain folder or a repo's folder in the cache. All paths are relative to the run's folder.
+A place is a plain folder, a repo's folder in the cache or another app's store. All paths are relative to the run's folder.
 """
 
 import json
 import os
 from typing import NamedTuple
 
-from tests.stateful.repos import REPOS
+from tests.stateful.apps import APPS, OLLAMA
+from tests.stateful.repos import REPOS, file_with
 
 # Two are named after a repo, whatever they hold, so that it is guessed at.
 FOLDERS = ("a", "acme_alpha", "tree/acme/beta", "tree/b")
 TREE = "tree"
 RENAMED = "renamed.safetensors"
 CACHE = "hf/hub"
+MINE = "mine"
 LOCK = "fetchsafe.lock"
 ASIDE = "/.fetchsafe/aside/"
 
@@ -23,7 +25,7 @@ def cached(repo):
 
 
 CACHED = {cached(repo): repo for repo in REPOS}
-PLACES = (*FOLDERS, *CACHED)
+PLACES = (*FOLDERS, *CACHED, *APPS)
 
 
 def is_within(path, folder):
@@ -40,7 +42,30 @@ def is_content(path):
     inner = path[len(place) + 1 :] if place else path
     if place in CACHED:
         return inner.startswith("snapshots/") or (inner.startswith("blobs/") and "." not in inner)
-    return not (inner.startswith((".", "hf/", LOCK)) or inner.endswith(".aria2"))
+    if place == OLLAMA:
+        return inner.startswith("blobs/")
+    return not (inner.startswith((".", "hf/", LOCK, "manifest=")) or inner.endswith((".aria2", ".etag")))
+
+
+def is_blob(path):
+    return is_content(path) and "/blobs/" in path
+
+
+def _from_note(data):
+    """The old file that a note of stretches stands for: the repo's file, with those stretches laid over it."""
+    line, _, rest = data.partition(b"\n")
+    try:
+        note = json.loads(line)
+    except ValueError:
+        return None
+    if not (kept := note["stretches"]) or (new := file_with(note["new_digest"].partition(":")[2])) is None:
+        return None
+    old = bytearray(new[: kept["length"]].ljust(kept["length"], b"\0"))
+    for start, end in kept["zeros"]:
+        old[start:end] = bytes(end - start)
+    for start, end in kept["data"]:
+        old[start:end], rest = rest[: end - start], rest[end - start :]
+    return bytes(old)
 
 
 class Entry(NamedTuple):
@@ -77,6 +102,13 @@ class Disk:
 
     def read(self, path):
         return self.files[path].data if path in self.files else None
+
+    def kept(self, path):
+        """The bytes that are safe as long as this file is there. A link keeps none, nor does a temporary file."""
+        entry = self.files.get(path)
+        if entry is None or entry.link or (ASIDE in path and path.endswith(".tmp")):
+            return None
+        return _from_note(entry.data) if ASIDE in path and path.rpartition("/")[0].endswith(".undo") else entry.data
 
     def below(self, folder):
         """{the rest of the path: bytes} of all files."""

@@ -1,6 +1,6 @@
 """What the oracle remembers of earlier steps, because the files alone do not show it."""
 
-from tests.stateful.disk import CACHED, FOLDERS, is_content, is_within
+from tests.stateful.disk import ASIDE, CACHED, FOLDERS, is_content, is_within
 from tests.stateful.repos import commit_of, etag
 
 
@@ -12,6 +12,7 @@ class History:
         self.recorded = {}  # place: (commit, names) that the last `get` recorded as its selection
         self.unsettled = set()  # cached repos whose refs, listings or records may be wrong or unfinished
         self.adopted = set()  # protected bytes whose only copy has become a partial
+        self.undoable = None  # the last get or repair that set anything aside
 
     def forget(self, place):
         """The place's notes are no longer to be relied on."""
@@ -19,12 +20,14 @@ class History:
         self.recorded.pop(place, None)
         self.unsettled.add(place)
 
-    def downloaded(self, place, commit):
+    def downloaded(self, place, commit, lists_files=False):
         """Another tool has worked in a folder. `commit` is None unless it fetched all of it."""
         if place in FOLDERS:
             self.forget(place)
             if commit:
                 self.origins[place] = commit
+            if commit and lists_files:
+                self.recorded[place] = commit, list(commit.files)
 
     def deleted(self, place, name):
         """Notes may rightly miss a file that an earlier repo left in a shared folder."""
@@ -34,8 +37,13 @@ class History:
     def learn(self, command):
         if command.only_looks or command.verb not in ("get", "repair"):
             return
+        if any(ASIDE in path for path in command.changes):
+            self.undoable = None if command.asked.undo else command
         for place in command.places:
-            if command.verb == "get":
+            if command.asked.undo:
+                if any(is_within(path, place) for path in command.changes):
+                    self.forget(place)
+            elif command.verb == "get":
                 self._learn_from_get(command, place)
             elif any(is_within(path, place) for path in command.changes):
                 self._learn_from_repair(command, place)

@@ -1,13 +1,28 @@
 """Judges each command by the disk before and after it. It shares no code with fetchsafe; README.md states the rules."""
 
+import re
 from typing import NamedTuple
 
+from tests.stateful.apps import APPS, LM_STUDIO, OLLAMA, called_for
 from tests.stateful.command import command_in, parse
-from tests.stateful.disk import ASIDE, CACHED, FOLDERS, LOCK, is_content, is_within, place_of
+from tests.stateful.disk import ASIDE, CACHED, FOLDERS, LOCK, MINE, cached, is_blob, is_content, is_within, place_of
 from tests.stateful.proof import false_successes
-from tests.stateful.repos import REPOS, has_its_stated_length, is_no_ones_work, is_weights, owners
+from tests.stateful.repos import COMMITS, GGUF_REPO, REPOS, has_its_stated_length, is_weights, owners, tensor_span
+from tests.stateful.work import holds_nothing, is_no_ones_work, is_work, passes_the_test
 
-KINDS = ("files destroyed", "false successes", "false alarms", "stray writes", "bad hints", "crashes")
+KINDS = (
+    "files destroyed",
+    "false successes",
+    "false alarms",
+    "work displaced",
+    "failed undos",
+    "damage left",
+    "names sent",
+    "stray writes",
+    "bad hints",
+    "crashes",
+)
+_REPO_IN_REQUEST = re.compile(r"/(?:api/(?:resolve-cache/)?(?:model|dataset|space)s/)?([^/?]+/[^/?]+)")
 
 
 class Violation(NamedTuple):
@@ -20,8 +35,9 @@ class Violation(NamedTuple):
 
 def judge(command, history):
     """The violations, one for each rule that was broken. `history` then includes the command."""
-    checks = (_losses, false_successes, _false_alarms, _stray_writes, _bad_hints, _crashes)
-    who = f"{command.verb}, run as a hint" if command.is_hint else command.verb
+    checks = (_losses, false_successes, _false_alarms, _displacements, _failed_undos, _damage_left, _names_sent)
+    checks += (_stray_writes, _bad_hints, _crashes)
+    who = command.verb + " --undo" * command.asked.undo + ", run as a hint" * command.is_hint
     found = {}
     for kind, check in zip(KINDS, checks, strict=True):
         for rule, detail in check(command, history):
@@ -31,36 +47,134 @@ def judge(command, history):
 
 
 def _losses(command, history):
-    """Invariant 1. Bytes must stay in their own folder, or in the cache, under any name."""
-    may_empty_aside = command.verb == "clean" and command.asked.set_aside and command.asked.yes
+    """Invariant 1. Bytes must stay in their own folder, or in the cache, under any name or as a note of stretches."""
+    before, after = command.before, command.after
     for path in command.changes:
-        old, place = command.before.files.get(path), place_of(path)
-        if old is None or old.link or is_no_ones_work(old.data):
+        if path not in before.files or _may_be_cleaned(command, path):
             continue
-        if not (is_content(path) or ASIDE in path or old.data in history.adopted) or path.endswith("/.gitignore"):
-            continue
-        if may_empty_aside and "/.fetchsafe/" in path and place in command.places:
-            continue
-        if is_content(path):
-            # The file that took its name shows which repo was at work.
-            at_work = command.repos_at_work(place)
-            if place not in CACHED:
-                at_work = owners(command.after.read(path)) or at_work
-            if owners(old.data) & at_work:
-                continue
         top = path.partition("/")[0]
+        if _is_users_link(path, before.files[path]):
+            links = (entry.link or "" for other, entry in after.files.items() if is_within(other, top))
+            if not any(link.endswith(before.files[path].link.lstrip("./")) for link in links):
+                yield "a link to the user's file is gone", path
+        if not _is_worth_keeping(command, history, path):
+            continue
+        old = before.kept(path)
         copies = [
             other
-            for other, entry in command.after.files.items()
-            if is_within(other, top) and not entry.link and entry.data == old.data
+            for other in after.files
+            if is_within(other, top) and after.kept(other) == old
             # A partial that happened to hold the same bytes already has not saved them.
-            if is_content(other) or ASIDE in other or command.before.read(other) != old.data
+            if is_content(other) or ASIDE in other or before.read(other) != old
         ]
         if not copies:
-            whose = "a whole file of another repo" if owners(old.data) else "a file that may be the user's work"
-            yield f"{whose} is gone", path
+            yield f"{_whose(old)} is gone", path
         elif not any(is_content(other) or ASIDE in other for other in copies):
-            history.adopted.add(old.data)
+            history.adopted.add(old)
+
+
+def _whose(data):
+    if is_no_ones_work(data):
+        return "a cut or holed file"
+    return "a whole file of another repo" if owners(data) else "a file that may be the user's work"
+
+
+def _is_users_link(path, entry):
+    return f"/{MINE}/" in (entry.link or "") and (is_content(path) or ASIDE in path) and not path.endswith(".tmp")
+
+
+def _is_worth_keeping(command, history, path):
+    old = command.before.kept(path)
+    if holds_nothing(old) or path.endswith("/.gitignore"):
+        return False
+    if is_content(path):
+        return not owners(old) & command.repos_at(path)
+    return ASIDE in path or old in history.adopted
+
+
+def _may_be_cleaned(command, path):
+    """What is set aside, or a blob that no manifest lists. A link that loses its blob is a change of its own."""
+    asked, place = command.asked, place_of(path)
+    if not (command.verb == "clean" and asked.yes and place in command.places):
+        return False
+    if is_blob(path):
+        is_listed = place == OLLAMA and path.removeprefix(f"{OLLAMA}/") in called_for(command.before, OLLAMA)
+        return asked.orphans and not is_listed
+    return asked.set_aside and "/.fetchsafe/" in path
+
+
+def _displacements(command, history):
+    """Invariant 4. A content-addressed store is no place for work, except for edited text in the cache."""
+    if command.verb == "get" or command.asked.replace_changed:
+        return
+    for path in command.replaced:
+        is_stored = place_of(path) in CACHED or command.was_changed_through_link(path)
+        if is_blob(path) or (is_stored and is_weights(path)):
+            continue
+        if is_work(path, command.before.read(path), command.repos_at(path)):
+            yield f"the user's {'weights are' if is_weights(path) else 'edit is'} no longer in place", path
+    for place in set(command.places) & set(FOLDERS) if command.is_check else ():
+        yield from _mixed_with_work(command, place)
+
+
+def _mixed_with_work(command, place):
+    """While any weights of a model are someone's work, no others are replaced or added."""
+    old, new = command.before.content(place), command.after.content(place)
+    for name in (name for name in new if is_weights(name) and old.get(name) != new[name]):
+        models = [each for repo in REPOS for each in COMMITS[repo] if each.files.get(name) == new[name]]
+        left = [(other, each.repo) for each in models for other in each.weights if other in new]
+        if any(is_work(other, new[other], {repo}) for other, repo in left):
+            yield "the repo's weights were put beside a fine-tune", f"{place}/{name}"
+
+
+def _failed_undos(command, history):
+    """Where nothing has been touched since, --undo brings back all that the last command had to keep."""
+    last = history.undoable
+    if not (command.asked.undo and last) or command.only_looks or command.result.code == "killed":
+        return
+    for place in set(command.places) & set(last.places):
+        if any(is_within(path, place) for path in last.after.changes_to(command.before)):
+            continue
+        for path in (path for path in last.replaced if is_within(path, place)):
+            old, new = last.before.files[path], command.after.files.get(path)
+            if _is_users_link(path, old) or _is_worth_keeping(last, history, path):
+                if new is None or (new.data, new.link) != (old.data, old.link):
+                    yield "a file is not as it was", path
+
+
+def _damage_left(command, history):
+    """One plain `repair` mends weights that are only cut, holed, flipped or lengthened, where the repo is known."""
+    asked = command.asked
+    is_plain = command.verb == "repair" and not (asked.undo or asked.revision or asked.lock or asked.offline)
+    if not is_plain or command.only_looks or command.hub != "up" or command.result.code == "killed":
+        return
+    for place in command.places:
+        files, commit = command.before.content(place), history.origins.get(place)
+        if place in APPS:
+            right = called_for(command.before, place)
+        elif place in FOLDERS and commit and asked.repo in (None, commit.repo) and files.keys() == commit.files.keys():
+            notes = (".fetchsafe/records/", ".hfd/", ".git/")
+            right = commit.files if any(name.startswith(notes) for name in command.before.below(place)) else {}
+        else:
+            continue
+        wrong = {name: files.get(name) or b"" for name in right if files.get(name) != right[name]}
+        if all(tensor_span(data) and passes_the_test(data, right[name]) for name, data in wrong.items()):
+            for name in wrong:
+                if command.after.read(f"{place}/{name}") != right[name]:
+                    yield "plain damage was not mended", f"{place}/{name}"
+
+
+def _names_sent(command, history):
+    """Without --guess, the Hub hears only of repos that the user, a tool's notes or an app's layout have named."""
+    if command.asked.guess:
+        return
+    disk = command.before
+    named = {match[1] for match in map(_REPO_IN_REQUEST.match, command.result.requests) if match}
+    for repo in sorted(named - set(command.words)):
+        is_in_layout = cached(repo) in disk.entries or (repo == GGUF_REPO and set(APPS) & set(command.places))
+        notes = (entry.data or b"" for path, entry in disk.files.items() if not is_content(path))
+        if repo not in COMMITS or not (is_in_layout or any(repo.encode() in note for note in notes)):
+            yield "a guessed name reached the Hub without --guess", repo
 
 
 def _false_alarms(command, history):
@@ -71,6 +185,9 @@ def _false_alarms(command, history):
     for place in command.places:
         if place in CACHED:
             is_healthy = not asked.lock and history.is_healthy_in_cache(command.before, place)
+        elif place in APPS:
+            right = called_for(command.before, place)
+            is_healthy = right and command.before.content(place) == right
         else:
             yield from _guessed_wrongly(command, place)
             commit = history.healthy_commit(command.before, place)
@@ -85,16 +202,20 @@ def _false_alarms(command, history):
 
 
 def _guessed_wrongly(command, place):
-    """With no notes and no word from the user, weights that are no repo's, nor a part of any, are the user's own."""
-    content = command.before.content(place)
+    """Where no digest was saved and no weights match, a whole and sound fine-tune is not checked: it is no damage."""
+    content, asked = command.before.content(place), command.asked
+    notes = command.before.below(place).keys() - content.keys()
     weights = [data for name, data in content.items() if is_weights(name)]
-    if command.asked.repo or command.asked.lock or content != command.before.below(place) or not weights:
+    if asked.lock or not weights or not all(name.startswith((".hfd/", ".git/")) for name in notes):
         return
-    if not any(data is None or owners(data) or is_no_ones_work(data) for data in weights):
-        if content != command.after.content(place):
-            yield "a fine-tune was changed on a guess", place
-        if all(map(has_its_stated_length, weights)) and any(each["repo"] for each in command.reported(place)):
-            yield "a fine-tune was taken for a repo", place
+    if not all(data and has_its_stated_length(data) and not owners(data) and bytes(512) not in data for data in weights):
+        return
+    if not (notes or asked.repo) and content != command.after.content(place):
+        yield "a fine-tune was changed on a guess", place
+    for finding in command.report.get("findings", ()) if command.verb != "repair" else ():
+        is_here = place_of(command.relative(finding.get("folder") or ".")) == place
+        if is_here and finding["severity"] == "damage" and is_weights(finding["path"]) and finding["path"] in content:
+            yield "a fine-tune is called damaged", f"{place}/{finding['path']}"
 
 
 def _names_another_commit(command, place, commit):
@@ -128,10 +249,17 @@ def _stray_writes(command, history):
         elif command.verb == "lock" and not path.removeprefix(".").startswith(LOCK):
             yield "it wrote more than the lock", path
         elif path in command.before.files and is_content(path):
-            if place_of(path) not in command.places:
-                yield "it changed a file outside its targets", path
-            elif command.verb == "clean":
-                yield "it changed a file that is no leftover", path
+            old, new = command.before.files[path], command.after.files.get(path)
+            if command.verb == "clean":
+                if not _may_be_cleaned(command, path):
+                    yield "it changed a file that is no leftover", path
+            elif place_of(path) not in command.places:
+                if not (place_of(path) == LM_STUDIO and command.was_changed_through_link(path)):
+                    yield "it changed a file outside its targets", path
+            elif command.verb == "repair" and new and not (old.link or new.link) and old.mode != new.mode:
+                yield "a replaced file did not keep its mode", path
+        elif ASIDE in path and command.after.kept(path) and "/.cache/huggingface/" not in path:
+            yield "hf upload would publish what was set aside", path
 
 
 def _bad_hints(command, history):
@@ -147,7 +275,7 @@ def _bad_hints(command, history):
         return
     suggested = parse(words)
     ids = [suggested.repo, *(suggested.names[:1] if suggested.verb in ("get", "lock") else ())]
-    if any(id and id not in REPOS and id not in command.words for id in ids):
+    if any(id and id not in COMMITS and id not in command.words for id in ids):
         yield "its hint invents a repo id", hint
     folders = {command.relative(name) for name in suggested.names} & set(FOLDERS)
     if suggested.repo and suggested.repo != command.asked.repo and len(folders) > 1:

@@ -12,7 +12,8 @@ from functools import cached_property
 from pathlib import Path
 
 from mock_hub import MockHub, faults
-from tests.stateful import repos
+from mock_hub.ollama import OllamaRegistry
+from tests.stateful import apps, repos
 from tests.support.process import WITNESS_PYTHON
 
 # Read now: each test's environment is cleared of our variables.
@@ -30,11 +31,12 @@ _OUTAGES = {
 
 @dataclass
 class Result:
-    """How a command ended. `code` is the exit code, or "killed"."""
+    """How a command ended. `code` is the exit code, or "killed", and `requests` are the paths that the Hub was sent."""
 
     code: object
     stdout: str
     stderr: str
+    requests: tuple = ()
 
     @cached_property
     def json(self):
@@ -76,15 +78,20 @@ class Programs:
         self.root = self.scratch / "run"  # the same for all runs, since a process learns the cache's place only once
         self.hub = MockHub().start()
         self.repos = repos.publish(self.hub)
-        env = _environment(self.scratch)
-        ours = env | {"HF_ENDPOINT": self.hub.url, "HF_HOME": str(self.root / "hf")}
+        self.registry = OllamaRegistry().start()
+        for quant in repos.QUANTS:
+            blobs = list(repos.layers_of(quant).values())
+            self.registry.add_model(repos.GGUF_REPO, apps.tag_of(quant), apps.ollama_manifest(quant), blobs)
+        (self.scratch / ".lmstudio-home-pointer").write_bytes(os.fsencode(self.root / apps.LM_STUDIO_HOME))
+        env = _environment(self.scratch) | dict.fromkeys(("HF_ENDPOINT", "MODELSCOPE_ENDPOINT"), self.hub.url)
+        stores = {"HF_HOME": "hf", "OLLAMA_MODELS": apps.OLLAMA, "LLAMA_CACHE": apps.LLAMA_CPP}
+        ours = env | {name: str(self.root / place) for name, place in stores.items()}
         ours |= {"PYTHONPATH": os.path.abspath(product)} if product else {}
-        theirs = env | {"HF_ENDPOINT": self.hub.url}
         self._workers = {
             "fetchsafe": _Worker(sys.executable, ours),
             "fetchsafe apart": _Worker(sys.executable, ours),
-            "hf": _Worker(WITNESS_PYTHON, theirs),
-            "hf 0.x": _Worker(OLD_HF_PYTHON or WITNESS_PYTHON, theirs),
+            "hf": _Worker(WITNESS_PYTHON, env),
+            "hf 0.x": _Worker(OLD_HF_PYTHON or WITNESS_PYTHON, env),
         }
 
     def __enter__(self):
@@ -94,6 +101,7 @@ class Programs:
         for worker in self._workers.values():
             worker.close()
         self.hub.stop()
+        self.registry.stop()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def hf(self, release, **options):
@@ -108,18 +116,21 @@ class Programs:
             (self.scratch / name).write_bytes(b"")
             (self.scratch / name).chmod(0o666)
         command = {"words": words, "cwd": self.root, "output": self.scratch}
-        if hub != "up":
-            fault, route = _OUTAGES[hub]
-            self.hub.inject(fault, route=route)
+        for server in (self.hub, self.registry):
+            server.log.clear()
+            if hub != "up":
+                fault, route = _OUTAGES[hub]
+                server.inject(fault, route=route)
         if apart:
             modules = self._workers["fetchsafe"].ask("loaded_modules")
             code = self._workers["fetchsafe apart"].ask("fetchsafe_apart", modules=modules, **apart, **command)
         else:
             code = self._workers["fetchsafe"].ask("fetchsafe", **command)
         self.hub.heal()
-        self.hub.log.clear()
+        self.registry.heal()
+        requests = tuple(record.target for record in self.hub.log.requests() if record.origin != "cdn")
         printed = [(self.scratch / name).read_text(encoding="utf-8") for name in ("stdout", "stderr")]
-        return Result("killed" if code in (9, -9) and "die_at" in apart else code, *printed)
+        return Result("killed" if code in (9, -9) and "die_at" in apart else code, *printed, requests)
 
 
 def new_folder():
@@ -130,8 +141,8 @@ def new_folder():
 
 
 def _environment(home):
-    foreign = ("HF_", "HUGGING", "TRANSFORMERS_", "FETCHSAFE_", "XDG_")
+    foreign = ("HF_", "HUGGING", "TRANSFORMERS_", "FETCHSAFE_", "XDG_", "MODELSCOPE_")
     kept = {k: v for k, v in os.environ.items() if not (k.startswith(foreign) or k.upper().endswith("_PROXY"))}
-    places = dict.fromkeys(("HOME", "USERPROFILE", "HF_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"), str(home))
+    places = dict.fromkeys(("HOME", "USERPROFILE", "HF_HOME", "LOCALAPPDATA", "WIN_PD_OVERRIDE_LOCAL_APPDATA"), str(home))
     off = ("XET", "TELEMETRY", "UPDATE_CHECK", "PROGRESS_BARS")
     return kept | places | {"PYTHONHASHSEED": "0"} | {f"HF_HUB_DISABLE_{name}": "1" for name in off}

@@ -3,8 +3,10 @@
 import itertools
 import stat
 
+from tests.stateful.apps import APPS, called_for
 from tests.stateful.disk import CACHED, RENAMED, TREE, cached
 from tests.stateful.repos import CONFIG, commit_of, etag, has_its_stated_length, is_weights, owners
+from tests.stateful.work import is_well_formed
 
 _FOREIGN_PARTIALS = (".incomplete", ".downloadInProgress", ".part")
 
@@ -81,6 +83,10 @@ def _after_check(command, history):
             continue  # no model is there
         if command.asked.lock and place in CACHED and CACHED[place] not in command.after.pins():
             continue  # a lock asks only about its own repos
+        if place in APPS:
+            yield from _app(command, place)
+            continue
+        yield from _broken_files(command, place)
         if command.asked.quick:
             yield from _sizes(command, place)
         elif command.asked.lock:
@@ -89,6 +95,33 @@ def _after_check(command, history):
             yield from _cached_repo(command, history, place)
         else:
             yield from _folder(command, history, place)
+
+
+def _app(command, place):
+    for name, right in called_for(command.after, place).items():
+        data = command.after.read(f"{place}/{name}")
+        if data is None:
+            yield "a file is absent", f"{place}/{name}"
+        elif data != right and not command.asked.quick:
+            yield "a file is wrong", f"{place}/{name}"
+
+
+def _broken_files(command, place):
+    """Whichever repo they are from. An empty file that the repo lacks is a placeholder."""
+    folders = [f"{place}/snapshots/{each.sha}" for each in _in_scope(command, place)] if place in CACHED else [place]
+    for folder in folders:
+        for name, data in command.after.content(folder).items():
+            if data and (is_weights(name) or name == CONFIG):
+                is_sound = has_its_stated_length(data) if is_weights(name) else is_well_formed(name, data)
+                if not is_sound:
+                    yield "a broken file is there", f"{folder}/{name}"
+
+
+def _lack_of_weights(command, place, files):
+    """Only a recorded selection can say that a model which the user names was to have none."""
+    has_record = command.before.below(f"{place}/.fetchsafe/records")
+    if place in command.targets and not has_record and not any(map(is_weights, files)):
+        yield "a model that was named has no weights", place
 
 
 def _sizes(command, place):
@@ -132,6 +165,7 @@ def _folder(command, history, place):
     if not commits:
         yield "it was not compared with the repo", place
         return
+    yield from _lack_of_weights(command, place, files)
     if asked.revision and command.api_answers:
         named = [command.resolve(repo, asked.revision) for repo in by_repo]
         if not set(named) & set(commits):
@@ -178,7 +212,7 @@ def _absences(command, history, place, files, commit):
     has_weights = any(files.get(name) == commit.files[name] for name in commit.weights)
     for name in absent:
         if recorded is commit and name in names and not command.asked.revision:
-            yield "a file that get was to fetch is absent", f"{place}: {name}"
+            yield "a file that was to be fetched is absent", f"{place}: {name}"
         elif has_weights and is_weights(name):
             yield "a shard is absent", f"{place}: {name}"
     everything = command.after.below(place)
@@ -221,9 +255,14 @@ def _cached_repo(command, history, place):
         if not wants_listing:
             names = [name for name in names if not _leads_to_sound_blob(disk.files[f"{where}/{name}"])]
         yield from _differences(files, commit, names, where)
+        yield from _lack_of_weights(command, place, files)
         yield from _absences(command, history, place, files, commit)
         for name in sorted(files.keys() & disk.below(f"{place}/.no_exist/{commit.sha}").keys()):
             yield "a marker hides a file", f"{where}/{name}"
+    head = commit_of(CACHED[place], (disk.read(f"{place}/refs/main") or b"").decode())
+    if head and not command.asked.revision and not disk.below(f"{place}/snapshots/{head.sha}"):
+        if any(disk.read(f"{place}/blobs/{etag(name, data)}") for name, data in head.files.items()):
+            yield "a ref has blobs and no snapshot", place
     if commits and not command.asked.revision:
         for name, data in disk.below(f"{place}/refs").items():
             if not commit_of(CACHED[place], data.decode()):

@@ -1,9 +1,11 @@
-"""Three repos that use the same file names, and what can be said of any bytes by comparing them with those files."""
+"""Three repos that use the same file names, and one of GGUF files for other apps."""
 
 import hashlib
 import json
+import random
+import struct
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 
 from mock_hub import Repo
 from tests.support.builders import INDEX, KIB, safetensors_bytes, shard_name
@@ -12,7 +14,9 @@ CONFIG = "config.json"
 SINGLE = "model.safetensors"
 FIRST_HEAD = 1
 TAG = "v1"
-SECTOR = 512
+GGUF_REPO = "quant/delta"
+# Of a large file only the stretches that differ are kept, and a small one is set aside whole.
+_SMALL, _LARGE = 12 * KIB, 272 * KIB
 
 PAGE = b"<!DOCTYPE html>\n<html><head><title>Sign in</title></head><body>Sign in to continue.</body></html>\n"
 ERROR = b"Entry not found"
@@ -33,25 +37,42 @@ class Commit:
 
 
 def is_weights(name):
-    return name.endswith(".safetensors")
+    return name.endswith((".safetensors", ".gguf"))
 
 
 def _json(document):
     return json.dumps(document, indent=2).encode() + b"\n"
 
 
-def _weights(seed, layer=0):
-    return safetensors_bytes(12 * KIB, names=[f"layers.{layer}.weight"], seed=[seed, layer])
+def _weights(seed, layer=0, size=_SMALL):
+    return safetensors_bytes(size, names=[f"layers.{layer}.weight"], seed=[seed, layer])
 
 
 def _sharded(seed):
     index = {"metadata": {}, "weight_map": {f"layers.{n}.weight": shard_name(n, 2) for n in (1, 2)}}
-    return {shard_name(n, 2): _weights(seed, n) for n in (1, 2)} | {INDEX: _json(index)}
+    return {shard_name(1, 2): _weights(seed, 1), shard_name(2, 2): _weights(seed, 2, _LARGE), INDEX: _json(index)}
+
+
+def _gguf_header(size):
+    """Version 3, with no keys and one tensor of 32-bit floats."""
+    return struct.pack("<4sIQQQ1sIQIQ", b"GGUF", 3, 1, 0, 1, b"a", 1, size // 4, 0, 0).ljust(64, b"\0")
+
+
+QUANTS = {
+    f"delta-{quant}.gguf": _gguf_header(size) + random.Random(size).randbytes(size)
+    for quant, size in (("Q4_0", _SMALL), ("Q8_0", _LARGE))
+}
+
+
+def layers_of(quant):
+    """Ollama's blobs for a model. All models share the template."""
+    config = _json({"model_format": "gguf", "file_type": quant})
+    return {"config": config, "model": QUANTS[quant], "template": b"{{ .Prompt }}\n"}
 
 
 def _history():
     def config(size):
-        return {CONFIG: _json({"model_type": "mock", "hidden_size": size})}
+        return {CONFIG: _json({"_name_or_path": "customer/secret", "model_type": "mock", "hidden_size": size})}
 
     def start(name, size):
         return config(size) | {"README.md": f"# {name}\n".encode(), "vocab.json": _json({"a": 0, "b": 1})}
@@ -65,11 +86,12 @@ def _history():
             {SINGLE: None} | _sharded(3),
         ],
         "acme/beta": [
-            start("Beta", 20) | {SINGLE: _weights(4)},
-            config(21) | {SINGLE: _weights(5)},
+            start("Beta", 20) | {SINGLE: _weights(4, size=_LARGE)},
+            config(21) | {SINGLE: _weights(5, size=_LARGE)},
             {SINGLE: None} | unindexed,
         ],
-        "other/gamma": [start("Gamma", 30) | _sharded(7), {shard_name(2, 2): _weights(8, 2)}, config(31)],
+        "other/gamma": [start("Gamma", 30) | _sharded(7), {shard_name(2, 2): _weights(8, 2, _LARGE)}, config(31)],
+        GGUF_REPO: [{"README.md": b"# Delta\n", **QUANTS}],
     }
 
 
@@ -81,7 +103,7 @@ def _commits(id, history):
 
 
 COMMITS = {id: list(_commits(id, history)) for id, history in _history().items()}
-REPOS = list(COMMITS)
+REPOS = [id for id in COMMITS if id != GGUF_REPO]
 
 
 def publish(hub):
@@ -113,8 +135,9 @@ def pointer_to(data):
 
 
 @cache
-def _owners():
-    found = {}
+def all_files():
+    """{bytes: the repos that have them}."""
+    found = {data: {GGUF_REPO} for quant in QUANTS for data in layers_of(quant).values()}
     for commits in COMMITS.values():
         for commit in commits:
             for data in commit.files.values():
@@ -124,28 +147,28 @@ def _owners():
 
 def owners(data):
     """The repos that have exactly these bytes, at any commit."""
-    return _owners().get(data, set())
+    return all_files().get(data, set())
 
 
-@lru_cache(maxsize=1000)
-def is_no_ones_work(data):
-    """An error page, a pointer, or a cut or holed copy of a repo's file."""
-    if owners(data):
-        return False
-    return data in (PAGE, ERROR) or any(data == pointer_to(whole) or _is_part(data, whole) for whole in _owners())
+@cache
+def file_with(digest):
+    """The bytes of the repo's file that has this SHA-256 or git hash, if any has."""
+    return next((data for data in all_files() if digest in (hashlib.sha256(data).hexdigest(), git_hash(data))), None)
 
 
-def _is_part(data, whole):
-    sectors = ((at, data[at : at + SECTOR]) for at in range(0, len(data), SECTOR))
-    return len(data) <= len(whole) and all(whole.startswith(part, at) or not any(part) for at, part in sectors)
-
-
-def has_its_stated_length(data):
-    """Whether a safetensors file ends where its header says."""
+def tensor_span(data):
+    """Where the header of a weight file says that its tensors begin and end. None if it has no header."""
+    for size in (_SMALL, _LARGE):
+        if data.startswith(header := _gguf_header(size)):
+            return len(header), len(header) + size
     start = 8 + int.from_bytes(data[:8], "little")
     try:
         header = json.loads(data[8:start])
-        ends = [tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__"]
+        return start, start + max(each["data_offsets"][1] for name, each in header.items() if name != "__metadata__")
     except ValueError:
-        return False
-    return start + max(ends) == len(data)
+        return None
+
+
+def has_its_stated_length(data):
+    span = tensor_span(data)
+    return bool(span) and span[1] == len(data)

@@ -9,9 +9,11 @@ import struct
 import time
 from fnmatch import fnmatchcase
 
-from tests.stateful import repos
-from tests.stateful.disk import CACHE, CACHED, FOLDERS, RENAMED, cached, place_of
-from tests.stateful.repos import COMMITS, etag, is_no_ones_work, is_weights, owners
+from tests.stateful import apps, repos
+from tests.stateful.apps import LM_STUDIO, OLLAMA
+from tests.stateful.disk import CACHE, CACHED, FOLDERS, MINE, RENAMED, cached, place_of
+from tests.stateful.repos import COMMITS, etag, is_weights, owners, tensor_span
+from tests.stateful.work import is_no_ones_work
 from tests.stateful.world import date_back
 from tests.support.hfd import write_notes
 
@@ -66,18 +68,61 @@ def hf(world, release, repo, revision, folder, only=None):
     world.tell("other downloads", f"{release} downloads {what}{_name(commit, revision)} to {folder or CACHE}{ending}")
 
 
-def copy(world, repo, revision, folder, with_hfd_notes):
+def copy(world, repo, revision, folder, tool="cp"):
+    """`tool` is "cp", which leaves no notes, "hfd" or "git"."""
     commit, target = world.resolve(repo, revision), world.root / folder
     had_notes = any(target.glob(".*"))
     for name, data in commit.files.items():
         _replace(target / name, data)
         if had_notes:
             _date_later(target / name)
-    if with_hfd_notes:
-        hub, published = world.programs.hub, world.programs.repos[repo]
-        write_notes(target, hub, published, commit.files, revision=revision or "main")
-    world.history.downloaded(folder, None if had_notes else commit)
-    world.tell("other downloads", f"{'hfd' if with_hfd_notes else 'cp'} puts {_name(commit, revision)} in {folder}")
+    hub = world.programs.hub
+    if tool == "hfd":
+        write_notes(target, hub, world.programs.repos[repo], commit.files, revision=revision or "main")
+    elif tool == "git":
+        _replace(target / ".git/config", f'[remote "origin"]\n\turl = {hub.url}/{repo}\n'.encode())
+        _replace(target / ".git/HEAD", f"{commit.sha if revision else 'ref: refs/heads/main'}\n".encode())
+        _replace(target / ".git/refs/heads/main", f"{world.resolve(repo, None).sha}\n".encode())
+    world.history.downloaded(folder, None if had_notes else commit, lists_files=tool != "cp")
+    world.tell("other downloads", f"{tool} puts {_name(commit, revision)} in {folder}")
+
+
+def duplicate(world, folder, to):
+    """`cp -rL`, with the notes, as one does before training."""
+    source, history = world.root / folder, world.history
+    if source.is_dir() and not (world.root / to).exists():
+        shutil.copytree(source, world.root / to, copy_function=_copy_if_there)
+        history.downloaded(to, history.origins.get(folder))
+        world.tell("edits", f"the user copies {folder} to {to}")
+
+
+def _copy_if_there(source, target):
+    if os.path.exists(source):
+        shutil.copy2(source, target)
+
+
+def install(world, app, quant, linked=False):
+    """Another app fetches a model. With `linked`, LM Studio is given a link to Ollama's blob."""
+    registry = world.programs.registry.host
+    if app == OLLAMA and os.name == "nt":
+        return  # the registry's port is part of a folder's name
+    blob = world.root / OLLAMA / apps.blob_name(repos.QUANTS[quant])
+    linked = linked and app == LM_STUDIO and blob.exists()
+    for name, data in (apps.files_of(app, quant) | apps.notes_of(app, quant, registry)).items():
+        file = world.root / app / name
+        _replace(file, data)
+        if linked:
+            _link(file, blob)
+        else:
+            date_back(file)  # a young blob counts as a running download
+    world.tell("other downloads", f"{app} gets {quant}{', as a link to the blob of Ollama' if linked else ''}")
+
+
+def unlist(world, quant):
+    """A manifest of Ollama's goes, and its blobs stay."""
+    for manifest in (world.root / OLLAMA).glob(f"manifests/*/*/*/{apps.tag_of(quant)}"):
+        manifest.unlink()
+        world.tell("edits", f"Ollama's manifest of {quant} is removed")
 
 
 def abandon(world, tool, repo, folder, finished):
@@ -113,28 +158,43 @@ def _put_in_cache(place, commit, name, leave_lock):
     _link(place / "snapshots" / commit.sha / name, f"../../blobs/{digest}")
 
 
-def edit(world, path, how, seed):
+def _rewritten(old, start, rng):
+    return old[:start] + rng.randbytes(max(len(old) - start, 0))
+
+
+TUNINGS = {
+    "whole": lambda old, rng: _rewritten(old, tensor_span(old)[0], rng),
+    "last layers": lambda old, rng: _rewritten(old, len(old) - len(old) // 40, rng),
+    # These two cannot be told from damage, so they may be mended, but not lost.
+    "a few numbers": lambda old, rng: _rewritten(old, len(old) - 64, rng),
+    "pruned": lambda old, rng: old[:-300] + bytes(200) + old[-100:],
+}
+
+
+def train(world, folder, shards, tuning, seed):
+    """A trainer saves over a model. `shards` are the bounds of a slice of its weight files."""
+    names = sorted(filter(is_weights, world.disk.content(folder)))
+    for number, name in enumerate(names[slice(*shards)]):
+        edit(world, f"{folder}/{name}", "by rename", seed + number, tuning)
+
+
+def edit(world, path, how, seed, tuning="whole"):
     """The user changes a file: in place (in a cache, through the link), by rename, or by linking to their own."""
-    file, rng = world.root / path, random.Random(seed)
+    file, spaces = world.root / path, b" " * (1 + seed % 50)
     old = file.read_bytes() if file.is_file() else b""
     if not old or is_no_ones_work(old):
         return
-    if not is_weights(path):
-        new = (
-            old + b" " * (1 + seed % 50) + b"\n" if seed % 2 else old.replace(b"\n", b" " * (1 + seed % 50) + b"\n", 1)
-        )
-    elif seed % 3 == 0:  # pruned: zeros, and too few to be a hole
-        new = old[:-300] + bytes(200) + old[-100:]
-    else:  # fine-tuned: all weights, or the last few
-        start = 8 + int.from_bytes(old[:8], "little") if seed % 3 == 1 else len(old) - 64
-        new = old[:start] + rng.randbytes(max(len(old) - start, 0))
+    if tensor_span(old):
+        new, what = TUNINGS[tuning](old, random.Random(seed)), f"fine-tunes ({tuning})"
+    else:
+        new, what = old + spaces + b"\n" if seed % 2 else old.replace(b"\n", spaces + b"\n", 1), "edits"
     file.with_name(f"{file.name}.aria2").unlink(missing_ok=True)
     if how == "in place":
         file.write_bytes(new)
     elif how == "by rename":
         _replace(file, new)
     else:
-        own = world.root / "mine" / f"{seed}-{file.name}"
+        own = world.root / MINE / f"{seed}-{file.name}"
         _replace(own, new)
         file.unlink()
         if how == "by symlink":
@@ -142,7 +202,7 @@ def edit(world, path, how, seed):
         else:
             os.link(own, file)
     _date_later(file)
-    world.tell("edits", f"the user {'fine-tunes' if is_weights(path) else 'edits'} {path}, {how}")
+    world.tell("edits", f"the user {what} {path}, {how}")
 
 
 def add(world, folder, name, seed):
@@ -259,6 +319,15 @@ def hide(world, path):
     if place_of(path) in CACHED and (world.root / path).is_file():
         _replace(world.root / path.replace("/snapshots/", "/.no_exist/"), b"")
         world.tell("damage", f"a marker hides {path}")
+
+
+def lose_links(world, place):
+    """As when a cache is copied by a program that skips links."""
+    if links := [path for path in (world.root / place).glob("snapshots/*/*") if path.is_symlink()]:
+        for link in links:
+            link.unlink()
+        world.history.forget(place)
+        world.tell("damage", f"the links in {place} are lost")
 
 
 def remove(world, place):

@@ -39,7 +39,7 @@ class Pretence:
     def __init__(self, programs, monkeypatch):
         self.world = World(programs)
         self._monkeypatch = monkeypatch
-        steps.copy(self.world, ALPHA.repo, None, "a", with_hfd_notes=False)
+        steps.copy(self.world, ALPHA.repo, None, "a")
 
     def __call__(self, words, code=0, do=lambda root: None, commit=ALPHA, place="a", **report):
         """The violations, each as "kind: rule"."""
@@ -109,7 +109,7 @@ def test_the_oracle_lets_set_aside_files_go_only_with_leave(pretend, flags):
 
 
 def test_the_oracle_notices_an_absent_shard(pretend):
-    steps.copy(pretend.world, GAMMA.repo, None, "tree/b", with_hfd_notes=True)
+    steps.copy(pretend.world, GAMMA.repo, None, "tree/b", "hfd")
     assert pretend(["verify", "tree/b"], commit=GAMMA, place="tree/b") == []
     steps.delete(pretend.world, f"tree/b/{GAMMA.weights[0]}", blob=False)
     assert pretend(["verify", "tree/b"], commit=GAMMA, place="tree/b") == ["false successes: verify: a shard is absent"]
@@ -146,7 +146,7 @@ def test_the_oracle_notices_writes_invented_ids_and_internal_errors(pretend):
 def test_shrinking_keeps_only_the_steps_that_matter(pretend, programs):
     pretend(["verify", "a"])  # from now on, every command says that `a` is a verified copy of alpha
     needed = [
-        (steps.copy, {"repo": ALPHA.repo, "revision": None, "folder": "a", "with_hfd_notes": False}),
+        (steps.copy, {"repo": ALPHA.repo, "revision": None, "folder": "a"}),
         (steps.damage, {"path": WEIGHTS, "how": "cut"}),
         (steps.fetchsafe, {"words": ["verify", "a"]}),
     ]

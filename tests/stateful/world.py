@@ -9,9 +9,9 @@ from collections import Counter
 
 from tests.stateful import oracle
 from tests.stateful.command import Command, command_in
-from tests.stateful.disk import Disk
+from tests.stateful.disk import PLACES, Disk
 from tests.stateful.history import History
-from tests.stateful.repos import COMMITS, FIRST_HEAD, commit_of
+from tests.stateful.repos import COMMITS, FIRST_HEAD, REPOS, commit_of
 
 _LONG_AGO = 600
 
@@ -33,8 +33,8 @@ class World:
         self.last = None
         self._disk = None
         self._has_fresh_partials = False
-        for id, repo in programs.repos.items():
-            repo.refs["main"] = COMMITS[id][FIRST_HEAD].sha
+        for id in REPOS:
+            programs.repos[id].refs["main"] = COMMITS[id][FIRST_HEAD].sha
 
     def resolve(self, repo, revision):
         return commit_of(repo, self.programs.repos[repo].refs.get(revision or "main", revision))
@@ -63,6 +63,7 @@ class World:
             self.hint = command_in(result.json.get("hint"))
         self.exits[str(result.code)] += 1
         self.counts.update({"hints run": is_hint, "outages": hub != "up", "kills": result.code == "killed"})
+        self.counts.update({"replacements": bool(command.replaced), "undone": command.asked.undo and result.code == 0})
         marks = {
             "the hint": is_hint,
             f"Hub {hub}": hub != "up",
@@ -80,8 +81,8 @@ class World:
 
     def let_time_pass(self):
         """Dates our partials and claims back, since fetchsafe waits many seconds to see whether fresh ones move."""
-        for pattern in ("*/.fetchsafe/partial/*", "hf/hub/*/.fetchsafe/partial/*"):
-            for path in self.root.glob(pattern):
+        for place in PLACES:
+            for path in (self.root / place).glob(".fetchsafe/partial/*"):
                 date_back(path)
                 self._disk = None
         self._has_fresh_partials = False
