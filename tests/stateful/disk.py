@@ -1,6 +1,7 @@
 """What a run's folder holds at one moment.
 
-A place is a plain folder, a repo's folder in the cache or another app's store. All paths are relative to the run's folder.
+A place is a plain folder, a repo's folder in the cache or another app's store.
+Paths are relative to the run's folder.
 """
 
 import json

@@ -55,7 +55,7 @@ def _losses(command, history):
         top = path.partition("/")[0]
         if _is_users_link(path, before.files[path]):
             links = (entry.link or "" for other, entry in after.files.items() if is_within(other, top))
-            if not any(link.endswith(before.files[path].link.lstrip("./")) for link in links):
+            if not any(link.endswith(before.files[path].link.partition(f"/{MINE}/")[2]) for link in links):
                 yield "a link to the user's file is gone", path
         if not _is_worth_keeping(command, history, path):
             continue
@@ -137,9 +137,9 @@ def _failed_undos(command, history):
             continue
         for path in (path for path in last.replaced if is_within(path, place)):
             old, new = last.before.files[path], command.after.files.get(path)
-            if _is_users_link(path, old) or _is_worth_keeping(last, history, path):
-                if new is None or (new.data, new.link) != (old.data, old.link):
-                    yield "a file is not as it was", path
+            is_due = _is_users_link(path, old) or _is_worth_keeping(last, history, path)
+            if is_due and (new is None or (new.data, new.link) != (old.data, old.link)):
+                yield "a file is not as it was", path
 
 
 def _damage_left(command, history):
@@ -208,7 +208,9 @@ def _guessed_wrongly(command, place):
     weights = [data for name, data in content.items() if is_weights(name)]
     if asked.lock or not weights or not all(name.startswith((".hfd/", ".git/")) for name in notes):
         return
-    if not all(data and has_its_stated_length(data) and not owners(data) and bytes(512) not in data for data in weights):
+    if not all(
+        data and has_its_stated_length(data) and not owners(data) and bytes(512) not in data for data in weights
+    ):
         return
     if not (notes or asked.repo) and content != command.after.content(place):
         yield "a fine-tune was changed on a guess", place

@@ -143,6 +143,8 @@ def new_folder():
 def _environment(home):
     foreign = ("HF_", "HUGGING", "TRANSFORMERS_", "FETCHSAFE_", "XDG_", "MODELSCOPE_")
     kept = {k: v for k, v in os.environ.items() if not (k.startswith(foreign) or k.upper().endswith("_PROXY"))}
-    places = dict.fromkeys(("HOME", "USERPROFILE", "HF_HOME", "LOCALAPPDATA", "WIN_PD_OVERRIDE_LOCAL_APPDATA"), str(home))
+    places = dict.fromkeys(
+        ("HOME", "USERPROFILE", "HF_HOME", "LOCALAPPDATA", "WIN_PD_OVERRIDE_LOCAL_APPDATA"), str(home)
+    )
     off = ("XET", "TELEMETRY", "UPDATE_CHECK", "PROGRESS_BARS")
     return kept | places | {"PYTHONHASHSEED": "0"} | {f"HF_HUB_DISABLE_{name}": "1" for name in off}

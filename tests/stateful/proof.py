@@ -260,9 +260,9 @@ def _cached_repo(command, history, place):
         for name in sorted(files.keys() & disk.below(f"{place}/.no_exist/{commit.sha}").keys()):
             yield "a marker hides a file", f"{where}/{name}"
     head = commit_of(CACHED[place], (disk.read(f"{place}/refs/main") or b"").decode())
-    if head and not command.asked.revision and not disk.below(f"{place}/snapshots/{head.sha}"):
-        if any(disk.read(f"{place}/blobs/{etag(name, data)}") for name, data in head.files.items()):
-            yield "a ref has blobs and no snapshot", place
+    has_blobs = head and any(disk.read(f"{place}/blobs/{etag(name, data)}") for name, data in head.files.items())
+    if has_blobs and not command.asked.revision and not disk.below(f"{place}/snapshots/{head.sha}"):
+        yield "a ref has blobs and no snapshot", place
     if commits and not command.asked.revision:
         for name, data in disk.below(f"{place}/refs").items():
             if not commit_of(CACHED[place], data.decode()):
