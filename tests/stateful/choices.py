@@ -39,6 +39,7 @@ _WEIGHTS = {
     "clean": 2,
     "lock": 2,
 }
+_HARM = ("edit", "train", "add", "damage", "delete", "swap", "rename", "mix", "spoil_notes", "kill")
 
 
 class Chooser:
@@ -49,9 +50,12 @@ class Chooser:
         self.world = world
         self._cache_share = rng.choice((0, 0, 0.4, 1, 1))
         self._has_apps = rng.random() < 0.3
-        self._weights = [weight * rng.choice((0.3, 1, 1, 2)) for weight in _WEIGHTS.values()]
+        # Harm piles up between the commands of a rough run.
+        roughness = dict.fromkeys(_HARM, rng.choice((1, 1, 3)))
+        self._weights = [w * roughness.get(name, 1) * rng.choice((0.3, 1, 1, 2)) for name, w in _WEIGHTS.items()]
         self._saw_hint = None
         self._saw_kill = None
+        self._saw_repair = None
         self._saw_replacement = None
         self._focus = None
 
@@ -61,6 +65,10 @@ class Chooser:
             self._saw_replacement = world.last
             if self._chance(0.4):
                 return self._command(*self._undo_words(place_of(self.rng.choice(world.last.replaced))))
+        if world.last and world.last.repairs_unhindered and world.last is not self._saw_repair:
+            self._saw_repair = world.last
+            if world.last.changes and self._chance(0.25):
+                return steps.fetchsafe, {"words": world.last.words}
         if world.hint and world.last is not self._saw_hint:
             self._saw_hint = world.last
             if self._chance(0.6):

@@ -86,6 +86,11 @@ class Command:
     def is_check(self):
         return self.verb in ("verify", "audit", "repair") and not self.asked.undo
 
+    @property
+    def repairs_unhindered(self):
+        is_hindered = self.only_looks or self.asked.offline or self.hub != "up" or self.result.code == "killed"
+        return self.verb == "repair" and self.is_check and not is_hindered
+
     def relative(self, path):
         return Path(os.path.relpath(self.root / path, self.root)).as_posix()
 

@@ -13,6 +13,7 @@ class History:
         self.unsettled = set()  # cached repos whose refs, listings or records may be wrong or unfinished
         self.adopted = set()  # protected bytes whose only copy has become a partial
         self.undoable = None  # the last get or repair that set anything aside
+        self.last = None  # the last command
 
     def forget(self, place):
         """The place's notes are no longer to be relied on."""
@@ -35,6 +36,7 @@ class History:
             del self.origins[place]
 
     def learn(self, command):
+        self.last = command
         if command.only_looks or command.verb not in ("get", "repair"):
             return
         if any(ASIDE in path for path in command.changes):

@@ -7,8 +7,8 @@ from tests.stateful.apps import APPS, LM_STUDIO, OLLAMA, called_for
 from tests.stateful.command import command_in, parse
 from tests.stateful.disk import ASIDE, CACHED, FOLDERS, LOCK, MINE, cached, is_blob, is_content, is_within, place_of
 from tests.stateful.proof import false_successes
-from tests.stateful.repos import COMMITS, GGUF_REPO, REPOS, has_its_stated_length, is_weights, owners, tensor_span
-from tests.stateful.work import holds_nothing, is_no_ones_work, is_work, passes_the_test
+from tests.stateful.repos import COMMITS, GGUF_REPO, REPOS, etag, has_its_stated_length, is_weights, owners
+from tests.stateful.work import holds_nothing, is_no_ones_work, is_plain_damage, is_work
 
 KINDS = (
     "files destroyed",
@@ -143,25 +143,46 @@ def _failed_undos(command, history):
 
 
 def _damage_left(command, history):
-    """One plain `repair` mends weights that are only cut, holed, flipped or lengthened, where the repo is known."""
-    asked = command.asked
-    is_plain = command.verb == "repair" and not (asked.undo or asked.revision or asked.lock or asked.offline)
-    if not is_plain or command.only_looks or command.hub != "up" or command.result.code == "killed":
+    """One plain `repair` mends a model that has nothing but damage, where the repo is known."""
+    last = history.last
+    if not command.repairs_unhindered:
         return
-    for place in command.places:
-        files, commit = command.before.content(place), history.origins.get(place)
-        if place in APPS:
-            right = called_for(command.before, place)
-        elif place in FOLDERS and commit and asked.repo in (None, commit.repo) and files.keys() == commit.files.keys():
-            notes = (".fetchsafe/records/", ".hfd/", ".git/")
-            right = commit.files if any(name.startswith(notes) for name in command.before.below(place)) else {}
-        else:
-            continue
-        wrong = {name: files.get(name) or b"" for name in right if files.get(name) != right[name]}
-        if all(tensor_span(data) and passes_the_test(data, right[name]) for name, data in wrong.items()):
-            for name in wrong:
-                if command.after.read(f"{place}/{name}") != right[name]:
-                    yield "plain damage was not mended", f"{place}/{name}"
+    if last and last.repairs_unhindered and last.words == command.words and last.refs == command.refs:
+        is_untouched = not any(".fetchsafe/partial/" not in path for path in last.after.changes_to(command.before))
+        for path in filter(is_content, command.changes) if is_untouched else ():
+            yield "a second run found more to do", path
+    for place in () if command.asked.revision or command.asked.lock else command.places:
+        for path, right in _due_for_mending(command, history, place).items():
+            if command.after.read(path) != right:
+                yield "plain damage was not mended", path
+
+
+def _due_for_mending(command, history, place):
+    """{path: right bytes}."""
+    disk, commit = command.before, history.origins.get(place)
+    if place in CACHED:
+        return {
+            path: each.files[name]
+            for each in command.commits(place)
+            for name in each.weights
+            if (entry := disk.files.get(path := f"{place}/snapshots/{each.sha}/{name}"))
+            if (entry.link or "").endswith(etag(name, each.files[name]))
+        }
+    if place in APPS:
+        right = called_for(disk, place)
+    elif commit and command.asked.repo in (None, commit.repo) and disk.content(place).keys() <= commit.files.keys():
+        has_file_list = any(name.startswith((".fetchsafe/records/", ".hfd/", ".git/")) for name in disk.below(place))
+        is_stated = command.asked.repo and disk.below(f"{place}/.cache")
+        right = {name: data for name, data in commit.files.items() if name in disk.content(place)}
+        right = commit.files if history.recorded.get(place) else right if has_file_list or is_stated else {}
+    else:
+        return {}
+    right = {f"{place}/{name}": data for name, data in right.items()}
+    damaged = {path: data for path, data in right.items() if is_plain_damage(disk.read(path), data)}
+    if place == OLLAMA:
+        return right
+    is_all_damage = all(path in damaged for path in right if is_weights(path))
+    return damaged if is_all_damage or place in APPS else {}
 
 
 def _names_sent(command, history):

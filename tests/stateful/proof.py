@@ -260,7 +260,10 @@ def _cached_repo(command, history, place):
         for name in sorted(files.keys() & disk.below(f"{place}/.no_exist/{commit.sha}").keys()):
             yield "a marker hides a file", f"{where}/{name}"
     head = commit_of(CACHED[place], (disk.read(f"{place}/refs/main") or b"").decode())
-    has_blobs = head and any(disk.read(f"{place}/blobs/{etag(name, data)}") for name, data in head.files.items())
+    # hf 0.x writes the ref for a download into a folder too, so only a blob that has lost its link shows a lack.
+    linked = {entry.link.rpartition("/")[2] for path, entry in disk.files.items() if entry.link and place in path}
+    loose = disk.below(f"{place}/blobs").keys() - linked
+    has_blobs = head and any(etag(name, data) in loose for name, data in head.files.items())
     if has_blobs and not command.asked.revision and not disk.below(f"{place}/snapshots/{head.sha}"):
         yield "a ref has blobs and no snapshot", place
     if commits and not command.asked.revision:

@@ -40,6 +40,13 @@ def passes_the_test(data, right):
     return True
 
 
+def is_plain_damage(data, right):
+    """Whether only a fault can have made `data` of `right`, or what made it cannot be told from one."""
+    if data in (None, PAGE, ERROR, pointer_to(right)) or _is_part(data, right):
+        return True
+    return bool(tensor_span(data)) and passes_the_test(data, right)
+
+
 @lru_cache(maxsize=200)
 def _repos_behind(weights):
     """Those of which these are a copy, whole or damaged."""
