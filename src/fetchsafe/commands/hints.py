@@ -112,7 +112,7 @@ def _by_kind(report: Check, query: Query) -> dict[str, str]:
 
 def _past(obstacle: Fault) -> str:
     if obstacle.kind == "offline":
-        return "run it again with a network, and without --offline or HF_HUB_OFFLINE; or use the verify command with --lock"
+        return "run it again online, without --offline or HF_HUB_OFFLINE; or use the verify command with --lock"
     return obstacle.hint if obstacle.final else "run it again when the server answers"
 
 
