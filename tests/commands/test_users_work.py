@@ -94,7 +94,7 @@ def test_the_cache_gets_its_weights_back_and_keeps_an_edited_config(repo):
 def test_yes_replaces_no_work_and_the_hint_does(repo, folder, cli):
     write_files(fetchsafe.get(repo.id, local_dir=folder).path, WORK["the config"])
     result = cli("repair", folder, "--yes")
-    assert (result.code, result.stdout.startswith("left  config.json")) == (1, True)
+    assert (result.code, "left  config.json" in result.stdout) == (1, True)
     replaced = cli(*shlex.split(result.stdout.rpartition(": fetchsafe ")[2]))
     assert replaced.code == 0
     assert (

@@ -43,7 +43,7 @@ class Guesses:
 
     def learn(self, version: Version) -> None:
         """Another folder's origin, which may explain a bare copy."""
-        if version.repo and version.listing and version.origin.trust > Trust.GUESSED:
+        if version.repo and version.listing:
             _index(self._learnt, replace(version.origin, commit=version.commit, listing=version.listing))
 
     def by_app_layout(self, scan: Scan) -> Origin | None:

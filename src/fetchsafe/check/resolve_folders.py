@@ -4,7 +4,7 @@ The folder's notes are grouped by repo, and commits.py chooses one commit for ea
 download that fetched it last, or else to a repo that lists it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from fetchsafe.check.commits import CommitSearch
@@ -68,14 +68,22 @@ class FolderResolver:
         origins = self._origins()
         if statement.repo:
             return self._as_stated(statement.repo, origins)
-        shares = self._shares(origins)
-        is_named = any(share.version.repo and not share.version.origin.may_be_uploaded for share in shares)
-        if not is_named and (guessed := self._guessed(shares)):
-            return guessed
-        model = self._model(shares)
+        model = self._by_notes(origins)
         for version in model.versions:
             self._guesses.learn(version)
-        return _unless_other_model(model, self._context)
+        return model
+
+    def _by_notes(self, origins: list[Origin]) -> Model:
+        may_be_uploaded = origins and all(origin.may_be_uploaded for origin in origins)
+        # Such notes stand, unless they are among the files of a Hub repo that the weights lead to.
+        if may_be_uploaded and (uploaded := self._by_guess(lambda listing: bool(listing.entries.keys() & NOTE_FILES))):
+            return uploaded
+        noted = self._model(self._shares(origins))
+        if not origins:
+            return noted if noted.expected else self._by_guess(lambda _: True) or self._model([])
+        if not any(origin.repo for origin in origins) and (named := self._with_guessed_repo(noted, origins)):
+            return self._model(self._shares(named))
+        return _unless_other_model(noted, self._context)
 
     def _origins(self) -> list[Origin]:
         """All that the notes say, the newest first, with the repos of hf's commits filled in where they can be."""
@@ -190,29 +198,24 @@ class FolderResolver:
                 )
         return None
 
-    def _guessed(self, shares: list[_Share]) -> Model | None:
-        """The folder as the first guess that its weights do not speak against, if any has to be made."""
-        scan, noted = self._scan, self._model(shares)
-        if self._context.quick or (noted.expected and not shares):
-            return None
-        if shares and not shares[0].version.origin.may_be_uploaded:
-            entries = {name: each.entry for name, each in noted.expected.items() if name in scan.files}
-            if not noted.unknown and self._context.fitting(scan, entries) == entries.keys():
-                return None
-            first = shares[0].version.origin
-            if first.commit and (listing := self._guesses.by_commit(scan, first.commit)):
-                named = replace(first, repo=listing.repo, listing=None, is_listed_by_hf=False)
-                rest = [each for share in shares[1:] for each in share.origins]
-                return self._model(self._shares([named, *(self._with_repo(e, [listing.repo], True) for e in rest)]))
-            return None
-        for origin in self._guesses.for_folder(scan):
-            if shares and not (origin.listing and any(name in origin.listing.entries for name in NOTE_FILES)):
-                continue  # the notes stand, unless they are files of the guessed repo
-            model = self._model([self._share([origin], [])])
-            if _bears_out_guess(model, self._context):
-                return model
-            self._why_unknown = f"{_NO_REPO}, and the weights differ from {origin.repo}'s"
+    def _by_guess(self, is_eligible: Callable[[Manifest], bool]) -> Model | None:
+        """The folder as the first guess that its weights bear out."""
+        for origin in () if self._context.quick else self._guesses.for_folder(self._scan):
+            if origin.listing and is_eligible(origin.listing):
+                model = self._model([self._share([origin], [])])
+                if _bears_out_guess(model, self._context):
+                    return model
+                self._why_unknown = f"{_NO_REPO}, and the weights differ from {origin.repo}'s"
         return None
+
+    def _with_guessed_repo(self, noted: Model, by_hf: list[Origin]) -> list[Origin] | None:
+        """hf's notes with a repo that has their commit. It is looked for only if their digests leave something open."""
+        entries = {name: each.entry for name, each in noted.expected.items() if name in noted.scan.files}
+        if self._context.quick or not (noted.unknown or self._context.fitting(noted.scan, entries) != entries.keys()):
+            return None
+        if not (listing := self._guesses.by_commit(self._scan, str(by_hf[0].commit))):
+            return None
+        return [self._with_repo(origin, [listing.repo], may_look_up=True) for origin in by_hf]
 
     def _model(self, shares: list[_Share]) -> Model:
         scan = self._scan_for(shares)

@@ -44,7 +44,7 @@ class Inspections:
         if first_damage(inspection) and name in self._pieces:
             inspection = inspect_file(name, self._scan.path(name), self._monitor, is_piece=True)
         inspection.edges = ()
-        if not self._has_index:
+        if inspection.tensors and not self._has_index:
             inspection.tensors = None
         if inspection.weight_map or inspection.external_data or role_of(name) in ("weights", "index"):
             self.kept[name] = inspection

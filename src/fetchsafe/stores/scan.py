@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.formats.base import Problem
+from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.listing_files import TooLargeError
 from fetchsafe.stores.state.records import Record
@@ -97,11 +99,16 @@ class Origin:
         return name in self.digests or name in self.renamed or name in (self.selected or ())
 
     def trust_in(self, name: str) -> Trust:
-        """A download that saved its files' digests says nothing of other files that happen to be in the folder."""
+        """A download of a few files says nothing of the others that happen to be in the folder."""
         has_saved_digests = self.digests or self.renamed or (self.listing and self.selected)
         if self.trust is Trust.SAVED or not has_saved_digests:
             return self.trust
-        return Trust.SAVED if self.claims(name) else Trust.GUESSED
+        return Trust.SAVED if self.claims(name) else self.trust if self._is_whole_model else Trust.GUESSED
+
+    @cached_property
+    def _is_whole_model(self) -> bool:
+        roles = {role_of(name) for name in (*self.digests, *(self.selected or ()))}
+        return "index" in roles or roles >= {"config", "weights"}
 
 
 class Notes(Protocol):

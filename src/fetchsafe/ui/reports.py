@@ -1,7 +1,7 @@
 """Each command's report, as lines."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import dropwhile
 
@@ -48,7 +48,7 @@ def download_lines(download: Download, seconds: float) -> Iterator[Line]:
     failed = [finding for finding in findings if finding.severity == "unchecked"]
     yield from finding_lines(failed, label=("failed", "bold red"), alike_shown=5)
     yield from finding_lines([f for f in findings if f.severity != "unchecked" and f not in mended])
-    yield from moved_lines(download, was_any_replaced=bool(replaced))
+    yield from moved_lines(download, replaced)
     states = Counter(file.state for file in download.files)
     parts = []
     for state, word in _STATE_WORDS.items():
@@ -75,13 +75,13 @@ def _reused_lines(download: Download) -> Iterator[Line]:
         yield Line(f"reused {size} from the earlier version of {names}")
 
 
-def moved_lines(report: Report, *, was_any_replaced: bool = False) -> Iterator[Line]:
+def moved_lines(report: Report, replaced: Sequence[Finding] = ()) -> Iterator[Line]:
     findings = [*(report.repaired if isinstance(report, Repair) else []), *report.findings]
     moved = [finding for finding in findings if finding.moved_to]
     for finding in moved:
         yield Line(f"{finding.path} -> {finding.moved_to}", "set aside: ", "yellow", verbatim=True)
     changed = [f for f in moved if f.kind not in ("dropped", "restored")]
-    changed += [f for f in findings if f.kind == "mismatch" and was_any_replaced]
+    changed += [finding for finding in replaced if finding.kind in ("mismatch", "surplus")]
     if folders := list(dict.fromkeys(finding.folder for finding in changed if finding.folder)):
         yield Line("If that was your own work, put it back with:", command=command("repair", ["--undo", *folders]))
 
@@ -137,7 +137,7 @@ def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
     are_many = len(report.targets) > 1
     headings = are_many or report._has_unnamed
     yield from grouped_lines(report.repaired, headings=headings, label=("repaired", "green"))
-    yield from moved_lines(report, was_any_replaced=True)
+    yield from moved_lines(report, report.repaired)
     remaining = [finding for finding in report.findings if finding.severity != "note" or not are_many]
     if not was_real:
         remaining = [replace(finding, detail=finding.detail + _price(finding)) for finding in remaining]
@@ -196,7 +196,8 @@ def leftover_lines(report: Cleaning, named: str) -> Iterator[Line]:
         name = repo_name(finding.repo, finding.repo_type) or (finding.folder if finding.folder != named else None)
         place = f"{name}: " if name else ""
         size = finding.detail if finding.size is None else human_size(finding.size)
-        why = f" ({finding.detail})" if finding.kind == "kept-blob" else ""
+        why = finding.detail.removeprefix(size).lstrip(", ") if finding.size is not None else ""
+        why = why and f" ({why})"
         yield Line(f"{size:>9}  {place}{finding.path}{why}", f"{kind:<10}", "yellow", verbatim=True)
 
 
