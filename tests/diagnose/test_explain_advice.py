@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fetchsafe as api
-from tests.diagnose.test_explain import serious
+from tests.diagnose.test_explain import SHARD, flip, serious
 from tests.diagnose.test_explain_causes import follow
 from tests.formats.specimens import gguf_file, onnx_file
 from tests.support import witness
@@ -126,3 +126,11 @@ def test_a_newer_safetensors_is_advised_only_for_a_file_with_a_newer_dtype(hub, 
     hub.add_repo("acme/demo", {"model.safetensors": struct.pack("<Q", len(header)) + header + b"\1" * 8})
     report = api.explain(f"{HEADER_ERROR}unknown variant", path=api.get("acme/demo").path)
     assert (report.exit_code, report.hint) == (0, hint)
+
+
+def test_an_edited_config_is_not_called_the_cause_and_hides_no_damage(hub, tmp_path):
+    hub.add_repo("acme/demo", sharded_model())
+    folder = write_files(api.get("acme/demo", local_dir=tmp_path / "m").path, {"config.json": '{"rope_scaling": 4}'})
+    assert "as after an edit: config.json" in api.explain("boom", path=folder).answer[0]
+    flip(folder / SHARD)
+    assert (SHARD, "mismatch") in serious(api.explain("boom", path=folder))

@@ -70,6 +70,7 @@ def rewrite(path, data):
 
 def test_transformers_loads_through_a_kill_a_flipped_bit_and_a_cut_shard(run, bare_python, hub, model, cache, tmp_path):
     files, expected = model
+    files["chat_template.jinja"] = b"{{ messages }} and more"
     repo, big = hub.add_repo("org/model", files), max(files, key=lambda name: len(files[name]))
     assert "-of-" in big
     stall = hub.inject(faults.stall(at=6 * MIB), file=big, method="GET")
@@ -85,6 +86,10 @@ def test_transformers_loads_through_a_kill_a_flipped_bit_and_a_cut_shard(run, ba
         assert load("org/model") == expected
         assert 0 < hub.log.bytes_served(big) < len(files[big])
         path, data = snapshot_folder(cache, repo) / big, files[big]
+        template = snapshot_folder(cache, repo) / "chat_template.jinja"
+        rewrite(template, files[template.name][:-3])  # still well-formed text, so only the original shows the cut
+        assert load("org/model") == expected
+        assert template.read_bytes() == files[template.name]
         for damaged in (data[:-1] + bytes([data[-1] ^ 0x40]), data[:-1000]):
             rewrite(path, damaged)
             assert load("org/model") == expected

@@ -16,7 +16,7 @@ from fetchsafe.core.model import HUB_REGISTRY, Entry, Manifest, RepoId, is_hash
 from fetchsafe.core.report import Check, Finding, Severity, Target
 from fetchsafe.diagnose.logs import Clues
 from fetchsafe.names.paths import STATE_FOLDER
-from fetchsafe.names.roles import is_needed_to_load, role_of
+from fetchsafe.names.roles import is_needed_to_load, role_of, suffix_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.runtime.settings import absolute
 from fetchsafe.stores import disk
@@ -24,6 +24,7 @@ from fetchsafe.stores.hf_cache.layout import is_cached_repo, refs_to, snapshot_f
 from fetchsafe.stores.saved_listings import saved_listing
 from fetchsafe.stores.store import ancestors
 
+_TEXT_SUFFIXES = ("json", "jinja", "txt", "py", "md", "yaml", "yml")
 _BROKEN_KINDS = ("lfs-pointer", "web-page", "error-body", "truncated", "zeroed", "malformed")
 
 
@@ -118,7 +119,12 @@ def stops_a_loader(finding: Finding, clues: Clues) -> bool:
     """Whether this damage can explain the log's error. If that names a kind of file, only that kind can."""
     error = clues.read_error
     is_read = error.may_be_about(finding.path) if error else is_needed_to_load(finding.path)
-    return finding.severity == "damage" and is_read
+    return finding.severity == "damage" and is_read and not is_edit(finding)
+
+
+def is_edit(finding: Finding) -> bool:
+    """Whether the check has found a text file changed, and still well-formed."""
+    return finding.kind == "mismatch" and suffix_of(finding.path) in _TEXT_SUFFIXES
 
 
 def is_broken_original(finding: Finding) -> bool:

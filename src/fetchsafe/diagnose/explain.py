@@ -19,6 +19,7 @@ from fetchsafe.diagnose.checking import (
     copies_in,
     files_of,
     is_broken_original,
+    is_edit,
     path_of,
     stops_a_loader,
 )
@@ -352,6 +353,9 @@ class _Explainer:
 
 
 def _describe_damage(damage: list[Finding], clues: Clues) -> str:
+    if all(map(is_edit, damage)):
+        edited = some_of([each.path for each in damage])
+        return f"These files differ from the originals, as after an edit: {edited}. The others show no damage."
     cut = [each for each in damage if each.kind == "truncated" and each.expected_size and each.size is not None]
     lacking = sum((each.expected_size or 0) - (each.size or 0) for each in cut)
     amount = f", {human_size(lacking)} short" + (f" ({lacking:,} bytes)" if lacking >= 1000 else "")

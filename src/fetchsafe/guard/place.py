@@ -96,6 +96,12 @@ class Place:
             return self._saved_listing.entries[name]
         return entry_with_etag(name, stat.size, request.etag if is_hash(request.etag) else self._digest_on_disk(name))
 
+    def has_full_length(self, request: FileRequest) -> bool:
+        """Whether the file is here, and is known to be at least as long as the repo's."""
+        listed = self._saved_listing.entries.get(request.name) if self._saved_listing else None
+        size, stat = listed.size if listed else request.size, self.stat_of(request.name)
+        return stat is not None and size is not None and stat.size >= size
+
     def may_hold_users_version(self, entry: Entry) -> bool:
         """Whether a differing file at this name may be an edit or a fine-tune of this very entry, which is to stay.
 

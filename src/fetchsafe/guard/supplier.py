@@ -74,6 +74,10 @@ class Supplier:
         with self._session(settings, on_event) as session:
             if not request.force and _matches_expected_digest(session, request, place):
                 return "proven"
+            if request.will_download:
+                return "unproven"
+            if not request.force and place.has_full_length(request) and _is_edit_to_keep(session, request, place):
+                return "edited"  # only a shorter text has to be compared with the original, which it may be a cut of
             try:
                 return self._fetch(session, request, place)
             except _Unavailable as obstacle:
@@ -247,7 +251,7 @@ def _check_in_place(session: Session, request: FileRequest, place: Place, why: s
 
 
 def _is_edit_to_keep(session: Session, request: FileRequest, place: Place) -> bool:
-    """Whether a file that differs is well-formed text. Without the original to compare with, that counts as an edit."""
+    """Whether a file that differs is well-formed text, at a name where the user's own version is to stay."""
     name, path, stat = request.name, place.path_of(request.name), place.stat_of(request.name)
     entry = stat and place.expected_entry(request, stat)
     if not (stat and entry and place.may_hold_users_version(entry)) or is_payload(name):
@@ -256,7 +260,4 @@ def _is_edit_to_keep(session: Session, request: FileRequest, place: Place) -> bo
         text = (disk.read_small(path, _LARGEST_TEXT) or b"").decode("utf-8")
     except (OSError, ValueError):
         return False
-    if not text or "\0" in text or first_damage(inspect_file(name, path, session.monitor)):
-        return False
-    place.note_edited(name, stat)
-    return True
+    return bool(text) and "\0" not in text and not first_damage(inspect_file(name, path, session.monitor))

@@ -215,11 +215,11 @@ class _Hooks:
         path = proceed()
         if not isinstance(path, str):
             return path
-        request = {**_request(given), "path": path, "is_peek": True}
+        request = {**_request(given), "path": path, "is_peek": True, "will_download": _would_download_next()}
         answer = self._ask_for(request, given)
         if answer["state"] == "ready":
             return path
-        if _would_download_next():
+        if request["will_download"]:
             return None
         if answer["state"] == "unproven":
             return path
