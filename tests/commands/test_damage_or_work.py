@@ -316,3 +316,39 @@ def test_repair_mends_a_flipped_byte_and_leaves_a_fine_tune_until_told_otherwise
     assert (fetchsafe("repair", rig.folder, "--yes").code, read_files(rig.folder)) == (1, rig.files | mine)
     assert (fetchsafe("repair", rig.folder, "--replace-changed").code, read_files(rig.folder)) == (0, rig.files)
     assert (fetchsafe("repair", "--undo", rig.folder).code, read_files(rig.folder)) == (0, rig.files | mine)
+
+
+def weights(kind, count, seed, nudged=False):
+    """As a trained model has them. `nudged` gives the same numbers after a little more training."""
+    import numpy as np
+
+    numbers = np.random.default_rng(seed).normal(0, 0.02, count) + nudged * np.random.default_rng(7).normal(
+        0, 0.002, count
+    )
+    data = numbers.astype("<f4")
+    return (data if kind == "f32" else (data.view("<u4") >> 16).astype("<u2")).tobytes()
+
+
+@pytest.mark.parametrize("kind", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    ("change", "start", "passes"),
+    [
+        ("a tuned row", 100_200, False),
+        ("a tuned row", 102_400, False),
+        ("a new row", 100_200, False),
+        ("a sector of other weights", 102_400, True),
+        ("garbage", 100_200, True),
+    ],
+)
+def test_one_row_of_other_numbers_is_work_and_a_spoilt_sector_is_not(rig, kind, change, start, passes):
+    width = 4 if kind == "f32" else 2
+    rig.publish({"weights.bin": (data := weights(kind, MIB // 2, 0))})
+    part = {
+        "a tuned row": weights(kind, MIB // 2, 0, nudged=True)[start : start + 768 * width],
+        "a new row": weights(kind, 768, 1),
+        "a sector of other weights": weights(kind, 4 * KIB // width, 1),
+        "garbage": random_bytes(3000),
+    }[change]
+    lay(rig, {"weights.bin": (mine := data[:start] + part + data[start + len(part) :])})
+    outcome = mend(rig)
+    assert_mended(rig, outcome) if passes else assert_left(rig, outcome, "weights.bin", mine)

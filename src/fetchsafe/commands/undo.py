@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from fetchsafe.check.hashes import Wanted
+from fetchsafe.commands import hints
 from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import DiskError, NotFoundError
 from fetchsafe.core.model import Digest, Entry, RepoId
@@ -42,7 +43,12 @@ def undo(session: Session, paths: Sequence[str], *, dry_run: bool) -> Repair:
             report.repaired.sort(key=lambda finding: (finding.folder, finding.path))
             return report
     where = paths[0] if len(paths) == 1 else "the places named"
-    raise NotFoundError(f"there is nothing to undo in {where}", "fetchsafe clean lists all that is still set aside")
+    raise NotFoundError(f"there is nothing to undo in {where}", _to_list(paths[0]))
+
+
+def _to_list(path: str) -> str:
+    folder = disk.plain_path(path if os.path.isdir(path) else disk.nearest_folder(os.path.dirname(path)))
+    return f"to list all that is set aside: {hints.command('clean', [hints.as_argument(folder)])}"
 
 
 def _undo_one(restorer: "_Restorer", saved: SavedNote, report: Repair) -> None:
@@ -123,7 +129,7 @@ class _Restorer:
             CacheDestination(os.path.dirname(root), repo, "").require_inside(folder)
         elif not disk.is_inside(folder, root):
             detail = f"{disk.plain_path(self._path)} lies outside {disk.plain_path(root)}"
-            raise DiskError(detail, "nothing is ever written outside a store; fetchsafe clean lists what is set aside")
+            raise DiskError(detail, _to_list(root))
 
     def _restore_whole(self, whole: str) -> bool:
         path, link = self._path, self._note.link
@@ -164,7 +170,7 @@ class _Restorer:
             if self._checksum(old, kept.length) != kept.checksum:
                 if self._saved.is_unfinished:
                     raise changed
-                raise DiskError("what was kept of it is damaged", "fetchsafe clean --set-aside removes that")
+                raise DiskError("what was kept of it is damaged", _to_list(self._saved.root))
             if self._dry_run:
                 return True
             self._remove_hf_metadata()

@@ -16,6 +16,7 @@ _ZERO_SECTOR = bytes(_SECTOR)
 _NOT_ZERO = re.compile(rb"[^\x00]")
 # A run at a sector's edge may go on in the next.
 _ZERO_RUN = re.compile(rb"\A\x00+|\x00{32,}|\x00+\Z")
+_SHORTEST_ROW = 96
 # Fetching a short gap between two runs is cheaper than one more request.
 _GAP_WORTH_KEEPING = 64 * KIB
 
@@ -53,21 +54,38 @@ def zero_runs(read_at: Callable[[int, int], bytes], spans: Iterable[Span]) -> Ra
     return runs
 
 
-def differing_sectors(old: bytes, new: bytes) -> Iterator[Span]:
-    """The sectors of `old` that `new` has otherwise, or lacks."""
+def differing_sectors(old: bytes, new: bytes, offset: int = 0) -> Iterator[Span]:
+    """The sectors of `old` that `new` has otherwise, or lacks. Both begin at `offset` in their files."""
     if not new.startswith(old):
-        for start in range(0, len(old), _SECTOR):
-            end = min(start + _SECTOR, len(old))
+        for edge in range(-(offset % _SECTOR), len(old), _SECTOR):
+            start, end = max(edge, 0), min(edge + _SECTOR, len(old))
             if old[start:end] != new[start:end]:
                 yield start, end
 
 
 def rewritten_bytes(old: bytes, new: bytes) -> int:
     """How many bytes of a sector differ, apart from runs of zeros in `old`. Pruning leaves scattered ones."""
-    difference = bytearray((int.from_bytes(old, "big") ^ int.from_bytes(new, "big")).to_bytes(len(old), "big"))
-    for run in _ZERO_RUN.finditer(old):
-        difference[run.start() : run.end()] = bytes(run.end() - run.start())
+    difference = _difference(old, new)
     return len(difference) - difference.count(0)
+
+
+def looks_tuned(old: bytes, new: bytes) -> bool:
+    """Whether a sector of weights holds other numbers of the same magnitude, however few.
+
+    Those keep many of their sign and exponent bytes. A fault changes lone bytes, or nearly all in a stretch. A sector
+    that a disk wrote to the wrong place may hold other weights, so a whole one has to keep more of its bytes.
+    """
+    stretch = _difference(old, new).strip(b"\0")
+    same = stretch.count(0)
+    is_whole = len(old) < _SECTOR or len(stretch) > _SECTOR - 16
+    return len(stretch) >= _SHORTEST_ROW and (0.25 if is_whole else 0.05) <= same / len(stretch) <= 0.75
+
+
+def _difference(old: bytes, new: bytes) -> bytes:
+    """Zero wherever they agree. The runs of zeros in `old` are left out."""
+    mixed = (int.from_bytes(old, "big") ^ int.from_bytes(new, "big")).to_bytes(len(old), "big")
+    edges = [0, *(edge for run in _ZERO_RUN.finditer(old) for edge in run.span()), len(old)]
+    return b"".join(mixed[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
 def most_damage(size: int) -> int:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from fetchsafe.core.ranges import RangeSet
+from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.tuning import Tuning
 from fetchsafe.stores import disk, hf_lock
@@ -98,7 +99,8 @@ class Opener:
         assert need.old
         store.resume(self._earlier_partials(task.entry.digest.hex), self._check)
         store.create()
-        overlay = Overlay(store, need.home, need.old.limit)
+        may_be_tuned = need.awaits_test and role_of(need.entries[0].path) == "weights"
+        overlay = Overlay(store, need.home, need.old.limit, may_be_tuned=may_be_tuned)
         try:
             overlay.resume_comparison(self._check)
             for offset, data in need.old.short.items():

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 import xxhash
 
-from fetchsafe.core.blocks import differing_sectors, rewritten_bytes
+from fetchsafe.core.blocks import differing_sectors, looks_tuned, rewritten_bytes
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import KIB
 from fetchsafe.stores import disk, gate
@@ -34,8 +34,8 @@ def journal_path(partials: str, key: str, old: str) -> str:
 class Overlay(Partial):
     """`store` is an ordinary partial, which takes the long stretches. A later download goes on from it."""
 
-    def __init__(self, store: Partial, old: str, limit: int) -> None:
-        self.store, self.limit = store, limit
+    def __init__(self, store: Partial, old: str, limit: int, *, may_be_tuned: bool) -> None:
+        self.store, self.limit, self._may_be_tuned = store, limit, may_be_tuned
         self.old = disk.File(old)
         self.old_size = self.old.size()
         super().__init__(store.name.folder, store.name.key, store.size, store.name.owner)
@@ -46,7 +46,8 @@ class Overlay(Partial):
         self.stored = RangeSet()
         """Those that are in the store."""
         self.rewritten: dict[Span, int] = {}
-        """For each sector in which the old file differs other than by zeros: in how many bytes."""
+        """For each sector in which the old file differs other than by zeros: in how many bytes. Tuned weights
+        count as more than the limit."""
         self.excess: Piece | None = None
         """The write that took the rewritten bytes past the limit. It and all later ones are dropped."""
         self._rewritten_total = 0
@@ -113,9 +114,11 @@ class Overlay(Partial):
         if old == bytes(len(old)) and old != right:
             return RangeSet([(offset, offset + len(right))])
         differing = RangeSet([(offset + len(old), offset + len(right))])
-        for start, end in differing_sectors(old, right):
+        for start, end in differing_sectors(old, right, offset):
             differing.add(offset + start, offset + end)
             if count := rewritten_bytes(old[start:end], right[start:end]):
+                if self._may_be_tuned and looks_tuned(old[start:end], right[start:end]):
+                    count = self.limit + 1
                 with self._lock:
                     span = offset + start, offset + end
                     self._rewritten_total += count - self.rewritten.get(span, 0)
