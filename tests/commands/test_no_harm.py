@@ -21,7 +21,11 @@ def model(seed, size=40 * KIB):
 
 
 def set_aside(folder):
-    return {path.name: path.read_bytes() for path in folder.glob(".fetchsafe/aside/*/*")}
+    return {
+        path.name: path.read_bytes()
+        for path in folder.glob(".fetchsafe/aside/.cache/huggingface/*/*")
+        if path.parent.suffix != ".undo"
+    }
 
 
 @pytest.mark.parametrize("tool", ["hf", "fetchsafe"])

@@ -37,7 +37,7 @@ async def decide_and_replace(plan: Plan, destination: Destination, transfer: Tra
         _choose_in_place(list(work), free)
         for part, task in list(work.items()):
             if part.goal == "replace" and part.space > free and any(need.old and need.passed for need in part.needs):
-                task.failure = _no_room(work.pop(part), "it is small, a link, read-only or has other names")
+                task.failure = _no_room(work.pop(part), "it is small, a link, read-only, in use or has other names")
     await _run(work, transfer)
     for part, task in work.items():
         need = part.needs[0]

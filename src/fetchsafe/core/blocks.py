@@ -78,7 +78,7 @@ def looks_tuned(old: bytes, new: bytes) -> bool:
     stretch = _difference(old, new).strip(b"\0")
     same = stretch.count(0)
     is_whole = len(old) < _SECTOR or len(stretch) > _SECTOR - 16
-    return len(stretch) >= _SHORTEST_ROW and (0.25 if is_whole else 0.05) <= same / len(stretch) <= 0.75
+    return len(stretch) >= _SHORTEST_ROW and (0.2 if is_whole else 0.05) <= same / len(stretch) <= 0.75
 
 
 def _difference(old: bytes, new: bytes) -> bytes:

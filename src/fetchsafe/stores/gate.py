@@ -69,8 +69,11 @@ def can_be_adopted(path: str) -> bool:
 
 
 def can_be_written_in_place(path: str) -> bool:
-    """Whether it is a file that we may write, is no link, and has no other name."""
-    return not os.path.islink(path) and os.access(path, os.W_OK) and os.stat(path).st_nlink == 1
+    """Whether it is a file that we may write, is no link, and has no other name and no writer."""
+    stat = None if os.path.islink(path) else disk.stat_of(path)
+    if stat is None or os.stat(path).st_nlink > 1:
+        return False
+    return os.access(path, os.W_OK) and not writers.is_open_for_writing(path, stat)
 
 
 def give_up(
