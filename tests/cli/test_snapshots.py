@@ -28,8 +28,8 @@ WIDTH = 80
 FILES = sharded_model()
 ONE, TWO, THREE = (shard_name(number) for number in (1, 2, 3))
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 65900\n"
-# Only a command may be wider than the terminal: broken in two, it could not be pasted.
-COMMAND = re.compile(r"(hint:)? +fetchsafe ")
+# Only a command or a path may be wider than the terminal: broken in two, it could not be pasted.
+COMMAND = re.compile(r"(hint:)? +fetchsafe |set aside: | +/\S+$")
 
 
 class Terminal:
@@ -58,6 +58,7 @@ def terminal(request, cli, hub, home, tmp_path, monkeypatch):
         """Without what differs from run to run."""
         text = text.replace(str(tmp_path), "/data").replace(str(home), "/home/me").replace(sys.executable, "python")
         text = re.sub(r"127\.0\.0\.1:\d+", "server", text)
+        text = re.sub(r"\.fetchsafe/aside/\.cache/huggingface/[\w-]+", "ASIDE", text)
         return re.sub(r"\b[0-9a-f]{40}\b|\b[0-9a-f]{64}\b|\b[0-9a-f]{8}\b", "0123abcd", text)
 
     printable = screen.printable

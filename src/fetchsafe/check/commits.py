@@ -175,7 +175,7 @@ class CommitSearch:
         unlisted = [name for name in fit.unlisted if role_of(name) == "weights"]
         if or_unlisted and unlisted:
             return True
-        misfits = [*fit.differing, *([] if has_weights else unlisted)]
+        misfits = [name for name in (*fit.differing, *([] if has_weights else unlisted)) if self.scan.files[name].size]
         return any(not first_damage(inspect_file(name, self.scan.path(name), self.context.monitor)) for name in misfits)
 
     def _completed(self, version: Version) -> Version:

@@ -38,12 +38,14 @@ class Guesses:
         self._misses: set[RepoId] = set()
         self._hits: set[RepoId] = set()
         self._learnt: dict[int, list[tuple[Entry, Origin]]] = defaultdict(list)
+        self._commits: dict[str, Manifest] = {}
         self.has_withheld = False
         """Whether a name was kept from the endpoint that might have identified a folder."""
 
     def learn(self, version: Version) -> None:
         """Another folder's origin, which may explain a bare copy."""
         if version.repo and version.listing:
+            self._commits[version.listing.commit] = version.listing
             _index(self._learnt, replace(version.origin, commit=version.commit, listing=version.listing))
 
     def by_app_layout(self, scan: Scan) -> Origin | None:
@@ -64,7 +66,9 @@ class Guesses:
                     yield Origin(repo, trust=Trust.GUESSED, listing=listing)
 
     def by_commit(self, scan: Scan, commit: str) -> Manifest | None:
-        """hf notes a commit and no repo. A guess that has this commit is right."""
+        """hf notes a commit and no repo. Another folder here, or a guess, that has this commit tells it."""
+        if commit in self._commits:
+            return self._commits[commit]
         for repo in self._names(scan):
             if len(self._misses) < MOST_MISSES and repo not in self._misses:
                 try:

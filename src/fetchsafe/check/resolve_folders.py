@@ -215,7 +215,8 @@ class FolderResolver:
             return None
         if not (listing := self._guesses.by_commit(self._scan, str(by_hf[0].commit))):
             return None
-        return [self._with_repo(origin, [listing.repo], may_look_up=True) for origin in by_hf]
+        newest = replace(by_hf[0], repo=listing.repo, listing=listing, is_listed_by_hf=False)
+        return [newest, *(self._with_repo(origin, [listing.repo], may_look_up=True) for origin in by_hf[1:])]
 
     def _model(self, shares: list[_Share]) -> Model:
         scan = self._scan_for(shares)

@@ -11,7 +11,7 @@ from fetchsafe.core.model import is_hash
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores.folder.store import Folder
-from fetchsafe.stores.scan import Trust
+from fetchsafe.stores.scan import Origin, Trust
 from fetchsafe.stores.single_file.destination import FileDestination
 
 
@@ -25,7 +25,11 @@ def record_origins(checked: Checked, *, was_download: bool) -> None:
     """A folder that cannot be written to is as verified without a record."""
     for judged in checked.judged if isinstance(checked.store, Folder) else ():
         for version in judged.model.versions:
-            is_saved = version.listing is version.origin.listing and version.origin.trust is not Trust.GUESSED
+            origin, notes = version.origin, judged.model.scan.origin
+            is_recorded = not isinstance(notes, Origin) and any(
+                each.listing is version.listing for each in notes.records
+            )
+            is_saved = is_recorded or (version.listing is origin.listing and (origin.is_listed_by_hf or origin.renamed))
             if version.repo and version.listing and not (is_saved or version.origin.is_locked):
                 with contextlib.suppress(OSError, DiskError):
                     _record(checked, judged, version, was_download)

@@ -34,6 +34,7 @@ _LEFTOVER_WORDS = {
     "orphan-blob": "unused",
     "kept-blob": "kept",
 }
+_MAY_BE_WORK = ("mismatch", "surplus", "zeroed", "malformed", "set-aside")
 _NAMED_UP_TO = 3
 _CHANGES_SHOWN = 20
 
@@ -80,8 +81,7 @@ def moved_lines(report: Report, replaced: Sequence[Finding] = ()) -> Iterator[Li
     moved = [finding for finding in findings if finding.moved_to]
     for finding in moved:
         yield Line(f"{finding.path} -> {finding.moved_to}", "set aside: ", "yellow", verbatim=True)
-    changed = [f for f in moved if f.kind not in ("dropped", "restored")]
-    changed += [finding for finding in replaced if finding.kind in ("mismatch", "surplus")]
+    changed = [finding for finding in (*moved, *replaced) if finding.kind in _MAY_BE_WORK]
     if folders := list(dict.fromkeys(finding.folder for finding in changed if finding.folder)):
         yield Line("If that was your own work, put it back with:", command=command("repair", ["--undo", *folders]))
 
