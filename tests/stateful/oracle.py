@@ -7,7 +7,7 @@ from tests.stateful.apps import APPS, LM_STUDIO, OLLAMA, called_for
 from tests.stateful.command import command_in, parse
 from tests.stateful.disk import ASIDE, CACHED, FOLDERS, LOCK, MINE, cached, is_blob, is_content, is_within, place_of
 from tests.stateful.proof import false_successes
-from tests.stateful.repos import COMMITS, GGUF_REPO, REPOS, etag, has_its_stated_length, is_weights, owners
+from tests.stateful.repos import COMMITS, GGUF_REPO, REPOS, commit_of, etag, has_its_stated_length, is_weights, owners
 from tests.stateful.work import holds_nothing, is_no_ones_work, is_plain_damage, is_work
 
 KINDS = (
@@ -109,12 +109,20 @@ def _displacements(command, history):
         return
     for path in command.replaced:
         is_stored = place_of(path) in CACHED or command.was_changed_through_link(path)
-        if is_blob(path) or (is_stored and is_weights(path)):
+        if is_blob(path) or (is_stored and is_weights(path)) or _is_wrong_link(command.before, path):
             continue
         if is_work(path, command.before.read(path), command.repos_at(path)):
             yield f"the user's {'weights are' if is_weights(path) else 'edit is'} no longer in place", path
     for place in set(command.places) & set(FOLDERS) if command.is_check else ():
         yield from _mixed_with_work(command, place)
+
+
+def _is_wrong_link(disk, path):
+    """Whether a name in a snapshot leads to the blob of another file."""
+    if place_of(path) not in CACHED or "/blobs/" not in (link := disk.files[path].link or ""):
+        return False
+    *_, sha, name = path.split("/")
+    return not link.endswith(etag(name, commit_of(CACHED[place_of(path)], sha).files.get(name, b"")))
 
 
 def _mixed_with_work(command, place):

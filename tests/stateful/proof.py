@@ -231,7 +231,9 @@ def _is_whole_cache(command, place):
 def _in_scope(command, place):
     """The commits of a cached repo that the command was about."""
     present = command.after.snapshots(place)
-    if _is_whole_cache(command, place):
+    if command.asked.lock:
+        shas = {command.after.pins()[CACHED[place]]["commit"]}
+    elif _is_whole_cache(command, place):
         shas = present
     else:
         revision = command.asked.revision or "main"
@@ -242,6 +244,8 @@ def _in_scope(command, place):
 
 def _cached_repo(command, history, place):
     disk, commits = command.after, _in_scope(command, place)
+    revision = command.asked.revision or "main"
+    named = commit_of(CACHED[place], (disk.read(f"{place}/refs/{revision}") or revision.encode()).decode())
     begun = history.recorded.get(place, (None, ()))[0]
     if begun and begun not in commits and _is_whole_cache(command, place):
         yield from _absences(command, history, place, {}, begun)  # its snapshot has no file yet
@@ -255,7 +259,8 @@ def _cached_repo(command, history, place):
         if not wants_listing:
             names = [name for name in names if not _leads_to_sound_blob(disk.files[f"{where}/{name}"])]
         yield from _differences(files, commit, names, where)
-        yield from _lack_of_weights(command, place, files)
+        if commit is named or len(commits) == 1:
+            yield from _lack_of_weights(command, place, files)
         yield from _absences(command, history, place, files, commit)
         for name in sorted(files.keys() & disk.below(f"{place}/.no_exist/{commit.sha}").keys()):
             yield "a marker hides a file", f"{where}/{name}"
