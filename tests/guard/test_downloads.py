@@ -225,6 +225,16 @@ def test_the_digest_in_hfs_head_request_spares_every_api_call(run, any_python, h
     assert [target for _, target in asked(hub) if target.startswith("/api/") and "resolve-cache" not in target] == []
 
 
+def test_updating_a_local_dir_takes_one_api_call_for_all_its_files(run, hub, repo, files, tmp_path):
+    source = "; ".join(ONE.format(name, ", local_dir='out'") for name in files)
+    assert run(source).code == 0
+    repo.commit(newer := sharded_model(seed=1))
+    hub.log.clear()
+    assert "aside" not in run(source).stderr
+    assert_holds(tmp_path / "out", newer)
+    assert len([target for _, target in asked(hub) if target.startswith("/api/models/")]) == 1
+
+
 def test_an_etag_that_only_looks_like_a_digest_is_overruled_by_the_file_list(run, hub, repo, files, tmp_path):
     hub.inject(faults.set_headers({"ETag": f'"{"a" * 64}"', "X-Linked-Etag": f'"{"a" * 64}"'}), method="HEAD")
     assert summary(run(ONE.format(SHARD, ", local_dir='out'"))) == "1 file verified, 1 fetched, 0 repaired"

@@ -77,7 +77,8 @@ def _cause(ending: ProgramEnd, command: list[str], settings: Settings, *, quiet:
     sentences = report.answer if report.errors else report.answer[:-1]  # the last would call the error unknown
     faults = [finding for finding in report.findings if finding.severity in ("damage", "upstream")]
     hint, checked = None if report.ok else report.hint, some_of([str(target.path) for target in report.targets])
-    if not faults and (failed := ending.ledger.failed_paths()):
+    failed = ending.ledger.failed_paths()
+    if failed and all(finding.kind == "missing" for finding in faults):  # what is missing, we have failed to fetch
         sentences, hint = [f"It did not get {some_of(failed)}. No damage was found in the other files."], None
     elif report.ok and (
         undelivered := ending.ledger.undelivered()

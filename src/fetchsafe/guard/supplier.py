@@ -61,6 +61,7 @@ class Supplier:
         self._listings: dict[Hashable, Found] = {}
         self._refusals: dict[Hashable, tuple[float, str]] = {}
         self._times_listed: Counter[Hashable] = Counter()
+        self._own_commits: dict[Hashable, bool] = {}
         self._monitors: set[Monitor] = set()
 
     def supply(
@@ -157,6 +158,22 @@ class Supplier:
                 self._listings[key] = found
             return found
 
+    def _earlier_version(self, session: Session, place: Place, entry: Entry) -> list[Manifest]:
+        """The version that hf's metadata notes for a file in a `local_dir`, if it is from this repo.
+
+        The planner would ask the API that for each file. Here it is asked once for each commit.
+        """
+        repo, stat = place.destination.repo, place.stat_of(entry.path)
+        commit, etag = place.destination.noted_version(entry) or ("", "")
+        earlier = stat and entry_with_etag(entry.path, stat.size, etag)
+        if not earlier or earlier.digest == entry.digest:
+            return []
+        key = session.settings.endpoint, repo, commit
+        with self._listing_locks.setdefault(key, threading.Lock()):
+            if key not in self._own_commits:
+                self._own_commits[key] = bool(session.catalog.has_commit(repo, commit))
+        return [Manifest(repo, commit, {entry.path: earlier}, whole=False)] if self._own_commits[key] else []
+
     def _download(
         self, session: Session, request: FileRequest, place: Place, manifest: Manifest, access: Access
     ) -> Handover:
@@ -169,7 +186,9 @@ class Supplier:
         except (OSError, DiskError):
             raise _Unavailable("its folder cannot be written, or lies behind a link") from None
         tested = [name] if place.may_hold_users_version(entry) and not request.force else []
-        planner = Planner(session, destination, [], LocalCopies(session.settings))
+        planner = Planner(
+            session, destination, self._earlier_version(session, place, entry), LocalCopies(session.settings)
+        )
         plan = planner.plan([entry], trust_stamps=True, force=request.force, tested=tested)
         access = replace(access, branch=request.revision)
         with self._turns, running(destination.partials):

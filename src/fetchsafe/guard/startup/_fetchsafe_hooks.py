@@ -42,7 +42,7 @@ _SEAMS = {
 }
 _WORTH_A_BAR = 10_000_000
 _HASHING_WORTH_A_BAR = 500_000_000
-_NOTES_SUFFIX = ".metadata"
+_NOTES_FOLDER, _NOTES_SUFFIX = (".cache", "huggingface", "download"), ".metadata"
 _OUR_NOTES = (".fetchsafe/*", "*/.fetchsafe/*")
 _PIPELINE_WEIGHTS = (".safetensors", ".bin", ".ckpt", ".msgpack", ".onnx", ".onnx_data", ".pb", ".gguf")
 
@@ -194,7 +194,7 @@ class _Hooks:
         call["request"].update(etag=etag, commit=commit, size=size, is_redirected=is_redirected)
         if given.get("proxies"):  # the guard cannot use a proxy that is given for one call
             return found
-        if size is None and not is_redirected and not os.path.exists(_destination(call["request"])):
+        if size is None and not is_redirected and not _is_downloaded(call["request"]):
             call["request"]["size"] = _size_at(url, call["request"]["token"])
         answer = self._require({**call["request"], "force": bool(given["force_download"])}, given)
         call["is_ready"] = answer["state"] == "ready"
@@ -331,9 +331,15 @@ def _repo_folder(request: Message) -> str:
     return os.path.join(request["cache_dir"], "--".join([request["type"] + "s", *request["repo"].split("/")]))
 
 
-def _destination(request: Message) -> str:
-    folder = request["folder"] or os.path.join(_repo_folder(request), "snapshots", request["commit"])
-    return os.path.join(folder, request["name"])
+def _is_downloaded(request: Message) -> bool:
+    """Whether the file is here in the version that the Hub has just named, by its name or by hf's metadata."""
+    if not request["folder"]:
+        return os.path.exists(os.path.join(_repo_folder(request), "snapshots", request["commit"], request["name"]))
+    try:
+        with open(os.path.join(request["folder"], *_NOTES_FOLDER, request["name"] + _NOTES_SUFFIX), "rb") as metadata:
+            return request["etag"].encode() in metadata.read(1000)
+    except OSError:
+        return False
 
 
 def _size_at(url: str, token: str | None) -> int | None:
@@ -414,7 +420,7 @@ def _pipeline_files(names: list[str], variant: str | None) -> list[str]:
 
 def _files_in(folder: str, *, is_plain: bool) -> Iterator[str]:
     """A `local_dir` may hold anything, so there only the files that huggingface_hub has metadata for count."""
-    root = os.path.join(folder, ".cache", "huggingface", "download") if is_plain else folder
+    root = os.path.join(folder, *_NOTES_FOLDER) if is_plain else folder
     for parent, _, names in os.walk(root):
         for name in (os.path.relpath(os.path.join(parent, name), root).replace(os.sep, "/") for name in names):
             if not is_plain:
