@@ -36,6 +36,7 @@ _WEIGHTS = {
     "audit": 5,
     "repair": 15,
     "undo": 2,
+    "write_during": 1.5,
     "clean": 2,
     "lock": 2,
 }
@@ -151,6 +152,12 @@ class Chooser:
             words = [CACHED[place]] if place in CACHED else [self._likely_repo(place), "--local-dir", place]
             return steps.share, {"path": path, "words": ["get", *words]}
         return None
+
+    def _write_during(self):
+        path = self._file()
+        if not path or self._focus not in FOLDERS:
+            return None
+        return steps.write_during, {"path": path, "words": self._words_for("repair", self._focus)}
 
     def _hf(self):
         repo, folder = self._destination()

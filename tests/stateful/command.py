@@ -61,6 +61,7 @@ class Command:
     result: Result
     is_hint: bool = False
     other_user: bool = False
+    being_written: str | None = None
 
     @cached_property
     def asked(self):
@@ -89,7 +90,7 @@ class Command:
     @property
     def repairs_unhindered(self):
         is_hindered = self.only_looks or self.asked.offline or self.hub != "up" or self.result.code == "killed"
-        return self.verb == "repair" and self.is_check and not is_hindered
+        return self.verb == "repair" and self.is_check and not (is_hindered or self.being_written)
 
     def relative(self, path):
         return Path(os.path.relpath(self.root / path, self.root)).as_posix()

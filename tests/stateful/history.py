@@ -2,6 +2,7 @@
 
 from tests.stateful.disk import ASIDE, CACHED, FOLDERS, is_content, is_within
 from tests.stateful.repos import commit_of, etag
+from tests.stateful.work import is_sound
 
 
 class History:
@@ -82,9 +83,13 @@ class History:
             self.unsettled.discard(place)
 
     def healthy_commit(self, disk, folder):
-        """The commit of which the folder is a healthy, complete copy. Files of the user's may lie beside it."""
+        """The commit of which the folder is a healthy, complete copy. The user's sound files may lie beside it."""
         commit = self.origins.get(folder)
-        content = {name: data for name, data in disk.content(folder).items() if not name.startswith("my-")}
+        content = {
+            name: data
+            for name, data in disk.content(folder).items()
+            if not (name.startswith("my-") and (data == b"" or is_sound(name, data)))
+        }
         is_unfinished = any(name.endswith(".aria2") for name in disk.below(folder))
         return commit if commit and content == commit.files and not is_unfinished else None
 

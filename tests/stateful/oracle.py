@@ -107,6 +107,8 @@ def _displacements(command, history):
     """Invariant 4. A content-addressed store is no place for work, except for edited text in the cache."""
     if command.verb == "get" or command.asked.replace_changed:
         return
+    if command.being_written in command.replaced:
+        yield "a file that a program is writing was replaced", command.being_written
     for path in command.replaced:
         is_stored = place_of(path) in CACHED or command.was_changed_through_link(path)
         if is_blob(path) or (is_stored and is_weights(path)) or _is_wrong_link(command.before, path):
@@ -187,10 +189,16 @@ def _due_for_mending(command, history, place):
         return {}
     right = {f"{place}/{name}": data for name, data in right.items()}
     damaged = {path: data for path, data in right.items() if is_plain_damage(disk.read(path), data)}
+    if command.asked.replace_changed:  # weights of another size may be another model
+        damaged |= {path: data for path, data in right.items() if _may_be_edit_of(path, disk.read(path), data)}
     if place == OLLAMA:
         return right
     is_all_damage = all(path in damaged for path in right if is_weights(path))
     return damaged if is_all_damage or place in APPS else {}
+
+
+def _may_be_edit_of(name, data, right):
+    return data and not owners(data) and (len(data) == len(right) or not is_weights(name))
 
 
 def _names_sent(command, history):

@@ -6,7 +6,7 @@ import stat
 from tests.stateful.apps import APPS, called_for
 from tests.stateful.disk import CACHED, RENAMED, TREE, cached
 from tests.stateful.repos import CONFIG, commit_of, etag, has_its_stated_length, is_weights, owners
-from tests.stateful.work import is_well_formed
+from tests.stateful.work import is_sound
 
 _FOREIGN_PARTIALS = (".incomplete", ".downloadInProgress", ".part")
 
@@ -111,10 +111,8 @@ def _broken_files(command, place):
     folders = [f"{place}/snapshots/{each.sha}" for each in _in_scope(command, place)] if place in CACHED else [place]
     for folder in folders:
         for name, data in command.after.content(folder).items():
-            if data and (is_weights(name) or name == CONFIG):
-                is_sound = has_its_stated_length(data) if is_weights(name) else is_well_formed(name, data)
-                if not is_sound:
-                    yield "a broken file is there", f"{folder}/{name}"
+            if data and (is_weights(name) or name == CONFIG) and not is_sound(name, data):
+                yield "a broken file is there", f"{folder}/{name}"
 
 
 def _lack_of_weights(command, place, files):

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import struct
+import sys
 import time
 from fnmatch import fnmatchcase
 
@@ -40,6 +41,14 @@ def kill(world, words, die_at, elsewhere, at_once):
     world.fetchsafe(words, die_at=die_at, elsewhere=elsewhere)
     if not at_once:
         world.let_time_pass()
+
+
+def write_during(world, path, words):
+    """A program has the file open for writing while the command runs."""
+    if sys.platform == "linux" and (world.root / path).is_file():
+        with (world.root / path).open("r+b"):
+            world.story.append(f"a program opens {path} for writing, until the next command ends")
+            world.fetchsafe(words, being_written=path)
 
 
 def share(world, path, words):

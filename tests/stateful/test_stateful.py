@@ -44,7 +44,9 @@ class Pretence:
         self._monkeypatch = monkeypatch
         steps.copy(self.world, ALPHA.repo, None, "a")
 
-    def __call__(self, words, code=0, do=lambda root: None, commit=ALPHA, place="a", requests=(), **report):
+    def __call__(
+        self, words, code=0, do=lambda root: None, commit=ALPHA, place="a", requests=(), being_written=None, **report
+    ):
         """The violations, each as "kind: rule"."""
         status = ("verified", "damaged", "error", "unchecked")[code]
         target = {"path": place, "repo": commit.repo, "commits": [commit.sha], "files": 1, "status": status}
@@ -57,7 +59,7 @@ class Pretence:
 
         self._monkeypatch.setattr(self.world.programs, "fetchsafe", fetchsafe)
         self.world.violations.clear()
-        self.world.fetchsafe(words)
+        self.world.fetchsafe(words, being_written=being_written)
         return [f"{violation.kind}: {violation.rule}" for violation, _ in self.world.violations]
 
 
@@ -137,6 +139,19 @@ def test_the_oracle_lets_damage_be_mended_if_it_is_kept(pretend, how):
     assert [each.partition(":")[0] for each in pretend(REPAIR, do=empty_aside)] == ["files destroyed"]
 
 
+def test_the_oracle_notices_a_repair_that_needed_a_second_run(pretend):
+    steps.damage(pretend.world, WEIGHTS, "cut")
+    assert pretend(REPAIR, code=1) == []
+    assert pretend(REPAIR, do=set_aside) == ["damage left: repair: a second run found more to do"]
+
+
+def test_the_oracle_notices_a_file_replaced_under_its_writer(pretend):
+    steps.damage(pretend.world, WEIGHTS, "cut")
+    assert pretend(REPAIR, do=set_aside, being_written=WEIGHTS) == [
+        "work displaced: repair: a file that a program is writing was replaced"
+    ]
+
+
 def test_the_oracle_notices_a_reverted_edit(pretend):
     def revert(root):
         (root / "a" / CONFIG).rename(root / "a/my-config")
@@ -171,6 +186,7 @@ def test_the_oracle_wants_a_flip_mended_and_a_fine_tune_left(pretend, tool):
     assert pretend(["repair", "a"], code=3) == ["damage left: repair: plain damage was not mended"]
     steps.edit(pretend.world, WEIGHTS, "in place", 1)
     assert pretend(["repair", "a"], code=3) == []
+    assert pretend(["repair", "a", "--replace-changed"], code=3) == ["damage left: repair: plain damage was not mended"]
     finding = {"folder": "a", "path": SINGLE, "severity": "damage"}
     assert pretend(["verify", "a"], code=1, findings=[finding]) == [
         "false alarms: verify: a fine-tune is called damaged"

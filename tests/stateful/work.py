@@ -4,7 +4,16 @@ import json
 import re
 from functools import lru_cache
 
-from tests.stateful.repos import ERROR, PAGE, all_files, is_weights, owners, pointer_to, tensor_span
+from tests.stateful.repos import (
+    ERROR,
+    PAGE,
+    all_files,
+    has_its_stated_length,
+    is_weights,
+    owners,
+    pointer_to,
+    tensor_span,
+)
 
 SECTOR = 512
 _RUN_OF_ZEROS = re.compile(rb"\0{32,}")
@@ -63,6 +72,10 @@ def is_well_formed(name, data):
     except ValueError:
         return False
     return "\0" not in text
+
+
+def is_sound(name, data):
+    return bool(data) and (has_its_stated_length(data) if is_weights(name) else is_well_formed(name, data))
 
 
 def is_work(name, data, repos):

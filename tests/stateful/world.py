@@ -50,11 +50,12 @@ class World:
         self._disk = self._disk or Disk(self.root)
         return self._disk
 
-    def fetchsafe(self, words, hub="up", is_hint=False, **apart):
+    def fetchsafe(self, words, hub="up", is_hint=False, being_written=None, **apart):
         before = self.disk
         result = self.programs.fetchsafe([words[0], "--json", *words[1:]], hub, **apart)
         refs = {id: dict(repo.refs) for id, repo in self.programs.repos.items()}
         command = Command(words, hub, refs, self.root, before, Disk(self.root), result, is_hint, "other_user" in apart)
+        command.being_written = being_written
         self.last = command
         self.violations += [(violation, command) for violation in oracle.judge(command, self.history)]
 
