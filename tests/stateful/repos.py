@@ -162,6 +162,8 @@ def tensor_span(data):
         if data.startswith(header := _gguf_header(size)):
             return len(header), len(header) + size
     start = 8 + int.from_bytes(data[:8], "little")
+    if start > len(data):
+        return None
     try:
         header = json.loads(data[8:start])
         return start, start + max(each["data_offsets"][1] for name, each in header.items() if name != "__metadata__")
