@@ -69,6 +69,8 @@ def is_well_formed(name, data):
         text = data.decode()
         if name.endswith(".json"):
             json.loads(text)
+        if name.endswith(".index.json") and '"weight_map"' not in text:
+            return False
     except ValueError:
         return False
     return "\0" not in text
