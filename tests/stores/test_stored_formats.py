@@ -96,3 +96,26 @@ def test_a_record_of_version_2(tmp_path):
 def test_a_lock_file(tmp_path):
     write_files(tmp_path, {"copy/a.txt": b"hello", "fetchsafe.lock": LOCK_1})
     assert fetchsafe.verify(tmp_path / "copy", lock=tmp_path / "fetchsafe.lock", offline=True).status == "verified"
+
+
+BATCH_1 = ".fetchsafe/aside/.cache/huggingface/20261229-235419-380999-a9c9"
+UNDO_NOTES_1 = {
+    f"{BATCH_1}/a.txt": b"mine",
+    f"{BATCH_1}.undo/1798588460249388310-5338": (
+        '{"version": 1, "path": "a.txt", "visible": "a.txt", "name": "a.txt", "repo": "org/model", '
+        f'"repo_type": "model", "commit": "{COMMIT}", "new_digest": "{A_DIGEST}", "new_size": 5, '
+        f'"whole": "{BATCH_1}/a.txt", "link": null, "mtime_ns": null, "stretches": null}}\n'
+    ).encode(),
+    f"{BATCH_1}.undo/1798588460193735370-701e": (
+        '{"version": 1, "path": "big.bin", "visible": "big.bin", "name": "big.bin", "repo": "org/model", '
+        f'"repo_type": "model", "commit": "{COMMIT}", "new_digest": "sha256:{BIG_HEX}", "new_size": 2116500, '
+        '"whole": null, "link": null, "mtime_ns": 1798588458934942587, "stretches": {"length": 1048579, '
+        '"zeros": [[0, 1024]], "data": [[1048576, 1048579]], "checksum": "0daf44dbee5fd685ab3e04ab7676a8bd"}}\nend'
+    ).encode(),
+}
+
+
+def test_the_notes_on_replaced_files(tmp_path, cli):
+    write_files(tmp_path, FILES | UNDO_NOTES_1)
+    assert cli("repair", "--undo", tmp_path).code == 0
+    assert_holds(tmp_path, FILES | {"a.txt": b"mine", "big.bin": bytes(1024) + BIG[1024 : 1 << 20] + b"end"})
