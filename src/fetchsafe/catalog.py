@@ -36,7 +36,6 @@ _GO_ONLINE = "run again without --offline or HF_HUB_OFFLINE"
 _FILL_THE_MIRROR = "the mirror has no good copy of that: download it on a machine with a network, and copy it over"
 _BRING_A_LOCK = "use the lock command on a machine with a network, copy its lock file over, and name it with --lock"
 _MOST_NAMES = 2000
-_SAMPLE_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -252,24 +251,6 @@ class Catalog:
         except Fault as fault:
             self._stop_asking_after(repo, fault, self._brief)
             return []
-
-    async def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
-        """From the first source that serves them."""
-        from fetchsafe.sources.samples import read_samples
-
-        pin = self._pins.get((listing.repo, listing.commit))
-        # Without a pin, nothing shows that mirrors may be asked about this repo.
-        sources = await self.sources(
-            listing.repo, Access(pin.ref if pin else listing.commit, bool(pin and pin.restricted))
-        )
-        for handle in filter(None, (source.file(entry) for source in (sources if pin else sources[:1]))):
-            for _ in range(_SAMPLE_TRIES):
-                try:
-                    return await read_samples(handle, spans, self._settings.api_timeout)
-                except Fault as fault:
-                    if fault.final or fault.slows_everyone or fault.kind == "stalled":
-                        break
-        return None
 
     async def bars_mirrors(self, repo: RepoId, commit: str, branch: str | None) -> bool:
         """Whether the repo is gated or private. That costs a request, so it is asked only if there are mirrors."""

@@ -8,7 +8,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.http import dialer
-from fetchsafe.http.origins import Origin
+from fetchsafe.http.origins import Server
 from fetchsafe.http.proxies import proxy_for
 from fetchsafe.runtime.settings import Settings
 from tests.support.folders import assert_holds
@@ -33,7 +33,7 @@ from tests.support.folders import assert_holds
 def test_no_proxy(monkeypatch, no_proxy, host, is_direct):
     monkeypatch.setenv("HTTPS_PROXY", "http://proxy.example:3128")
     monkeypatch.setenv("NO_PROXY", no_proxy)
-    assert (proxy_for(Origin("https", host, 8443)) is None) == is_direct
+    assert (proxy_for(Server("https", host, 8443)) is None) == is_direct
 
 
 @pytest.mark.parametrize(("hub_says", "is_offline"), [("0", False), ("", True), ("1", True)])

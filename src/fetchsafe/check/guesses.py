@@ -20,7 +20,7 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk, kinds
 from fetchsafe.stores.hf_cache.paths import whole_cache
 from fetchsafe.stores.scan import Origin, Scan, Trust
-from fetchsafe.stores.store import Kind, Statement, ancestors
+from fetchsafe.stores.store import Statement, StoreKind, ancestors
 
 MOST_GUESSES = 4
 """For one folder."""
@@ -86,7 +86,7 @@ class Guesses:
         return any(entry.size in sizes for listing in listings for entry in listing.entries.values())
 
     @cached_property
-    def _app_places(self) -> dict[str, Kind]:
+    def _app_places(self) -> dict[str, StoreKind]:
         having = (kind for kind in kinds.KINDS if kind.repo_at)
         return {os.path.realpath(place): kind for kind in having for place in kind.usual_places(self._context.settings)}
 

@@ -29,7 +29,7 @@ from fetchsafe.transfer.task import Task
 
 
 @dataclass
-class Outcome:
+class Transferred:
     """What became of a plan."""
 
     files: list[FileResult] = field(default_factory=list)
@@ -63,7 +63,7 @@ def mend(
     is_locked: bool,
     check_space: bool,
     begin: Callable[[], None],
-) -> Outcome:
+) -> Transferred:
     """Carry out a repair's plan.
 
     `obstacle` is why the endpoint gave no listing, and `branch` the revision that the copy was fetched by. `begin` is
@@ -83,7 +83,7 @@ def mend(
         deciding.hold_back(plan, unavailable=[task for task in plan.tasks if task.to_fetch])
         plan.tasks = [task for task in plan.tasks if not task.to_fetch]
     if not (plan.tasks or plan.present):
-        return Outcome()
+        return Transferred()
     names = (entry.path for task in plan.tasks for need in task.needs for entry in need.entries)
     refuse_unwritable(names, folds_case=destination.folds_case(), windows=disk.WINDOWS)
     if check_space:
@@ -103,7 +103,7 @@ def mend(
 
 async def carry_out(
     session: Session, destination: Destination, manifest: Manifest, plan: Plan, access: Access, check_space: bool
-) -> Outcome:
+) -> Transferred:
     if plan.present:
         await in_thread(partial(_link_present, session, destination, manifest, plan))
     wrong_senders: dict[str, str] = {}
@@ -132,7 +132,7 @@ def _link_present(session: Session, destination: Destination, manifest: Manifest
         _remove_control_file(destination, manifest, present.entry)
 
 
-def _tidy_up(destination: Destination, manifest: Manifest, plan: Plan) -> Outcome:
+def _tidy_up(destination: Destination, manifest: Manifest, plan: Plan) -> Transferred:
     for task in plan.tasks:
         for need in task.needs:
             if need.met:
@@ -145,9 +145,9 @@ def _tidy_up(destination: Destination, manifest: Manifest, plan: Plan) -> Outcom
     return describe(destination, manifest, plan, done=True)
 
 
-def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: bool) -> Outcome:
+def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: bool) -> Transferred:
     location = Location(destination.folder, manifest.repo, manifest.commit)
-    outcome = Outcome([_result(present.entry, present.state) for present in plan.present])
+    outcome = Transferred([_result(present.entry, present.state) for present in plan.present])
     outcome.bytes_kept = sum(present.entry.size for present in plan.present)
     for task in plan.tasks:
         fetched, to_fetch = task.fetched, task.to_fetch if task.failure or not done else 0

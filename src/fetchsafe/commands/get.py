@@ -9,7 +9,7 @@ from pathlib import Path
 from fetchsafe.catalog import Access, Found, own_folder
 from fetchsafe.check.findings import Location
 from fetchsafe.commands import offline, refs, upstream
-from fetchsafe.commands.execute import Outcome, carry_out, describe, require_space
+from fetchsafe.commands.execute import Transferred, carry_out, describe, require_space
 from fetchsafe.commands.local_copies import LocalCopies
 from fetchsafe.commands.plan import Plan, Planner
 from fetchsafe.commands.recheck import no_longer_right, unreadable_files
@@ -212,7 +212,7 @@ def _refuse_collisions(request: Request, destination: Destination, manifest: Man
     refuse_unwritable([*here, *paths], folds_case=folds_case, windows=disk.WINDOWS)
 
 
-async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> tuple[Download, Outcome]:
+async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> tuple[Download, Transferred]:
     destination, found, plan = attempt.destination, attempt.found, attempt.plan
     if request.dry_run:
         outcome = await in_thread(partial(describe, destination, found.manifest, plan, done=False))
@@ -255,7 +255,7 @@ def _begin(request: Request, attempt: _Attempt, run: contextlib.ExitStack) -> No
 
 
 def _conclude(
-    session: Session, request: Request, attempt: _Attempt, outcome: Outcome, ref_kept: Problem | None
+    session: Session, request: Request, attempt: _Attempt, outcome: Transferred, ref_kept: Problem | None
 ) -> None:
     """Look at the files once more, and if all is well, record that and write the ref."""
     found, destination, recording, plan = attempt.found, attempt.destination, attempt.recording, attempt.plan
@@ -327,7 +327,7 @@ def _mention_saving(session: Session, selection: Selection, manifest: Manifest, 
             session.monitor.say_once("info", message)
 
 
-def _download(request: Request, destination: Destination, outcome: Outcome, success: str) -> Download:
+def _download(request: Request, destination: Destination, outcome: Transferred, success: str) -> Download:
     # As with hf, naming exactly one file gives that file's path.
     first = outcome.files[0].path
     path = (
@@ -347,7 +347,7 @@ def _download(request: Request, destination: Destination, outcome: Outcome, succ
     )
 
 
-def _raise_unless_proven(download: Download, outcome: Outcome) -> None:
+def _raise_unless_proven(download: Download, outcome: Transferred) -> None:
     if download.ok:
         return
     error: FetchsafeError

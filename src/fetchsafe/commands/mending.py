@@ -253,7 +253,7 @@ class Mender:
             return fault
         return None
 
-    def _take_in(self, mend: Mend, outcome: execute.Outcome) -> None:
+    def _take_in(self, mend: Mend, outcome: execute.Transferred) -> None:
         self.bytes_fetched += outcome.bytes_fetched
         self.bytes_kept += outcome.bytes_kept
         self.left |= {mend.place_of(path): HELD_BACK for path in outcome.held_back}

@@ -8,8 +8,7 @@ from fetchsafe.catalog import Catalog
 from fetchsafe.check.hashes import Hashes
 from fetchsafe.core.events import OnEvent
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, RepoId
-from fetchsafe.core.ranges import Span
+from fetchsafe.core.model import Manifest, RepoId
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
@@ -71,13 +70,6 @@ class BlockingCatalog:
 
     def history(self, repo: RepoId, branch: str) -> list[str]:
         return [] if self.unavailable_for(repo) else self._loop.call(self._catalog.history, repo, branch)
-
-    def samples(self, listing: Manifest, entry: Entry, spans: list[Span]) -> list[bytes] | None:
-        return (
-            None
-            if self.unavailable_for(listing.repo)
-            else self._loop.call(self._catalog.samples, listing, entry, spans)
-        )
 
 
 class Session:

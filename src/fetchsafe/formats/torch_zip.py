@@ -7,7 +7,7 @@ from fetchsafe.formats import pickles, zip_archive
 from fetchsafe.formats.base import Inspection
 from fetchsafe.formats.problems import Stop, first_of, malformed, oddity, shown, too_large
 from fetchsafe.formats.reading import Cursor, FileBytes
-from fetchsafe.formats.zip_archive import Entry
+from fetchsafe.formats.zip_archive import ZipMember
 from fetchsafe.names.roles import is_torch_name
 
 MAX_INFLATED_PICKLE = 32 * MIB
@@ -46,7 +46,7 @@ def check(file: FileBytes, found: Inspection) -> None:
             _check_records({f"{folder}/{key}": storage for key, storage in storages.items()}, records, root, found)
 
 
-def _storages(file: FileBytes, entry: Entry) -> dict[str, pickles.Storage]:
+def _storages(file: FileBytes, entry: ZipMember) -> dict[str, pickles.Storage]:
     if not entry.is_readable:
         raise Stop(oddity(f"{shown(entry.name)} is encrypted or compressed in a way that is not checked"))
     if entry.method == zip_archive.STORED:
@@ -64,7 +64,7 @@ def _storages(file: FileBytes, entry: Entry) -> dict[str, pickles.Storage]:
 
 
 def _check_records(
-    storages: dict[str, pickles.Storage], records: dict[str, Entry], root: str, found: Inspection
+    storages: dict[str, pickles.Storage], records: dict[str, ZipMember], root: str, found: Inspection
 ) -> None:
     if absent := [name for name in storages if name not in records]:
         verb = "is" if len(absent) == 1 else "are"

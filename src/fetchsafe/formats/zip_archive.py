@@ -27,7 +27,7 @@ _SEE_ZIP64 = 0xFFFFFFFF
 _ENCRYPTED = 1
 
 
-class Entry(NamedTuple):
+class ZipMember(NamedTuple):
     """One member of a zip."""
 
     name: str
@@ -76,7 +76,7 @@ def first_name(head: bytes) -> str:
     return head[_LOCAL.size : _LOCAL.size + _LOCAL.unpack_from(head)[1]].decode(errors="replace")
 
 
-def read_entries(file: FileBytes, found: Inspection) -> list[Entry]:
+def read_entries(file: FileBytes, found: Inspection) -> list[ZipMember]:
     directory = _directory(file)
     if directory.shift:
         # A self-extracting archive starts with a program; a download appended to a partial one, with a zip.
@@ -137,7 +137,7 @@ def _directory(file: FileBytes) -> Directory:
     return Directory(offset + shift, length, entries, shift, archive_end)
 
 
-def _entry(file: FileBytes, cursor: Cursor, directory: Directory) -> Entry:
+def _entry(file: FileBytes, cursor: Cursor, directory: Directory) -> ZipMember:
     position = cursor.position
     magic, flags, method, crc, stored_size, size, name_length, extra, comment, offset = cursor.unpack(_CENTRAL)
     if magic != _CENTRAL_MAGIC:
@@ -152,7 +152,7 @@ def _entry(file: FileBytes, cursor: Cursor, directory: Directory) -> Entry:
     magic, local_name_length, local_extra = _LOCAL.unpack(local)
     if magic != LOCAL_MAGIC:
         raise Stop(file.unreadable(offset, f"the header of {shown(name)}"))
-    entry = Entry(
+    entry = ZipMember(
         name, offset + _LOCAL.size + local_name_length + local_extra, stored_size, size, crc, method, flags & _ENCRYPTED
     )
     if entry.start + stored_size > directory.start:
@@ -176,7 +176,7 @@ def _widened(values: list[int], extra: bytes) -> list[int]:
     return values
 
 
-def contents(file: FileBytes, entry: Entry) -> Iterator[bytes]:
+def contents(file: FileBytes, entry: ZipMember) -> Iterator[bytes]:
     """A readable entry's bytes, in bounded pieces."""
     chunks = file.chunks(entry.start, entry.start + entry.stored_size)
     if entry.method == STORED or not entry.stored_size:
@@ -195,8 +195,8 @@ def contents(file: FileBytes, entry: Entry) -> Iterator[bytes]:
         raise Stop(malformed(f"{shown(entry.name)} does not decompress", entry.start))
 
 
-def check_crcs(file: FileBytes, entries: list[Entry], found: Inspection) -> None:
-    wrong: list[Entry] = []
+def check_crcs(file: FileBytes, entries: list[ZipMember], found: Inspection) -> None:
+    wrong: list[ZipMember] = []
     unchecked: list[str] = []
     for entry in entries:
         # torch.save can be told to write no CRCs, and then writes zeros.

@@ -15,7 +15,7 @@ import anyio
 import httpx
 
 from fetchsafe.http import proxies, trust
-from fetchsafe.http.origins import Origin, origin_of
+from fetchsafe.http.origins import Server, origin_of
 from fetchsafe.http.pipes import Pipe, SocketPipe, TlsPipe
 from fetchsafe.runtime.workers import task_group, workers
 
@@ -78,7 +78,7 @@ async def connect_to_any(addresses: list[Address]) -> socket.socket:
             spare.close()
 
 
-def _connect_by_socks(proxy: httpx.URL, origin: Origin, timeout: float) -> socket.socket:
+def _connect_by_socks(proxy: httpx.URL, origin: Server, timeout: float) -> socket.socket:
     import python_socks
     from python_socks.sync import Proxy
 
@@ -100,21 +100,21 @@ class Dialer:
     def __init__(self) -> None:
         self._context: ssl.SSLContext | None = None
         self._loading_context = anyio.Lock()
-        self._proxies: dict[Origin, httpx.URL | None] = {}
-        self._addresses: dict[Origin, tuple[float, list[Address]]] = {}
-        self._looking_up: defaultdict[Origin, anyio.Lock] = defaultdict(anyio.Lock)
+        self._proxies: dict[Server, httpx.URL | None] = {}
+        self._addresses: dict[Server, tuple[float, list[Address]]] = {}
+        self._looking_up: defaultdict[Server, anyio.Lock] = defaultdict(anyio.Lock)
 
-    def proxy_for(self, origin: Origin) -> httpx.URL | None:
+    def proxy_for(self, origin: Server) -> httpx.URL | None:
         if origin not in self._proxies:
             self._proxies[origin] = proxies.proxy_for(origin)
         return self._proxies[origin]
 
-    def forwarding_proxy(self, origin: Origin) -> httpx.URL | None:
+    def forwarding_proxy(self, origin: Server) -> httpx.URL | None:
         """The proxy that takes this origin's requests whole, rather than through a tunnel."""
         proxy = self.proxy_for(origin)
         return proxy if proxy and origin.scheme == "http" and proxy.scheme not in proxies.SOCKS_SCHEMES else None
 
-    async def dial(self, origin: Origin, silence: float, tunnel: Callable[[Pipe, httpx.URL], Awaitable[None]]) -> Pipe:
+    async def dial(self, origin: Server, silence: float, tunnel: Callable[[Pipe, httpx.URL], Awaitable[None]]) -> Pipe:
         proxy = self.proxy_for(origin)
         first = origin_of(proxy) if proxy else origin
         context = await self._tls_context() if "https" in (origin.scheme, first.scheme) else None
@@ -137,7 +137,7 @@ class Dialer:
             raise
         return pipe
 
-    async def _addresses_of(self, origin: Origin) -> list[Address]:
+    async def _addresses_of(self, origin: Server) -> list[Address]:
         with contextlib.suppress(socket.gaierror):
             return _look_up(origin.host, origin.port, socket.AI_NUMERICHOST)
         async with self._looking_up[origin]:

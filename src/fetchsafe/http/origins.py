@@ -9,7 +9,7 @@ DEFAULT_PORTS = {"http": 80, "https": 443}
 _SOCKS_PORT = 1080
 
 
-class Origin(NamedTuple):
+class Server(NamedTuple):
     """One server, as far as connections and credentials are concerned."""
 
     scheme: str
@@ -17,8 +17,8 @@ class Origin(NamedTuple):
     port: int
 
 
-def origin_of(url: httpx.URL) -> Origin:
-    return Origin(url.scheme, url.raw_host.decode("ascii"), url.port or DEFAULT_PORTS.get(url.scheme, _SOCKS_PORT))
+def origin_of(url: httpx.URL) -> Server:
+    return Server(url.scheme, url.raw_host.decode("ascii"), url.port or DEFAULT_PORTS.get(url.scheme, _SOCKS_PORT))
 
 
 def basic_credentials(url: httpx.URL) -> bytes:

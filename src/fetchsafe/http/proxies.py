@@ -5,13 +5,13 @@ import urllib.request
 import httpx
 
 from fetchsafe.core.faults import Fault
-from fetchsafe.http.origins import DEFAULT_PORTS, Origin
+from fetchsafe.http.origins import DEFAULT_PORTS, Server
 
 SOCKS_SCHEMES = ("socks4", "socks4a", "socks5", "socks5h", "socks")
 PROXY_HINT = "check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"
 
 
-def proxy_for(origin: Origin) -> httpx.URL | None:
+def proxy_for(origin: Server) -> httpx.URL | None:
     configured = urllib.request.getproxies()
     text = (configured.get(origin.scheme) or configured.get("all") or "").strip()
     if not text:
@@ -20,7 +20,7 @@ def proxy_for(origin: Origin) -> httpx.URL | None:
     return None if is_exempt else _proxy_url(text)
 
 
-def _is_in_no_proxy(origin: Origin) -> bool:
+def _is_in_no_proxy(origin: Server) -> bool:
     """By the rules of hf's own HTTP library, which has no public name for them."""
     from httpx2 import URL
     from httpx2._utils import URLPattern, get_environment_proxies

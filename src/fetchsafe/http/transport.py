@@ -11,7 +11,7 @@ from fetchsafe.core.units import KIB
 from fetchsafe.http import pipes
 from fetchsafe.http.body import WIRE_ERRORS, Body, as_fault
 from fetchsafe.http.dialer import Dialer
-from fetchsafe.http.origins import Origin, basic_credentials, origin_of
+from fetchsafe.http.origins import Server, basic_credentials, origin_of
 from fetchsafe.http.pipes import Pipe
 from fetchsafe.http.proxies import PROXY_HINT
 
@@ -29,7 +29,7 @@ class Transport(httpx.AsyncBaseTransport):
 
     def __init__(self) -> None:
         self._dialer = Dialer()
-        self._idle: defaultdict[Origin, list[tuple[Pipe, float]]] = defaultdict(list)
+        self._idle: defaultdict[Server, list[tuple[Pipe, float]]] = defaultdict(list)
         # Shared by all tasks: nothing is awaited between filling it and copying from it.
         self._scratch = memoryview(bytearray(32 * KIB))
 
@@ -64,7 +64,7 @@ class Transport(httpx.AsyncBaseTransport):
     async def aclose(self) -> None:
         self.close()
 
-    async def _send(self, origin: Origin, message: h11.Request, content: bytes, silence: float) -> tuple[Pipe, Answer]:
+    async def _send(self, origin: Server, message: h11.Request, content: bytes, silence: float) -> tuple[Pipe, Answer]:
         reused = self._take_idle(origin)
         while True:
             pipe = reused or await self._dialer.dial(
@@ -97,7 +97,7 @@ class Transport(httpx.AsyncBaseTransport):
             if time.monotonic() > deadline:
                 raise TimeoutError
 
-    async def _tunnel(self, pipe: Pipe, proxy: httpx.URL, origin: Origin, silence: float) -> None:
+    async def _tunnel(self, pipe: Pipe, proxy: httpx.URL, origin: Server, silence: float) -> None:
         _, host, port = origin
         target = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode("ascii")
         request = h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *_proxy_headers(proxy)])
@@ -106,7 +106,7 @@ class Transport(httpx.AsyncBaseTransport):
             detail = f"the proxy at {proxy.host} refused to connect to {host} (HTTP {status})"
             raise Fault("proxy", detail, hint=PROXY_HINT, final=status in (401, 403, 407))
 
-    def _take_idle(self, origin: Origin) -> Pipe | None:
+    def _take_idle(self, origin: Server) -> Pipe | None:
         while self._idle[origin]:
             pipe, since = self._idle[origin].pop()
             # Anything to read on an idle connection is its end, or surplus from the last body.

@@ -15,7 +15,7 @@ from fetchsafe.runtime.monitor import Stopped
 from fetchsafe.runtime.threads import no_thread, thread_allowance, usable_cores
 
 T = TypeVar("T")
-Kind = Literal["command", "check", "receive", "hash", "copy", "sync", "other"]
+WorkKind = Literal["command", "check", "receive", "hash", "copy", "sync", "other"]
 
 _QUICK_DISK = 0.002
 _SLOW_DISK_FOR = 0.5
@@ -40,7 +40,7 @@ class Workers:
 
     def __init__(self) -> None:
         cores, share = usable_cores(), max(thread_allowance() // 5, 1)
-        wanted: dict[Kind, int] = {
+        wanted: dict[WorkKind, int] = {
             "command": 8,
             "check": 8,
             "other": 8,
@@ -59,7 +59,7 @@ class Workers:
         self._sure_to_end: set[object] = set()
         """Running work that waits for no other thread, so that its own is worth waiting for, however long."""
 
-    async def run(self, kind: Kind, work: Callable[[], T], *, abandon: bool = False) -> T:
+    async def run(self, kind: WorkKind, work: Callable[[], T], *, abandon: bool = False) -> T:
         """When cancelled, this waits for `work`, which should raise Stopped soon; with `abandon`, it does not."""
         began, tries = False, 0
 

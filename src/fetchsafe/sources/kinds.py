@@ -18,7 +18,7 @@ PACKAGES = {
 }
 
 
-class Kind(Protocol):
+class SourceKind(Protocol):
     """What such a package provides. One that only has bytes leaves `registry` out."""
 
     def registry(self, network: Network, address: str, settings: Settings, monitor: Monitor) -> Registry: ...
@@ -29,5 +29,5 @@ class Kind(Protocol):
         """`token_from` is given only where `address` is a registry, which then gets its own kind of token."""
 
 
-def kind_of(address: str) -> Kind:
-    return cast(Kind, importlib.import_module(PACKAGES[address.partition("://")[0].lower()]))
+def kind_of(address: str) -> SourceKind:
+    return cast(SourceKind, importlib.import_module(PACKAGES[address.partition("://")[0].lower()]))

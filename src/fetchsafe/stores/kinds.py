@@ -8,9 +8,9 @@ from fetchsafe.stores.llama_cpp import kind as llama_cpp
 from fetchsafe.stores.lm_studio import kind as lm_studio
 from fetchsafe.stores.modelscope import kind as modelscope
 from fetchsafe.stores.ollama import kind as ollama
-from fetchsafe.stores.store import Kind, Statement, Store
+from fetchsafe.stores.store import Statement, Store, StoreKind
 
-KINDS: list[Kind] = [
+KINDS: list[StoreKind] = [
     llama_cpp.KIND,  # first, since its folder may be a cache as well
     hf_cache.KIND,
     ollama.KIND,
@@ -19,9 +19,9 @@ KINDS: list[Kind] = [
 ]
 
 
-def places(settings: Settings) -> dict[str, Kind | None]:
+def places(settings: Settings) -> dict[str, StoreKind | None]:
     """Each kind's usual places and then the config file's folders, without second spellings. They need not exist."""
-    found: dict[str, tuple[str, Kind | None]] = {}
+    found: dict[str, tuple[str, StoreKind | None]] = {}
     for kind in (*KINDS, None):
         for place in kind.usual_places(settings) if kind else settings.folders:
             found.setdefault(os.path.realpath(place), (place, kind))

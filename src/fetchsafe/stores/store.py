@@ -77,7 +77,7 @@ class Store(Protocol):
 
 
 @dataclass(frozen=True)
-class Kind:
+class StoreKind:
     """One app's way of keeping models. The defaults suit a plain tree of folders."""
 
     usual_places: Callable[[Settings], list[str]]

@@ -6,7 +6,7 @@ from fetchsafe.core.model import RepoId
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.orphans import orphans_in
 from fetchsafe.stores.hf_cache.paths import stores_at
-from fetchsafe.stores.store import Kind
+from fetchsafe.stores.store import StoreKind
 
 
 def files_by_digest(cache_dir: str) -> Iterator[tuple[str, str]]:
@@ -15,4 +15,4 @@ def files_by_digest(cache_dir: str) -> Iterator[tuple[str, str]]:
         yield from ((blob, disk.under(blobs, blob)) for blob in disk.readable_names_in(blobs))
 
 
-KIND = Kind(lambda settings: [settings.cache_dir], stores_at, files_by_digest, orphans=orphans_in)
+KIND = StoreKind(lambda settings: [settings.cache_dir], stores_at, files_by_digest, orphans=orphans_in)

@@ -15,7 +15,7 @@ from fetchsafe.stores.hf_cache.paths import whole_cache
 from fetchsafe.stores.llama_cpp.manifests import downloads_in, has_manifests
 from fetchsafe.stores.llama_cpp.store import FlatModel
 from fetchsafe.stores.state.partial import partials_in
-from fetchsafe.stores.store import Kind, Statement, Store, place_in
+from fetchsafe.stores.store import Statement, Store, StoreKind, place_in
 
 
 def _usual_places(settings: Settings) -> list[str]:
@@ -64,4 +64,4 @@ def _files_by_digest(place: str) -> Iterator[tuple[str, str]]:
         yield from ((entry.digest.hex, disk.under(root, download.local_name(entry.path))) for entry in download.entries)
 
 
-KIND = Kind(_usual_places, _stores_at, _files_by_digest)
+KIND = StoreKind(_usual_places, _stores_at, _files_by_digest)

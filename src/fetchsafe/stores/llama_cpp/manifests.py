@@ -18,7 +18,7 @@ from fetchsafe.stores.json_files import load_json
 _NAME = re.compile(r"manifest=(?:([^=]+)=|([^=_]+)_)([^=]+)=([^=]+)\.json")
 
 
-class Download(NamedTuple):
+class LlamaManifest(NamedTuple):
     """What `-hf org/repo:tag` asked for. Of a split model, the manifest has only the first shard."""
 
     repo: RepoId
@@ -37,7 +37,7 @@ def has_manifests(folder: str) -> bool:
     return any(map(_NAME.fullmatch, disk.readable_names_in(folder)))
 
 
-def downloads_in(folder: str) -> list[Download]:
+def downloads_in(folder: str) -> list[LlamaManifest]:
     """The newest first. The files of a manifest that cannot be read are left to be checked as any others are."""
     found = []
     for match in filter(None, map(_NAME.fullmatch, disk.readable_names_in(folder))):
@@ -49,5 +49,5 @@ def downloads_in(folder: str) -> list[Download]:
                 Entry(f["rfilename"], f["lfs"]["size"], Digest.of(f["lfs"]["sha256"], lfs=True)) for f in files
             )
             if is_repo_id(repo.id) and all(is_safe(e.path) and type(e.size) is int and e.size >= 0 for e in entries):
-                found.append((os.path.getmtime(path), Download(repo, match[4], entries)))
+                found.append((os.path.getmtime(path), LlamaManifest(repo, match[4], entries)))
     return [download for _, download in sorted(found, key=lambda pair: -pair[0])]

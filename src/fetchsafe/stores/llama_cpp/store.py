@@ -6,7 +6,7 @@ from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk, leftovers
 from fetchsafe.stores.bare_destination import BareDestination
-from fetchsafe.stores.llama_cpp.manifests import Download
+from fetchsafe.stores.llama_cpp.manifests import LlamaManifest
 from fetchsafe.stores.remedies import StoreFault
 from fetchsafe.stores.scan import Origin, Scan
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
@@ -17,7 +17,7 @@ class FlatModel:
 
     cache_dir: str | None = None
 
-    def __init__(self, root: str, download: Download, names: list[str], only: str | None) -> None:
+    def __init__(self, root: str, download: LlamaManifest, names: list[str], only: str | None) -> None:
         self._root, self._download, self._names, self._only = root, download, names, only
         self.path, self.is_named = disk.plain_path(disk.under(root, only or names[0])), only is not None
         self.repo: RepoId | None = download.repo

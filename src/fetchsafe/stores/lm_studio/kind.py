@@ -10,7 +10,7 @@ from fetchsafe.names.reference import is_repo_id
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.json_files import load_json
-from fetchsafe.stores.store import Kind
+from fetchsafe.stores.store import StoreKind
 
 
 def _usual_places(settings: Settings) -> list[str]:
@@ -38,4 +38,4 @@ def _repo_at(names: list[str]) -> RepoId | None:
     return RepoId("/".join(names)) if len(names) == 2 and is_repo_id("/".join(names)) else None
 
 
-KIND = Kind(_usual_places, repo_at=_repo_at)
+KIND = StoreKind(_usual_places, repo_at=_repo_at)

@@ -10,7 +10,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.modelscope.layout import PLURALS, Copy, copies_below, copy_at, folder_for, root_for, usual_root
 from fetchsafe.stores.modelscope.store import CachedCopy
-from fetchsafe.stores.store import Kind, Statement, Store, ancestors
+from fetchsafe.stores.store import Statement, Store, StoreKind, ancestors
 
 
 def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> list[CachedCopy]:
@@ -77,4 +77,4 @@ def _usual_places(settings: Settings) -> list[str]:
     return places
 
 
-KIND = Kind(_usual_places, _stores_at)
+KIND = StoreKind(_usual_places, _stores_at)

@@ -12,8 +12,8 @@ from fetchsafe.stores import disk
 from fetchsafe.stores.leftovers import Leftover
 from fetchsafe.stores.ollama import layout
 from fetchsafe.stores.ollama.leftovers import orphans_in, partials_in
-from fetchsafe.stores.ollama.store import Model, Remainder
-from fetchsafe.stores.store import Kind, Statement, Store, ancestors, place_in
+from fetchsafe.stores.ollama.store import OllamaModel, Remainder
+from fetchsafe.stores.store import Statement, Store, StoreKind, ancestors, place_in
 
 _OF_THE_SERVICE = "/usr/share/ollama/.ollama/models"
 
@@ -37,13 +37,13 @@ def _stores_at(path: str, statement: Statement) -> list[Store] | None:
     with contextlib.suppress(OSError):  # the remainder reports that
         names = layout.model_names(root)
     if not below[1:] or (below[0] == "manifests" and not names):
-        return [*(Model(root, name, is_named=False) for name in names), Remainder(root)]
+        return [*(OllamaModel(root, name, is_named=False) for name in names), Remainder(root)]
     if below[0] == "manifests":
         chosen = [name for name in names if list(name[: len(below) - 1]) == below[1:]]
-        return [Model(root, name, is_named=True) for name in chosen]
+        return [OllamaModel(root, name, is_named=True) for name in chosen]
     blob, manifests = below[1], layout.readable_manifests(root) if names else {}
     users = [name for name, manifest in manifests.items() if blob in manifest.entries]
-    return [Model(root, name, blob, is_named=True) for name in users] or [Remainder(root, blob)]
+    return [OllamaModel(root, name, blob, is_named=True) for name in users] or [Remainder(root, blob)]
 
 
 def _locate(path: str) -> tuple[str, list[str]] | None:
@@ -65,4 +65,6 @@ def _files_by_digest(place: str) -> Iterator[tuple[str, str]]:
     return ((match[1], disk.under(folder, match[0])) for match in matches if match)
 
 
-KIND = Kind(_usual_places, _stores_at, _files_by_digest, partial(_in_root, partials_in), partial(_in_root, orphans_in))
+KIND = StoreKind(
+    _usual_places, _stores_at, _files_by_digest, partial(_in_root, partials_in), partial(_in_root, orphans_in)
+)

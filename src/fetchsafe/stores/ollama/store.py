@@ -37,7 +37,7 @@ class _Part:
         return replace(scan, is_content_addressed=True)
 
 
-class Model(_Part):
+class OllamaModel(_Part):
     """The blobs that one manifest names, or `only` one of them."""
 
     def __init__(self, root: str, name: layout.ModelName, only: str | None = None, *, is_named: bool) -> None:
