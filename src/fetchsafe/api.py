@@ -15,7 +15,6 @@ from fetchsafe.commands.arguments import (
 )
 from fetchsafe.commands.calls import InThread, OnLoop, awaitable, blocking
 from fetchsafe.commands.query import Query
-from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.events import OnEvent
 from fetchsafe.core.fleet_report import Fleet
@@ -23,6 +22,7 @@ from fetchsafe.core.report import Check, Download, Explanation, Finding, Locking
 from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.settings import Settings, StrPath, absolute
+from fetchsafe.session import Session, open_session
 from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
 
 Guess = bool | Callable[[str], bool | Awaitable[bool]] | None

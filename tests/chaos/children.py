@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.transfer.tuning import SHORT_PAUSES, tuned
+from tests.download.tuning import SHORT_PAUSES, tuned
 
 # Every call by which fetchsafe changes the disk.
 _STEPS = ("pwrite", "write", "fsync", "rename", "replace", "symlink", "link", "unlink", "mkdir", "ftruncate")

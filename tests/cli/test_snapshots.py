@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from fetchsafe import api
+from fetchsafe.cli import reports, screen
 from fetchsafe.cli.parser import build
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.fleet_report import Fleet, NodeResult
 from fetchsafe.runtime import extras
-from fetchsafe.ui import reports, screen
 from mock_hub import faults
 from tests.support import ollama
 from tests.support.builders import MIB, random_bytes, shard_name, sharded_model

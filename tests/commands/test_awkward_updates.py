@@ -11,9 +11,9 @@ from fetchsafe.core.events import Progress
 from fetchsafe.formats import matching
 from mock_hub import faults
 from tests.commands.test_updates import MENDED, NAME, OLD, OTHERS, TENSORS, checkpoint, publish
+from tests.download.tuning import SHORT_PAUSES, tuned
 from tests.support.builders import KIB, MIB
 from tests.support.folders import repo_folder, write_files
-from tests.transfer.tuning import SHORT_PAUSES, tuned
 
 
 @pytest.fixture(autouse=True)

@@ -7,20 +7,20 @@ import sys
 
 import pytest
 
-from fetchsafe.commands import execute
-from fetchsafe.commands.local_copies import LocalCopies
-from fetchsafe.commands.plan import Planner
-from fetchsafe.commands.session import open_session
 from fetchsafe.core.model import RepoId
+from fetchsafe.download import execute
+from fetchsafe.download.local_copies import LocalCopies
+from fetchsafe.download.plan import Planner
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.session import open_session
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from mock_hub import faults
+from tests.download.rig import BIG, REPO, SMALL, rig  # noqa: F401
+from tests.download.tuning import tuned
 from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes
 from tests.support.folders import read_files, write_files
-from tests.transfer.rig import BIG, REPO, SMALL, rig  # noqa: F401
-from tests.transfer.tuning import tuned
 
 # ruff: noqa: F811
 needs_links = pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks")

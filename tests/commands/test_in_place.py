@@ -11,10 +11,10 @@ import fetchsafe
 from fetchsafe.stores import disk
 from tests.commands.test_damage_or_work import DAMAGE, WORK, assert_left, assert_mended, lay, mend, rewritten
 from tests.commands.test_undo import undo
+from tests.download.rig import BIG, rig  # noqa: F401
+from tests.download.test_tight_places import shrink_disk  # noqa: F401
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import read_files
-from tests.transfer.rig import BIG, rig  # noqa: F401
-from tests.transfer.test_tight_places import shrink_disk  # noqa: F401
 
 # ruff: noqa: F811
 

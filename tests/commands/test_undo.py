@@ -12,15 +12,15 @@ from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 
 import fetchsafe
 from fetchsafe.commands.clean import clean
-from fetchsafe.commands.session import open_session
 from fetchsafe.commands.undo import undo as undo_paths
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.session import open_session
 from tests.commands.test_damage_or_work import DAMAGE, WORK, needs_links, rewritten, zeroed
+from tests.download.rig import BIG, REPO, SMALL, rig  # noqa: F401
 from tests.support import ollama
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import read_files, write_files
 from tests.support.origins import state_of
-from tests.transfer.rig import BIG, REPO, SMALL, rig  # noqa: F401
 
 # ruff: noqa: F811
 

@@ -7,9 +7,9 @@ import pytest
 
 import fetchsafe
 from mock_hub import faults
+from tests.download.tuning import SHORT_PAUSES, tuned
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import write_files
-from tests.transfer.tuning import SHORT_PAUSES, tuned
 
 NAME = "model.safetensors"
 TENSORS = [random_bytes(64 * KIB, seed) for seed in range(70)]

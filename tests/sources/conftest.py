@@ -1,5 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.transfer.rig")
+pytest.register_assert_rewrite("tests.download.rig")
 
-from tests.transfer.rig import rig  # noqa: E402, F401
+from tests.download.rig import rig  # noqa: E402, F401

@@ -6,15 +6,15 @@ import pytest
 
 import fetchsafe
 from fetchsafe import AccessError, NotFoundError, UsageError
-from fetchsafe.commands.session import open_session
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.session import open_session
 from mock_hub import TOKEN, faults
 from mock_hub.messages import hub_error
+from tests.download.rig import BIG, REPO, SMALL
 from tests.support.builders import safetensors_bytes
 from tests.support.folders import assert_holds, read_files, repo_folder
-from tests.transfer.rig import BIG, REPO, SMALL
 
 MANY = {f"data/{part}/{number}.txt": f"{part}{number}".encode() for part in "abcdefgh" for number in range(10)}
 

@@ -4,9 +4,9 @@ import pytest
 
 from fetchsafe import AccessError, NetworkError
 from mock_hub import TOKEN, faults
+from tests.download.rig import BIG, size_of
 from tests.support import proxies
 from tests.support.builders import KIB
-from tests.transfer.rig import BIG, size_of
 
 EITHER_PROXY = pytest.mark.parametrize("start", [proxies.tinyproxy, proxies.microsocks])
 

@@ -13,9 +13,9 @@ from fetchsafe.sources.hub import byte_source
 from fetchsafe.sources.hub.refusals import asked_wait
 from fetchsafe.sources.network import Network
 from mock_hub import Virtual, faults
+from tests.download.rig import BIG, HELD_BYTES, REPO, size_of
 from tests.sources.reading import read_span
 from tests.support.builders import KIB, MIB, random_bytes
-from tests.transfer.rig import BIG, HELD_BYTES, REPO, size_of
 
 HUGE = 60 * 10**9
 UNHASHED = hashlib.sha256(b"too large to hash").hexdigest()

@@ -8,9 +8,9 @@ import pytest
 from fetchsafe import AccessError, FetchsafeError, ListingError, NetworkError, NotFoundError
 from fetchsafe.stores.disk_destination import DiskDestination
 from mock_hub import TOKEN, TOKEN_WITHOUT_ACCESS, faults
+from tests.download.rig import BIG, HELD_BYTES, SMALL, size_of
 from tests.support.builders import safetensors_bytes
 from tests.support.folders import assert_holds
-from tests.transfer.rig import BIG, HELD_BYTES, SMALL, size_of
 
 PASSING = {str(code): faults.status(code) for code in (408, 429, 500, 502, 503, 504)} | {
     "hang-up": faults.hang_up(),

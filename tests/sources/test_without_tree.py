@@ -4,8 +4,8 @@ import pytest
 
 from fetchsafe import ListingError, lock
 from mock_hub import faults
+from tests.download.rig import REPO, SMALL
 from tests.support.folders import read_files
-from tests.transfer.rig import REPO, SMALL
 
 
 @pytest.fixture

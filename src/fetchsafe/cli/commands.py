@@ -10,19 +10,19 @@ from functools import partial
 from typing import Any
 
 from fetchsafe import api
+from fetchsafe.cli import reports
+from fetchsafe.cli.findings import finding_lines, grouped_lines
+from fetchsafe.cli.progress import Display
+from fetchsafe.cli.screen import Line, show
 from fetchsafe.commands.arguments import selection_of
-from fetchsafe.commands.session import open_session
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import counted, human_size
 from fetchsafe.runtime.config import checked_connections
 from fetchsafe.runtime.settings import Settings, absolute
+from fetchsafe.session import open_session
 from fetchsafe.stores.lockfile import read_lock
-from fetchsafe.ui import reports
-from fetchsafe.ui.findings import finding_lines, grouped_lines
-from fetchsafe.ui.progress import Display
-from fetchsafe.ui.screen import Line, show
 
 Options = dict[str, Any]
 

@@ -100,8 +100,8 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
 
     from fetchsafe.cli.commands import COMMANDS, Run
+    from fetchsafe.cli.progress import Display
     from fetchsafe.runtime.settings import env_flag
-    from fetchsafe.ui.progress import Display
 
     as_json, quiet = options.pop("json"), options.pop("quiet")
     with contextlib.closing(Display(quiet=quiet, bars=not env_flag("HF_HUB_DISABLE_PROGRESS_BARS"))) as display:
@@ -132,8 +132,8 @@ def _without_values(message: str) -> str:
 
 
 def _fail(kind: str, message: str, hint: str, code: int, as_json: bool, report: "Report | None" = None) -> int:
+    from fetchsafe.cli.screen import Line, hint_line, show
     from fetchsafe.core.report import SCHEMA
-    from fetchsafe.ui.screen import Line, hint_line, show
 
     message, hint = (_TOKEN.sub("hf_***", text) for text in (message, hint or "fetchsafe --help"))
     if code == _INTERRUPTED and sys.stderr.isatty():

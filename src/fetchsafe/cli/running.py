@@ -4,6 +4,7 @@ import contextlib
 import sys
 from typing import Any
 
+from fetchsafe.cli.screen import Line, hint_line, show, start_line
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.events import Notice
 from fetchsafe.core.units import counted
@@ -11,7 +12,6 @@ from fetchsafe.guard.ledger import Ledger
 from fetchsafe.guard.program import end_like
 from fetchsafe.guard.running import ProgramEnd, explain_failure, run_guarded
 from fetchsafe.runtime.settings import Settings, env_flag
-from fetchsafe.ui.screen import Line, hint_line, show, start_line
 
 _LABEL = "fetchsafe: "
 
@@ -63,9 +63,9 @@ def _fit_hint(hint: str) -> str:
 
 
 def _cause(ending: ProgramEnd, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
+    from fetchsafe.cli.findings import finding_lines
+    from fetchsafe.cli.progress import Display
     from fetchsafe.diagnose.explain import some_of
-    from fetchsafe.ui.findings import finding_lines
-    from fetchsafe.ui.progress import Display
 
     try:
         with contextlib.closing(Display(quiet=quiet, bars=not env_flag("HF_HUB_DISABLE_PROGRESS_BARS"))) as display:

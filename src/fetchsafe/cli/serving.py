@@ -8,6 +8,7 @@ import signal
 import sys
 from typing import Any
 
+from fetchsafe.cli.screen import Line, hint_line, show
 from fetchsafe.core.errors import NotFoundError, UsageError
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import SCHEMA
@@ -15,7 +16,6 @@ from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.server.access import Admission, is_loopback, tls_context
 from fetchsafe.stores import disk
-from fetchsafe.ui.screen import Line, hint_line, show
 
 _LARGEST_PORT = 65535
 

@@ -4,10 +4,10 @@ from fetchsafe.cluster.delivery import Account
 from fetchsafe.cluster.jobs import Job, Order, jobs_for
 from fetchsafe.cluster.members import checked_address, joined
 from fetchsafe.cluster.rounds import spread
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import BrokenUpstreamError, FetchsafeError
 from fetchsafe.core.fleet_report import Fleet, NodeResult
 from fetchsafe.core.units import counted
+from fetchsafe.session import Session
 
 
 def run_fleet(session: Session, order: Order, address: str | None, resource: str | None) -> Fleet:

@@ -13,11 +13,11 @@ from fetchsafe.cluster.jobs import Job
 from fetchsafe.cluster.members import Member, on_node
 from fetchsafe.cluster.parcels import Packer, Parcel, Survey
 from fetchsafe.cluster.reading import read_from_disk, read_from_origin
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import FetchsafeError, NetworkError
 from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.report import Download
 from fetchsafe.runtime.monitor import TICK
+from fetchsafe.session import Session
 
 _MOST_UNDER_WAY = 32
 _MOST_NODES_REFUSED = 3

@@ -6,12 +6,12 @@ from functools import partial
 
 from fetchsafe.commands.arguments import locked_at, read_repo
 from fetchsafe.commands.get import Request, choose
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Entry, Manifest, RepoId
 from fetchsafe.core.version import __version__
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import StrPath, absolute
+from fetchsafe.session import Session
 from fetchsafe.sources.protocols import Listing
 from fetchsafe.stores.lockfile import Lock, read_lock
 

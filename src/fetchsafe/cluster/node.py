@@ -7,12 +7,7 @@ from dataclasses import replace
 from fetchsafe.catalog import Catalog
 from fetchsafe.cluster.jobs import Job
 from fetchsafe.cluster.parcels import Part, Survey
-from fetchsafe.commands.execute import require_space
 from fetchsafe.commands.get import Request, destination_for, fetch
-from fetchsafe.commands.local_copies import LocalCopies
-from fetchsafe.commands.plan import Plan, Planner
-from fetchsafe.commands.recording import Recording
-from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.events import Event, Notice
 from fetchsafe.core.faults import Fault
@@ -21,7 +16,12 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import Download
 from fetchsafe.core.units import MIB
 from fetchsafe.core.version import __version__
+from fetchsafe.download.execute import require_space
+from fetchsafe.download.local_copies import LocalCopies
+from fetchsafe.download.plan import Plan, Planner
+from fetchsafe.download.recording import Recording
 from fetchsafe.runtime.settings import Settings, absolute
+from fetchsafe.session import Session, open_session
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import Claims

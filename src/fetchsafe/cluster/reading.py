@@ -8,13 +8,13 @@ import anyio
 
 from fetchsafe.catalog import Access
 from fetchsafe.cluster.parcels import LARGEST_TEXT, Part
-from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Backoff, Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.units import MIB
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.workers import task_group
+from fetchsafe.session import Session, open_session
 from fetchsafe.sources.protocols import FileHandle, Reply, Silences
 from fetchsafe.stores import disk
 

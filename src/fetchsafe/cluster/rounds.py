@@ -10,11 +10,11 @@ from fetchsafe.cluster.delivery import Account, Delivery, answer_of, most_under_
 from fetchsafe.cluster.jobs import Job
 from fetchsafe.cluster.members import Member
 from fetchsafe.cluster.parcels import Packer, Survey
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import FetchsafeError, IntegrityError, NetworkError
 from fetchsafe.core.events import Progress
 from fetchsafe.core.report import Download, Finding
 from fetchsafe.runtime.monitor import TICK
+from fetchsafe.session import Session
 
 # Wrong bytes from several senders, then from one alone, leave two rounds for others to send the right ones.
 _MOST_ROUNDS = 4

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import RepoId
 from fetchsafe.names.reference import check_revision, normal_repo_type, parse_reference
@@ -12,6 +11,7 @@ from fetchsafe.names.selection import Selection
 from fetchsafe.names.weights import normal_weights
 from fetchsafe.runtime.config import checked_rate
 from fetchsafe.runtime.settings import StrPath, absolute
+from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.lockfile import Lock, LockedRepo
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, TypeVar
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from fetchsafe.commands.session import Session
 from fetchsafe.core.events import OnEvent
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.loop_monitor import LoopMonitor
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.session import Session
 
 if TYPE_CHECKING:
     from fetchsafe.sources.network import Network

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, get_args
 
-from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.events import OnEvent
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.session import Session, open_session
 
 P = ParamSpec("P")
 R = TypeVar("R")

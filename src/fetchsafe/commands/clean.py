@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 from fetchsafe.check.findings import Location
-from fetchsafe.commands.session import Session, open_session
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
@@ -16,6 +15,7 @@ from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.session import Session, open_session
 from fetchsafe.stores import disk, gate, kinds
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import hf_metadata

@@ -8,13 +8,6 @@ from pathlib import Path
 
 from fetchsafe.catalog import Access, Found, own_folder
 from fetchsafe.check.findings import Location
-from fetchsafe.commands import offline, refs, upstream
-from fetchsafe.commands.execute import Transferred, carry_out, describe, require_space
-from fetchsafe.commands.local_copies import LocalCopies
-from fetchsafe.commands.plan import Plan, Planner
-from fetchsafe.commands.recheck import no_longer_right, unreadable_files
-from fetchsafe.commands.recording import Recording
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import (
     BrokenUpstreamError,
     DiskError,
@@ -27,11 +20,18 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Manifest, RepoId, is_hash
 from fetchsafe.core.report import Download, described
 from fetchsafe.core.units import MIB, counted, human_size
+from fetchsafe.download import offline, refs, upstream
+from fetchsafe.download.execute import Transferred, carry_out, describe, require_space
+from fetchsafe.download.local_copies import LocalCopies
+from fetchsafe.download.plan import Plan, Planner
+from fetchsafe.download.recheck import no_longer_right, unreadable_files
+from fetchsafe.download.recording import Recording
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import folded, refuse_unwritable
 from fetchsafe.names.selection import Selection, excluded_by, select
 from fetchsafe.names.weights import auto_saving
 from fetchsafe.runtime.loop import in_thread
+from fetchsafe.session import Session
 from fetchsafe.sources.protocols import Listing
 from fetchsafe.sources.subsets import subset_for
 from fetchsafe.stores import disk

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from fetchsafe.commands.arguments import read_repo
 from fetchsafe.commands.get import Request, fetch
-from fetchsafe.commands.session import Session
 from fetchsafe.core.report import Download, Finding
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import absolute
+from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder import notes
 

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from fetchsafe.commands.get import choose
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Manifest, RepoId, is_listing_pin
 from fetchsafe.core.report import LockChange, Locking
 from fetchsafe.names.selection import Selection
+from fetchsafe.session import Session
 from fetchsafe.sources.subsets import subset_for
 from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, update_lock
 

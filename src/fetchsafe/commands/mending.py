@@ -8,18 +8,19 @@ from fetchsafe.check.expected import Model, Version
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.results import Checked, Judged, labelled
-from fetchsafe.commands import execute, hints
-from fetchsafe.commands.local_copies import LocalCopies
-from fetchsafe.commands.plan import Plan, Planner
-from fetchsafe.commands.recording import Recording, unselect
-from fetchsafe.commands.session import Session
+from fetchsafe.commands import hints
 from fetchsafe.core.errors import FetchsafeError, NotFoundError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
 from fetchsafe.core.report import Finding
+from fetchsafe.download import execute
+from fetchsafe.download.local_copies import LocalCopies
+from fetchsafe.download.plan import Plan, Planner
+from fetchsafe.download.recording import Recording, unselect
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.selection import Selection
+from fetchsafe.session import Session
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.remedies import Fetch, Remedy, RemoveLink, SaveListing, SetAside, WriteHead, WriteNote

@@ -5,9 +5,9 @@ import contextlib
 from fetchsafe.check.expected import Version
 from fetchsafe.check.judge import WITHOUT_FAULT
 from fetchsafe.check.results import Checked, Judged
-from fetchsafe.commands.recording import Recording
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import is_hash
+from fetchsafe.download.recording import Recording
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores.folder.store import Folder

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fetchsafe.commands.arguments import read_repo
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.report import Finding
 from fetchsafe.names.reference import check_revision, normal_repo_type
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import StrPath, absolute
+from fetchsafe.session import Session
 from fetchsafe.stores.lockfile import read_lock
 
 if TYPE_CHECKING:

@@ -10,14 +10,14 @@ from fetchsafe.check.results import Checked
 from fetchsafe.check.targets import Reading
 from fetchsafe.commands import hints
 from fetchsafe.commands.mending import Mend, Mender, Place
-from fetchsafe.commands.mirror_folders import refusal_to_write
 from fetchsafe.commands.origin_records import is_download, record_origins
 from fetchsafe.commands.query import Query, readings_of, targets_of
-from fetchsafe.commands.session import Session
 from fetchsafe.commands.verify import sum_up, when_and_where
 from fetchsafe.core.model import Digest
 from fetchsafe.core.report import Finding, Repair
+from fetchsafe.download.mirror_folders import refusal_to_write
 from fetchsafe.runtime.settings import absolute
+from fetchsafe.session import Session
 from fetchsafe.stores import kinds
 from fetchsafe.stores.scan import UNREADABLE
 

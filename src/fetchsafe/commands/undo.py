@@ -8,7 +8,6 @@ import xxhash
 
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.commands import hints
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import DiskError, NotFoundError
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.core.ranges import RangeSet
@@ -16,6 +15,7 @@ from fetchsafe.core.report import Finding, Repair, Severity
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import ReadAt
 from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.session import Session
 from fetchsafe.stores import aside, disk, gate
 from fetchsafe.stores.aside import SavedNote, Stretches
 from fetchsafe.stores.folder.destination import HF_HOME

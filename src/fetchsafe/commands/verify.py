@@ -13,12 +13,12 @@ from fetchsafe.check.examine import Resolved, allowing_for_downloads, check, has
 from fetchsafe.check.results import NOTHING_THERE, Checked, Tally
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query, readings_of, targets_of
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import is_hash
 from fetchsafe.core.report import Check, Finding
 from fetchsafe.formats.base import Problem
 from fetchsafe.runtime.settings import absolute
+from fetchsafe.session import Session
 from fetchsafe.stores.hf_cache.paths import cache_at
 from fetchsafe.stores.remedies import StoreFault
 

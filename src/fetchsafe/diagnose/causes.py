@@ -11,7 +11,6 @@ from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query
-from fetchsafe.commands.session import Session
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.report import Finding
 from fetchsafe.core.text import shell_word
@@ -21,6 +20,7 @@ from fetchsafe.diagnose.checking import ModelCopy, ModelFile, files_of, path_of
 from fetchsafe.diagnose.logs import Clues
 from fetchsafe.formats.base import Inspection
 from fetchsafe.names.roles import is_needed_to_load, is_torch_name, role_of, suffix_of
+from fetchsafe.session import Session
 from fetchsafe.stores import disk
 
 _SUFFIXES = {"safetensors": "safetensors", "gguf": "gguf", "zip": "pt", "torch-legacy": "pt"}

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query
-from fetchsafe.commands.session import Session
 from fetchsafe.commands.verify import verify_query
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Fault
@@ -19,6 +18,7 @@ from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.roles import is_needed_to_load, role_of, suffix_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.runtime.settings import absolute
+from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import is_cached_repo, refs_to, snapshot_folder
 from fetchsafe.stores.saved_listings import saved_listing

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fetchsafe.commands.query import Query
-from fetchsafe.commands.session import Session
 from fetchsafe.commands.verify import verify_query
 from fetchsafe.core.report import Check, Explanation, Finding, LoaderError
 from fetchsafe.core.units import human_size
@@ -27,6 +26,7 @@ from fetchsafe.diagnose.known_errors import OTHER_COPY
 from fetchsafe.diagnose.locating import members_beside, models_in, search
 from fetchsafe.diagnose.logs import Clues, read_log
 from fetchsafe.names.roles import role_of
+from fetchsafe.session import Session
 
 _MOST_MODELS = 12
 _MOST_NAMED = 3

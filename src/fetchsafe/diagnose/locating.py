@@ -8,7 +8,6 @@ from itertools import islice
 
 from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.commands.query import Query
-from fetchsafe.commands.session import Session
 from fetchsafe.commands.verify import verify_query
 from fetchsafe.core.model import RepoId
 from fetchsafe.diagnose.checking import is_broken_original
@@ -18,6 +17,7 @@ from fetchsafe.diagnose.logs import Clues
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.names.roles import is_companion, role_of
 from fetchsafe.names.shards import parse_shard
+from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import HFD_FOLDER

@@ -80,10 +80,10 @@ def explain_failure(
 ) -> "Explanation | None":
     """Check the models that a failed program used. None if it touched none."""
     from fetchsafe.commands.query import Query
-    from fetchsafe.commands.session import open_session
     from fetchsafe.diagnose.explain import explain_query
     from fetchsafe.diagnose.locating import models_among
     from fetchsafe.diagnose.logs import read_log
+    from fetchsafe.session import open_session
 
     # A program that is not Python shows its model only on its command line.
     arguments = [os.path.abspath(word.rpartition("=")[2] or word) for word in command[1:] if word]

@@ -12,24 +12,24 @@ from fetchsafe.catalog import Access, Found
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.commands import hints
-from fetchsafe.commands.execute import carry_out
-from fetchsafe.commands.local_copies import LocalCopies
-from fetchsafe.commands.mirror_folders import refusal_to_write
-from fetchsafe.commands.plan import Planner
 from fetchsafe.commands.query import Query
-from fetchsafe.commands.session import Session
 from fetchsafe.core.errors import DiskError, FetchsafeError, IntegrityError
 from fetchsafe.core.events import Event
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest, is_hash
 from fetchsafe.core.report import described
 from fetchsafe.core.units import MIB
+from fetchsafe.download.execute import carry_out
+from fetchsafe.download.local_copies import LocalCopies
+from fetchsafe.download.mirror_folders import refusal_to_write
+from fetchsafe.download.plan import Planner
 from fetchsafe.guard.ledger import FileRequest, Handover
 from fetchsafe.guard.place import Place, entry_with_etag, is_payload
 from fetchsafe.names.paths import refuse_unwritable
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import DEFAULT_CONNECTIONS, Settings
+from fetchsafe.session import Session
 from fetchsafe.sources.network import Network
 from fetchsafe.sources.protocols import Subset
 from fetchsafe.stores import disk

@@ -1,0 +1,293 @@
+"""Each command's report, as lines."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import dropwhile
+
+from fetchsafe.cli.findings import finding_lines, grouped_lines, place_name, repo_name
+from fetchsafe.cli.screen import Line, hint_line
+from fetchsafe.commands.hints import command
+from fetchsafe.core.report import Check, Cleaning, Download, Explanation, Finding, Locking, Repair, Report
+from fetchsafe.core.units import counted, human_duration, human_size
+
+_STATUS_COLOURS = {
+    "damaged": "bold red",
+    "broken-upstream": "bold magenta",
+    "unchecked": "yellow",
+    "unfinished": "yellow",
+    "no weights": "cyan",
+}
+STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
+_STATE_WORDS = {
+    "fetched": "fetched",
+    "repaired": "repaired or replaced",
+    "copied": "copied from disk",
+    "shared": "fetched by another process",
+    "hashed": "already here and checked now",
+    "unchanged": "unchanged since the last check",
+    "failed": "failed",
+}
+_LEFTOVER_WORDS = {
+    "set-aside": "set aside",
+    "abandoned-partial": "leftover",
+    "orphan-blob": "unused",
+    "kept-blob": "kept",
+}
+_MAY_BE_WORK = ("mismatch", "surplus", "zeroed", "malformed", "set-aside")
+_NAMED_UP_TO = 3
+_CHANGES_SHOWN = 20
+
+
+def download_lines(download: Download, seconds: float) -> Iterator[Line]:
+    repaired = {file.path for file in download.files if file.state == "repaired"}
+    findings = [finding for finding in download.findings if finding.kind != "token-on-disk"]
+    mended = [finding for finding in findings if finding.path in repaired and finding.size is not None]
+    replaced = [finding for finding in mended if finding.moved_to or finding.kind in ("mismatch", "surplus")]
+    yield from finding_lines([finding for finding in mended if finding not in replaced], label=("repaired", "green"))
+    yield from finding_lines(replaced, label=("replaced", "yellow"))
+    failed = [finding for finding in findings if finding.severity == "unchecked"]
+    yield from finding_lines(failed, label=("failed", "bold red"), alike_shown=5)
+    yield from finding_lines([f for f in findings if f.severity != "unchecked" and f not in mended])
+    yield from moved_lines(download, replaced)
+    states = Counter(file.state for file in download.files)
+    parts = []
+    for state, word in _STATE_WORDS.items():
+        names = [file.path for file in download.files if file.state == state] if state == "hashed" else []
+        listed = f" ({', '.join(names)})" if names and len(names) <= _NAMED_UP_TO < len(download.files) else ""
+        parts += [f"{states[state]:,} {word}{listed}"] if states[state] else []  # type: ignore[index]
+    size = human_size(sum(file.size for file in download.files))
+    what = f"{repo_name(download.repo, download.repo_type)} at {download.commit[:8]}"
+    if download.ok:
+        yield Line(f"{what}: {counted(len(download.files), 'file')}, {size}", "verified ", "bold green")
+    kept = f", kept {human_size(download.bytes_kept)}" if download.bytes_kept else ""
+    if download.bytes_fetched:
+        yield Line(", ".join(parts))
+        yield from _reused_lines(download)
+        yield Line(f"downloaded {human_size(download.bytes_fetched)}{kept}, in {human_duration(seconds)}")
+    else:
+        yield Line(f"{', '.join(parts)}; {human_duration(seconds)}")
+
+
+def _reused_lines(download: Download) -> Iterator[Line]:
+    if files := [file for file in download.files if file.bytes_reused]:
+        size = human_size(sum(file.bytes_reused for file in files))
+        names = ", ".join(file.path for file in files) if len(files) <= _NAMED_UP_TO else counted(len(files), "file")
+        yield Line(f"reused {size} from the earlier version of {names}")
+
+
+def moved_lines(report: Report, replaced: Sequence[Finding] = ()) -> Iterator[Line]:
+    findings = [*(report.repaired if isinstance(report, Repair) else []), *report.findings]
+    moved = [finding for finding in findings if finding.moved_to]
+    for finding in moved:
+        yield Line(f"{finding.path} -> {finding.moved_to}", "set aside: ", "yellow", verbatim=True)
+    changed = [finding for finding in (*moved, *replaced) if finding.kind in _MAY_BE_WORK]
+    if folders := list(dict.fromkeys(finding.folder for finding in changed if finding.folder)):
+        yield Line("If that was your own work, put it back with:", command=command("repair", ["--undo", *folders]))
+
+
+def plan_lines(download: Download) -> Iterator[Line]:
+    for file in download.files:
+        state = "here" if file.state != "to-fetch" else "copy" if file.size and not file.bytes_to_fetch else "fetch"
+        rest = f"{human_size(file.bytes_to_fetch)} left" if 0 < file.bytes_to_fetch < file.size else ""
+        yield Line(f"{human_size(file.size):>9}  {file.path}", f"{state:<6}", "green" if state == "here" else "", rest)
+    yield from finding_lines(download.findings)
+    size = human_size(sum(file.size for file in download.files))
+    here = f"{human_size(download.bytes_kept)} already here"
+    yield Line(
+        f"{counted(len(download.files), 'file')}, {size}: {here}, {human_size(download.bytes_to_fetch)} to fetch."
+    )
+
+
+def check_lines(report: Check, *, table: bool, quick: bool = False) -> Iterator[Line]:
+    table = table and bool(report.targets)
+    if table:
+        yield from _table(report)
+    # The table has said "no weights" already.
+    findings = [f for f in report.findings if not (table and (f.kind, f.severity) == ("no-weights", "note"))]
+    lines = grouped_lines(findings, headings=table or report._has_unnamed)
+    yield from lines if table else _without_leading_gap(lines)
+    if table:
+        yield Line("")
+    if report.targets:
+        yield _summary(report, quick)
+    if copies := [finding.size or 0 for finding in report.findings if finding.kind == "stored-twice"]:
+        yield Line(f"Stored more than once: {human_size(sum(copies))}, in {counted(len(copies), 'further file')}.")
+    yield from _hint(report)
+
+
+def repair_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
+    return _without_leading_gap(_repair_lines(report, was_real))
+
+
+def undo_lines(report: Repair, *, was_real: bool) -> Iterator[Line]:
+    label = ("restored" if was_real else "would restore", "green")
+    yield from _without_leading_gap(grouped_lines(report.repaired, headings=True, label=label))
+    yield from moved_lines(report)
+    yield from grouped_lines(report.findings, headings=True)
+    yield Line(f"Put back {counted(len(report.repaired), 'file')}." if was_real else "Nothing was changed.")
+    yield from _hint(report)
+
+
+def _without_leading_gap(lines: Iterator[Line]) -> Iterator[Line]:
+    return dropwhile(lambda line: line == Line(""), lines)
+
+
+def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
+    are_many = len(report.targets) > 1
+    headings = are_many or report._has_unnamed
+    yield from grouped_lines(report.repaired, headings=headings, label=("repaired", "green"))
+    yield from moved_lines(report, report.repaired)
+    remaining = [finding for finding in report.findings if finding.severity != "note" or not are_many]
+    if not was_real:
+        remaining = [replace(finding, detail=finding.detail + _price(finding)) for finding in remaining]
+    yield from grouped_lines(remaining, headings=headings)
+    if headings and (report.repaired or remaining):
+        yield Line("")
+    if report.repaired:
+        cost = f"fetched {human_size(report.bytes_fetched)}, kept {human_size(report.bytes_kept)}"
+        files = {(finding.folder, finding.path) for finding in report.repaired}  # models may share one
+        yield Line(f"Repaired {counted(len(files), 'file')}: {cost}.")
+    if report.targets:
+        yield _summary(report, False)
+    if not was_real and report.status == "damaged":
+        yield Line(f"A repair would keep {human_size(report.bytes_kept)} of the damaged files. Nothing was changed.")
+    yield from _hint(report)
+
+
+def _price(finding: Finding) -> str:
+    if finding.bytes_to_fetch is None:
+        return ""
+    if finding.bytes_to_fetch:
+        return f"; would fetch {human_size(finding.bytes_to_fetch)}"
+    return "; can be repaired without a download"
+
+
+def explanation_lines(report: Explanation) -> Iterator[Line]:
+    for target in report.targets:
+        yield Line(target.path, "checked ", "dim", verbatim=True)
+    yield from finding_lines([f for f in report.findings if f.severity != "note" or f.kind == "extra"])
+    yield Line("")
+    yield from map(Line, report.answer)
+    if report.bytes_to_fetch:
+        yield Line(f"A repair would fetch {human_size(report.bytes_to_fetch)}.")
+    yield from _hint(report)
+
+
+def locking_lines(report: Locking) -> Iterator[Line]:
+    for change in report.repos:
+        before, is_new = change.previous_commit, change.previous_commit is None
+        is_same = before == change.commit and not (change.added or change.removed or change.changed)
+        at = f"{before[:8]} -> {change.commit[:8]}" if before and before != change.commit else change.commit[:8]
+        name = repo_name(change.repo, change.repo_type)
+        text = f"{name} {at}: {counted(change.files, 'file')}, {human_size(change.size)}"
+        yield Line(text, f"{'locked' if is_new else 'unchanged' if is_same else 'updated':<10}", "green")
+        for word, paths in (("added", change.added), ("changed", change.changed), ("removed", change.removed)):
+            yield from (Line(path, f"  {word:<8}") for path in paths[: 0 if is_new else _CHANGES_SHOWN])
+            if paths[_CHANGES_SHOWN:] and not is_new:
+                yield Line(f"and {len(paths) - _CHANGES_SHOWN:,} more", f"  {word:<8}")
+    yield Line(f"Wrote {report.path}", verbatim=True)
+
+
+def leftover_lines(report: Cleaning, named: str) -> Iterator[Line]:
+    """`named` is the folder that the user gave, which goes without saying."""
+    for finding in [*report.removed, *report.findings]:
+        kind = "resumable" if finding.resumable else _LEFTOVER_WORDS.get(finding.kind, "skipped")
+        name = repo_name(finding.repo, finding.repo_type) or (finding.folder if finding.folder != named else None)
+        place = f"{name}: " if name else ""
+        size = finding.detail if finding.size is None else human_size(finding.size)
+        why = finding.detail.removeprefix(size).lstrip(", ") if finding.size is not None else ""
+        why = why and f" ({why})"
+        yield Line(f"{size:>9}  {place}{finding.path}{why}", f"{kind:<10}", "yellow", verbatim=True)
+
+
+def cleaning_lines(report: Cleaning) -> Iterator[Line]:
+    if report.removed:
+        yield Line(f"Removed {counted(len(report.removed), 'file')}, {human_size(report.bytes_freed)}.")
+    else:
+        sizes = [finding.size for finding in report.findings if finding.size is not None]
+        listed = f"{counted(len(sizes), 'file')}, {human_size(sum(sizes))}; nothing was removed."
+        yield Line(listed if sizes else "Nothing to clean.")
+    yield from _hint(report)
+
+
+def _table(report: Check) -> Iterator[Line]:
+    rows = [("STATUS", "REVISIONS", "SIZE", "REPO")]
+    by_place = defaultdict(list)
+    for finding in report.findings:
+        by_place[place_name(finding)].append(finding)
+    for target in report.targets:
+        name = place_name(target)
+        is_unfinished = _is_unfinished(by_place[name])
+        status = "unfinished" if is_unfinished else target.status
+        if status != "damaged" and any(finding.kind == "no-weights" for finding in by_place[name]):
+            status = "no weights"
+        rows.append((status, str(len(target.commits)), human_size(target.size), name))
+    width = max(len(STATUS_WORDS.get(row[0], row[0])) for row in rows) + 2
+    for index, (status, revisions, size, name) in enumerate(rows):
+        colour = _STATUS_COLOURS.get(status, "green") if index else ""
+        yield Line(
+            f"{revisions:>9}  {size:>8}  {name}", STATUS_WORDS.get(status, status).ljust(width), colour, verbatim=True
+        )
+
+
+def _is_unfinished(findings: list[Finding]) -> bool:
+    """Whether all of the damage is files that an interrupted download has yet to fetch."""
+    return {finding.unfinished for finding in findings if finding.severity == "damage"} == {True}
+
+
+def _summary(report: Check, quick: bool) -> Line:
+    files = sum(target.files for target in report.targets) - report._repeated_files
+    size = sum(target.size for target in report.targets) - report._repeated_size
+    total = f"{counted(files, 'file')}, {human_size(size)}"
+    not_hashed = " Contents were not checked." if quick else ""
+
+    def count(severity: str) -> int:
+        return len({(f.folder, f.path) for f in report.findings if f.severity == severity})
+
+    if report.status == "damaged":
+        is_known = report.bytes_to_fetch or all(f.repo for f in report.findings if f.severity == "damage")
+        has_unknowns = any(f.severity == "damage" and f.commit and f.bytes_to_fetch is None for f in report.findings)
+        amount = ("at least " if has_unknowns else "") + human_size(report.bytes_to_fetch)
+        cost = f"; {amount} to fetch" if is_known and (report.bytes_to_fetch or not has_unknowns) else ""
+        share = f"{count('damage'):,} of {counted(max(files, count('damage')), 'file')}"
+        if _is_unfinished(report.findings):
+            return Line(f"A download is unfinished: {share} not here yet{cost}.{not_hashed}")
+        if all(f.left_in_place for f in report.findings if f.severity == "damage"):
+            return Line(f"{share} left in place, as someone's work.")
+        is_changed = any(f.kind == "mismatch" for f in report.findings if f.severity == "damage")
+        return Line(f"{share} damaged{' or changed' * is_changed}{cost}.{not_hashed}")
+    if report.status == "broken-upstream":
+        broken = counted(count("upstream"), "file")
+        return Line(f"No damage here, but the repo itself has {broken} that cannot load.{not_hashed}")
+    if any(finding.kind == "other-model" for finding in report.findings):
+        return Line("Not everything could be checked: some files seem to be another model, or another version.")
+    if any(finding.left_in_place for finding in report.findings):
+        return Line("Some files are not the repo's, nor damaged copies of them. They were left in place.")
+    if {finding.kind for finding in report.findings if finding.severity != "note"} == {"no-weights"}:
+        return Line(f"No damage in {total}, but there are no weights to load.{not_hashed}")
+    if not report.ok:
+        what = "not everything could be checked" if quick else "not all contents could be verified"
+        return Line(f"No damage found, but {what}.{not_hashed}" if files else "Nothing was checked.")
+    if any(finding.kind == "in-progress" for finding in report.findings):
+        return Line(
+            f"No damage in {total}. A download is running, and what it has yet to fetch was not checked.{not_hashed}"
+        )
+    if quick:
+        return Line(f"{total}: sizes and structure are sound.{not_hashed}", "structure-ok ", "green")
+    if unlisted := sum(not target.listed for target in report.targets):
+        whose = "the repo" if len(report.targets) == 1 else counted(unlisted, "repo")
+        limit = f"Without the file list of {whose}, a missing file or two swapped links may not show."
+        return Line(f"{total}, each matching the digest that it was saved under. {limit}", "verified ", "bold green")
+    if any(target.app for target in report.targets):
+        return Line(f"{total}, each matching the digest that it was published with.", "verified ", "bold green")
+    target = report.targets[0]
+    is_one = len(report.targets) == len(target.commits) == 1
+    name = repo_name(target.repo, target.repo_type) or "the repo"
+    source = f"{name} at {target.commits[0][:8]}" if is_one else "the originals"
+    return Line(f"{total}, identical to {source}.", "verified ", "bold green")
+
+
+def _hint(report: Report) -> Iterator[Line]:
+    if report.hint:
+        yield hint_line(report.hint)

@@ -1,0 +1,152 @@
+"""Opening a task: agree with other processes on who does it, and gather the bytes that are already here."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.download.comparing import Comparison
+from fetchsafe.download.hf_watch import LOCK_HOLDER, HfWatch
+from fetchsafe.download.open_task import OpenTask
+from fetchsafe.download.overlay import Overlay
+from fetchsafe.download.publisher import keep_adopted
+from fetchsafe.download.task import CHANGED_MEANWHILE, Need, Seed, Task, is_same_file
+from fetchsafe.names.roles import role_of
+from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.runtime.tuning import Tuning
+from fetchsafe.stores import disk, hf_lock
+from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.hashing import hash_file
+from fetchsafe.stores.state.claims import Claims
+from fetchsafe.stores.state.journal import EARLIER_RUN, Adoption
+from fetchsafe.stores.state.partial import Partial, PartName, partials_in
+
+_LISTING_AGE = 1.0
+
+
+class Busy(Exception):
+    """Another process is fetching this file. The argument says who."""
+
+
+class Opener:
+    """Claims tasks and opens their partials, from any thread."""
+
+    def __init__(self, destination: Destination, tuning: Tuning, monitor: Monitor, check: Callable[[], None]) -> None:
+        self.claims = Claims(destination.partials, tuning)
+        self._destination, self._check = destination, check
+        self._much = tuning.worth_updating
+        self._partials: dict[str, list[PartName]] = {}
+        self._listed_at = float("-inf")
+        self._contested: set[str] = set()
+        self._hf = HfWatch(destination, monitor, tuning.hf_idle_limit)
+
+    def open(self, task: Task) -> OpenTask | None:
+        """None if another process has finished the task meanwhile."""
+        key = task.entry.digest.hex
+        with contextlib.ExitStack() as holding:
+            if holder := self.claims.take(key):
+                self._contested.add(key)
+                raise Busy(holder.label)
+            holding.callback(self.claims.release, key)
+            if unlock := hf_lock.try_lock(self._destination.hf_lock_path(task.entry)):
+                holding.callback(unlock)
+            elif key not in self.claims.taken_over and self._hf.is_working_on(task.entry):
+                raise Busy(LOCK_HOLDER)  # even if the bytes are here: hf has yet to delete the link and make its own
+
+            planned_for = task.needs[0].seen
+            for need in task.needs:
+                if not need.met and self._has_appeared(need):
+                    task.seeds.insert(0, Seed(need.home, RangeSet([(0, task.entry.size)])))
+            if all(need.met for need in task.needs):
+                return None
+
+            if task.goal != "replace" and not is_same_file(task.needs[0].seen, planned_for):
+                task.needs[0].left = CHANGED_MEANWHILE
+                return None
+
+            partial = Partial(self._destination.partials, key, task.entry.size, self.claims.owner)
+            try:
+                if task.goal != "replace":
+                    file = self._open_overlay(task, partial, holding.close)
+                    file.release = holding.pop_all().close
+                    return file
+                self._gather(task, partial)
+            except BaseException:
+                partial.shelve()
+                raise
+            return OpenTask(task, partial, holding.pop_all().close)
+
+    def _gather(self, task: Task, partial: Partial) -> None:
+        earlier = self._earlier_partials(task.entry.digest.hex)
+        partial.resume(earlier, self._check)
+        if task.from_scratch and earlier:
+            keep_adopted(self._destination, task, partial, self._check)
+            partial.forget(partial.held())
+        if any(seed.is_proven for seed in task.seeds) and not partial.journal.adoption:
+            partial.forget(partial.journal.seeded())  # an earlier run's guesses would keep the right bytes out
+        for offset, data in (item for need in task.needs if need.old for item in need.old.short.items()):
+            partial.create()
+            partial.writer(EARLIER_RUN)(offset, memoryview(data))
+        for seed in task.seeds:
+            length = (disk.stat_of(seed.path) or (0,))[0]
+            adoption = Adoption(task.entry.path, length) if seed.users_own else None
+            if not (seed.adopt and partial.adopt(seed.path, seed.spans, adoption)):
+                partial.seed(seed.path, seed.spans, self._check)
+        partial.create()
+
+    def _open_overlay(self, task: Task, store: Partial, release: Callable[[], None]) -> OpenTask:
+        (need,), proven = task.needs, [seed for seed in task.seeds if seed.is_proven]
+        assert need.old
+        store.resume(self._earlier_partials(task.entry.digest.hex), self._check)
+        store.create()
+        may_be_tuned = need.awaits_test and role_of(need.entries[0].path) == "weights"
+        overlay = Overlay(store, need.home, need.old.limit, may_be_tuned=may_be_tuned)
+        try:
+            overlay.resume_comparison(self._check)
+            for offset, data in need.old.short.items():
+                overlay.writer(EARLIER_RUN)(offset, memoryview(data))
+            overlay.assume_right(need.old.agrees or (() if proven else need.old.keep))
+            for seed in task.seeds:
+                if not (seed.is_proven or seed.users_own):
+                    overlay.seed(seed.path, seed.spans, self._check)
+            if overlay.excess or (proven and not need.old.agrees):  # bytes that were lying about convict no file
+                keep_adopted(self._destination, task, store, self._check)
+                overlay.retract()
+                overlay.assume_right(() if proven else need.old.keep)
+            for seed in proven:
+                overlay.seed(seed.path, seed.spans, self._check)
+            file = OpenTask(task, overlay, release)
+            file.comparison = Comparison(file, overlay)
+            file.comparison.begin(doubts_seeds=file.free.total >= self._much)
+        except BaseException:
+            overlay.close()
+            raise
+        return file
+
+    def _earlier_partials(self, key: str) -> list[PartName]:
+        contested = key in self._contested or key in self.claims.taken_over
+        if contested or key in self._partials or time.monotonic() - self._listed_at > _LISTING_AGE:
+            listing = partials_in(self._destination.partials)
+            self._partials, self._listed_at = listing, time.monotonic()
+            return listing.get(key, [])
+        return []
+
+    def _has_appeared(self, need: Need) -> bool:
+        destination, entry = self._destination, need.entries[0]
+        stat = disk.stat_of(need.home)
+        if stat == need.seen:
+            return False
+        need.seen, need.expendable = stat, False
+        if stat is None or stat.size != entry.size:
+            return False
+        destination.stamps.refresh()
+        if not destination.is_unchanged(entry, need.home, stat):
+            found = hash_file(need.home, entry.digest, entry.size, lambda _: self._check())
+            if found.result() != entry.digest.hex or disk.stat_of(need.home) != stat:
+                return False
+            destination.stamp(entry, need.home, stat)
+            destination.stamps.add_block_sums(entry.digest, found.block_sums)
+        for named in need.entries:
+            destination.link(named, in_place=False)
+        need.met = need.shared = True
+        return True

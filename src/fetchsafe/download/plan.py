@@ -1,0 +1,343 @@
+"""From what is on disk to a list of tasks. Making a plan writes nothing."""
+
+import codecs
+import contextlib
+import os
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from fetchsafe.check.diagnosis import STAND_INS, Diagnosis, diagnose
+from fetchsafe.check.hashes import Wanted
+from fetchsafe.check.structure import first_damage, inspect_file
+from fetchsafe.core.blocks import BLOCK, most_damage
+from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
+from fetchsafe.core.ranges import RangeSet
+from fetchsafe.core.report import FileState
+from fetchsafe.core.units import MIB
+from fetchsafe.download.local_copies import LocalCopies
+from fetchsafe.download.mirror_folders import MirrorFolders, Offer
+from fetchsafe.download.task import EDITED, Need, OldFile, Seed, Task, can_mend_in_place, least_space
+from fetchsafe.formats.base import Problem
+from fetchsafe.session import Session
+from fetchsafe.stores import aside, disk, gate
+from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.scan import unreadable
+from fetchsafe.stores.state.partial import partials_in, written_parts
+
+_MOST_NOTED_COMMITS = 8
+_MOST_REWRITTEN_IN_PLACE = 16 * MIB
+
+
+@dataclass(slots=True)
+class Present:
+    """A selected file whose right bytes are here already."""
+
+    entry: Entry
+    path: str
+    stat: Stat
+    state: FileState
+    in_place: bool
+
+
+@dataclass
+class Plan:
+    """What is here already, and the tasks for the rest."""
+
+    present: list[Present] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
+    problems: dict[str, Problem] = field(default_factory=dict)
+    """What is wrong with the files that are here and are to be replaced."""
+    denied: dict[str, OSError] = field(default_factory=dict)
+    """Files of the right size that this user may not read. Nothing shows them to be damaged."""
+    long_shots: set[Digest] = field(default_factory=set)
+    """Files whose damage could not be located. A cheap guess is tried first."""
+    together: list[set[str]] = field(default_factory=list)
+    """The names of each model's weights."""
+
+    @property
+    def space(self) -> int:
+        """The free bytes of disk that the tasks need. A file that may be left, or mended in place, needs no copy."""
+        copied, lacking = [], 0
+        for task in self.tasks:
+            if can_mend_in_place(task) or all(need.awaits_test or need.left for need in task.needs):
+                lacking += max((need.old.lacking for need in task.needs if need.old), default=0)
+            else:
+                copied.append(task)
+        return lacking + least_space(copied)
+
+    def likely_cost(self, task: Task) -> int:
+        return task.entry.size if task.to_fetch and task.entry.digest in self.long_shots else task.to_fetch
+
+
+class Planner:
+    """Makes one plan for one destination."""
+
+    def __init__(
+        self, session: Session, destination: Destination, earlier: Sequence[Manifest], local_copies: LocalCopies
+    ) -> None:
+        self._session, self._destination, self._earlier, self._local_copies = (
+            session,
+            destination,
+            earlier,
+            local_copies,
+        )
+        self._mirror_folders = MirrorFolders(session, destination)
+        self._plan = Plan()
+        self._noted_commits: dict[str, bool] = {}
+        self._adoptable: set[int] = set()
+        self._seen: dict[str, Stat | None] = {}
+
+    def plan(
+        self,
+        entries: list[Entry],
+        *,
+        trust_stamps: bool,
+        force: bool,
+        tested: Collection[str] = (),
+        together: Iterable[Collection[str]] = (),
+    ) -> Plan:
+        """The file now at a name in `tested` is replaced only if it proves to be a damaged copy of the right one.
+
+        Each group in `together` is the weights of one model: if one is left, none of them is replaced or added.
+        With `force`, nothing is tested.
+        """
+        self._plan.together = [set(group) for group in together]
+        destination = self._destination
+        destination.stamps.refresh()
+        tested = set() if force else set(tested)
+        lacking = entries
+        if not force:
+            lacking = self._sift([(entry, destination.visible(entry)) for entry in entries], trust_stamps)
+        for folder in {os.path.dirname(destination.visible(entry)) for entry in lacking}:
+            self._mirror_folders.refuse_writing_to(folder)
+        homes = [(entry, self._home(entry, is_tested=entry.path in tested)) for entry in lacking]
+        if not force:
+            elsewhere = [(entry, home) for entry, home in homes if home != destination.visible(entry)]
+            found = {entry.path for entry, _ in elsewhere} - {e.path for e in self._sift(elsewhere, trust_stamps)}
+            homes = [(entry, home) for entry, home in homes if entry.path not in found]
+
+        needs: dict[tuple[Digest, int], dict[str, Need]] = {}
+        for entry, home in homes:
+            self._mirror_folders.refuse_writing_to(os.path.dirname(home))
+            places = needs.setdefault((entry.digest, entry.size), {})
+            # A second look could find a file that another process has published since, and take it for damage.
+            seen = self._seen[home] if home in self._seen else readable_stat(home)
+            places.setdefault(home, Need(home, [], seen)).entries.append(entry)
+            places[home].is_tested |= entry.path in tested
+        self._plan.tasks = [Task(list(places.values()), from_scratch=force) for places in needs.values()]
+        if self._plan.tasks:
+            self._gather_seeds(force)
+        return self._plan
+
+    def _home(self, entry: Entry, *, is_tested: bool) -> str:
+        """The test is of what a loader opens, so it is also what a link to some other file has to pass."""
+        visible, home = self._destination.visible(entry), self._destination.home(entry)
+        is_other_file = is_tested and readable_stat(visible) and os.path.realpath(visible) != os.path.realpath(home)
+        return visible if is_other_file else home
+
+    def _sift(self, places: list[tuple[Entry, str]], trust_stamps: bool) -> list[Entry]:
+        """Note the entries whose place holds the right bytes, and return the others."""
+        destination, lacking, to_hash = self._destination, [], []
+        for entry, path in places:
+            stat = self._seen[path] = readable_stat(path)
+            if stat is None or stat.size != entry.size:
+                lacking.append(entry)
+            elif trust_stamps and destination.is_unchanged(entry, path, stat):
+                self._plan.present.append(Present(entry, path, stat, "unchanged", path == destination.visible(entry)))
+            else:
+                to_hash.append(Wanted(path, stat, entry))
+        self._session.hashes.compute(to_hash)
+        for wanted in to_hash:
+            path, stat, entry = wanted
+            if self._session.hashes.matches(wanted) and readable_stat(path) == stat:
+                self._plan.present.append(Present(entry, path, stat, "hashed", path == destination.visible(entry)))
+            else:
+                lacking.append(entry)
+                if isinstance(error := self._session.hashes.of(wanted).error, PermissionError):
+                    self._plan.denied[entry.path] = error
+        return lacking
+
+    def _gather_seeds(self, force: bool) -> None:
+        plan, destination = self._plan, self._destination
+        partials = partials_in(destination.partials)
+        copies = {} if force else self._whole_copies()
+        for task in plan.tasks:
+            self._session.monitor.check()
+            entry = task.entry
+            for need in task.needs:
+                if need.seen and not force:
+                    self._examine(task, need, need.seen)
+            offer = Offer(copies[entry.digest]) if entry.digest in copies else self._mirror_folders.offer(entry)
+            is_update = not (force or task.seeds or offer.whole or offer.parts) and self._is_worth_updating(entry)
+            if offer.whole:
+                task.seeds = [Seed(offer.whole, RangeSet([(0, entry.size)]), is_proven=True)]
+            else:
+                task.seeds += offer.parts if force else self._left_by_hf(entry) + offer.parts
+            # A wrong guess costs all the seeds, so it is not worth risking most of a file that hf has left.
+            is_update = is_update and all(seed.spans.total < entry.size // 2 for seed in task.seeds)
+            task.predecessor = (
+                (task.predecessor or self._last_cached(task) or offer.other_version) if is_update else None
+            )
+            resumed = [] if force else [name.held(entry.size) for name in partials.get(entry.digest.hex, [])]
+            held = RangeSet(span for spans in [*resumed, *(seed.spans for seed in task.seeds)] for span in spans)
+            task.to_fetch = 0 if all(need.left for need in task.needs) else entry.size - held.total
+            task.space = entry.size * len(task.needs) - max((spans.total for spans in resumed), default=0)
+            task.frees = sum(need.seen.size for need in task.needs if need.seen and not os.path.islink(need.home))
+        is_tight = sum(task.space for task in plan.tasks) > destination.free_space()
+        for task in plan.tasks:
+            for index, seed in enumerate(task.seeds):
+                is_offered = index == 0 and id(seed) in self._adoptable and (seed.adopt or is_tight)
+                seed.adopt = is_offered and self._spare_unlisted_data(seed)
+                if seed.adopt:
+                    task.space = max(task.space - seed.spans.total, 0)
+                    task.frees -= sum(need.seen.size for need in task.needs if need.seen and need.home == seed.path)
+
+    def _is_worth_updating(self, entry: Entry) -> bool:
+        return entry.size >= self._session.settings.tuning.worth_updating
+
+    def _last_cached(self, task: Task) -> str | None:
+        """The newest file that the cache has under this name, apart from a damaged copy of the wanted one."""
+        paths = set(map(os.path.realpath, self._local_copies.in_snapshots(self._destination.repo, task.entry)))
+        paths -= {os.path.realpath(need.home) for need in task.needs}
+        dated = [(stat.mtime_ns, path) for path in paths if (stat := readable_stat(path))]
+        return max(dated)[1] if dated else None
+
+    def _spare_unlisted_data(self, seed: Seed) -> bool:
+        """Widen a seed until only zeros are left to overwrite. False if the rest is not mostly holes.
+
+        aria2c writes a few blocks that it never lists, but its control file may also outlive the download.
+        """
+        written = RangeSet()
+        try:
+            with disk.File(seed.path) as file:
+                rest = seed.spans.gaps(file.size()) if seed.users_own else RangeSet()
+                for span in written_parts(file, rest, self._session.monitor.check):
+                    written.add(*span)
+                    if written.total > rest.total // 2:
+                        return False
+        except OSError:
+            return False
+        seed.spans = RangeSet([*seed.spans, *written])
+        return True
+
+    def _whole_copies(self) -> dict[Digest, str]:
+        copies = {present.entry.digest: present.path for present in self._plan.present}
+        candidates = []
+        for task in self._plan.tasks:
+            if task.entry.digest not in copies and task.entry.size:
+                own = {need.home for need in task.needs}
+                places = [
+                    path
+                    for path in self._local_copies.candidates(self._destination.repo, task.entry)
+                    if path not in own
+                ]
+                sized = [
+                    (path, stat) for path in places if (stat := readable_stat(path)) and stat.size == task.entry.size
+                ]
+                candidates.append([Wanted(path, stat, task.entry) for path, stat in sized])
+        self._session.hashes.compute(group[0] for group in candidates if group)
+        for group in candidates:
+            if good := next(filter(self._session.hashes.matches, group), None):
+                copies[good.entry.digest] = good.path
+        return copies
+
+    def _examine(self, task: Task, need: Need, stat: Stat) -> None:
+        session, wanted = self._session, Wanted(need.home, stat, need.entries[0])
+        try:
+            if self._is_earlier_version(wanted):
+                need.expendable, need.passed, task.predecessor = True, stat, need.home
+                return
+            diagnosis = diagnose(wanted, self._destination.stamps, session.hashes, session.monitor)
+            self._prepare_comparison(need, wanted, diagnosis)
+        except OSError as error:
+            diagnosis = Diagnosis(unreadable(error))
+            need.left = f"it cannot be read: {error.strerror}" if need.is_tested else None
+        for entry in need.entries:
+            self._plan.problems[entry.path] = diagnosis.problem
+        if diagnosis.is_long_shot:
+            self._plan.long_shots.add(task.entry.digest)
+        if diagnosis.may_be_another_version and self._is_worth_updating(task.entry):
+            task.predecessor = need.home
+        elif diagnosis.keep:
+            task.seeds.append(Seed(need.home, diagnosis.keep, users_own=True))
+            if diagnosis.is_unfinished and stat.size <= task.entry.size and not need.is_tested:
+                self._offer_for_adoption(task.seeds[-1], stat)
+
+    def _prepare_comparison(self, need: Need, wanted: Wanted, diagnosis: Diagnosis) -> None:
+        """Decide the test where that takes no right bytes. An untested file is compared only on a tight disk."""
+        path, stat, entry = wanted
+        disk.File(path).close()
+        is_stand_in = diagnosis.problem.kind in STAND_INS
+        has_rotted = self._destination.is_unchanged(entry, path, stat)
+        limit = _MOST_REWRITTEN_IN_PLACE
+        if is_stand_in or has_rotted:
+            need.passed = stat
+        elif need.is_tested:
+            limit = 0 if self._is_well_formed_text(wanted) else most_damage(min(stat.size, entry.size))
+        if not limit and stat.size >= entry.size:
+            need.left = EDITED
+        elif not is_stand_in:
+            is_located = diagnosis.is_incomplete and diagnosis.keep and not diagnosis.is_long_shot
+            growth = 0 if need.is_tested else max(entry.size - stat.size, 0)
+            lacking = entry.size - diagnosis.keep.total if is_located else growth
+            can_be_written = stat.size > aside.SMALL and gate.can_be_written_in_place(path)
+            need.old = OldFile(limit, diagnosis.keep, lacking, can_be_written)
+
+    def _is_well_formed_text(self, wanted: Wanted) -> bool:
+        """UTF-8 without zeros, which parses if its format has a syntax."""
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        with disk.File(wanted.path) as file:
+            for offset in range(0, wanted.stat.size, BLOCK):
+                self._session.monitor.check()
+                block = file.read_at(offset, min(BLOCK, wanted.stat.size - offset))
+                try:
+                    if "\0" in decoder.decode(block):
+                        return False
+                except UnicodeDecodeError:
+                    return False
+        return first_damage(inspect_file(wanted.entry.path, wanted.path, self._session.monitor)) is None
+
+    def _is_earlier_version(self, wanted: Wanted) -> bool:
+        """Whether this very repo has these bytes at another commit. Any other whole file may be someone's model."""
+        destination, (path, stat, entry) = self._destination, wanted
+
+        def is_here(version: Entry) -> bool:
+            if version.digest == entry.digest:
+                return False
+            return destination.is_unchanged(version, path, stat) or self._session.hashes.matches(
+                Wanted(path, stat, version)
+            )
+
+        if any(is_here(manifest.entries[entry.path]) for manifest in self._earlier if entry.path in manifest.entries):
+            return True
+        commit, etag = destination.noted_version(entry) or ("", "")
+        if not (is_hash(etag) and etag != entry.digest.hex and self._is_own_commit(commit)):
+            return False
+        return is_here(Entry(entry.path, stat.size, Digest.of(etag, lfs=len(etag) == 64)))
+
+    def _is_own_commit(self, commit: str) -> bool:
+        if commit not in self._noted_commits and len(self._noted_commits) < _MOST_NOTED_COMMITS:
+            self._noted_commits[commit] = bool(self._session.catalog.has_commit(self._destination.repo, commit))
+        return self._noted_commits.get(commit, False)
+
+    def _left_by_hf(self, entry: Entry) -> list[Seed]:
+        seeds = []
+        for path in self._destination.incomplete_files(entry):
+            if (stat := readable_stat(path)) and stat.size:
+                seeds.append(Seed(path, RangeSet([(0, min(stat.size, entry.size))])))
+                if stat.size <= entry.size and not self._destination.is_in_use(entry, path):
+                    self._offer_for_adoption(seeds[-1], stat)
+        return sorted(seeds, key=lambda seed: -seed.spans.total)
+
+    def _offer_for_adoption(self, seed: Seed, stat: Stat) -> None:
+        with contextlib.suppress(OSError):
+            if disk.is_inside(seed.path, self._destination.root) and gate.can_be_adopted(seed.path):
+                seed.adopt = stat.size >= self._session.settings.tuning.worth_adopting
+                self._adoptable.add(id(seed))
+
+
+def readable_stat(path: str) -> Stat | None:
+    with contextlib.suppress(OSError):
+        return disk.stat_of(path)
+    return None

@@ -1,0 +1,238 @@
+"""Keeping a destination's record in step with a download: what was asked for, and what became of older commits."""
+
+import contextlib
+import os
+import posixpath
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fetchsafe.core.errors import DiskError
+from fetchsafe.core.model import Manifest
+from fetchsafe.core.report import Finding
+from fetchsafe.download.old_files import OldFiles
+from fetchsafe.names.quants import is_gguf
+from fetchsafe.names.roles import is_needed_to_load, role_of
+from fetchsafe.names.selection import Selection
+from fetchsafe.names.shards import series_of
+from fetchsafe.stores import disk, gate
+from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.state.claims import Claims
+from fetchsafe.stores.state.records import (
+    NewerRecordError,
+    Record,
+    read_record,
+    record_path,
+    recorded_commits,
+    usable_record,
+    usable_records,
+    write_record,
+)
+
+_EARLIER_COMMITS_KEPT = 3
+
+
+class Recording:
+    """Updates a destination's records.
+
+    A cache has a record for each snapshot. A folder holds one commit of a repo at a time: its newest record's.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        manifest: Manifest,
+        known: Record | None = None,
+        folders: frozenset[str] = frozenset(),
+    ) -> None:
+        """`folders` are those that a partial manifest has in full."""
+        self._destination, self._manifest, self._folders = destination, manifest, folders
+        self._path = record_path(destination.state, destination.commit)
+        self._read(known)
+        # A record that was read earlier serves to plan by, and may have changed since.
+        self._is_stale = known is not None and known.stat != self._stats.get(destination.commit)
+
+    def _read(self, known: Record | None = None) -> None:
+        destination = self._destination
+        self._stats = self._record_stats()
+        try:
+            self._saved = known or read_record(destination.state, destination.commit)
+        except NewerRecordError as error:
+            raise DiskError(f"cannot use {disk.plain_path(self._path)}: {error}", "upgrade fetchsafe") from None
+        except ValueError:
+            self._saved = None
+        others = [
+            record for c in self._stats if c != destination.commit and (record := usable_record(destination.state, c))
+        ]
+        others.sort(key=lambda record: -record.updated)
+        self._earlier = [record for record in others if destination.repo.is_same(record.manifest.repo)]
+        self._neighbours = [record for record in others if not destination.repo.is_same(record.manifest.repo)]
+
+    def _record_stats(self) -> dict[str, disk.Stat | None]:
+        destination = self._destination
+        commits = recorded_commits(destination.state) if destination.holds_one_commit else [destination.commit]
+        return {commit: disk.stat_of(record_path(destination.state, commit)) for commit in commits}
+
+    @contextlib.contextmanager
+    def _updating(self) -> Iterator[None]:
+        """Other processes add to the records too, so each change starts from what is on disk, one at a time."""
+        with Claims(self._destination.state).exclusive("records"):
+            if self._is_stale or self._record_stats() != self._stats:
+                self._read()
+            yield
+            self._stats, self._is_stale = self._record_stats(), False
+
+    @property
+    def earlier_manifests(self) -> list[Manifest]:
+        return [record.manifest for record in self._earlier]
+
+    @property
+    def sound(self) -> str | None:
+        return self._saved.sound if self._saved else None
+
+    def begin(
+        self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], run: str | None
+    ) -> None:
+        """Written before the transfer, so that a download that never finishes is known to be unfinished.
+
+        `run` is the key of this run's claim, if it has one.
+        """
+        if not self._destination.keeps_records:
+            return
+        with self._updating():
+            has_pending = any(record.pending for record in (self._saved, *self._earlier[:1]) if record)
+            is_shared = has_pending and bool(Claims(self._destination.partials).live_keys() - {run})
+            self._begin(paths, revision, endpoint, unwanted, is_shared=is_shared)
+
+    def _begin(
+        self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], *, is_shared: bool
+    ) -> None:
+        """`is_shared`: another download is running here, and still wants what it has recorded."""
+        saved, manifest, asked = self._saved, self._manifest, set(paths)
+        latest = max([r for r in (saved, *self._earlier[:1]) if r], key=lambda record: record.updated, default=None)
+        if saved and not manifest.whole:
+            known = saved.manifest
+            manifest = known if known.whole else replace(manifest, entries={**known.entries, **manifest.entries})
+            asked, endpoint = {path for path in asked if path in manifest.entries}, saved.endpoint
+        origin = self._manifest if self._manifest.endpoint or not latest else (saved or latest).manifest
+        manifest = replace(manifest, endpoint=origin.endpoint, private=origin.private)
+        carried = self._still_wanted(latest, manifest, asked, unwanted, is_shared) if latest else set()
+        finished = latest.selected - latest.pending if latest else set()
+        revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
+        selected = asked | carried
+        record = Record(manifest, endpoint, revisions, selected, selected - finished, self.sound)
+        if not manifest.whole:
+            record.folders = self._folders.union(saved.folders if saved else ())
+            record.locked = bool(saved and saved.locked)
+        self._take_from_neighbours(asked | self._abandoned(asked))
+        if record != saved or latest is not saved:
+            self._write(record, latest)
+
+    def settle(self, paths: list[str], revision: str | None) -> None:
+        """Record files that the folder is known to have held."""
+        with self._updating():
+            self._begin(paths, revision, self._saved.endpoint if self._saved else None, set(), is_shared=True)
+            if self._saved and self._saved.pending:
+                self._write(replace(self._saved, pending=set()), self._saved)
+
+    def finish(
+        self, paths: list[str], selection: Selection, sound: str | None, *, locked: bool = False
+    ) -> list[Finding]:
+        """Call once every one of `paths` is verified. `locked`: they are all of a lock's."""
+        if not self._destination.keeps_records:
+            return []
+        with self._updating():
+            return self._finish(paths, selection, sound, locked)
+
+    def _finish(self, paths: list[str], selection: Selection, sound: str | None, locked: bool) -> list[Finding]:
+        destination, record = self._destination, self._saved
+        if record is None:
+            return []
+        old_files = OldFiles(destination, record.manifest, paths, selection)
+        self._clear_older_commits(record, set(paths), old_files)
+        self._take_from_neighbours(old_files.clear_shadows())
+        here = {path for path in paths if path in record.manifest.entries}
+        finished = replace(record, selected=record.selected | here, pending=record.pending - here, sound=sound)
+        finished.locked = (locked or record.locked) and not record.manifest.whole
+        if finished != record:
+            self._write(finished, record)
+        return old_files.findings
+
+    def _write(self, record: Record, latest: Record | None) -> None:
+        record.updated = max(time.time(), latest.updated + 0.001 if latest else 0)
+        write_record(self._destination.state, record)
+        self._saved = record
+
+    def _still_wanted(
+        self, latest: Record, manifest: Manifest, asked: set[str], unwanted: set[str], is_shared: bool
+    ) -> set[str]:
+        """Earlier selections add up, except for absent files that were never fetched or are now left out."""
+        candidates = {path for path in latest.selected - asked if path in manifest.entries}
+        here = {path for path in candidates if os.path.lexists(disk.under(self._destination.folder, path))}
+        begun = {series_of(path) for path in here} - {None}
+        absent = candidates - here - unwanted
+        if is_shared:
+            return here | absent
+        return here | {path for path in absent if path not in latest.pending or series_of(path) in begun}
+
+    def _abandoned(self, asked: set[str]) -> set[str]:
+        """What other repos never finished, in the folders where `asked` puts a config and weights of its own."""
+        pending = {path for neighbour in self._neighbours for path in neighbour.pending}
+        with_weights = {posixpath.dirname(path) for path in asked if role_of(path) == "weights"} if pending else set()
+        replaced = {folder for folder in with_weights if posixpath.join(folder, "config.json") in asked}
+        return {
+            path
+            for path in pending
+            if posixpath.dirname(path) in replaced
+            and not is_gguf(path)
+            and not os.path.lexists(disk.under(self._destination.folder, path))
+        }
+
+    def _take_from_neighbours(self, paths: set[str]) -> None:
+        """Of several repos in one folder, a name belongs to the one that asked for it last."""
+        for index, neighbour in enumerate(self._neighbours):
+            if taken := neighbour.selected & paths:
+                self._neighbours[index] = _without(neighbour, taken)
+                write_record(self._destination.state, self._neighbours[index])
+
+    def _clear_older_commits(self, record: Record, verified: set[str], old_files: OldFiles) -> None:
+        destination, manifest = self._destination, record.manifest
+        why = (
+            "the repo no longer has it"
+            if manifest.whole
+            else "it is from another commit, and is not in the new file list"
+        )
+        protected = {path for neighbour in self._neighbours for path in neighbour.selected}
+        for age, old in enumerate(self._earlier):
+            dropped = {path for path in old.selected if path not in manifest.entries} - protected
+            # A lock file cannot say what the repo has dropped, but it must say what loads.
+            dropped = dropped if manifest.whole else set(filter(is_needed_to_load, dropped))
+            gone = old_files.clear(dropped, why)
+            protected |= dropped - gone  # one note is enough
+            for path in sorted((old.selected & record.selected) - verified) if age == 0 else []:
+                if self._is_still_old(path, old, manifest):
+                    detail = f"not selected, so still from commit {old.manifest.commit[:8]}"
+                    old_files.note(path, "mixed-commits", detail)
+            if age >= _EARLIER_COMMITS_KEPT and self._manifest.whole and gone == dropped:
+                gate.give_up(record_path(destination.state, old.manifest.commit), gate.is_bookkeeping)
+            elif gone:
+                write_record(destination.state, _without(old, gone))
+
+    def _is_still_old(self, path: str, old: Record, manifest: Manifest) -> bool:
+        entry = old.manifest.entries[path]
+        stat = disk.stat_of(visible := self._destination.visible(entry))
+        is_unchanged = stat is not None and self._destination.is_unchanged(entry, visible, stat)
+        return is_unchanged and entry.digest != manifest.entries[path].digest
+
+
+def unselect(destination: Destination, path: str) -> None:
+    """A file that was set aside is not missed by any of the folder's records."""
+    if destination.holds_one_commit and recorded_commits(destination.state):
+        with Claims(destination.state).exclusive("records"):
+            for record in usable_records(destination.state):
+                if path in record.selected:
+                    write_record(destination.state, _without(record, {path}))
+
+
+def _without(record: Record, paths: set[str]) -> Record:
+    return replace(record, selected=record.selected - paths, pending=record.pending - paths)

@@ -1,0 +1,121 @@
+"""What a failed lease costs its route and its source: a pause, a time left out, a long wait, or the end."""
+
+from collections.abc import Collection
+from random import Random
+
+from fetchsafe.core.faults import Fault, Outage
+from fetchsafe.core.units import human_duration
+from fetchsafe.download.scheduling.leases import Lease, SourceState
+from fetchsafe.runtime.tuning import Tuning
+
+_FAILURES_IN_A_ROW = 3
+_LACKS_THE_REPO = ("no-repo", "no-revision", "gated", "certificate")
+RANGE_FAULTS = 3
+# A source that loses this many files in a row is down: the rest of a large repo need not each find that out.
+_FILES_LOST = 100
+
+
+class Failures:
+    """Spends the budgets of routes and sources. `sources` and `leases` are the scheduler's own."""
+
+    def __init__(
+        self,
+        sources: list[SourceState],
+        leases: Collection[Lease],
+        jitter: Random,
+        tuning: Tuning,
+        retry_for: float | None,
+    ) -> None:
+        self._sources, self._leases, self._jitter, self._tuning = sources, leases, jitter, tuning
+        self._retry_for = retry_for
+        self.productive_seconds = 0.0
+
+    def charge(self, lease: Lease, now: float, fault: Fault) -> None:
+        route, source = lease.route, self._sources[lease.source]
+        if (fault.kind in ("stalled", "slow") or not lease.stored) and not lease.is_crowded_out:
+            self._count_failure(source, now, fault)
+        if fault.kind in ("stalled", "slow") and lease.source == lease.file.only:
+            route.passed_over |= all(other.revoked for other in lease.file.leases)
+        # Requests that were already on their way belong to the failure that was counted.
+        is_news = lease.issued_at >= route.backoff.counted_at
+        if fault.kind == "stalled" and not lease.stored:
+            route.silences += is_news
+        if lease.is_stream:
+            route.mode = "untried"
+        elif fault.kind == "bad-range" and is_news:
+            route.range_faults += 1
+            if route.range_faults >= RANGE_FAULTS:
+                route.mode = "stream"
+        # Replacing a slow connection was our own choice, and progress forgives a fault.
+        if fault.kind == "slow" or (lease.stored and not (fault.final or fault.slows_everyone)):
+            return
+        limit = self._tuning.outage_limit(self._retry_for, has_delivered=source.has_delivered)
+        if limit > self._tuning.patience and fault.may_pass_within(limit):
+            self._wait_out(lease, now, fault, limit)
+        else:
+            self._spend_patience(lease, now, fault)
+
+    def _wait_out(self, lease: Lease, now: float, fault: Fault, limit: float) -> None:
+        """No file is given up, until the source has sent nothing at all for `limit` seconds."""
+        source, tuning = self._sources[lease.source], self._tuning
+        outage = source.outage = source.outage or Outage()
+        planned = max(source.backoff.not_before - (outage.counted_at or now), 0)
+        outage.count(now, lease.issued_at, planned + tuning.longest_patience)
+        backoff = source.backoff if fault.slows_everyone else lease.route.backoff
+        if lease.issued_at >= backoff.counted_at:
+            backoff.fail(now, 0, fault.wait, self._jitter, tuning)
+            backoff.spent = 0  # the patience is kept for faults that waiting cannot cure
+        pause = fault.wait or 0
+        if outage.lasted + pause > limit:
+            detail = f"{fault.detail}; gave up after {human_duration(outage.lasted)} without a byte"
+            source.dead = Fault(fault.kind, detail, hint=fault.hint, error=fault.error)
+        elif outage.lasted > tuning.patience:
+            source.down = fault
+            pause = max(pause, outage.pause(limit, tuning.outage_pause, self._jitter))
+        source.backoff.not_before = max(source.backoff.not_before, now + pause)
+
+    def _spend_patience(self, lease: Lease, now: float, fault: Fault) -> None:
+        route, source, tuning = lease.route, self._sources[lease.source], self._tuning
+        # A download that has run well for long is worth waiting longer for.
+        patience = min(tuning.patience + self.productive_seconds, tuning.longest_patience)
+        longest_silence, is_final = tuning.silent_patiences * patience, fault.final
+        if self._retry_for is not None and fault.may_pass_within(float("inf")):
+            # A backoff counts its next pause as spent, and the user's time is not to be cut short by that.
+            patience = self._retry_for + min(self._retry_for, tuning.longest_pause)
+            longest_silence = max(self._retry_for, 2 * tuning.silence)
+            is_final |= not fault.may_pass_within(max(self._retry_for, tuning.longest_pause))
+        took = min(now - lease.issued_at, tuning.patience)
+        if fault.kind == "stalled":
+            source.silent_for += took / (1 + sum(other.source == lease.source for other in self._leases))
+            if source.silent_for > longest_silence:
+                source.dead = fault
+        if fault.slows_everyone:
+            if not is_final:
+                if lease.issued_at >= source.backoff.counted_at:
+                    source.backoff.fail(now, took, fault.wait, self._jitter, tuning)
+                source.backoff.not_before = max(source.backoff.not_before, now + (fault.wait or 0))
+            if is_final or source.backoff.exhausted(patience):
+                source.dead = fault
+            return
+        if lease.issued_at >= route.backoff.counted_at:
+            route.backoff.fail(now, took, None, self._jitter, tuning)
+        stream_is_next = route.mode == "stream" and not lease.is_stream
+        if (is_final or (route.backoff.exhausted(patience) and not stream_is_next)) and not route.dead:
+            route.dead = fault
+            source.files_lost += 1
+            source.has_lost_any = True
+            if source.files_lost >= _FILES_LOST:
+                source.dead = fault
+
+    def _count_failure(self, source: SourceState, now: float, fault: Fault) -> None:
+        source.failures += _FAILURES_IN_A_ROW if fault.kind in _LACKS_THE_REPO else 1
+        if not source.times_left_out:
+            source.complaint = fault.detail
+        rivals = [other for other in self._sources if other is not source and not other.dead]
+        if (
+            source.failures >= _FAILURES_IN_A_ROW
+            and source.left_out_until <= now
+            and any(r.left_out_until <= now for r in rivals)
+        ):
+            source.left_out_until = now + self._tuning.left_out_for * 2 ** min(source.times_left_out, 6)
+            source.times_left_out += 1

@@ -1,1 +1,0 @@
-"""Showing events and reports to people."""
