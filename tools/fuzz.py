@@ -18,7 +18,7 @@ import atheris
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 with atheris.instrument_imports(include=["fetchsafe"]):
-    from fetchsafe.formats import aria2, dispatch, json_syntax, sets, standins
+    from fetchsafe.formats import aria2, dispatch, json_file, sets, standins
 
 from tests.formats import specimens
 
@@ -44,7 +44,7 @@ def json_in_pieces(data: bytes) -> None:
     """Also holds the piecewise validator to the verdict of the parser that reads a document whole."""
     specimens.look("config.json", data)
     step = 1 + len(data) % 7
-    problem = json_syntax.syntax_problem(data[start : start + step] for start in range(0, len(data), step))
+    problem = json_file.syntax_problem(data[start : start + step] for start in range(0, len(data), step))
     if problem and not problem.damage:
         return
     try:

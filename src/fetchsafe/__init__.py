@@ -20,8 +20,7 @@ if TYPE_CHECKING:
         UsageError,
     )
     from fetchsafe.core.events import Notice, Progress
-    from fetchsafe.core.fleet_report import Fleet
-    from fetchsafe.core.report import Check, Download, Explanation, Finding, Locking, Repair, Report
+    from fetchsafe.core.report import Check, Download, Explanation, Finding, Fleet, Locking, Repair, Report
 
 __all__ = [
     "AccessError",

@@ -17,8 +17,7 @@ from fetchsafe.commands.calls import InThread, OnLoop, awaitable, blocking
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.events import OnEvent
-from fetchsafe.core.fleet_report import Fleet
-from fetchsafe.core.report import Check, Download, Explanation, Finding, Locking, Repair
+from fetchsafe.core.report import Check, Download, Explanation, Finding, Fleet, Locking, Repair
 from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.settings import Settings, StrPath, absolute

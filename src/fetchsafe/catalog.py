@@ -19,9 +19,18 @@ from fetchsafe.names.reference import parse_reference
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.sources.matched import Matched
-from fetchsafe.sources.protocols import ByteSource, Listing, Patience, Pin, Registry, Reply, Silences, Subset
-from fetchsafe.sources.subsets import is_covered
+from fetchsafe.sources.protocols import (
+    ByteSource,
+    Listing,
+    Matched,
+    Patience,
+    Pin,
+    Registry,
+    Reply,
+    Silences,
+    Subset,
+    is_covered,
+)
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
 from fetchsafe.stores.modelscope.layout import folder_for
@@ -29,7 +38,7 @@ from fetchsafe.stores.saved_listings import files_at_ref, saved_listing, selecte
 from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 
 if TYPE_CHECKING:
-    from fetchsafe.sources.network import Network
+    from fetchsafe.sources.site import Network
 
 _OUT_OF_REACH = ("connection", "stalled", "certificate", "proxy")
 _GO_ONLINE = "run again without --offline or HF_HUB_OFFLINE"
@@ -172,7 +181,7 @@ class Catalog:
     @property
     def network(self) -> "Network":
         if self._network is None:
-            from fetchsafe.sources.network import Network
+            from fetchsafe.sources.site import Network
 
             self._network = Network()
         return self._network
@@ -474,7 +483,7 @@ def _is_registry(mirror: str) -> bool:
 def _url_of(address: str) -> str:
     if not _is_registry(address):
         return address
-    from fetchsafe.sources.modelscope.access import endpoint_of
+    from fetchsafe.sources.modelscope import endpoint_of
 
     return endpoint_of(address)
 

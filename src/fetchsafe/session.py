@@ -13,12 +13,12 @@ from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
+from fetchsafe.stores.aside import one_batch
 from fetchsafe.stores.hf_cache.layout import has_trace, repo_folder
 from fetchsafe.stores.mirror_folder import MirrorFolder
-from fetchsafe.stores.state.batches import one_batch
 
 if TYPE_CHECKING:
-    from fetchsafe.sources.network import Network
+    from fetchsafe.sources.site import Network
 
 
 class BlockingCatalog:

@@ -7,7 +7,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.commands import get as fetch
-from fetchsafe.stores.state.runs import running
+from fetchsafe.stores.state.claims import running
 from mock_hub import faults
 from tests.support.builders import INDEX, KIB, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, read_files, repo_folder, write_files

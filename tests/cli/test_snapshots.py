@@ -12,7 +12,7 @@ from fetchsafe import api
 from fetchsafe.cli import reports, screen
 from fetchsafe.cli.parser import build
 from fetchsafe.core.errors import FetchsafeError
-from fetchsafe.core.fleet_report import Fleet, NodeResult
+from fetchsafe.core.report import Fleet, NodeResult
 from fetchsafe.runtime import extras
 from mock_hub import faults
 from tests.support import ollama

@@ -10,8 +10,8 @@ from filelock import FileLock
 
 import fetchsafe
 from fetchsafe.commands.clean import clean
+from fetchsafe.stores.state.claims import running
 from fetchsafe.stores.state.records import read_record, write_record
-from fetchsafe.stores.state.runs import running
 from mock_hub import faults
 from tests.support import ollama
 from tests.support.folders import repo_folder, write_files

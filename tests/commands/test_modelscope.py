@@ -6,7 +6,7 @@ import os
 import pytest
 
 import fetchsafe
-from fetchsafe.sources.modelscope.access import endpoint_of
+from fetchsafe.sources.modelscope import endpoint_of
 from mock_hub import TOKEN, faults
 from mock_hub.modelscope import CUT_AT, SCOPE_TOKEN
 from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes

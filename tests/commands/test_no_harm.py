@@ -8,7 +8,7 @@ import pytest
 
 import fetchsafe as api
 from fetchsafe.stores import disk
-from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores.destination import DiskDestination
 from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes
 from tests.support.folders import read_files, repo_folder, write_files
 from tests.support.origins import by_hf

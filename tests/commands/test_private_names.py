@@ -6,7 +6,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.names.privacy import may_hear
-from fetchsafe.stores.single_file.notes import note_on
+from fetchsafe.stores.single_file import note_on
 from fetchsafe.stores.state.records import usable_records
 from mock_hub import TOKEN, faults
 from tests.support.folders import assert_holds

@@ -11,7 +11,7 @@ import fetchsafe
 from fetchsafe.cli import commands
 from fetchsafe.cli.main import main
 from fetchsafe.core.blocks import BLOCK
-from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores.destination import DiskDestination
 from mock_hub import TOKEN, faults
 from tests.formats.specimens import aria2_control
 from tests.support.builders import KIB, MIB, safetensors_bytes
@@ -201,7 +201,7 @@ def test_an_unfinished_file_is_finished_in_place_when_space_is_tight(folder, mon
 
 _WITH_A_TIGHT_DISK = """
 from fetchsafe.cli.main import run
-from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores.destination import DiskDestination
 DiskDestination.free_space = lambda _: 2**21
 run()
 """

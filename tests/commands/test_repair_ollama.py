@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 import fetchsafe
-from fetchsafe.sources.ollama.blobs import base_url
+from fetchsafe.sources.ollama import base_url
 from mock_hub import TOKEN, faults
 from mock_hub.ollama import OllamaRegistry
 from tests.support.builders import KIB, MIB

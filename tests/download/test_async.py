@@ -23,7 +23,7 @@ from fetchsafe.download.engine import Engine
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.hub import byte_source
-from fetchsafe.sources.network import Network
+from fetchsafe.sources.site import Network
 from mock_hub import TOKEN, faults
 from tests.download.rig import BIG, REPO, SMALL, size_of
 from tests.support.builders import KIB, MIB, random_bytes

@@ -13,7 +13,7 @@ import pytest
 from fetchsafe import DiskError
 from fetchsafe.cli.main import main
 from fetchsafe.stores import disk
-from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores.destination import DiskDestination
 from mock_hub import Virtual, faults
 from tests.download.rig import BIG, HELD_BYTES, REPO, SMALL, size_of
 from tests.support.builders import KIB, MIB

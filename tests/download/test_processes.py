@@ -12,7 +12,7 @@ from fetchsafe import DiskError, Notice
 from fetchsafe.check.hashes import Hashes
 from fetchsafe.commands import get as fetch
 from fetchsafe.download import execute as download
-from fetchsafe.stores import hf_lock
+from fetchsafe.stores import writers
 from mock_hub import faults
 from tests.chaos.children import Get
 from tests.download.rig import BIG, REPO, size_of
@@ -133,7 +133,7 @@ def test_a_running_hf_is_waited_for(rig, hf, cache, into_cache):
 
 def hold_hf_lock(rig, cache, name):
     lock = cache / ".locks" / repo_folder(cache, rig.repo).name / f"{rig.repo.blob(name).sha256}.lock"
-    return hf_lock.try_lock(str(lock))
+    return writers.try_lock(str(lock))
 
 
 def after_the_transfer(monkeypatch, action):
@@ -186,7 +186,7 @@ def test_a_file_that_hf_fetches_again_is_judged_when_hf_is_done(rig, monkeypatch
     finish = contextlib.ExitStack()
 
     def start_over():
-        finish.callback(hf_lock.try_lock(str(rig.folder / f".cache/huggingface/download/{BIG}.lock")))
+        finish.callback(writers.try_lock(str(rig.folder / f".cache/huggingface/download/{BIG}.lock")))
         finish.callback(write_files, rig.folder, {BIG: rig.files[BIG][:: 1 if outcome == "right" else -1]})
         (rig.folder / BIG).unlink()
 

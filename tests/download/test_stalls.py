@@ -3,7 +3,7 @@
 import pytest
 
 from fetchsafe import NetworkError
-from fetchsafe.runtime import pacer
+from fetchsafe.runtime import monitor
 from mock_hub import faults
 from tests.download.rig import BIG, SMALL, size_of
 from tests.support.builders import KIB, MIB, random_bytes
@@ -69,9 +69,9 @@ def test_the_rate_limit_covers_all_connections_and_is_no_stall(rig, monkeypatch)
     """So low a limit that each connection waits longer for its turn than a stall takes to be noticed."""
     rig.publish({f"{number}.dat": random_bytes(3 * KIB, number) for number in range(4)})
     rig.tune(rate_window=0.1)
-    paid, pause_after = [], pacer.Pacer.pause_after
+    paid, pause_after = [], monitor.Pacer.pause_after
     monkeypatch.setattr(
-        pacer.Pacer, "pause_after", lambda self, count: paid.append((self, count)) or pause_after(self, count)
+        monitor.Pacer, "pause_after", lambda self, count: paid.append((self, count)) or pause_after(self, count)
     )
     rig.succeeds(limit_rate="5K")
     assert len({bucket for bucket, _ in paid}) == 1
@@ -93,8 +93,8 @@ class Clock:
 
 @pytest.mark.parametrize("piece", [KIB, 100 * KIB])
 def test_the_pacer_keeps_its_rate_and_saves_up_no_burst(monkeypatch, piece):
-    monkeypatch.setattr(pacer, "time", clock := Clock())
-    bucket = pacer.Pacer(MIB)
+    monkeypatch.setattr(monitor, "time", clock := Clock())
+    bucket = monitor.Pacer(MIB)
     for _ in range(2):
         began = clock.now
         for _ in range(10 * MIB // piece):

@@ -14,10 +14,10 @@ import pytest
 
 import fetchsafe
 from fetchsafe import DiskError
-from fetchsafe.http.body import Body
+from fetchsafe.http.transport import Body
 from fetchsafe.runtime import workers
-from fetchsafe.stores import hf_lock
-from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores import writers
+from fetchsafe.stores.destination import DiskDestination
 from mock_hub import faults
 from tests.download.rig import BIG, REPO, SMALL, size_of
 from tests.support.builders import KIB, MIB, random_bytes
@@ -210,7 +210,7 @@ def test_a_fork_during_get_does_not_keep_hfs_locks(rig):
     rig.hub.inject(faults.stall(until=resume), file=BIG, times=1)
 
     def fork_once(_):
-        if not children and hf_lock.is_held(lock):
+        if not children and writers.is_held(lock):
             if (child := os.fork()) == 0:
                 time.sleep(120)
                 os._exit(0)
@@ -220,7 +220,7 @@ def test_a_fork_during_get_does_not_keep_hfs_locks(rig):
     rig.keep_connections()
     try:
         rig.succeeds(watch=fork_once)
-        assert children and not hf_lock.is_held(lock)
+        assert children and not writers.is_held(lock)
     finally:
         for child in children:
             os.kill(child, 9)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fetchsafe.formats import json_file, json_syntax
+from fetchsafe.formats import json_file
 from tests.formats.specimens import damage, look, notes
 
 INDEX = "model.safetensors.index.json"
@@ -24,7 +24,7 @@ def test_reading_in_pieces_agrees_with_reading_whole(document, offset, removed, 
     text = json.dumps([document, document], ensure_ascii=False)
     offset %= len(text) + 1
     data = (text[:offset] + inserted + text[offset + removed :]).encode()
-    problem = json_syntax.syntax_problem(data[start : start + step] for start in range(0, len(data), step))
+    problem = json_file.syntax_problem(data[start : start + step] for start in range(0, len(data), step))
     try:
         json.loads(data.decode())
     except ValueError:
@@ -35,7 +35,7 @@ def test_reading_in_pieces_agrees_with_reading_whole(document, offset, removed, 
 
 @pytest.mark.parametrize("text", [b"[,1]", b'{,"a":1}', b"[1,,2]", b"[1,]", b"[1],2", b'{"a",1}', b"[[1,2},3]", b",1"])
 def test_a_fault_at_a_split_is_seen(text):
-    assert json_syntax.syntax_problem(bytes([byte]) for byte in text).damage
+    assert json_file.syntax_problem(bytes([byte]) for byte in text).damage
 
 
 def test_a_large_tokenizer_is_checked_in_little_memory():
@@ -88,9 +88,9 @@ def test_a_fault_is_damage_only_where_a_loader_needs_the_file(text, kind):
 
 def test_limits_give_notes(monkeypatch):
     assert notes("config.json", b"[" * 300_000 + b"0," * 200_000) == ["too-large"]
-    monkeypatch.setattr(json_syntax, "MAX_TOKEN", 1000)
+    monkeypatch.setattr(json_file, "MAX_TOKEN", 1000)
     assert notes("config.json", b'"' + b"a" * 600_000 + b'"') == ["too-large"]
-    monkeypatch.setattr(json_syntax, "MAX_LOADED_VALUES", 2)
+    monkeypatch.setattr(json_file, "MAX_LOADED_VALUES", 2)
     assert notes(INDEX, b'{"weight_map": {"a": "x", "b": "x"}}') == ["too-large"]
 
 

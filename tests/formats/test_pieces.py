@@ -3,7 +3,7 @@ import string
 
 import pytest
 
-from fetchsafe.names.pieces import pieces_of_split_files
+from fetchsafe.names.shards import pieces_of_split_files
 from tests.formats.specimens import PAGE, POINTER, SOUND, look
 
 LETTERS = ["".join(pair) for pair in itertools.product(string.ascii_lowercase, repeat=2)]

@@ -9,8 +9,7 @@ from decimal import Decimal
 import pytest
 
 from fetchsafe.formats import pickles
-from fetchsafe.formats.problems import Stop
-from fetchsafe.formats.reading import Cursor, FileBytes
+from fetchsafe.formats.reading import Cursor, FileBytes, Stop
 from tests.formats.specimens import (
     SOUND,
     damage,

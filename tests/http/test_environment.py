@@ -7,9 +7,8 @@ import anyio
 import pytest
 
 import fetchsafe
-from fetchsafe.http import dialer
-from fetchsafe.http.origins import Server
-from fetchsafe.http.proxies import proxy_for
+from fetchsafe.http import connection
+from fetchsafe.http.proxies import Server, proxy_for
 from fetchsafe.runtime.settings import Settings
 from tests.support.folders import assert_holds
 
@@ -64,12 +63,12 @@ def test_a_ca_variable_may_name_a_folder(tls_hub, tmp_path, monkeypatch, variabl
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_an_address_that_hangs_or_refuses_does_not_hold_up_the_next(monkeypatch, dead_endpoint, backend):
-    connect, hanging = dialer._connect, (socket.AF_INET, None)
-    monkeypatch.setattr(dialer, "_connect", lambda to: anyio.sleep_forever() if to is hanging else connect(to))
+    connect, hanging = connection._connect, (socket.AF_INET, None)
+    monkeypatch.setattr(connection, "_connect", lambda to: anyio.sleep_forever() if to is hanging else connect(to))
     refusing = socket.AF_INET, ("127.0.0.1", int(dead_endpoint.rpartition(":")[2]))
     with socket.create_server(("127.0.0.1", 0)) as server:
         addresses = [hanging, refusing, (socket.AF_INET, server.getsockname())]
-        with anyio.run(dialer.connect_to_any, addresses, backend=backend) as connected:
+        with anyio.run(connection.connect_to_any, addresses, backend=backend) as connected:
             assert connected.getpeername() == server.getsockname()
 
 

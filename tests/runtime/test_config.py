@@ -1,7 +1,6 @@
 import pytest
 
-from fetchsafe.runtime.config import config_path
-from fetchsafe.runtime.settings import Settings
+from fetchsafe.runtime.settings import Settings, config_path
 from tests.support.builders import KIB, MIB, sharded_model
 
 SAMPLE = """\

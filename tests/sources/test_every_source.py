@@ -13,8 +13,8 @@ from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.kinds import PACKAGES, kind_of
-from fetchsafe.sources.network import Network
 from fetchsafe.sources.protocols import Patience, Subset
+from fetchsafe.sources.site import Network
 from mock_hub.modelscope import MockModelScope
 from mock_hub.ollama import OllamaRegistry
 from tests.sources.reading import read_span

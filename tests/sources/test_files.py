@@ -9,9 +9,8 @@ import pytest
 
 from fetchsafe import AccessError, NetworkError, NotFoundError
 from fetchsafe.core.model import Digest, Entry, RepoId
-from fetchsafe.sources.hub import byte_source
-from fetchsafe.sources.hub.refusals import asked_wait
-from fetchsafe.sources.network import Network
+from fetchsafe.sources.hub import asked_wait, byte_source
+from fetchsafe.sources.site import Network
 from mock_hub import Virtual, faults
 from tests.download.rig import BIG, HELD_BYTES, REPO, size_of
 from tests.sources.reading import read_span

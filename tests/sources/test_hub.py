@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fetchsafe import AccessError, FetchsafeError, ListingError, NetworkError, NotFoundError
-from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores.destination import DiskDestination
 from mock_hub import TOKEN, TOKEN_WITHOUT_ACCESS, faults
 from tests.download.rig import BIG, HELD_BYTES, SMALL, size_of
 from tests.support.builders import safetensors_bytes

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import fetchsafe
-from fetchsafe.sources.modelscope import access
+from fetchsafe.sources import modelscope as access
 from tests.support.builders import KIB, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import read_files, write_files
 from tests.support.modelscope import cache_root, install_old, snapshot

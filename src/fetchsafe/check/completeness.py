@@ -15,8 +15,7 @@ from fetchsafe.formats.sets import check_sets
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
-from fetchsafe.names.weight_sets import sets_with
-from fetchsafe.names.weights import redundant_weights
+from fetchsafe.names.weights import redundant_weights, sets_with
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.scan import INTERRUPTED_REPAIR, Scan, Trust

@@ -21,8 +21,16 @@ from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores.disk import require_spelling
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
-from fetchsafe.stores.remedies import RemoveLink, StoreFault
-from fetchsafe.stores.scan import DANGLING_LINK, IN_PROGRESS, NO_SNAPSHOT, Origin, Scan, unreadable
+from fetchsafe.stores.scan import (
+    DANGLING_LINK,
+    IN_PROGRESS,
+    NO_SNAPSHOT,
+    Origin,
+    RemoveLink,
+    Scan,
+    StoreFault,
+    unreadable,
+)
 from fetchsafe.stores.store import Listed, Statement, Store
 
 _NO_WEIGHTS = Problem(completeness.NO_WEIGHTS, "none of the repo's weight files is here")

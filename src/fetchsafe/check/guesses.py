@@ -18,7 +18,7 @@ from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.reference import is_repo_id, repo_in_url
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk, kinds
-from fetchsafe.stores.hf_cache.paths import whole_cache
+from fetchsafe.stores.hf_cache.kind import whole_cache
 from fetchsafe.stores.scan import Origin, Scan, Trust
 from fetchsafe.stores.store import Statement, StoreKind, ancestors
 

@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 
 from fetchsafe.core.report import State
 from fetchsafe.formats.base import Problem
-from fetchsafe.stores.remedies import Fetch, Remedy
-from fetchsafe.stores.scan import Trust
+from fetchsafe.stores.scan import Fetch, Remedy, Trust
 
 Condition = Literal[
     "matches",

@@ -8,10 +8,9 @@ from fetchsafe.check.judge import WITHOUT_FAULT, Outcome
 from fetchsafe.check.observe import MIXED
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.quants import is_gguf
-from fetchsafe.names.roles import role_of, suffix_of
-from fetchsafe.names.shadowing import SHADOWING, SHADOWING_DETAIL, hidden_by
+from fetchsafe.names.roles import SHADOWING, SHADOWING_DETAIL, hidden_by, role_of, suffix_of
 from fetchsafe.names.shards import series_of
-from fetchsafe.stores.remedies import SetAside
+from fetchsafe.stores.scan import SetAside
 
 
 def mixtures(model: Model, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[str, Outcome]]:

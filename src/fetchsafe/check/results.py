@@ -1,5 +1,7 @@
 """What a check found in one store, and how stores add up to a report."""
 
+import contextlib
+import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -7,10 +9,12 @@ from typing import TypeVar
 from fetchsafe.check.expected import Model
 from fetchsafe.check.findings import Location
 from fetchsafe.check.judge import Outcome
-from fetchsafe.core.model import RepoId
+from fetchsafe.core.model import Digest, RepoId
 from fetchsafe.core.report import SEVERITY_OF, STATE_OF, Check, Finding, State, Target, verdict
-from fetchsafe.stores.remedies import SetAside, StoreFault
-from fetchsafe.stores.scan import Scan
+from fetchsafe.core.units import MIB, human_size
+from fetchsafe.formats.base import Problem
+from fetchsafe.stores import disk
+from fetchsafe.stores.scan import Scan, SetAside, StoreFault
 from fetchsafe.stores.store import Store
 
 NOTHING_THERE = "nothing-there"
@@ -137,3 +141,37 @@ def _row(checked: Checked, files: int, size: int, status: str) -> Target:
     is_listed = all(model.main and model.main.listing for model in models)
     name, kind = (repo.full_id, repo.type) if repo else (None, None)
     return labelled(Target(checked.store.path, name, kind, commits, files, size, status, is_listed), checked.store)
+
+
+STORED_TWICE = "stored-twice"
+
+
+class Duplicates:
+    """Has a note for each further copy of a large file. A link, hard or symbolic, is no copy."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._first: dict[Digest, str] = {}
+        self._seen: set[tuple[int, int] | str] = set()
+
+    def add(self, checked: Checked) -> None:
+        for judged in checked.judged:
+            model = judged.model
+            for name, outcome in judged.outcomes.items():
+                expected, stat, path = model.expected.get(name), model.scan.files.get(name), model.scan.path(name)
+                is_large = stat is not None and stat.size >= MIB and outcome.state in ("proven", "sound")
+                if not (expected and stat and is_large and self._is_new(path)):
+                    continue
+                if first := self._first.get(expected.entry.digest):
+                    problem = Problem(STORED_TWICE, f"{human_size(stat.size)}, the same as {first}")
+                    finding = judged.location_of(name).finding(name, problem, "note", size=stat.size)
+                    self.findings.append(labelled(finding, checked.store))
+                else:
+                    self._first[expected.entry.digest] = disk.plain_path(path)
+
+    def _is_new(self, path: str) -> bool:
+        count = len(self._seen)
+        with contextlib.suppress(OSError):
+            found = os.stat(path)
+            self._seen.add((found.st_dev, found.st_ino) if found.st_nlink > 1 else os.path.realpath(path))
+        return len(self._seen) > count

@@ -4,8 +4,8 @@ from functools import cached_property
 
 from fetchsafe.core.model import Manifest
 from fetchsafe.formats.base import Inspection, Problem
-from fetchsafe.names.pieces import pieces_of_split_files
 from fetchsafe.names.roles import role_of
+from fetchsafe.names.shards import pieces_of_split_files
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores.disk import File
 from fetchsafe.stores.scan import Scan, unreadable

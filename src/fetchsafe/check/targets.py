@@ -22,13 +22,12 @@ from fetchsafe.stores import kinds
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.folder.notes import has_notes
 from fetchsafe.stores.folder.store import Folder
-from fetchsafe.stores.hf_cache import paths as hf_cache
+from fetchsafe.stores.hf_cache import kind as hf_cache
 from fetchsafe.stores.hf_cache.layout import cached_repos
 from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.lockfile import LockedRepo
-from fetchsafe.stores.modelscope import kind as modelscope
-from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.scan import Trust
+from fetchsafe.stores.modelscope import store as modelscope
+from fetchsafe.stores.scan import StoreFault, Trust
 from fetchsafe.stores.store import Statement, Store, ancestors
 
 _ANY_SHA256 = Digest("sha256", "")

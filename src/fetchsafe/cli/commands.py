@@ -11,16 +11,15 @@ from typing import Any
 
 from fetchsafe import api
 from fetchsafe.cli import reports
-from fetchsafe.cli.findings import finding_lines, grouped_lines
 from fetchsafe.cli.progress import Display
+from fetchsafe.cli.reports import finding_lines, grouped_lines
 from fetchsafe.cli.screen import Line, show
 from fetchsafe.commands.arguments import selection_of
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import counted, human_size
-from fetchsafe.runtime.config import checked_connections
-from fetchsafe.runtime.settings import Settings, absolute
+from fetchsafe.runtime.settings import Settings, absolute, checked_connections
 from fetchsafe.session import open_session
 from fetchsafe.stores.lockfile import read_lock
 
@@ -142,7 +141,7 @@ def _recover_repo(options: Options) -> None:
 
 
 def hfd(run: Run, options: Options) -> Report:
-    from fetchsafe.commands.hfd import get_as_hfd
+    from fetchsafe.commands.get import get_as_hfd
 
     try:
         threads, jobs = (None if options[flag] is None else checked_connections(options[flag]) for flag in "xj")

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from fetchsafe import api
-from fetchsafe.cli.findings import repo_name
 from fetchsafe.cli.progress import Display
-from fetchsafe.cli.reports import STATUS_WORDS
+from fetchsafe.cli.reports import STATUS_WORDS, repo_name
 from fetchsafe.cli.screen import Line, show
 from fetchsafe.core.errors import FetchsafeError, UsageError
-from fetchsafe.core.fleet_report import Fleet, NodeResult
+from fetchsafe.core.report import Fleet, NodeResult
 from fetchsafe.core.units import counted, human_size
 
 

@@ -63,8 +63,8 @@ def _fit_hint(hint: str) -> str:
 
 
 def _cause(ending: ProgramEnd, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
-    from fetchsafe.cli.findings import finding_lines
     from fetchsafe.cli.progress import Display
+    from fetchsafe.cli.reports import finding_lines
     from fetchsafe.diagnose.explain import some_of
 
     try:

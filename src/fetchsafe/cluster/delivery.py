@@ -11,8 +11,8 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from fetchsafe.cluster.jobs import Job
 from fetchsafe.cluster.members import Member, on_node
+from fetchsafe.cluster.node import read_from_disk, read_from_origin
 from fetchsafe.cluster.parcels import Packer, Parcel, Survey
-from fetchsafe.cluster.reading import read_from_disk, read_from_origin
 from fetchsafe.core.errors import FetchsafeError, NetworkError
 from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.report import Download

@@ -9,8 +9,7 @@ from fetchsafe.core.model import RepoId
 from fetchsafe.names.reference import check_revision, normal_repo_type, parse_reference
 from fetchsafe.names.selection import Selection
 from fetchsafe.names.weights import normal_weights
-from fetchsafe.runtime.config import checked_rate
-from fetchsafe.runtime.settings import StrPath, absolute
+from fetchsafe.runtime.settings import StrPath, absolute, checked_rate
 from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.lockfile import Lock, LockedRepo

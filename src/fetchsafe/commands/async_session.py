@@ -13,7 +13,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.session import Session
 
 if TYPE_CHECKING:
-    from fetchsafe.sources.network import Network
+    from fetchsafe.sources.site import Network
 
 R = TypeVar("R")
 

@@ -19,8 +19,8 @@ from fetchsafe.session import Session, open_session
 from fetchsafe.stores import disk, gate, kinds
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import hf_metadata
+from fetchsafe.stores.hf_cache.kind import LISTED
 from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo, snapshots_folder
-from fetchsafe.stores.hf_cache.orphans import LISTED
 from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, SET_ASIDE, Leftover, leftovers_in
 from fetchsafe.stores.links import links_in, place_of, way_from
 from fetchsafe.stores.scan import unreadable

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fetchsafe.catalog import Access, Found, own_folder
 from fetchsafe.check.findings import Location
+from fetchsafe.commands.arguments import read_repo
 from fetchsafe.core.errors import (
     BrokenUpstreamError,
     DiskError,
@@ -18,9 +19,10 @@ from fetchsafe.core.errors import (
 )
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Manifest, RepoId, is_hash
-from fetchsafe.core.report import Download, described
+from fetchsafe.core.report import Download, Finding, described
 from fetchsafe.core.units import MIB, counted, human_size
-from fetchsafe.download import offline, refs, upstream
+from fetchsafe.download import offline, upstream
+from fetchsafe.download import recording as refs
 from fetchsafe.download.execute import Transferred, carry_out, describe, require_space
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.plan import Plan, Planner
@@ -31,18 +33,19 @@ from fetchsafe.names.paths import folded, refuse_unwritable
 from fetchsafe.names.selection import Selection, excluded_by, select
 from fetchsafe.names.weights import auto_saving
 from fetchsafe.runtime.loop import in_thread
+from fetchsafe.runtime.settings import absolute
 from fetchsafe.session import Session
-from fetchsafe.sources.protocols import Listing
-from fetchsafe.sources.subsets import subset_for
+from fetchsafe.sources.protocols import Listing, subset_for
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk_limits import require_usable
+from fetchsafe.stores.folder import notes
 from fetchsafe.stores.folder.destination import folder_destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.scan import UNREADABLE, unreadable
-from fetchsafe.stores.single_file.destination import FileDestination
+from fetchsafe.stores.single_file import FileDestination
 from fetchsafe.stores.spelling import Spellings
-from fetchsafe.stores.state.runs import running
+from fetchsafe.stores.state.claims import running
 
 _MOST_RESTARTS = 3
 _SAVING_WORTH_A_WORD = 100 * MIB
@@ -368,3 +371,30 @@ def _raise_unless_proven(download: Download, outcome: Transferred) -> None:
         error = DiskError(f"{first.path}: {first.detail}{more}", hint)
     download.hint, error.report = error.hint, download
     raise error
+
+
+async def get_as_hfd(
+    session: Session,
+    text: str,
+    selection: Selection,
+    *,
+    dataset: bool,
+    revision: str | None,
+    local_dir: str | None,
+    allow_broken_upstream: bool = False,
+    space_check: bool = True,
+) -> Download:
+    # Scripts pass unset variables, which hfd takes for no value at all.
+    include, exclude = (tuple(filter(None, patterns)) for patterns in (selection.include, selection.exclude))
+    selection = replace(selection, include=include, exclude=exclude, dialect="hfd")
+    repo, revision, selection = read_repo(session, text, "dataset" if dataset else None, revision or None, selection)
+    folder = absolute(local_dir or repo.id.rpartition("/")[2])
+    exposed = notes.hfd_files_with_token(disk.long_path(folder))
+    for name in exposed:
+        session.monitor.say("warning", f"{name}: {notes.TOKEN_WARNING}")
+    request = Request(repo, revision or repo.default_branch, selection, folder)
+    download = await fetch(
+        session, replace(request, allow_broken_upstream=allow_broken_upstream, check_space=space_check)
+    )
+    download.findings += [Finding(name, "token-on-disk", "note", notes.TOKEN_WARNING) for name in exposed]
+    return download

@@ -11,7 +11,7 @@ from fetchsafe.core.model import Manifest, RepoId, is_listing_pin
 from fetchsafe.core.report import LockChange, Locking
 from fetchsafe.names.selection import Selection
 from fetchsafe.session import Session
-from fetchsafe.sources.subsets import subset_for
+from fetchsafe.sources.protocols import subset_for
 from fetchsafe.stores.lockfile import Lock, LockedRepo, read_lock, update_lock
 
 Wish = tuple[RepoId, str | None, Selection]

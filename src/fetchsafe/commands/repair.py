@@ -9,8 +9,7 @@ from fetchsafe.check.judge import WITHOUT_FAULT
 from fetchsafe.check.results import Checked
 from fetchsafe.check.targets import Reading
 from fetchsafe.commands import hints
-from fetchsafe.commands.mending import Mend, Mender, Place
-from fetchsafe.commands.origin_records import is_download, record_origins
+from fetchsafe.commands.mending import Mend, Mender, Place, is_download, record_origins
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.verify import sum_up, when_and_where
 from fetchsafe.core.model import Digest

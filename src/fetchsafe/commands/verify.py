@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 from fetchsafe.check.context import Context
-from fetchsafe.check.duplicates import Duplicates
 from fetchsafe.check.examine import Resolved, allowing_for_downloads, check, hash_ahead
-from fetchsafe.check.results import NOTHING_THERE, Checked, Tally
+from fetchsafe.check.results import NOTHING_THERE, Checked, Duplicates, Tally
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.core.errors import UsageError
@@ -19,8 +18,8 @@ from fetchsafe.core.report import Check, Finding
 from fetchsafe.formats.base import Problem
 from fetchsafe.runtime.settings import absolute
 from fetchsafe.session import Session
-from fetchsafe.stores.hf_cache.paths import cache_at
-from fetchsafe.stores.remedies import StoreFault
+from fetchsafe.stores.hf_cache.kind import cache_at
+from fetchsafe.stores.scan import StoreFault
 
 _MOST_UPDATE_CHECKS = 8
 _UPDATE_PATIENCE = 2.0

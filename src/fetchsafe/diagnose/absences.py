@@ -16,7 +16,7 @@ from fetchsafe.diagnose.logs import Clues
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.roles import is_needed_to_load, role_of, suffix_of
 from fetchsafe.names.shards import parse_shard
-from fetchsafe.names.weight_sets import sets_with
+from fetchsafe.names.weights import sets_with
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import cached_repos, commit_in_ref, repo_folder, snapshot_name

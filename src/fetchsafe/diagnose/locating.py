@@ -21,13 +21,13 @@ from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.folder.notes import HFD_FOLDER
+from fetchsafe.stores.hf_cache.kind import cache_at
 from fetchsafe.stores.hf_cache.layout import (
     cached_repos,
     repo_folder,
     snapshot_folder,
     snapshots_folder,
 )
-from fetchsafe.stores.hf_cache.paths import cache_at
 
 _PIPELINE = "model_index.json"
 _LARGEST_SET = 10_000

@@ -18,19 +18,15 @@ import anyio.lowlevel
 from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB, human_duration
-from fetchsafe.download.backlog import Backlog
 from fetchsafe.download.finishing import Finisher, shelve
-from fetchsafe.download.open_task import OpenTask
-from fetchsafe.download.opening import Busy, Opener
+from fetchsafe.download.opening import Busy, Opener, OpenTask
 from fetchsafe.download.receiving import Receiver
-from fetchsafe.download.sampling import Sampler
 from fetchsafe.download.scheduling.concurrency import START, Concurrency
 from fetchsafe.download.scheduling.leases import Lease, Route
 from fetchsafe.download.scheduling.scheduler import Scheduler
-from fetchsafe.download.task import Task
-from fetchsafe.download.updating import Update
-from fetchsafe.runtime.monitor import Monitor, Stopped
-from fetchsafe.runtime.outages import waiting_notice
+from fetchsafe.download.task import Backlog, Task
+from fetchsafe.download.updating import Sampler, Update
+from fetchsafe.runtime.monitor import Monitor, Stopped, waiting_notice
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.threads import soft_limit
 from fetchsafe.runtime.workers import task_group, workers

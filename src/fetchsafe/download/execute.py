@@ -25,7 +25,7 @@ from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk_limits import require_usable
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
-from fetchsafe.stores.state.runs import running
+from fetchsafe.stores.state.claims import running
 
 
 @dataclass

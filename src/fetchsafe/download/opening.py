@@ -1,25 +1,56 @@
-"""Opening a task: agree with other processes on who does it, and gather the bytes that are already here."""
+"""Opens a task: agrees with other processes on who does it, and gathers the bytes that are already here."""
 
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.download.comparing import Comparison
 from fetchsafe.download.hf_watch import LOCK_HOLDER, HfWatch
-from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.publisher import keep_adopted
+from fetchsafe.download.scheduling.leases import FileSchedule
 from fetchsafe.download.task import CHANGED_MEANWHILE, Need, Seed, Task, is_same_file
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.tuning import Tuning
-from fetchsafe.stores import disk, hf_lock
+from fetchsafe.sources.protocols import FileHandle
+from fetchsafe.stores import disk, writers
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.hashing import hash_file
+from fetchsafe.stores.hashing import RunningHash, hash_file
 from fetchsafe.stores.state.claims import Claims
-from fetchsafe.stores.state.journal import EARLIER_RUN, Adoption
-from fetchsafe.stores.state.partial import Partial, PartName, partials_in
+from fetchsafe.stores.state.partial import EARLIER_RUN, Adoption, Partial, PartName, Piece, partials_in
+
+if TYPE_CHECKING:
+    import anyio
+
+
+class OpenTask(FileSchedule):
+    """What the engine knows of one file, from its claim to its rename."""
+
+    def __init__(self, task: Task, partial: Partial, release: Callable[[], None]) -> None:
+        super().__init__(task.entry.size, partial.held(), 0)
+        self.task = task
+        self.partial = partial
+        self.release = release
+        """Gives up the claim and hf's lock."""
+        self.handles: list[FileHandle | None] = []
+        """One for each source, like `routes`."""
+        self.hash = RunningHash(task.entry.digest, self.size)
+        self.hashing: anyio.Event | None = None
+        self.syncing: anyio.Event | None = None
+        """While a thread hashes or syncs the file, the event that marks its end."""
+        self.comparison: Comparison | None = None
+        """Set if the partial is an overlay."""
+
+        self.mismatches = 0
+        self.remedies_tried: set[str] = set()
+        self.wrong_digests: defaultdict[int, list[str | None]] = defaultdict(list)
+        self.dropped: list[Piece] = []
+        """Pieces that were given up after a mismatch. The verified file later shows which of them were wrong."""
+
 
 _LISTING_AGE = 1.0
 
@@ -48,7 +79,7 @@ class Opener:
                 self._contested.add(key)
                 raise Busy(holder.label)
             holding.callback(self.claims.release, key)
-            if unlock := hf_lock.try_lock(self._destination.hf_lock_path(task.entry)):
+            if unlock := writers.try_lock(self._destination.hf_lock_path(task.entry)):
                 holding.callback(unlock)
             elif key not in self.claims.taken_over and self._hf.is_working_on(task.entry):
                 raise Busy(LOCK_HOLDER)  # even if the bytes are here: hf has yet to delete the link and make its own

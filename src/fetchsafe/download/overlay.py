@@ -16,8 +16,7 @@ from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import KIB
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.aside import in_blocks
-from fetchsafe.stores.state.journal import EARLIER_RUN, SEEDED, Journal, Piece
-from fetchsafe.stores.state.partial import Partial, Write
+from fetchsafe.stores.state.partial import EARLIER_RUN, SEEDED, Journal, Partial, Piece, Write
 
 # Short stretches stay in memory: without sparse files, a byte far into a partial takes all the space before it.
 _SHORT = 64 * KIB

@@ -13,12 +13,11 @@ import anyio
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB
-from fetchsafe.download.open_task import OpenTask
+from fetchsafe.download.opening import OpenTask
 from fetchsafe.download.scheduling.leases import Lease
 from fetchsafe.download.scheduling.scheduler import Scheduler
 from fetchsafe.runtime.buffers import page_aligned
-from fetchsafe.runtime.monitor import Monitor
-from fetchsafe.runtime.pacer import Pacer
+from fetchsafe.runtime.monitor import Monitor, Pacer
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.workers import workers
 from fetchsafe.sources.protocols import ByteSource, Reader, Reply, Silences

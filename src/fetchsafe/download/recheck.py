@@ -6,7 +6,7 @@ from fetchsafe.download.hf_watch import LOCK_HOLDER, HfWatch
 from fetchsafe.download.plan import Plan
 from fetchsafe.runtime.monitor import TICK, Monitor
 from fetchsafe.session import Session
-from fetchsafe.stores import disk, hf_lock
+from fetchsafe.stores import disk, writers
 from fetchsafe.stores.destination import Destination
 
 _MOST_LOOKS = 10
@@ -65,6 +65,6 @@ def _lost(hashes: Hashes, destination: Destination, plan: Plan) -> set[Entry]:
 
 
 def _wait_for_hf(monitor: Monitor, destination: Destination, watch: HfWatch, entries: set[Entry]) -> None:
-    while entries := {e for e in entries if hf_lock.is_held(destination.hf_lock_path(e)) and watch.is_working_on(e)}:
+    while entries := {e for e in entries if writers.is_held(destination.hf_lock_path(e)) and watch.is_working_on(e)}:
         monitor.say_once("wait", f"waiting for {LOCK_HOLDER}, which is replacing {min(e.path for e in entries)}")
         monitor.sleep(TICK)

@@ -1,4 +1,4 @@
-"""Keeping a destination's record in step with a download: what was asked for, and what became of older commits."""
+"""Keeps a destination's record and refs in step with a download, and deals with the files of earlier commits."""
 
 import contextlib
 import os
@@ -6,17 +6,30 @@ import posixpath
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property, partial
 
+from fetchsafe.catalog import Found
+from fetchsafe.check.findings import Location
 from fetchsafe.core.errors import DiskError
-from fetchsafe.core.model import Manifest
+from fetchsafe.core.model import Entry, Manifest
 from fetchsafe.core.report import Finding
-from fetchsafe.download.old_files import OldFiles
+from fetchsafe.core.units import counted
+from fetchsafe.download.execute import carry_out
+from fetchsafe.download.local_copies import LocalCopies
+from fetchsafe.download.plan import Plan, Planner
+from fetchsafe.formats.base import Problem
+from fetchsafe.names.paths import folded
 from fetchsafe.names.quants import is_gguf
-from fetchsafe.names.roles import is_needed_to_load, role_of
-from fetchsafe.names.selection import Selection
+from fetchsafe.names.roles import SHADOWING, SHADOWING_DETAIL, is_needed_to_load, loaded_in_place_of, role_of
+from fetchsafe.names.selection import Selection, excluded_by
 from fetchsafe.names.shards import series_of
+from fetchsafe.runtime.loop import in_thread
+from fetchsafe.session import Session
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.hf_cache.destination import CacheDestination
+from fetchsafe.stores.hf_cache.layout import blob_linked_by
+from fetchsafe.stores.saved_listings import files_at_ref
 from fetchsafe.stores.state.claims import Claims
 from fetchsafe.stores.state.records import (
     NewerRecordError,
@@ -28,6 +41,78 @@ from fetchsafe.stores.state.records import (
     usable_records,
     write_record,
 )
+
+
+class OldFiles:
+    """Every one of `verified` is in place."""
+
+    def __init__(self, destination: Destination, manifest: Manifest, verified: list[str], selection: Selection) -> None:
+        self._destination, self._manifest, self._verified, self._selection = destination, manifest, verified, selection
+        self._location = Location(destination.folder, manifest.repo, manifest.commit)
+        self.findings: list[Finding] = []
+
+    def note(self, name: str, kind: str, detail: str, moved_to: str | None = None) -> None:
+        self.findings.append(self._location.finding(name, Problem(kind, detail), "note", moved_to=moved_to))
+
+    def clear(self, names: set[str], why: str) -> set[str]:
+        """Sets aside all that may go, and returns those."""
+        destination, going = self._destination, names - excluded_by(self._selection, names)
+        for name in sorted(filter(self._is_here, going)):
+            if self._is_respelt(name):
+                continue
+            path = disk.under(self._destination.folder, name)
+            if role_of(name) in ("weights", "index") and not self._has_successor(name):
+                going.remove(name)
+                self.note(name, "mixed-commits", "from an earlier commit, and kept until newer weights are fetched")
+            elif disk.is_inside(os.path.dirname(path), destination.root):
+                with contextlib.suppress(FileNotFoundError):  # another process was quicker
+                    self.note(name, "dropped", why, destination.set_aside(path, name))
+        return going
+
+    def clear_shadows(self) -> set[str]:
+        """A file that some downloader put here is set aside. Any other may be meant to load, and gets a note."""
+        spoken_of = {finding.path for finding in self.findings}
+        pairs = ((loaded_in_place_of(name, self._is_here), name) for name in self._verified)
+        shadows = [(shadow, name) for shadow, name in pairs if shadow and shadow not in self._manifest.entries]
+        if not shadows:
+            return set()
+        downloaded = {shadow for shadow, _ in shadows} & self._from_other_commits() - spoken_of
+        gone = self.clear(downloaded, "it is from an earlier download, and would load in place of the new weights")
+        spoken_of = {finding.path for finding in self.findings}
+        for shadow, name in shadows:
+            if name == f"{shadow}.index.json" and shadow not in spoken_of:
+                self.note(shadow, SHADOWING, SHADOWING_DETAIL)
+        return gone
+
+    def _from_other_commits(self) -> set[str]:
+        from fetchsafe.stores.folder.notes import downloaded_names
+
+        is_folder = self._destination.holds_one_commit
+        return downloaded_names(self._destination.folder, but_not_at=self._manifest.commit) if is_folder else set()
+
+    def _is_here(self, name: str) -> bool:
+        return os.path.isfile(disk.under(self._destination.folder, name))
+
+    def _is_respelt(self, name: str) -> bool:
+        """Whether this disk takes the name for that of a file that the repo still has."""
+        return folded(name) in self._folded_names
+
+    @cached_property
+    def _folded_names(self) -> set[str]:
+        return set(map(folded, self._manifest.entries)) if self._destination.folds_case() else set()
+
+    def _has_successor(self, name: str) -> bool:
+        """Or needs none, since the repo has no weights now."""
+        listed, here = self._folders_with_weights
+        folder = posixpath.dirname(name)
+        return folder in here if folder in listed else bool(here) or not listed
+
+    @cached_property
+    def _folders_with_weights(self) -> tuple[set[str], set[str]]:
+        """In the repo, and on the disk."""
+        weights = [name for name in self._manifest.entries if role_of(name) == "weights"]
+        return set(map(posixpath.dirname, weights)), set(map(posixpath.dirname, filter(self._is_here, weights)))
+
 
 _EARLIER_COMMITS_KEPT = 3
 
@@ -236,3 +321,53 @@ def unselect(destination: Destination, path: str) -> None:
 
 def _without(record: Record, paths: set[str]) -> Record:
     return replace(record, selected=record.selected - paths, pending=record.pending - paths)
+
+
+async def carry_over(session: Session, destination: CacheDestination, found: Found, revision: str) -> Problem | None:
+    """Link what has not changed since the ref's commit. Returns why the ref must stay where it is, if it must."""
+    old_files = await in_thread(partial(files_at_ref, destination.root, revision, destination.commit))
+    if not old_files:
+        return None
+    plan = await in_thread(partial(_plan_unchanged, session, destination, found, old_files))
+    await carry_out(session, destination, found.manifest, plan, found.access, True)
+    return await in_thread(partial(_obstacle, destination, found, revision, old_files))
+
+
+def _plan_unchanged(session: Session, destination: CacheDestination, found: Found, old_files: dict[str, str]) -> Plan:
+    """The files are verified like any other, and nothing is fetched for them."""
+    entries = found.manifest.entries
+    absent = [entries[name] for name in old_files if name in entries and not _is_here(destination, name)]
+    unchanged = [entry for entry in absent if _may_be(entry, old_files[entry.path])]
+    plan = Planner(session, destination, [], LocalCopies(session.settings)).plan(
+        unchanged, trust_stamps=True, force=False
+    )
+    plan.tasks = [task for task in plan.tasks if not task.entry.size or any(seed.is_proven for seed in task.seeds)]
+    return plan
+
+
+def _may_be(entry: Entry, old_path: str) -> bool:
+    if os.path.islink(old_path):
+        return blob_linked_by(old_path) == entry.digest.hex
+    return (stat := disk.stat_of(old_path)) is not None and stat.size == entry.size
+
+
+def _obstacle(destination: CacheDestination, found: Found, revision: str, old_files: dict[str, str]) -> Problem | None:
+    manifest = found.manifest
+    listed = manifest.entries.keys() | found.listing.masked.keys()
+    lacking = {name for name in old_files.keys() & listed if not _is_here(destination, name)}
+    if any(map(_is_weights, old_files)) and not any(_is_weights(name) for name, _ in disk.walk(destination.folder)):
+        # The weights may have been renamed, and a partial file list cannot show that the repo has none.
+        lacking |= set(filter(_is_weights, listed if manifest.whole else old_files))
+    if not lacking:
+        return None
+    what = f"{counted(len(lacking), 'file')}{', such as' if len(lacking) > 1 else ':'} {min(lacking)}"
+    detail = f"{revision} stays at its earlier commit for loading offline, since this snapshot lacks {what}"
+    return Problem("ref-kept", detail)
+
+
+def _is_weights(name: str) -> bool:
+    return role_of(name) == "weights"
+
+
+def _is_here(destination: CacheDestination, name: str) -> bool:
+    return os.path.isfile(disk.under(destination.folder, name))

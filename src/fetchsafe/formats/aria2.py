@@ -6,8 +6,7 @@ from struct import Struct
 
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import KIB
-from fetchsafe.formats.problems import Stop
-from fetchsafe.formats.reading import Cursor, FileBytes
+from fetchsafe.formats.reading import Cursor, FileBytes, Stop
 
 _CHUNK = 16 * KIB
 # Version 0 is in the writer's byte order. Read in the wrong one, its lengths do not agree and it is refused.

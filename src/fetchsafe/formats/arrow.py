@@ -1,9 +1,7 @@
 """Checks Arrow IPC files, which end in a footer, and streams, which are bare runs of messages."""
 
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.footer import footer_start
-from fetchsafe.formats.problems import Stop, cut, surplus, too_large
-from fetchsafe.formats.reading import FileBytes
+from fetchsafe.formats.reading import FileBytes, Stop, cut, footer_start, surplus, too_large
 
 MAX_MESSAGES = 1_000_000
 MAGIC = b"ARROW1"

@@ -1,7 +1,8 @@
 """Defines what every format check takes and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 ReadAt = Callable[[int, int], bytes]
 """(offset, length) -> bytes, short only at the end of the file."""
@@ -50,3 +51,10 @@ class Inspection:
     """A GGUF file's `general.architecture`."""
     zip_root: str | None = None
     """A PyTorch zip's root folder."""
+
+
+class Layout(NamedTuple):
+    """The end of the header, and each tensor's span by its name, type and shape. A span includes its padding."""
+
+    header_end: int
+    tensors: dict[Hashable, tuple[int, int]]

@@ -1,7 +1,9 @@
-"""Chooses and runs the check for one file."""
+"""Tells a file's format from its name and its first bytes, and runs the check for it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from fetchsafe.core.units import MIB
 from fetchsafe.formats import (
     arrow,
     gguf,
@@ -14,20 +16,161 @@ from fetchsafe.formats import (
     parquet,
     safetensors,
     sentencepiece,
-    shard_index,
-    sniff,
     standins,
     tar,
-    torch_distcp,
-    torch_legacy,
-    torch_zip,
+    torch,
+    zip_archive,
 )
-from fetchsafe.formats.base import Inspection, ReadAt
-from fetchsafe.formats.blanks import blank_problem
-from fetchsafe.formats.problems import Stop, malformed
-from fetchsafe.formats.reading import FileBytes
-from fetchsafe.names.pieces import is_named_as_piece, names_its_format
-from fetchsafe.names.roles import is_companion, role_of, suffix_of
+from fetchsafe.formats.base import Inspection, Problem, ReadAt
+from fetchsafe.formats.reading import HEAD_SIZE, FileBytes, Stop, all_zero, malformed, zeroed
+from fetchsafe.names.roles import base_name, is_companion, is_torch_name, role_of, suffix_of
+from fetchsafe.names.shards import is_named_as_piece, names_its_format
+
+_MAGICS = {
+    zip_archive.LOCAL_MAGIC: "zip",
+    zip_archive.END_MAGIC: "zip",
+    npy.MAGIC: "npy",
+    hdf5.MAGIC: "hdf5",
+    arrow.MAGIC + b"\0\0": "arrow",
+    gzip.MAGIC: "gzip",
+}
+_ANY_MAGIC = tuple(_MAGICS)
+_LEGACY_BINARY = b"\x8a\x0a" + torch.MAGIC_NUMBER.to_bytes(10, "little")
+_LEGACY_TEXT = b"L%dL\n" % torch.MAGIC_NUMBER
+_ZIP_SUFFIXES = ("zip", "npz", "keras")
+_ARROW_SUFFIXES = ("arrow", "arrows", "feather")
+_MSGPACK_MAPS = bytes([*range(0x81, 0x90), 0xDE, 0xDF])
+
+
+def by_signature(head: bytes) -> str | None:
+    # First, since its leading length can spell any short magic.
+    if _is_safetensors(head):
+        return "safetensors"
+    if head.startswith(_ANY_MAGIC):
+        return next(format_ for magic, format_ in _MAGICS.items() if head.startswith(magic))
+    # These two are words that a text can start with, so what follows must be binary.
+    if head.startswith(b"GGUF") and 0 in head[4:8]:
+        return "gguf"
+    if head.startswith((parquet.PLAIN, parquet.ENCRYPTED)) and (head[4:5] == b"\x15" or 0 in head[4:8]):
+        return "parquet"
+    if (head.startswith(b"\x80") and _LEGACY_BINARY in head[:24]) or head.startswith(_LEGACY_TEXT):
+        return "torch-legacy"
+    if head[257:263] in (b"ustar\0", b"ustar ") and 0 in head[:257]:
+        return "tar"
+    return None
+
+
+def _is_safetensors(head: bytes) -> bool:
+    return (
+        head[4:8] == bytes(4)
+        and int.from_bytes(head[:4], "little") <= safetensors.MAX_HEADER
+        and head[8:].lstrip().startswith(b"{")
+        and (b'"data_offsets"' in head or b'"__metadata__"' in head)
+    )
+
+
+def by_name_and_content(file: FileBytes) -> str | None:
+    """For a file without a signature at its start: one that needs none, has it elsewhere, or is cut inside it."""
+    head, suffix = file.head, suffix_of(file.name)
+    if suffix in ("h5", "hdf5", "mat", "nc") and hdf5.find_superblock(file) is not None:
+        return "hdf5"
+    if suffix in (*_ARROW_SUFFIXES, "stream", "ipc") and arrow.opens_with_schema(file):
+        return "arrow-stream"
+    if suffix in _ARROW_SUFFIXES and arrow.CONTINUATION.startswith(head[:4]):
+        return "arrow-stream"
+    if suffix in _ARROW_SUFFIXES and (arrow.MAGIC + b"\0\0").startswith(head):
+        return "arrow"
+    if suffix == "npy" and npy.MAGIC.startswith(head):
+        return "npy"
+    if suffix == "msgpack" and head[0] in _MSGPACK_MAPS:
+        return "msgpack"
+    if suffix == "tar" and len(head) >= 512 and tar.has_valid_checksum(head[:512]):
+        return "tar"
+    if (suffix == "spm" or ".model" in base_name(file.name)) and _is_sentencepiece(head):
+        return "sentencepiece"
+    if is_torch_name(file.name) and _is_cut_legacy_magic(head):
+        return "torch-legacy"
+    if (suffix in _ZIP_SUFFIXES or is_torch_name(file.name)) and _is_displaced_zip(file):
+        return "zip"
+    return None
+
+
+def _is_sentencepiece(head: bytes) -> bool:
+    """The first piece: a tag and a length, the same for its text, and the tag of its score."""
+    return len(head) > 4 and head[0] == head[2] == 0x0A and head[4 + head[3] :][:1] in (b"\x15", b"\x18")
+
+
+def _is_cut_legacy_magic(head: bytes) -> bool:
+    return (b"\x80\x02" + _LEGACY_BINARY).startswith(head)
+
+
+def _is_displaced_zip(file: FileBytes) -> bool:
+    if zip_archive.LOCAL_MAGIC.startswith(file.head):
+        return True
+    # Pickles hold arbitrary bytes, and a zip can be among them.
+    return not file.head.startswith(b"\x80") and zip_archive.ends_like_a_zip(file)
+
+
+MAX_SCANNED = 4 * MIB
+SAMPLES = 64
+
+# Files that open with a header, so can be neither empty nor zero at the start.
+_HEADED_SUFFIXES = frozenset(
+    {"arrow", "arrows", "feather", "gguf", "gz", "h5", "hdf5", "json", "keras", "msgpack", "nemo", "npz", "onnx", "ot"}
+    | {"parquet", "safetensors", "sft", "tar", "tflite", "tgz", "zip"}
+)
+_TEXT_SUFFIXES = frozenset({"csv", "jinja", "jsonl", "tsv", "txt"})
+
+
+def blank_problem(file: FileBytes) -> Problem | None:
+    """What stands in for the content of a file in which no format was recognised."""
+    name, suffix, role = file.name, suffix_of(file.name), role_of(file.name)
+    headed = suffix in _HEADED_SUFFIXES or role == "config" or is_torch_name(name)
+    if not headed and (role == "other" or suffix in _TEXT_SUFFIXES):
+        return None
+    standin = standins.identify(file.head, file.size)
+    if standin and standin.kind != "empty":
+        is_unneeded_json = suffix == "json" and role == "other" and file.head.lstrip().startswith(b"{")
+        return None if is_unneeded_json or _may_be_markup(file, standin) else standin
+    if standin and suffix in _TEXT_SUFFIXES:
+        return None  # a tokenizer without merges
+    if standin and suffix == "json" and role == "other":
+        return replace(standin, damage=False)
+    if not all_zero(file.head):
+        return None
+    if headed:
+        return standin or _all_zeros(file) or zeroed("the start of the file", 0)
+    problem = standin or _all_zeros(file)
+    return problem and replace(problem, damage=not _may_be_blank(file))
+
+
+def _may_be_blank(file: FileBytes) -> bool:
+    """A raw array can be empty or all zeros. A whole model cannot."""
+    base = base_name(file.name)
+    if file.size == 0 and base.endswith((".npy", "data")):
+        # Exporters leave empty external data beside small ONNX models, which say themselves what they need.
+        return base.endswith("data")
+    if "openvino" in base and 0 < file.size <= MAX_SCANNED:
+        return True
+    return not any(word in base for word in ("model", "weights", "ggml"))
+
+
+def _may_be_markup(file: FileBytes, standin: Problem) -> bool:
+    """A vocabulary or a template may open with a tag, but is no whole document."""
+    if standin.kind != "web-page" or suffix_of(file.name) not in _TEXT_SUFFIXES:
+        return False
+    return b"<!doctype" not in file.head.lower() and b"</title>" not in file.head.lower()
+
+
+def _all_zeros(file: FileBytes) -> Problem | None:
+    if file.size <= MAX_SCANNED:
+        blocks, detail = file.chunks(0, file.size), "nothing but zeros"
+    else:
+        last = file.size - HEAD_SIZE
+        blocks = (file.read(last * step // SAMPLES, HEAD_SIZE) for step in range(SAMPLES, 0, -1))
+        detail = "nothing but zeros wherever it was sampled"
+    return Problem("zeroed", detail, offset=0) if all(map(all_zero, blocks)) else None
+
 
 _CHECKS: dict[str, Callable[[FileBytes, Inspection], None]] = {
     "arrow": arrow.check_file,
@@ -35,7 +178,7 @@ _CHECKS: dict[str, Callable[[FileBytes, Inspection], None]] = {
     "gguf": gguf.check,
     "gzip": gzip.check,
     "hdf5": hdf5.check,
-    "index": shard_index.check,
+    "index": json_file.check_shard_index,
     "json": json_file.check,
     "msgpack": msgpack.check,
     "npy": npy.check,
@@ -44,9 +187,9 @@ _CHECKS: dict[str, Callable[[FileBytes, Inspection], None]] = {
     "safetensors": safetensors.check,
     "sentencepiece": sentencepiece.check,
     "tar": tar.check,
-    "torch-distcp": torch_distcp.check,
-    "torch-legacy": torch_legacy.check,
-    "zip": torch_zip.check,
+    "torch-distcp": torch.check_distcp,
+    "torch-legacy": torch.check_legacy,
+    "zip": torch.check_zip,
 }
 # Suffixes whose loaders take one format and no other.
 _PROMISED = {"safetensors": "safetensors", "gguf": "gguf", "onnx": "onnx", "parquet": "parquet", "json": "json"}
@@ -67,9 +210,9 @@ def inspect(name: str, read_at: ReadAt, size: int, *, deep: bool = False, is_pie
         return Inspection(problems=[pointer])
     suffix = suffix_of(name)
     promised = _PROMISED.get(suffix)
-    actual = sniff.by_signature(file.head)
+    actual = by_signature(file.head)
     if actual is None and promised is None and file.head:
-        actual = sniff.by_name_and_content(file)
+        actual = by_name_and_content(file)
     is_piece = promised is None and (is_piece or is_named_as_piece(name))
     if actual is None and (blank := blank_problem(file)):
         return Inspection(problems=[blank])

@@ -8,10 +8,20 @@ from struct import Struct
 from typing import NamedTuple
 
 from fetchsafe.core.units import GIB, KIB, MIB, counted, human_size
-from fetchsafe.formats.base import Inspection, Split
-from fetchsafe.formats.layout import Layout
-from fetchsafe.formats.problems import Stop, cut, malformed, oddity, short_of, shown, surplus, too_large, zeroed
-from fetchsafe.formats.reading import Cursor, FileBytes
+from fetchsafe.formats.base import Inspection, Layout, Split
+from fetchsafe.formats.reading import (
+    Cursor,
+    FileBytes,
+    Stop,
+    cut,
+    malformed,
+    oddity,
+    short_of,
+    shown,
+    surplus,
+    too_large,
+    zeroed,
+)
 
 MAX_HEADER = 256 * MIB
 MAX_ENTRIES = 250_000

@@ -3,8 +3,7 @@
 import zlib
 
 from fetchsafe.formats.base import Inspection, Problem
-from fetchsafe.formats.problems import Stop, cut, malformed, surplus
-from fetchsafe.formats.reading import CHUNK_SIZE, HEAD_SIZE, Cursor, FileBytes
+from fetchsafe.formats.reading import CHUNK_SIZE, HEAD_SIZE, Cursor, FileBytes, Stop, cut, malformed, surplus
 
 MAGIC = b"\x1f\x8b\x08"
 

@@ -1,8 +1,7 @@
 """Checks that an HDF5 file is as long as its superblock says."""
 
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.problems import Stop, cut, malformed, oddity, short_of
-from fetchsafe.formats.reading import FileBytes
+from fetchsafe.formats.reading import FileBytes, Stop, cut, malformed, oddity, short_of
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 

@@ -7,10 +7,8 @@ from typing import NamedTuple
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB
 from fetchsafe.formats import gguf, safetensors
-from fetchsafe.formats.base import ReadAt
-from fetchsafe.formats.layout import Layout
-from fetchsafe.formats.problems import Stop
-from fetchsafe.formats.reading import FileBytes
+from fetchsafe.formats.base import Layout, ReadAt
+from fetchsafe.formats.reading import FileBytes, Stop
 
 _EDGE = 512
 _LONGEST_SAMPLE = 64 * KIB

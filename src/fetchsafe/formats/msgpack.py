@@ -1,8 +1,7 @@
 """Checks MessagePack as Flax writes it: one value that ends with the file."""
 
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.problems import Stop, surplus, too_large
-from fetchsafe.formats.reading import Cursor, FileBytes, all_zero
+from fetchsafe.formats.reading import Cursor, FileBytes, Stop, all_zero, surplus, too_large
 from fetchsafe.names.roles import base_name
 
 MAX_VALUES = 2_000_000

@@ -5,8 +5,7 @@ import re
 
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.problems import Stop, oddity, short_of, surplus, too_large
-from fetchsafe.formats.reading import FileBytes
+from fetchsafe.formats.reading import FileBytes, Stop, oddity, short_of, surplus, too_large
 
 MAX_HEADER = 1 * MIB
 MAX_DEPTH = 32

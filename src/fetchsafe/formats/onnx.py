@@ -2,9 +2,8 @@
 
 from fetchsafe.core.units import KIB
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.problems import Stop, cut, malformed, too_large
 from fetchsafe.formats.protobuf import DELIMITED, VARINT, Walker
-from fetchsafe.formats.reading import FileBytes
+from fetchsafe.formats.reading import FileBytes, Stop, cut, malformed, too_large
 
 MAX_DEPTH = 100
 MAX_EXTERNAL_FILES = 100_000

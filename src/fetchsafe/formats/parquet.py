@@ -1,9 +1,7 @@
 """Checks that a Parquet file has the same magic at both ends, and a footer that fits."""
 
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.footer import footer_start
-from fetchsafe.formats.problems import Stop, malformed
-from fetchsafe.formats.reading import FileBytes
+from fetchsafe.formats.reading import FileBytes, Stop, footer_start, malformed
 
 PLAIN, ENCRYPTED = b"PAR1", b"PARE"
 

@@ -8,8 +8,7 @@ import pickletools
 from typing import NamedTuple
 
 from fetchsafe.core.units import KIB
-from fetchsafe.formats.problems import Stop, malformed, too_large
-from fetchsafe.formats.reading import CHUNK_SIZE, Cursor
+from fetchsafe.formats.reading import CHUNK_SIZE, Cursor, Stop, malformed, too_large
 
 MAX_OPCODES = 2_000_000
 MAX_TEXT = 256

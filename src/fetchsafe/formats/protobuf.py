@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from fetchsafe.core.units import human_size
-from fetchsafe.formats.problems import Stop, cut, too_large
-from fetchsafe.formats.reading import Cursor, FileBytes
+from fetchsafe.formats.reading import Cursor, FileBytes, Stop, cut, too_large
 
 MAX_FIELDS = 10_000_000
 VARINT, DELIMITED = 0, 2

@@ -1,12 +1,66 @@
-"""Reads a file within its size, however large a length the file declares."""
+"""What every format check uses: bounded reads of a file, and the wording of common problems."""
 
 from collections.abc import Iterator
 from struct import Struct
 from typing import Any
 
-from fetchsafe.core.units import KIB, MIB
+from fetchsafe.core.units import KIB, MIB, human_size, part_of
 from fetchsafe.formats.base import Problem, ReadAt
-from fetchsafe.formats.problems import Stop, cut, malformed, zeroed
+
+MAX_QUOTED = 80
+
+
+class Stop(Exception):
+    """Ends a check at a problem that makes the rest of the file unreadable."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.detail)
+        self.problem = problem
+
+
+def shown(text: str | bytes) -> str:
+    """Text from a file, made short and free of control characters."""
+    if isinstance(text, bytes):
+        text = text[: 4 * MAX_QUOTED + 4].decode(errors="replace")
+    if len(text) > MAX_QUOTED:
+        text = text[: MAX_QUOTED - 3] + "..."
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def first_of(names: list[str]) -> str:
+    """`a`, or `a and 3 more`."""
+    return shown(names[0]) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+
+
+def short_of(size: int, expected: int, loss: str = "") -> Problem:
+    """A cut file whose whole size is known."""
+    return Problem("truncated", part_of(size, expected) + (f", {loss}" if loss else ""), expected_size=expected)
+
+
+def cut(size: int, where: str) -> Problem:
+    """A cut file whose whole size is not known."""
+    return Problem("truncated", f"ends after {human_size(size)}, {where}")
+
+
+def surplus(size: int, end: int, *, damage: bool) -> Problem:
+    return Problem("surplus", f"{human_size(size - end)} past the end of the data", damage, end, end)
+
+
+def malformed(detail: str, offset: int | None = None) -> Problem:
+    return Problem("malformed", detail, offset=offset)
+
+
+def zeroed(place: str, offset: int | None = None) -> Problem:
+    return Problem("zeroed", f"zeros in place of {place}", offset=offset)
+
+
+def oddity(detail: str) -> Problem:
+    return Problem("oddity", detail, damage=False)
+
+
+def too_large(what: str) -> Problem:
+    return Problem("too-large", f"not fully checked: {what}", damage=False)
+
 
 HEAD_SIZE = 4 * KIB
 CHUNK_SIZE = 256 * KIB
@@ -117,3 +171,14 @@ class Cursor:
         if self.position + length > self.end:
             raise self.overrun()
         self.position += length
+
+
+def footer_start(file: FileBytes, magic: bytes, header_length: int) -> int:
+    footer_end = file.size - len(magic) - 4
+    ending = file.read(footer_end, 4 + len(magic))
+    if footer_end < header_length or ending[4:] != magic:
+        raise Stop(file.without_ending("the footer"))
+    length = int.from_bytes(ending[:4], "little")
+    if not 0 < length <= footer_end - header_length:
+        raise Stop(malformed(f"a footer of {length:,} bytes, which does not fit the file", footer_end))
+    return footer_end - length

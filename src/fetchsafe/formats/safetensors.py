@@ -6,10 +6,10 @@ import re
 from typing import Any, NamedTuple, NoReturn
 
 from fetchsafe.core.units import counted, human_size
-from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.json_syntax import MAX_LOADED_BYTES, is_loadable
-from fetchsafe.formats.layout import Layout
-from fetchsafe.formats.problems import (
+from fetchsafe.formats.base import Inspection, Layout
+from fetchsafe.formats.json_file import MAX_LOADED_BYTES, is_loadable
+from fetchsafe.formats.reading import (
+    FileBytes,
     Stop,
     first_of,
     malformed,
@@ -20,7 +20,6 @@ from fetchsafe.formats.problems import (
     too_large,
     zeroed,
 )
-from fetchsafe.formats.reading import FileBytes
 
 MAX_HEADER = 100_000_000
 MAX_DEPTH = 127

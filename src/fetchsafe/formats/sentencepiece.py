@@ -2,9 +2,8 @@
 
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.problems import Stop, oddity, too_large
 from fetchsafe.formats.protobuf import Walker
-from fetchsafe.formats.reading import Cursor, FileBytes
+from fetchsafe.formats.reading import Cursor, FileBytes, Stop, oddity, too_large
 
 MAX_SIZE = 64 * MIB
 

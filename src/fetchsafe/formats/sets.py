@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from fetchsafe.core.units import counted, part_of
 from fetchsafe.formats.base import Inspection, Problem
-from fetchsafe.formats.problems import first_of, oddity, shown, too_large
+from fetchsafe.formats.reading import first_of, oddity, shown, too_large
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.shards import Series, parse_shard
 

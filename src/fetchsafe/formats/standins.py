@@ -4,8 +4,7 @@ import json
 import re
 
 from fetchsafe.formats.base import Problem
-from fetchsafe.formats.problems import shown
-from fetchsafe.formats.reading import HEAD_SIZE
+from fetchsafe.formats.reading import HEAD_SIZE, shown
 
 _MAX_POINTER = 1024
 _MAX_BARE_MESSAGE = 1024

@@ -4,8 +4,7 @@ import re
 
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.problems import Stop, cut, oddity, shown, too_large
-from fetchsafe.formats.reading import FileBytes, all_zero
+from fetchsafe.formats.reading import FileBytes, Stop, all_zero, cut, oddity, shown, too_large
 
 MAX_MEMBERS = 1_000_000
 MAX_EXTENDED_HEADER = 1 * MIB

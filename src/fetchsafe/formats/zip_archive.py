@@ -7,8 +7,18 @@ from typing import NamedTuple
 
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import Inspection, Problem
-from fetchsafe.formats.problems import Stop, first_of, malformed, oddity, shown, surplus, too_large
-from fetchsafe.formats.reading import CHUNK_SIZE, Cursor, FileBytes
+from fetchsafe.formats.reading import (
+    CHUNK_SIZE,
+    Cursor,
+    FileBytes,
+    Stop,
+    first_of,
+    malformed,
+    oddity,
+    shown,
+    surplus,
+    too_large,
+)
 
 MAX_ENTRIES = 250_000
 MAX_DIRECTORY = 32 * MIB

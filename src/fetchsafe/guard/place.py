@@ -11,7 +11,7 @@ from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.guard.ledger import FileRequest
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
-from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores.destination import DiskDestination
 from fetchsafe.stores.folder.destination import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, snapshot_name

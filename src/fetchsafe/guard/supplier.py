@@ -30,10 +30,10 @@ from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import DEFAULT_CONNECTIONS, Settings
 from fetchsafe.session import Session
-from fetchsafe.sources.network import Network
 from fetchsafe.sources.protocols import Subset
+from fetchsafe.sources.site import Network
 from fetchsafe.stores import disk
-from fetchsafe.stores.state.runs import running
+from fetchsafe.stores.state.claims import running
 
 _MOST_AT_ONCE = 8
 _CONNECTIONS_EACH = 16

@@ -8,8 +8,7 @@ import httpx
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB
 from fetchsafe.core.version import __version__
-from fetchsafe.http.body import body_of
-from fetchsafe.http.transport import Transport
+from fetchsafe.http.transport import Transport, body_of
 
 REDIRECTS = (301, 302, 303, 307, 308)
 _SMALL_BODY = 64 * KIB

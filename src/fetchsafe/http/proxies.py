@@ -1,11 +1,32 @@
-"""Which proxy, if any, the environment names for an origin."""
+"""Which server a URL names, and which proxy the environment sets for it."""
 
+import base64
 import urllib.request
+from typing import NamedTuple
 
 import httpx
 
 from fetchsafe.core.faults import Fault
-from fetchsafe.http.origins import DEFAULT_PORTS, Server
+
+DEFAULT_PORTS = {"http": 80, "https": 443}
+_SOCKS_PORT = 1080
+
+
+class Server(NamedTuple):
+    """One server, as far as connections and credentials are concerned."""
+
+    scheme: str
+    host: str
+    port: int
+
+
+def origin_of(url: httpx.URL) -> Server:
+    return Server(url.scheme, url.raw_host.decode("ascii"), url.port or DEFAULT_PORTS.get(url.scheme, _SOCKS_PORT))
+
+
+def basic_credentials(url: httpx.URL) -> bytes:
+    return b"Basic " + base64.b64encode(f"{url.username}:{url.password}".encode())
+
 
 SOCKS_SCHEMES = ("socks4", "socks4a", "socks5", "socks5h", "socks")
 PROXY_HINT = "check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"

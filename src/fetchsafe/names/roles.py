@@ -1,6 +1,7 @@
-"""Tells what a file is for, by its name alone."""
+"""Tells what a file is for, and which weights a loader prefers, by names alone."""
 
 import re
+from collections.abc import Callable
 from typing import Literal
 
 Role = Literal["weights", "index", "config", "data", "other"]
@@ -62,3 +63,32 @@ def role_of(name: str) -> Role:
     if suffix == "json" and _INDEX.search(base):
         return "index"
     return "config" if base in _CONFIG_NAMES or _CONFIG.search(base) else "other"
+
+
+SHADOWING = "shadowing"
+SHADOWING_DETAIL = "not among the repo's files, yet transformers loads it in place of the repo's weights"
+
+_BY_PREFERENCE = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def loaded_in_place_of(name: str, is_here: Callable[[str], bool]) -> str | None:
+    return next(filter(is_here, _rivals(name)[0]), None)
+
+
+def hidden_by(name: str, is_here: Callable[[str], bool]) -> list[str]:
+    """If `name` is the file that gets loaded, those that are passed over for it."""
+    return [] if loaded_in_place_of(name, is_here) else list(filter(is_here, _rivals(name)[1]))
+
+
+def _rivals(name: str) -> tuple[list[str], list[str]]:
+    """The names that are tried before this one, and those that are tried after it."""
+    folder, slash, base = name.rpartition("/")
+    if base not in _BY_PREFERENCE:
+        return [], []
+    names, rank = [folder + slash + other for other in _BY_PREFERENCE], _BY_PREFERENCE.index(base)
+    return names[:rank], names[rank + 1 :]

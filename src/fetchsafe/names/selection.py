@@ -10,8 +10,7 @@ from typing import Literal
 from fetchsafe.core.errors import NoSuchFileError, UsageError
 from fetchsafe.core.text import printable, shell_word
 from fetchsafe.names.quants import is_gguf, other_quants
-from fetchsafe.names.weight_sets import find_weight_sets
-from fetchsafe.names.weights import normal_weights, redundant_weights
+from fetchsafe.names.weights import find_weight_sets, normal_weights, redundant_weights
 
 _POSIX_CLASSES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "digit": "0-9", "lower": "a-z", "upper": "A-Z"}
 _LIST_HINT = "to see the repo's files, use the get command with only the repo and --dry-run"

@@ -1,5 +1,6 @@
-"""The channel between a running command and its caller: events go out, a request to stop comes in."""
+"""The channel between a running command and its caller: events go out, and a request to stop comes in."""
 
+import math
 import sys
 import threading
 import time
@@ -8,7 +9,36 @@ from collections.abc import Callable
 from typing import Literal
 
 from fetchsafe.core.events import Event, Notice, OnEvent, Progress
-from fetchsafe.runtime.pacer import Pacer
+from fetchsafe.core.faults import Fault
+from fetchsafe.core.units import human_duration
+
+# Unused time is made up for only this far back, so a pause is not followed by a long burst.
+_CREDIT = 0.25
+
+
+class Pacer:
+    """Caps all readers together, by telling each how long to pause after a read."""
+
+    def __init__(self, bytes_per_second: int) -> None:
+        self._rate = bytes_per_second
+        self._paid_until: float | None = None
+
+    @property
+    def is_holding_back(self) -> bool:
+        return self._paid_until is not None and self._paid_until > time.monotonic() - _CREDIT
+
+    def pause_after(self, count: int) -> float:
+        now = time.monotonic()
+        start = now if self._paid_until is None else max(self._paid_until, now - _CREDIT)
+        self._paid_until = start + count / self._rate
+        return max(self._paid_until - now, 0)
+
+
+def waiting_notice(name: str, fault: Fault, lasted: float, limit: float) -> str:
+    since = time.strftime("%H:%M:%S", time.localtime(time.time() - lasted))
+    how_long = "until it is back" if limit == math.inf else f"for up to {human_duration(limit)}; see --retry-for"
+    return f"{name} has been failing since {since} ({fault.detail}); waiting {how_long}"
+
 
 TICK = 0.1
 # Windows delivers Ctrl-C only between waits.

@@ -14,10 +14,9 @@ from fetchsafe.core.errors import ListingError
 from fetchsafe.core.faults import Backoff, Fault, Outage
 from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.formats.standins import identify
-from fetchsafe.http.body import body_of
 from fetchsafe.http.client import Form
-from fetchsafe.runtime.monitor import Monitor
-from fetchsafe.runtime.outages import waiting_notice
+from fetchsafe.http.transport import body_of
+from fetchsafe.runtime.monitor import Monitor, waiting_notice
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import Patience, Reader
 from fetchsafe.sources.replies import Gunzipped, is_gzipped

@@ -6,8 +6,8 @@ from typing import Protocol, cast
 from fetchsafe.core.model import RepoId
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.sources.network import Network
 from fetchsafe.sources.protocols import ByteSource, Registry
+from fetchsafe.sources.site import Network
 
 PACKAGES = {
     "http": "fetchsafe.sources.hub",

@@ -3,13 +3,15 @@
 Every failure is a Fault, or for a listing that cannot be relied on, a ListingError.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, Manifest, RepoId
 from fetchsafe.core.ranges import Span
+from fetchsafe.names.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -126,3 +128,45 @@ class ByteSource(Protocol):
 
     def file(self, entry: Entry) -> FileHandle | None:
         """None if it is known to lack the file. This must not block."""
+
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def subset_for(selection: Selection) -> Subset | None:
+    """None where the choice depends on the whole repo: weights, quants, and patterns that may match anywhere."""
+    if selection.dialect != "hf" or selection.weights or selection.variant or selection.quant:
+        return None
+    typed = (name.strip().replace("\\", "/").split("/") for name in selection.files)
+    patterns = ["/".join(part for part in parts if part not in ("", ".")) for parts in typed]
+    patterns += [re.sub("/$", "/*", pattern.replace("\\", "/")) for pattern in selection.include]
+    names = {pattern for pattern in patterns if not _WILDCARD.search(pattern)}
+    folders = {_WILDCARD.split(pattern)[0].rpartition("/")[0] for pattern in patterns if pattern not in names}
+    # A name is first tried as it was typed, and that may be a file with a space or a backslash in its name.
+    names |= {name for name in selection.files if name != name.strip() or "\\" in name}
+    return Subset(frozenset(names), frozenset(folders)) if patterns and "" not in names | folders else None
+
+
+def is_covered(subset: Subset | None, files: Collection[str], folders: Collection[str]) -> bool:
+    """By a listing that has these files, and these folders in full."""
+    if subset is None:
+        return False
+    prefixes = tuple(f"{folder}/" for folder in folders)
+    unknown = [*subset.folders, *(name for name in subset.names if name not in files)]
+    return all(f"{name}/".startswith(prefixes) for name in unknown)
+
+
+class Matched:
+    """Offers the files that `listing` has under any name. That is only its word: the digest decides, as always."""
+
+    def __init__(self, source: ByteSource, listing: Manifest) -> None:
+        self.name, self._source, self._entries = source.name, source, listing.entries
+        self._paths = {entry.digest: path for path, entry in listing.entries.items()}
+
+    @property
+    def has_answered(self) -> bool:
+        return self._source.has_answered
+
+    def file(self, entry: Entry) -> FileHandle | None:
+        theirs = self._entries[self._paths[entry.digest]] if entry.digest in self._paths else None
+        return self._source.file(theirs) if theirs and theirs.size == entry.size else None

@@ -7,17 +7,18 @@ import re
 import zlib
 from collections.abc import Callable
 
+import anyio
 import httpx
 
 from fetchsafe.core.errors import IntegrityError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry
 from fetchsafe.core.ranges import Span
-from fetchsafe.core.units import KIB, part_of
+from fetchsafe.core.units import KIB, MIB, part_of
 from fetchsafe.formats.standins import identify
-from fetchsafe.http.body import body_of
+from fetchsafe.http.transport import body_of
 from fetchsafe.names.roles import role_of
-from fetchsafe.sources.protocols import Reader, Reply
+from fetchsafe.sources.protocols import FileHandle, Reader, Reply, Silences
 
 _CONTENT_RANGE = re.compile(r"bytes[ =]*(\d{1,20})-(\d{1,20})(?:/(\d{1,20}|\*))?", re.IGNORECASE)
 _SNIFF = 4 * KIB
@@ -125,3 +126,45 @@ class Gunzipped:
 
     def close(self) -> None:
         self._packed.close()
+
+
+_MOST_SKIPPED = 4 * MIB
+_SLOWEST = KIB
+"""Bytes a second. A source that drips is never silent, and would hold a sample for as long as it likes."""
+
+
+async def read_samples(handle: FileHandle, spans: list[Span], silence: float) -> list[bytes]:
+    """Raises Fault. The first goes ahead of the others, so that all share one resolved URL."""
+    samples = {spans[0]: await _read(handle, spans[0], silence)}
+    faults: list[Fault] = []
+
+    async def read(span: Span) -> None:
+        try:
+            samples[span] = await _read(handle, span, silence)
+        except Fault as fault:
+            faults.append(fault)
+
+    async with anyio.create_task_group() as group:
+        for span in spans[1:]:
+            group.start_soon(read, span)
+    if faults:
+        raise faults[0]
+    return [samples[span] for span in spans]
+
+
+async def _read(handle: FileHandle, span: Span, silence: float) -> bytes:
+    reply = await handle.open(span, Silences(silence, silence))
+    try:
+        if not 0 <= span[0] - reply.start <= _MOST_SKIPPED:
+            raise Fault("bad-range", "the source cannot send parts of a file")
+        body, filled = memoryview(bytearray(span[1] - reply.start)), 0
+        overdue = anyio.current_time() + silence
+        while filled < len(body):
+            if anyio.current_time() > overdue + filled / _SLOWEST:
+                raise Fault("stalled", "the source sends too slowly")
+            if not (count := await reply.body.read_into(body[filled:])):
+                raise Fault("cut", "the body ended early")
+            filled += count
+        return bytes(body[span[0] - reply.start :])
+    finally:
+        reply.body.close()

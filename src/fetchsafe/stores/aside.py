@@ -1,4 +1,4 @@
-"""Keeping what a command replaces, so that it can be put back.
+"""Keeps what a command replaces, so that it can be put back.
 
 A small or wholly different file is set aside whole. Of any other, only the stretches that differ from the new file are
 kept. Either way there is a note: one line of JSON, followed by the bytes of those stretches.
@@ -10,7 +10,9 @@ import os
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
+from datetime import datetime, timezone
 
 import xxhash
 
@@ -21,7 +23,28 @@ from fetchsafe.core.units import KIB, MIB
 from fetchsafe.formats.base import ReadAt
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk, gate
-from fetchsafe.stores.state.batches import batch_name
+
+_current: ContextVar[str | None] = ContextVar("batch", default=None)
+
+
+@contextlib.contextmanager
+def one_batch() -> Iterator[None]:
+    """Wrap a command in this, so that one `repair --undo` puts back all that it replaces."""
+    token = _current.set(_new_name())
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def batch_name() -> str:
+    """The running command's, or else a new one. Names sort by time."""
+    return _current.get() or _new_name()
+
+
+def _new_name() -> str:
+    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}-{os.urandom(2).hex()}"
+
 
 ASIDE = f"{STATE_FOLDER}/aside"
 BATCHES = f"{ASIDE}/.cache/huggingface"

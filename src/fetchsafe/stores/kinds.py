@@ -3,11 +3,9 @@
 import os
 
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.stores import llama_cpp, lm_studio, ollama
 from fetchsafe.stores.hf_cache import kind as hf_cache
-from fetchsafe.stores.llama_cpp import kind as llama_cpp
-from fetchsafe.stores.lm_studio import kind as lm_studio
-from fetchsafe.stores.modelscope import kind as modelscope
-from fetchsafe.stores.ollama import kind as ollama
+from fetchsafe.stores.modelscope import store as modelscope
 from fetchsafe.stores.store import Statement, Store, StoreKind
 
 KINDS: list[StoreKind] = [

@@ -13,12 +13,11 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
-from fetchsafe.stores import aside, disk, foreign_partials, gate
+from fetchsafe.stores import aside, disk, gate, writers
 from fetchsafe.stores.folder.destination import HF_HOME
-from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.state.claims import LONG_SILENT, Claims
+from fetchsafe.stores.scan import StoreFault
+from fetchsafe.stores.state.claims import LONG_SILENT, Claims, is_running
 from fetchsafe.stores.state.partial import PartName, partials_in
-from fetchsafe.stores.state.runs import is_running
 
 PARTIAL = "abandoned-partial"
 SET_ASIDE = "set-aside"
@@ -85,7 +84,7 @@ class PartialBytes:
     @cached_property
     def _foreign(self) -> dict[str | None, int]:
         sized = sorted((space_taken(path), path) for _, path, _ in _foreign_partials(self._root, self._cache_dir))
-        return {foreign_partials.digest_of(os.path.basename(path)): size for size, path in sized}
+        return {writers.digest_of(os.path.basename(path)): size for size, path in sized}
 
 
 def as_faults(found: Sequence[Leftover], listings: Iterable[Manifest | None]) -> list[StoreFault]:
@@ -128,7 +127,7 @@ def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
             name,
             PARTIAL,
             space_taken(path),
-            foreign_partials.digest_of(os.path.basename(path)),
+            writers.digest_of(os.path.basename(path)),
             stat=disk.stat_of(path),
         )
         for name, path, is_held in _foreign_partials(root, cache_dir)
@@ -180,9 +179,7 @@ def _foreign_partials(root: str, cache_dir: str | None) -> Iterator[tuple[str, s
     """The name and the path of each, and whether it is in use."""
     home = "blobs" if cache_dir else f"{HF_HOME}/download"
     for name, item in disk.walk(disk.under(root, home)):
-        if not foreign_partials.is_partial(item.name) or not (cache_dir or disk.is_inside(item.path, root)):
+        if not writers.is_partial(item.name) or not (cache_dir or disk.is_inside(item.path, root)):
             continue
-        locks = (
-            foreign_partials.locks_in_cache(root, name) if cache_dir else foreign_partials.locks_in_folder(item.path)
-        )
-        yield f"{home}/{name}", item.path, foreign_partials.is_in_use(item.path, locks)
+        locks = writers.locks_in_cache(root, name) if cache_dir else writers.locks_in_folder(item.path)
+        yield f"{home}/{name}", item.path, writers.is_in_use(item.path, locks)

@@ -12,8 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TextIO
 
-from fetchsafe.core.model import Entry
-from fetchsafe.core.packed_entries import PackedEntries
+from fetchsafe.core.model import Entry, PackedEntries
 from fetchsafe.core.units import GIB, KIB, MIB
 from fetchsafe.runtime.threads import memory_allowance
 from fetchsafe.stores import disk, gate

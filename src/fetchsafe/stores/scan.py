@@ -1,4 +1,4 @@
-"""The result of a check's first step, the scan. It reads names and notes, and takes no network and no hashing."""
+"""What a check's first step finds in a store: its files, their noted origins, and the faults of its layout."""
 
 from __future__ import annotations
 
@@ -10,16 +10,87 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.report import Severity
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
+from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.listing_files import TooLargeError
 from fetchsafe.stores.state.records import Record
 
-if TYPE_CHECKING:  # `get` needs none of these, and a rerun is mostly imports
+if TYPE_CHECKING:
     from fetchsafe.stores.leftovers import Leftover
-    from fetchsafe.stores.remedies import StoreFault
-    from fetchsafe.stores.single_file.notes import FileNote
+    from fetchsafe.stores.single_file import FileNote
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Send the file through the download path."""
+
+    is_tested: bool = False
+    """The file that is there is replaced only if it proves to be a damaged copy of the right one."""
+
+
+@dataclass(frozen=True)
+class RemoveLink:
+    """Remove a link that leads nowhere."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class WriteNote:
+    """Give a bookkeeping file these contents, or with None remove it."""
+
+    path: str
+    contents: bytes | None
+
+
+@dataclass(frozen=True)
+class WriteHead:
+    """Write into a ref the commit that the endpoint names for it, if that is one of `cached`."""
+
+    path: str
+    repo: RepoId
+    revision: str
+    cached: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SaveListing:
+    """Replace a saved listing with the true one."""
+
+    listing: Manifest
+
+
+@dataclass(frozen=True)
+class SetAside:
+    """Move a file that nothing needs out of loaders' reach, unless it has changed since."""
+
+    path: str
+    name: str
+    stat: Stat
+    repo: RepoId
+    commit: str
+    link: str | None = None
+    """A link that would be left dangling."""
+
+
+Remedy = Fetch | RemoveLink | WriteNote | WriteHead | SaveListing | SetAside
+
+
+@dataclass(frozen=True)
+class StoreFault:
+    """Something about a store's own layout, rather than about a file's contents."""
+
+    name: str
+    problem: Problem
+    severity: Severity
+    remedy: Remedy | None = None
+    size: int | None = None
+    repo: RepoId | None = None
+    """Where the store has no one repo."""
+
 
 IN_PROGRESS = "in-progress"
 UNREADABLE = "unreadable"

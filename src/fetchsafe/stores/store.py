@@ -11,8 +11,7 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.leftovers import Leftover
 from fetchsafe.stores.lockfile import Lock, LockedRepo
-from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.scan import Scan
+from fetchsafe.stores.scan import Scan, StoreFault
 
 IsCorrupt = Callable[[str, Stat, Entry], bool]
 """Whether the file at a path is shown to differ from an entry."""

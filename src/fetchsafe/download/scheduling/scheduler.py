@@ -28,9 +28,8 @@ from statistics import median_high
 from fetchsafe.core.faults import LONGEST_WAIT, Fault
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB
-from fetchsafe.download.scheduling.failures import RANGE_FAULTS, Failures
+from fetchsafe.download.scheduling.failures import RANGE_FAULTS, Failures, Replacements
 from fetchsafe.download.scheduling.leases import FileSchedule, Lease, SourceState, Standing
-from fetchsafe.download.scheduling.replacing import Replacements
 from fetchsafe.runtime.tuning import Tuning
 
 _LEASE_SECONDS = 1.5

@@ -4,8 +4,8 @@ import os
 
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.disk_destination import DiskDestination
-from fetchsafe.stores.modelscope.destination import ScopeDestination
+from fetchsafe.stores.destination import DiskDestination
+from fetchsafe.stores.modelscope.layout import ScopeDestination
 
 HF_HOME = ".cache/huggingface"
 ARIA2_SUFFIX = ".aria2"

@@ -19,11 +19,8 @@ from fetchsafe.names.selection import Selection, select
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.listing_files import TooLargeError
-from fetchsafe.stores.modelscope.layout import OLD_NOTES
-from fetchsafe.stores.modelscope.notes import from_modelscope
-from fetchsafe.stores.modelscope.partials import read_partial_name
-from fetchsafe.stores.remedies import StoreFault
-from fetchsafe.stores.scan import Origin, unreadable
+from fetchsafe.stores.modelscope.layout import OLD_NOTES, from_modelscope, read_partial_name
+from fetchsafe.stores.scan import Origin, StoreFault, unreadable
 from fetchsafe.stores.state.records import read_record, recorded_commits
 
 HFD_FOLDER = ".hfd"

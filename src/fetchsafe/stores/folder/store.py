@@ -1,4 +1,4 @@
-"""Reading a plain folder. What cannot be listed or followed is noted as a flaw, and stops nothing."""
+"""Reads a plain folder, and tells where one model ends and the next begins."""
 
 import os
 import posixpath
@@ -7,18 +7,43 @@ from collections.abc import Callable, Sequence
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.names.quants import is_gguf, is_quant_name
+from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk, leftovers, writers
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder import notes
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, folder_destination
-from fetchsafe.stores.folder.models import is_model, is_whole_folder_one_model
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.modelscope.layout import OLD_PARTIALS
-from fetchsafe.stores.remedies import SaveListing, StoreFault
-from fetchsafe.stores.scan import CORRUPT_LISTING, Scan, look_at, unreadable
-from fetchsafe.stores.single_file.notes import notes_in
+from fetchsafe.stores.scan import CORRUPT_LISTING, SaveListing, Scan, StoreFault, look_at, unreadable
+from fetchsafe.stores.single_file import notes_in
 from fetchsafe.stores.state.records import recorded_commits
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
+
+MODEL_CONFIGS = ("config.json", "model_index.json", "modules.json", "adapter_config.json")
+
+
+def has_model_config(folder: str) -> bool:
+    return any(os.path.isfile(disk.under(folder, name)) for name in MODEL_CONFIGS)
+
+
+def is_whole_folder_one_model(folder: str, *, has_notes: bool) -> bool:
+    """Whether all that lies below a folder is part of its model. A config that was downloaded alone makes no model."""
+    if not (has_notes and has_model_config(folder)):
+        return has_model_config(folder)
+    return any(role_of(name) == "weights" or name in MODEL_CONFIGS[1:] for name in disk.readable_names_in(folder))
+
+
+def is_model(folder: str) -> bool:
+    """A subfolder that is named for a quant is a part of its parent."""
+    if has_model_config(folder):
+        return True
+    names = disk.readable_names_in(folder)
+    if any(role_of(name) == "weights" for name in names):
+        return not (is_quant_name(os.path.basename(folder)) and any(map(is_gguf, names)))
+    quants = (disk.under(folder, name) for name in names if is_quant_name(name))
+    return any(is_gguf(name) for quant in quants for name in disk.readable_names_in(quant))
+
 
 _NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER, OLD_PARTIALS)
 

@@ -8,8 +8,8 @@ from functools import cached_property
 from fetchsafe.core.model import Entry, RepoId, is_hash
 from fetchsafe.core.units import MIB
 from fetchsafe.runtime.settings import env_flag
-from fetchsafe.stores import disk, foreign_partials, gate, hf_files
-from fetchsafe.stores.disk_destination import DiskDestination
+from fetchsafe.stores import disk, gate, hf_files, writers
+from fetchsafe.stores.destination import DiskDestination
 from fetchsafe.stores.hf_cache.layout import repo_folder, shared_blob_path, write_ref
 
 
@@ -51,7 +51,7 @@ class CacheDestination(DiskDestination):
         return disk.under(self.root, "blobs")
 
     def locks_on(self, entry: Entry, partial: str) -> list[str]:
-        return foreign_partials.locks_in_cache(self.root, entry.digest.hex)
+        return writers.locks_in_cache(self.root, entry.digest.hex)
 
     def prepare(self) -> None:
         # The snapshots folder comes first: without it, `hf cache ls` calls the repo corrupt.

@@ -1,20 +1,105 @@
-"""Reading one repo's folder in the cache."""
+"""Reads the cache: each repo's snapshots, refs and markers, and the blobs that repos share."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fetchsafe.core.model import Entry, Manifest, RepoId, is_hash
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
-from fetchsafe.names.paths import STATE_FOLDER
-from fetchsafe.stores import disk, foreign_partials, hf_files, leftovers
-from fetchsafe.stores.hf_cache import faults, layout
+from fetchsafe.names.paths import STATE_FOLDER, is_safe
+from fetchsafe.stores import disk, hf_files, leftovers, writers
+from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.destination import CacheDestination
-from fetchsafe.stores.remedies import StoreFault, WriteNote
-from fetchsafe.stores.scan import CORRUPT_LISTING, IN_PROGRESS, Origin, Scan, Trust, look_at, unreadable
-from fetchsafe.stores.state.records import NewerRecordError, read_record, record_path
+from fetchsafe.stores.scan import (
+    CORRUPT_LISTING,
+    IN_PROGRESS,
+    NO_SNAPSHOT,
+    Origin,
+    Remedy,
+    SaveListing,
+    Scan,
+    SetAside,
+    StoreFault,
+    Trust,
+    WriteHead,
+    WriteNote,
+    look_at,
+    unreadable,
+)
+from fetchsafe.stores.state.records import NewerRecordError, read_record, record_path, usable_record
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
+
+
+def corrupt_listing(root: str, commit: str, why: str, truth: Manifest | None) -> StoreFault:
+    remedy = SaveListing(truth) if truth and truth.whole else WriteNote(hf_files.tree_path(root, commit), None)
+    return StoreFault(f"trees/{commit}.json", Problem(CORRUPT_LISTING, why), "damage", remedy)
+
+
+def of_snapshot(root: str, listed: Listed) -> Iterator[StoreFault]:
+    scan, commit, listing = listed.scan, str(listed.commit), listed.listing
+    if listed.saved_listing_flaw:
+        yield corrupt_listing(root, commit, listed.saved_listing_flaw, listing)
+    for name in layout.markers_in(root, commit):
+        # A file that someone has added to the snapshot does not make the marker untrue of the repo.
+        if name in (listing.entries if listing else scan.files):
+            marker = f".no_exist/{commit}/{name}"
+            problem = Problem("false-marker", f"it tells loaders that {name} does not exist, and it does")
+            yield StoreFault(marker, problem, "damage", WriteNote(disk.under(root, marker), None))
+    if scan.blobs and not (scan.files or scan.flawed or listed.selected or listing):
+        detail = "it is empty, and may have lost its links; only the repo's file list can show that"
+        yield StoreFault(f"snapshots/{commit}", Problem("unproven", detail), "unchecked")
+
+
+def of_refs(root: str, repo: RepoId, commits: list[str], listed: Sequence[Listed]) -> Iterator[StoreFault]:
+    contents = {name: data for name in layout.ref_names(root) if (data := layout.read_ref(root, name)) is not None}
+    named = {name: layout.commit_in_ref(root, name) for name in contents}
+    locked = {each.locked_revision: each.commit for each in listed if each.locked_revision and each.commit}
+    recorded = _recorded_refs(listed)
+
+    def bad(name: str, detail: str, remedy: Remedy) -> StoreFault:
+        return StoreFault(f"refs/{name}", Problem("bad-ref", detail), "damage", remedy)
+
+    def write(name: str, commit: str | None) -> WriteNote:
+        return WriteNote(disk.under(root, f"refs/{name}"), commit.encode("ascii") if commit else None)
+
+    for name, commit in named.items():
+        if commit is None:
+            # Only ever to a commit that is cached: a repair does not update a model.
+            unnamed = [other for other in commits if other not in named.values()] or commits
+            known = recorded.get(name) or (unnamed[0] if len(unnamed) == 1 else None)
+            remedy = write(name, known)
+            detail = "it should name a commit, and does not" if contents[name].strip(b"\0 \t\r\n") else "it is empty"
+            yield bad(name, detail, remedy if known or not commits else WriteHead(remedy.path, repo, name, (*commits,)))
+        elif contents[name] != commit.encode("ascii"):
+            detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"
+            yield bad(name, detail, write(name, commit))
+        if commit and commits and commit not in commits:
+            detail = f"it names commit {commit[:8]}, which is not in the cache, so offline loading by name fails"
+            yield StoreFault(f"refs/{name}", Problem(NO_SNAPSHOT, detail), "unchecked")
+        if commit and locked.get(name, commit) != commit:
+            detail = f"it names commit {commit[:8]}, which loading by name will use; get --lock sets it back"
+            yield StoreFault(f"refs/{name}", Problem("outdated", detail), "note")
+    # A ref is a download's last step, so it is due only once all of the selection is here.
+    whole = {each.commit for each in listed if _is_finished(each)}
+    for name, due in (recorded | locked).items():
+        if name not in named and due in whole and is_safe(name) and not is_hash(name):
+            yield bad(name, "it was never written, so offline loading cannot find the snapshot", write(name, due))
+
+
+def _is_finished(listed: Listed) -> bool:
+    scan, selected = listed.scan, listed.selected
+    return bool(selected and selected <= scan.files.keys() and not scan.is_downloading)
+
+
+def _recorded_refs(listed: Sequence[Listed]) -> dict[str, str]:
+    """The commit that we fetched last under each revision."""
+    origins = sorted(
+        (each.scan.origin for each in listed if isinstance(each.scan.origin, Origin)), key=lambda o: o.noted_at
+    )
+    return {name: origin.commit for origin in origins if origin.commit for name in origin.revisions}
+
 
 _BEGINNING = Problem(IN_PROGRESS, "a download is running, and no file has arrived yet")
 _ONLY_BEGUN = Problem("only-partials", "a download was begun here, and no file of it was finished")
@@ -63,9 +148,9 @@ class CachedRepo:
         ]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
-        found = [fault for each in listed for fault in faults.of_snapshot(self._root, each)]
+        found = [fault for each in listed for fault in of_snapshot(self._root, each)]
         if not self._only:
-            found += faults.of_refs(self._root, self._repo, self._commits(), listed)
+            found += of_refs(self._root, self._repo, self._commits(), listed)
         if self._commit:
             return found
         odd = Problem("odd-snapshot", "it is not named after a commit; copy it out of the cache to verify it")
@@ -134,7 +219,7 @@ class CachedRepo:
         try:
             entries = hf_files.read_tree(self._root, commit)
         except ValueError as error:
-            return origin, [*flaws, faults.corrupt_listing(self._root, commit, str(error), ours)]
+            return origin, [*flaws, corrupt_listing(self._root, commit, str(error), ours)]
         except OSError:
             entries = None  # hf writes it for its owner alone
         if entries is None:
@@ -144,7 +229,7 @@ class CachedRepo:
             return replace(origin, listing=listing, is_listed_by_hf=True), flaws
         if not hf_files.same_files(entries, ours.entries):
             why = "this saved file list differs from the one that the Hub gave"
-            flaws.append(faults.corrupt_listing(self._root, commit, why, ours))
+            flaws.append(corrupt_listing(self._root, commit, why, ours))
         return origin, flaws
 
     def _unused(self, snapshots: Iterable[tuple[Scan, Manifest | None]]) -> list[str]:
@@ -154,7 +239,7 @@ class CachedRepo:
             copies = (scan.files.keys() - scan.links.keys()) & listing.entries.keys() if listing else ()
             used.update(listing.entries[name].digest.hex for name in copies if listing)
         names = (name for name in disk.names_in(disk.under(self._root, "blobs")) if name not in used)
-        blobs = (name for name in names if not (foreign_partials.is_partial(name) or name.endswith(".lock")))
+        blobs = (name for name in names if not (writers.is_partial(name) or name.endswith(".lock")))
         return [name for name in blobs if disk.stat_of(layout.blob_path(self._root, name))]
 
     def _unfinished(self) -> tuple[leftovers.Leftover, ...]:
@@ -172,3 +257,61 @@ class CachedRepo:
     def _has_doubtful_marker(self, commit: str, scans: list[Scan]) -> bool:
         """Markers are ordinary, except for a name that a snapshot has."""
         return any(name in scan.files for name in layout.markers_in(self._root, commit) for scan in scans)
+
+
+class SharedBlobs:
+    """A `Store` with faults and no files of its own: those that are in use are checked through their snapshots."""
+
+    def __init__(self, cache_dir: str, repos: list[RepoId]) -> None:
+        self.path, self._repos, self.is_named = cache_dir, repos, False
+        self.cache_dir: str | None = cache_dir
+        self.label: Label | None = None
+        self.repo: RepoId | None = None
+
+    def scan(self) -> list[Scan]:
+        return []
+
+    def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
+        found, unreached = [], self._unreached()
+        entries = self._listed_entries() if unreached else ()
+        known = {
+            entry.xet_hash: (repo, commit, entry) for repo, commit, entry in entries if entry.xet_hash in unreached
+        }
+        for key, (name, path, stat) in unreached.items():
+            if key in known and is_corrupt(path, stat, known[key][2]):
+                repo, commit, entry = known[key]
+                detail = f"the shared copy of {entry.path} is corrupt, and hf would link it again"
+                link = layout.blob_path(layout.repo_folder(self.path, repo), entry.digest.hex)
+                remedy = SetAside(path, entry.path, stat, repo, commit, link)
+                found.append(StoreFault(name, Problem("bad-shared-blob", detail), "damage", remedy, repo=repo))
+            else:
+                orphan = Problem("orphan-blob", f"{human_size(stat.size)} that no snapshot uses")
+                found.append(StoreFault(name, orphan, "note", size=stat.size))
+        return found
+
+    def bytes_at_hand(self, entry: Entry) -> int:
+        return 0
+
+    def destination(self, repo: RepoId, commit: str) -> CacheDestination:
+        return CacheDestination(self.path, repo, commit)
+
+    def _unreached(self) -> dict[str, tuple[str, str, disk.Stat]]:
+        found = {}
+        for name, item in disk.walk(disk.under(disk.long_path(self.path), "blobs")):
+            if is_hash(item.name) and (stat := disk.stat_of(item.path)):
+                found[item.name] = f"blobs/{name}", item.path, stat
+        keys = {stat: key for key, (_, _, stat) in found.items()}
+        for repo in self._repos if found else []:
+            with contextlib.suppress(OSError):  # the repo's own store reports that
+                for _, item in disk.walk(disk.under(layout.repo_folder(self.path, repo), "snapshots")):
+                    if stat := disk.stat_of(item.path):
+                        found.pop(keys.get(stat, ""), None)
+        return found
+
+    def _listed_entries(self) -> Iterator[tuple[RepoId, str, Entry]]:
+        for repo in self._repos:
+            root = layout.repo_folder(self.path, repo)
+            for commit in filter(is_hash, disk.readable_names_in(os.path.join(root, "snapshots"))):
+                record = usable_record(disk.under(root, STATE_FOLDER), commit)
+                entries = hf_files.usable_tree(root, commit) or (record.manifest.entries if record else {})
+                yield from ((repo, commit, entry) for entry in entries.values())

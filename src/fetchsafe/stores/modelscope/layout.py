@@ -1,17 +1,50 @@
-"""Where ModelScope's clients keep a repo. Either way it is a plain folder, with no digest and no commit.
+"""What ModelScope's clients keep on disk, and a folder that receives one of its repos.
 
 Up to 1.37: `[hub/]models/org/name___with___dots/`. Later: `models/org--name/snapshots/REVISION/`.
 """
 
+import contextlib
 import os
-from collections.abc import Iterator
+import pickletools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from fetchsafe.core.model import MODELSCOPE, MODELSCOPE_AI, RepoId
-from fetchsafe.names.paths import STATE_FOLDER, is_litter
-from fetchsafe.names.reference import is_repo_id
+from fetchsafe.core.errors import UsageError
+from fetchsafe.core.model import MODELSCOPE, MODELSCOPE_AI, Entry, RepoId, is_hash
+from fetchsafe.core.units import KIB, MIB
+from fetchsafe.names.paths import STATE_FOLDER, is_litter, is_safe
+from fetchsafe.names.reference import check_revision, is_repo_id
 from fetchsafe.runtime.settings import Settings, absolute, env_flag
-from fetchsafe.stores import disk
+from fetchsafe.stores import disk, gate
+from fetchsafe.stores.destination import BareDestination
+from fetchsafe.stores.scan import Origin
+from fetchsafe.stores.state.records import usable_record
+
+# A part's name could be a real file's, such as `rows_0_999`, so it counts only after an extension.
+_NAME = re.compile(r"(?P<whole>.+)\.(?:incomplete|parallel_tmp)|(?P<split>.+\.[^\W_]+)_(\d{1,15})_(\d{1,15})")
+
+
+class ClientPartial(NamedTuple):
+    """What a partial's name tells."""
+
+    name: str
+    """Of the file that it is for."""
+    start: int = 0
+    end: int | None = None
+    """For one worker's part: the offset after its last byte."""
+
+
+def read_partial_name(name: str) -> ClientPartial | None:
+    if not (match := _NAME.fullmatch(name)):
+        return None
+    if match["whole"]:
+        return ClientPartial(match["whole"])
+    start, last = int(match[3]), int(match[4])
+    return ClientPartial(match["split"], start, last + 1) if start <= last else None
+
 
 OLD_NOTES = (".mdl", ".msc", ".mv")
 OLD_PARTIALS = "._____temp"
@@ -114,3 +147,106 @@ def _may_lead_to_copies(folder: str) -> bool:
     above, parent, name = ["", "", *folder.split(os.sep)][-3:]
     is_above_snapshots = name in ("hub", *PLURALS) or parent in PLURALS or (above in PLURALS and name == "snapshots")
     return is_above_snapshots or _as_snapshot(folder) is not None
+
+
+_LARGEST_PICKLE = 16 * MIB
+
+
+def from_modelscope(folder: str, was_fetched: Callable[[str], bool]) -> Origin | None:
+    """By the folder's place in a cache, or else by `.mdl`. What was fetched or begun counts as asked for.
+
+    People upload the old client's notes with their models. One that `was_fetched` says nothing about this folder.
+    """
+    copy = copy_at(disk.plain_path(folder))
+    if copy and copy.revision:
+        return _origin(copy.repo, copy.revision, _begun(folder, copy), [])
+    if not copy and (not os.path.isfile(disk.under(folder, ".mdl")) or was_fetched(".mdl")):
+        return None
+    if not (repo := copy.repo if copy else repo_named("".join(_values(folder, ".mdl", "id")[:1]))):
+        return None
+    names = [*_values(folder, ".msc", "Path"), *_begun(folder, copy)]
+    origin = _origin(repo, _noted_revision(folder) or repo.default_branch, names, _values(folder, ".msc", "Revision"))
+    return replace(origin, may_be_uploaded=not (copy or os.path.isdir(disk.under(folder, OLD_PARTIALS))))
+
+
+def _origin(repo: RepoId, revision: str, names: list[str], file_commits: list[str]) -> Origin:
+    selected, likely = frozenset(filter(is_safe, names)), tuple(dict.fromkeys(filter(is_hash, file_commits)))
+    commit = revision if is_hash(revision) else None
+    return Origin(repo, commit, revision, selected=selected or None, likely_commits=likely)
+
+
+def _begun(folder: str, copy: Copy | None) -> list[str]:
+    homes, names = [disk.under(folder, OLD_PARTIALS)], list[str]()
+    if copy and not copy.revision:
+        shared = os.path.join(os.path.dirname(os.path.dirname(folder)), OLD_PARTIALS)
+        homes += [disk.under(shared, name) for name in {copy.repo.id, copy.repo.id.replace(".", "___")}]
+    with contextlib.suppress(OSError):
+        names += [found.name for name, _ in disk.walk(folder) if (found := read_partial_name(name))]
+        names += [name for home in homes for name, _ in disk.walk(home)]
+    return names
+
+
+def _noted_revision(folder: str) -> str | None:
+    with contextlib.suppress(OSError, ValueError, UsageError):
+        if found := re.search(rb"Revision:([^,]+)", disk.read_small(disk.under(folder, ".mv"), 4 * KIB) or b""):
+            return check_revision(found[1].decode())
+    return None
+
+
+def _values(folder: str, name: str, key: str) -> list[str]:
+    """The strings that follow `key` in a pickle of dicts. A broken one gives those before the break."""
+    found: list[str] = []
+    memo: dict[object, str | None] = {}
+    last: str | None = None
+    with contextlib.suppress(OSError, ValueError, MemoryError, OverflowError):
+        for opcode, argument, _ in pickletools.genops(
+            disk.read_small(disk.under(folder, name), _LARGEST_PICKLE) or b""
+        ):
+            if opcode.name == "MEMOIZE" or opcode.name.endswith("PUT"):
+                memo[len(memo) if argument is None else argument] = last
+            elif opcode.name != "FRAME":
+                text = memo.get(argument) if opcode.name.endswith("GET") else argument
+                is_value, last = last == key, text if isinstance(text, str) else None
+                found += [last] if is_value and last else []
+    return found
+
+
+class ScopeDestination(BareDestination):
+    """ModelScope's client needs no notes: it hashes what it finds."""
+
+    holds_one_commit = True
+    keeps_records = True
+
+    def __init__(self, folder: str, repo: RepoId, commit: str) -> None:
+        root = disk.long_path(folder)
+        super().__init__(root, root, repo, commit)
+        self._partials: dict[str, dict[str, list[tuple[str, ClientPartial]]]] = {}
+
+    def incomplete_files(self, entry: Entry, *, fresh: bool = False) -> list[str]:
+        """Those that begin where the file does."""
+        return [path for path, partial in self._partials_of(entry, fresh=fresh) if not partial.start]
+
+    def remove_leftovers(self, entry: Entry) -> None:
+        for path, _ in self._partials_of(entry, fresh=False):
+            with contextlib.suppress(OSError):
+                if not self.is_in_use(entry, path):
+                    gate.give_up(path, gate.Examined(disk.stat_of(path), "abandoned-partial"))
+
+    def _partials_of(self, entry: Entry, *, fresh: bool) -> list[tuple[str, ClientPartial]]:
+        """Without any that the repo itself has, or that cannot be a part of this file."""
+        folder, name = os.path.split(self.visible(entry))
+        if fresh or folder not in self._partials:
+            self._partials[folder] = defaultdict(list)
+            for other in disk.names_in(folder):
+                if partial := read_partial_name(other):
+                    self._partials[folder][partial.name].append((other, partial))
+        if not (found := self._partials[folder].get(name)):
+            return []
+        record, fitting = usable_record(self.state, self.commit), []
+        for other, partial in found:
+            path = disk.under(folder, other)
+            if not os.path.isfile(path) or (record and entry.path + other[len(name) :] in record.manifest.entries):
+                continue
+            if partial.end is None or os.path.getsize(path) + partial.start <= partial.end <= entry.size:
+                fitting.append((path, partial))
+        return fitting

@@ -1,15 +1,28 @@
-"""One folder of ModelScope's cache."""
+"""ModelScope's cache as a kind of store: which of its repos a path, an id or a lock file names."""
 
+import contextlib
+import os
 from dataclasses import replace
 
-from fetchsafe.runtime.settings import HUB
-from fetchsafe.stores import writers
+from fetchsafe.core.errors import NotFoundError, UsageError
+from fetchsafe.core.model import RepoId
+from fetchsafe.names.roles import role_of
+from fetchsafe.runtime.settings import HUB, Settings
+from fetchsafe.stores import disk, writers
 from fetchsafe.stores.folder.notes import FolderNotes
 from fetchsafe.stores.folder.store import Folder
-from fetchsafe.stores.modelscope.layout import Copy
-from fetchsafe.stores.modelscope.partials import read_partial_name
+from fetchsafe.stores.modelscope.layout import (
+    PLURALS,
+    Copy,
+    copies_below,
+    copy_at,
+    folder_for,
+    read_partial_name,
+    root_for,
+    usual_root,
+)
 from fetchsafe.stores.scan import Scan
-from fetchsafe.stores.store import Label
+from fetchsafe.stores.store import Label, Statement, Store, StoreKind, ancestors
 
 
 class CachedCopy(Folder):
@@ -31,3 +44,70 @@ class CachedCopy(Folder):
         partials = ((scan.path(name), stat) for name, stat in scan.files.items() if read_partial_name(name))
         is_client_running = any(writers.is_open_for_writing(*partial) for partial in partials)
         return [replace(scan, is_downloading=scan.is_downloading or is_client_running)]
+
+
+def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> list[CachedCopy]:
+    """The two sites share a cache."""
+    root, name = root_for(settings), repo.url_path.lower()
+    copies = [each for each in copies_below(root) if isinstance(each, Copy) and each.repo.url_path.lower() == name]
+    if not (copies := [copy for copy in copies if revision is None or copy.revision in (None, revision)]):
+        which = f"{repo} at {revision!r}" if revision else repo
+        raise NotFoundError(
+            f"{which} is not in ModelScope's cache at {root}", "download it first, with the get command"
+        )
+    return [CachedCopy(copy, only) for copy in copies]
+
+
+def locked_repo(settings: Settings, repo: RepoId, revision: str, only: str | None = None) -> Store:
+    """Where `get --lock` puts the repo, whether or not it is there."""
+    return CachedCopy(Copy(folder_for(settings, repo, revision), repo, revision), only)
+
+
+def beside_hf_cache(root: str) -> list[Store]:
+    """One folder may be the cache of both."""
+    return [CachedCopy(copy, is_named=False) for place in _places_in(root) for copy in _copies_in(place)]
+
+
+def _places_in(root: str) -> list[str]:
+    return [os.path.join(root, name) for name in PLURALS]
+
+
+def _copies_in(place: str) -> list[Copy]:
+    return [each for each in copies_below(place) if isinstance(each, Copy)] if os.path.isdir(place) else []
+
+
+def _stores_at(path: str, statement: Statement) -> list[Store] | None:
+    for spelling in (os.path.realpath(path), path) if os.path.isdir(path) else (path,):
+        for folder, below in ancestors(spelling):
+            if copy := copy_at(folder):
+                return [CachedCopy(copy, "/".join(below) or None)]
+    found: list[Copy | str] = []
+    with contextlib.suppress(OSError):  # as a plain tree, it is reported with what cannot be read
+        found = list(copies_below(path))
+    copies = [each for each in found if isinstance(each, Copy)]
+    # Other models beside them make it a tree, in which each copy is still recognised.
+    if not copies or any(_holds_models(each) for each in found if isinstance(each, str)):
+        return None
+    if statement != Statement() and copies[1:]:
+        raise UsageError(f"{path} holds several of ModelScope's repos", "name the folder of one")
+    return [CachedCopy(copy, is_named=False) for copy in copies]
+
+
+def _holds_models(path: str) -> bool:
+    try:
+        names = (name for name, _ in disk.walk(path)) if os.path.isdir(path) else [os.path.basename(path)]
+        return any(role_of(name) in ("weights", "data") for name in names)
+    except OSError:
+        return True
+
+
+def _usual_places(settings: Settings) -> list[str]:
+    """Not the root itself, which may be hf's cache as well."""
+    given = _places_in(settings.given_cache_dir) if settings.given_cache_dir else []
+    places = [*_places_in(usual_root()), os.path.join(usual_root(), "hub")]
+    with contextlib.suppress(OSError):
+        places += filter(_copies_in, given)
+    return places
+
+
+KIND = StoreKind(_usual_places, _stores_at)

@@ -1,12 +1,23 @@
-"""Checks a zip, and that a PyTorch zip has its pickle and a record for each storage that the pickle names."""
+"""Checks PyTorch's formats: the zip, the one before 1.6, and distributed checkpoints."""
 
 import re
+from dataclasses import replace
 
-from fetchsafe.core.units import MIB, human_size
+from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.formats import pickles, zip_archive
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.problems import Stop, first_of, malformed, oddity, shown, too_large
-from fetchsafe.formats.reading import Cursor, FileBytes
+from fetchsafe.formats.reading import (
+    Cursor,
+    FileBytes,
+    Stop,
+    first_of,
+    malformed,
+    oddity,
+    short_of,
+    shown,
+    surplus,
+    too_large,
+)
 from fetchsafe.formats.zip_archive import ZipMember
 from fetchsafe.names.roles import is_torch_name
 
@@ -16,7 +27,7 @@ MAX_INFLATED_PICKLE = 32 * MIB
 _PICKLES = {"data.pkl": "data", "constants.pkl": "constants"}
 
 
-def check(file: FileBytes, found: Inspection) -> None:
+def check_zip(file: FileBytes, found: Inspection) -> None:
     torch_name = is_torch_name(file.name)
     root, slash, first = zip_archive.first_name(file.head).partition("/")
     if slash and (torch_name or first == "data.pkl"):
@@ -78,3 +89,64 @@ def _check_records(
             break
     if unknown := sorted({storage.class_name for storage in storages.values() if storage.size is None}):
         found.problems.append(oddity(f"unknown storage class {first_of(unknown)}, whose sizes are not checked"))
+
+
+MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+
+_COUNT_WIDTH = 8
+
+
+def check_legacy(file: FileBytes, found: Inspection) -> None:
+    cursor = Cursor(file, "the checkpoint's pickle")
+    if pickles.walk(cursor).value != MAGIC_NUMBER:
+        found.format = None
+        return
+    _protocol, _system, checkpoint, keys = (pickles.walk(cursor) for _ in range(4))
+    if not isinstance(keys.value, list):
+        raise Stop(malformed("the list of storages is missing"))
+    if unlisted := checkpoint.storages.keys() - set(keys.value):
+        raise Stop(malformed(f"storage {shown(min(unlisted))} is missing"))
+    end, lost = cursor.position, 0
+    for key in keys.value:
+        storage = checkpoint.storages.get(key)
+        if storage is None or storage.size is None:
+            raise Stop(oddity(f"storage {shown(key)} is of an unknown class, so sizes are not checked"))
+        count = file.read(end, _COUNT_WIDTH)
+        if len(count) == _COUNT_WIDTH and int.from_bytes(count, "little") != storage.elements:
+            raise Stop(file.unreadable(end, f"the length of storage {shown(key)}"))
+        end += _COUNT_WIDTH + storage.size
+        lost += end > file.size
+    if lost:
+        raise Stop(short_of(file.size, end, f"cuts {counted(lost, 'storage')}"))
+    if file.size > end:
+        found.problems.append(surplus(file.size, end, damage=False))
+
+
+MAX_ITEMS = 20_000
+
+
+def check_distcp(file: FileBytes, found: Inspection) -> None:
+    """Goes backwards, since only a zip's end says where it starts."""
+    end = file.size
+    for _ in range(MAX_ITEMS):
+        start = zip_archive.start_of_last_archive(file.window(0, end))
+        if start is None:
+            if end == file.size:
+                raise Stop(file.without_ending("the last item"))
+            raise Stop(file.unreadable(max(0, end - 16), "the end of an item"))
+        item = Inspection()
+        try:
+            check_zip(file.window(start, end), item)
+        except Stop as stop:
+            item.problems.append(stop.problem)
+        if item.problems:
+            # Offsets and sizes inside an item say nothing of the file.
+            worst = max(item.problems, key=lambda problem: problem.damage)
+            detail = f"in the item at offset {start:,}: {worst.detail}"
+            problem = replace(worst, detail=detail, offset=start, expected_size=None)
+            if problem.damage or problem.kind == "too-large":
+                raise Stop(problem)
+            found.problems = [problem]
+        if not (end := start):
+            return
+    raise Stop(too_large(f"over {MAX_ITEMS:,} items"))

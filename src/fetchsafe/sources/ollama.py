@@ -1,4 +1,4 @@
-"""Asking an Ollama registry for bytes of a blob."""
+"""Registries that speak Ollama's protocol, at `ollama://HOST`. They serve bytes by digest, and never get a token."""
 
 import contextlib
 import ipaddress
@@ -10,12 +10,13 @@ from fetchsafe.core.errors import AccessError, NotFoundError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.core.ranges import Span
-from fetchsafe.http.body import body_of
 from fetchsafe.http.client import skim
-from fetchsafe.sources.hub.refusals import asked_wait
-from fetchsafe.sources.protocols import Reply, Silences
+from fetchsafe.http.transport import body_of
+from fetchsafe.runtime.settings import Settings
+from fetchsafe.sources.hub import asked_wait
+from fetchsafe.sources.protocols import ByteSource, Reply, Silences
 from fetchsafe.sources.replies import read_reply
-from fetchsafe.sources.site import Site
+from fetchsafe.sources.site import Network, Site
 
 _BY_HAND = "move the damaged blob out of blobs/, and then pull or create the model again with ollama"
 
@@ -78,3 +79,7 @@ class Blob:
             return Fault("access", detail, hint=_BY_HAND, final=True, error=AccessError)
         detail = f"the registry does not have this blob of {self._repo} ({answer})"
         return Fault("not-found", detail, hint=_BY_HAND, final=True, error=NotFoundError)
+
+
+def byte_source(network: Network, address: str, repo: RepoId, ref: str, token_from: Settings | None) -> ByteSource:
+    return Blobs(network.site(base_url(address)), repo)

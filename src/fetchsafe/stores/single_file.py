@@ -1,4 +1,4 @@
-"""Our note on where one file came from. It lies in `.fetchsafe/files/` beside the file, and travels with the folder."""
+"""One file of a repo under a name of the user's choosing, and our record of where it came from."""
 
 import contextlib
 import hashlib
@@ -11,6 +11,7 @@ from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import disk, gate, stored_repos
+from fetchsafe.stores.destination import BareDestination
 
 _LARGEST = 64 * KIB
 
@@ -77,3 +78,39 @@ def _read(path: str) -> tuple[str, FileNote] | None:
             written, origin = os.path.getmtime(path), stored_repos.origin_in(note)
             return str(note["name"]), FileNote(repo, note["commit"], entry, written, *origin)
     return None
+
+
+class FileDestination(BareDestination):
+    """A note on the file is all that is kept."""
+
+    keeps_records = False
+
+    def __init__(self, path: str, repo: RepoId, commit: str) -> None:
+        self._path = disk.long_path(path)
+        folder, self._name = os.path.split(self._path)
+        super().__init__(folder, folder, repo, commit)
+        self._manifest: Manifest | None = None
+
+    def save_listing(self, manifest: Manifest) -> None:
+        """Its origin goes into the note."""
+        self._manifest = manifest
+
+    def visible(self, entry: Entry) -> str:
+        return self._path
+
+    def stamp_key(self, entry: Entry, path: str) -> str:
+        return self._name
+
+    def noted_version(self, entry: Entry) -> tuple[str, str] | None:
+        note = note_on(self._path)
+        return (note.commit, note.entry.digest.hex) if note else None
+
+    def aside_path(self, name: str) -> str:
+        return super().aside_path(self._name)
+
+    def link(self, entry: Entry, *, in_place: bool) -> None:
+        note = FileNote(self.repo, self.commit, entry)
+        origin = self._manifest if self._manifest and self._manifest.endpoint else note_on(self._path)
+        if origin and self.repo.is_same(origin.repo):
+            note = note._replace(endpoint=origin.endpoint, private=origin.private)
+        write_note(self._path, note)

@@ -1,1 +1,0 @@
-"""LM Studio's models, which are a plain tree of `publisher/repo/file`."""

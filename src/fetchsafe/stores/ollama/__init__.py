@@ -1,1 +1,0 @@
-"""Ollama's models: a manifest for each name, and blobs named by their SHA-256."""
