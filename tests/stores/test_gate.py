@@ -32,7 +32,6 @@ ALLOWED = {
     "stores/gate.py": {"os.unlink", "os.rename", "os.replace", "shutil.move", "writable", ".truncate"},
     "stores/disk.py": {"os.ftruncate"},
     "stores/state/partial.py": {"writable", ".truncate"},
-    "stores/state/partial.py": {"writable"},
 }
 
 
