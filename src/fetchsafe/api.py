@@ -66,7 +66,7 @@ def _get(
         locked = None
         if lock is not None:
             pin = locked_at(read_lock(absolute(lock)), repo_id, wanted)
-            locked, wanted, repo_id = pin.manifest, pin.revision, pin.manifest.repo
+            locked, wanted, repo_id = pin.file_list, pin.revision, pin.file_list.repo
         folder = None if local_dir is None else absolute(local_dir)
         path = output_path(output, local_dir)
         options = force_download, dry_run, allow_broken_upstream, space_check

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from fetchsafe.core.errors import AccessError, FetchsafeError, ListingError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import HUB_REGISTRY, REGISTRIES, Entry, Manifest, RepoId, is_hash, is_listing_pin
+from fetchsafe.core.model import HUB_REGISTRY, REGISTRIES, Entry, FileList, RepoId, is_file_list_pin, is_hash
 from fetchsafe.core.ranges import Span
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.privacy import may_hear
@@ -21,7 +21,7 @@ from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import (
     ByteSource,
-    Listing,
+    FileListReply,
     Matched,
     Patience,
     Pin,
@@ -34,7 +34,7 @@ from fetchsafe.sources.protocols import (
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
 from fetchsafe.stores.modelscope.layout import folder_for
-from fetchsafe.stores.saved_listings import files_at_ref, saved_listing, selected_earlier
+from fetchsafe.stores.saved_file_lists import files_at_ref, saved_file_list, selected_earlier
 from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 
 if TYPE_CHECKING:
@@ -63,19 +63,19 @@ class Access:
 
 @dataclass
 class Found:
-    """A listing to download by, and where it came from."""
+    """A file list to download by, and where it came from."""
 
-    listing: Listing
+    listed: FileListReply
     access: Access
     endpoint: str | None = None
     record: Record | None = None
     """The destination's own record of this commit, if it has been read."""
     was_hasty: bool = field(default=False, kw_only=True)
-    """The listing is from the disk, and the endpoint might have answered with more patience."""
+    """The file list is from the disk, and the endpoint might have answered with more patience."""
 
     @property
-    def manifest(self) -> Manifest:
-        return self.listing.manifest
+    def file_list(self) -> FileList:
+        return self.listed.file_list
 
 
 @dataclass
@@ -120,7 +120,7 @@ class Catalog:
         self._origins: dict[str, dict[str, bool]] = {}
         """By a repo's name in lower case: the endpoints that have listed it, and whether it is private there."""
         self._named: set[str] = set()
-        self.manifests: dict[tuple[RepoId, str], Manifest] = {}
+        self.file_lists: dict[tuple[RepoId, str], FileList] = {}
         hint = _FILL_THE_MIRROR if settings.mirror_folders else _GO_ONLINE
         offline = Fault("offline", "working offline", hint=hint, final=True) if settings.offline else None
         self._reach: dict[str, _Reach] = defaultdict(partial(_Reach, offline))
@@ -134,12 +134,14 @@ class Catalog:
         """One registry's outage says nothing of another."""
         return (self._withheld(repo) or self._reach[repo.registry].unavailable) if repo else self.unavailable
 
-    def note_origin(self, manifest: Manifest) -> None:
-        """Call this with each manifest from a record or a lock, before asking about its repo. Any thread may."""
-        if manifest.endpoint:
-            name = str(manifest.repo).lower()
+    def note_origin(self, file_list: FileList) -> None:
+        """Call this with each file list from a record or a lock, before asking about its repo. Any thread may."""
+        if file_list.endpoint:
+            name = str(file_list.repo).lower()
             known = self._origins.get(name, {})
-            self._origins[name] = known | {manifest.endpoint: manifest.private or known.get(manifest.endpoint, False)}
+            self._origins[name] = known | {
+                file_list.endpoint: file_list.private or known.get(file_list.endpoint, False)
+            }
 
     def note_named(self, repo: RepoId) -> None:
         """The user has named this repo as one to ask the endpoint about. That says nothing of mirrors."""
@@ -174,9 +176,9 @@ class Catalog:
         name = str(repo).lower()
         self._origins[name] = self._origins.get(name, {}) | {self._registry(repo).name: pin.private}
 
-    def _with_origin(self, listing: Listing, repo: RepoId, pin: Pin) -> Listing:
-        manifest = replace(listing.manifest, endpoint=self._registry(repo).name, private=pin.private)
-        return replace(listing, manifest=manifest)
+    def _with_origin(self, listed: FileListReply, repo: RepoId, pin: Pin) -> FileListReply:
+        file_list = replace(listed.file_list, endpoint=self._registry(repo).name, private=pin.private)
+        return replace(listed, file_list=file_list)
 
     @property
     def network(self) -> "Network":
@@ -210,26 +212,26 @@ class Catalog:
         """Why not to ask. A rate limit that was not waited out is no reason for one who cannot do without."""
         return self._withheld(repo) if patient and self._reach[repo.registry].may_wait else self.unavailable_for(repo)
 
-    async def listing(
+    async def file_list(
         self, repo: RepoId, revision: str, patient: bool, branch: str | None, names: Sequence[str] = ()
-    ) -> Manifest:
-        """The endpoint's own listing: the whole, unless `names` are enough and that saves calls. Raises Fault."""
+    ) -> FileList:
+        """The endpoint's own file list: the whole, unless `names` are enough and that saves calls. Raises Fault."""
         patience = self._patient if patient else self._brief
         subset = Subset(frozenset(names)) if 0 < len(names) <= _MOST_NAMES else None
         try:
             pin = await self._pin(repo, revision, patience, branch)
-            listing = (await self._list(repo, revision, pin, patience, subset))[1]
-            if listing.why_masked and not listing.manifest.undigested:
-                raise listing.why_masked
+            listed = (await self._list(repo, revision, pin, patience, subset))[1]
+            if listed.why_masked and not listed.file_list.undigested:
+                raise listed.why_masked
         except Fault as fault:
             self._stop_asking_after(repo, fault, patience)
             raise
         except ListingError as error:
             raise Fault(error.kind, error.message, hint=error.hint, final=True, error=ListingError) from None
         self._reach[repo.registry] = _Reach(None, has_news=self._reach[repo.registry].has_news)
-        if listing.manifest.whole or not subset:
-            self.manifests[repo, revision] = self.manifests[repo, listing.manifest.commit] = listing.manifest
-        return listing.manifest
+        if listed.file_list.whole or not subset:
+            self.file_lists[repo, revision] = self.file_lists[repo, listed.file_list.commit] = listed.file_list
+        return listed.file_list
 
     async def head(self, repo: RepoId, revision: str) -> str | None:
         """The commit that a revision names now, if the endpoint says so quickly."""
@@ -315,9 +317,9 @@ class Catalog:
         return kind_of(address).byte_source(self.network, address, repo, ref, self._settings)
 
     async def _own_source(self, repo: RepoId, access: Access) -> ByteSource:
-        """A pin that is only a listing cannot be asked for. Its branch has those files that have not changed since."""
-        ref = pin.ref if is_listing_pin(access.ref) and (pin := self._pins.get((repo, access.ref))) else access.ref
-        if is_listing_pin(ref) and not access.unavailable:
+        """A pin that is only a file list cannot be asked for. Its branch has the files that are unchanged since."""
+        ref = pin.ref if is_file_list_pin(access.ref) and (pin := self._pins.get((repo, access.ref))) else access.ref
+        if is_file_list_pin(ref) and not access.unavailable:
             return await self._by_digest(
                 repo, access.branch or repo.default_branch, self._registry(repo), self._patient
             )
@@ -325,7 +327,7 @@ class Catalog:
 
     async def _by_digest(self, repo: RepoId, revision: str, registry: Registry, patience: Patience) -> ByteSource:
         pin = await registry.pin(repo, revision, patience)
-        return Matched(self._files_at(repo, pin.ref), (await registry.listing(repo, pin, patience)).manifest)
+        return Matched(self._files_at(repo, pin.ref), (await registry.file_list(repo, pin, patience)).file_list)
 
     async def _other_registry(self, repo: RepoId, mirror: str) -> ByteSource | None:
         """None, and a line that says why, if it cannot be listed."""
@@ -368,7 +370,7 @@ class Catalog:
                 pin = await self._registry(repo).pin(repo, revision, self._brief if was_hasty else self._patient)
                 was_hasty = False
                 self._heard(repo, pin)
-                if is_listing_pin(pin.commit):
+                if is_file_list_pin(pin.commit):
                     self._pins[repo, pin.commit] = pin
                 if subset and not folder:
                     # Whether the ref may move depends on what has become of the files that it leads to now.
@@ -381,17 +383,17 @@ class Catalog:
                     names = subset.names | await in_thread(partial(selected_earlier, state, repo))
                     subset = replace(subset, names=names)
                 subset = subset if subset and len(subset.names) <= _MOST_NAMES else None
-                pin, listing = await self._list(repo, revision, pin, self._patient, subset, afresh=afresh)
-                return Found(listing, Access(pin.commit, pin.restricted, branch=revision), self._registry(repo).name)
+                pin, listed = await self._list(repo, revision, pin, self._patient, subset, afresh=afresh)
+                return Found(listed, Access(pin.commit, pin.restricted, branch=revision), self._registry(repo).name)
             except Fault as caught:
                 if caught.error in (AccessError, NotFoundError) or afresh:
                     raise
                 fault, was_hasty = caught, was_hasty and not caught.final
         cache_dir, is_enough = self._settings.cache_dir, partial(_is_enough, asked)
-        if record := await in_thread(partial(saved_listing, cache_dir, folder and state, repo, revision, is_enough)):
-            self.note_origin(record.manifest)
-            access = Access(record.manifest.commit, unavailable=fault, branch=revision)
-            return Found(Listing(record.manifest, record.folders), access, record.endpoint, was_hasty=was_hasty)
+        if record := await in_thread(partial(saved_file_list, cache_dir, folder and state, repo, revision, is_enough)):
+            self.note_origin(record.file_list)
+            access = Access(record.file_list.commit, unavailable=fault, branch=revision)
+            return Found(FileListReply(record.file_list, record.folders), access, record.endpoint, was_hasty=was_hasty)
         if was_hasty:
             return await self.look_up(repo, revision, folder, asked, patient=True)
         if self._settings.offline:
@@ -400,12 +402,12 @@ class Catalog:
         raise fault
 
     async def _recorded(self, repo: RepoId, revision: str, pin: Pin, state: str, subset: Subset | None) -> Found | None:
-        """A commit never changes, so the listing that this endpoint gave before still holds."""
+        """A commit never changes, so the file list that this endpoint gave before still holds."""
         record = await in_thread(partial(usable_record, state, pin.commit))
         if not (record and record.endpoint == self._registry(repo).name and _is_enough(subset, record)):
             return None
-        listing = self._with_origin(Listing(replace(record.manifest, repo=repo), record.folders), repo, pin)
-        return Found(listing, Access(pin.commit, pin.restricted, branch=revision), record.endpoint, record)
+        listed = self._with_origin(FileListReply(replace(record.file_list, repo=repo), record.folders), repo, pin)
+        return Found(listed, Access(pin.commit, pin.restricted, branch=revision), record.endpoint, record)
 
     async def _pin(self, repo: RepoId, revision: str, patience: Patience, branch: str | None) -> Pin:
         """At an endpoint that serves only branches, a commit is found by the branch that is at it."""
@@ -436,26 +438,26 @@ class Catalog:
         subset: Subset | None = None,
         *,
         afresh: bool = False,
-    ) -> tuple[Pin, Listing]:
+    ) -> tuple[Pin, FileListReply]:
         registry, network = self._registry(repo), self.network
         key = registry.name, self._settings.given_token, repo, pin.commit
-        async with network.listing_locks[key]:
-            if not afresh and (kept := network.kept_listing(key)):
+        async with network.file_list_locks[key]:
+            if not afresh and (kept := network.kept_file_list(key)):
                 return pin, self._with_origin(kept, repo, pin)
             try:
-                listing = await registry.listing(repo, pin, patience, subset)
+                listed = await registry.file_list(repo, pin, patience, subset)
             except Fault as fault:
                 if fault.error is not NotFoundError or is_hash(revision):
                     raise
                 # The commit has just been rewritten, or this endpoint knows branches only.
                 pin = replace(await registry.pin(repo, revision, patience), ref=revision)
-                listing = await registry.listing(repo, pin, patience, subset)
+                listed = await registry.file_list(repo, pin, patience, subset)
             if pin.ref != pin.commit and (await registry.pin(repo, pin.ref, patience)).commit != pin.commit:
                 detail, hint = f"{pin.ref!r} of {repo} moved while it was listed", "run the same command again"
                 raise Fault("no-revision", detail, hint=hint, final=True, error=NotFoundError)
-            if listing.manifest.whole:
-                network.keep_listing((*key[:-1], pin.commit), listing)
-        return pin, self._with_origin(listing, repo, pin)
+            if listed.file_list.whole:
+                network.keep_file_list((*key[:-1], pin.commit), listed)
+        return pin, self._with_origin(listed, repo, pin)
 
     def _stop_asking_after(self, repo: RepoId, fault: Fault, patience: Patience) -> None:
         reach = self._reach[repo.registry]
@@ -493,4 +495,4 @@ def _is_outage(fault: Fault) -> bool:
 
 
 def _is_enough(subset: Subset | None, record: Record) -> bool:
-    return record.manifest.whole or is_covered(subset, record.manifest.entries, record.folders)
+    return record.file_list.whole or is_covered(subset, record.file_list.entries, record.folders)

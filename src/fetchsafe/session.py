@@ -8,7 +8,7 @@ from fetchsafe.catalog import Catalog
 from fetchsafe.check.hashes import Hashes
 from fetchsafe.core.events import OnEvent
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.core.model import FileList, RepoId
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
@@ -35,7 +35,7 @@ class BlockingCatalog:
     def unavailable_for(self, repo: RepoId | None) -> Fault | None:
         return self._catalog.unavailable_for(repo)
 
-    def listing(
+    def file_list(
         self,
         repo: RepoId,
         revision: str,
@@ -43,20 +43,20 @@ class BlockingCatalog:
         patient: bool = False,
         branch: str | None = None,
         names: Sequence[str] = (),
-    ) -> Manifest:
+    ) -> FileList:
         """The endpoint's own. Raises Fault.
 
-        `patient` is for a listing that the command cannot do without. Where the endpoint serves only branches, a
+        `patient` is for a file list that the command cannot do without. Where the endpoint serves only branches, a
         commit is looked for at `branch`, or without one at main. With `names`, a huge repo may be listed in part.
         """
-        if known := self._catalog.manifests.get((repo, revision)):
+        if known := self._catalog.file_lists.get((repo, revision)):
             return known
         if refusal := self._catalog.refusal(repo, patient=patient):
             raise refusal
-        return self._loop.call(self._catalog.listing, repo, revision, patient, branch, names)
+        return self._loop.call(self._catalog.file_list, repo, revision, patient, branch, names)
 
-    def note_origin(self, manifest: Manifest) -> None:
-        self._catalog.note_origin(manifest)
+    def note_origin(self, file_list: FileList) -> None:
+        self._catalog.note_origin(file_list)
 
     def head(self, repo: RepoId, revision: str) -> str | None:
         """The commit that a revision names now, if the endpoint says so quickly."""
@@ -64,7 +64,7 @@ class BlockingCatalog:
 
     def has_commit(self, repo: RepoId, commit: str) -> bool | None:
         """By the cache or by the endpoint. None if neither can tell."""
-        if (repo, commit) in self._catalog.manifests or has_trace(repo_folder(self._settings.cache_dir, repo), commit):
+        if (repo, commit) in self._catalog.file_lists or has_trace(repo_folder(self._settings.cache_dir, repo), commit):
             return True
         return None if self.unavailable_for(repo) else self._loop.call(self._catalog.has_commit, repo, commit)
 
@@ -75,7 +75,7 @@ class BlockingCatalog:
 class Session:
     """The settings, the progress channel, the catalog and the digests found so far.
 
-    Sessions that are given one `network` share its connections and listings, and it outlives them.
+    Sessions that are given one `network` share its connections and file lists, and it outlives them.
     """
 
     def __init__(self, settings: Settings, monitor: Monitor, loop: Loop, network: "Network | None" = None) -> None:

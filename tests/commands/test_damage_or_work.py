@@ -30,7 +30,7 @@ def mend(rig, *, together=(), cache=None, **settings):
     """Mends with every file under test."""
     rig.hub.log.clear()
     with open_session(Settings.load(**settings), None) as session:
-        listing = session.catalog.listing(RepoId(REPO), "main")
+        listing = session.catalog.file_list(RepoId(REPO), "main")
         kind, place = (CacheDestination, cache) if cache else (FolderDestination, rig.folder)
         destination = kind(str(place), listing.repo, listing.commit)
         planner = Planner(session, destination, [], LocalCopies(session.settings))

@@ -185,7 +185,7 @@ def test_an_edited_file_is_set_aside_and_the_output_says_where(hub, cli, tmp_pat
     result = cli("get", "org/model", "--local-dir", "out", "--json", "--quiet")
     (moved,) = [finding["moved_to"] for finding in result.json["findings"]]
     assert Path(moved).read_bytes() == b'{"mine": true}'
-    assert moved in result.stderr and "--exclude" in result.stderr
+    assert moved in result.stderr and "repair --undo" in result.stderr
     assert_holds(tmp_path / "out", MODEL)
 
 

@@ -62,7 +62,7 @@ def test_records_notes_and_locks_keep_the_origin(hub, folder, lock, tmp_path, pr
     fetchsafe.get("org/model", local_dir=tmp_path / "locked", lock=lock, token=TOKEN)
     fetchsafe.get("org/model", "data.bin", output=tmp_path / "one.bin", token=TOKEN)
     records = [usable_records(str(place / ".fetchsafe"))[0] for place in (folder, tmp_path / "locked")]
-    manifests = [saved.manifest for saved in (*records, note_on(str(tmp_path / "one.bin")))]
+    manifests = [saved.file_list for saved in (*records, note_on(str(tmp_path / "one.bin")))]
     assert [(manifest.endpoint, manifest.private) for manifest in manifests] == [(hub.url, private)] * 3
 
 

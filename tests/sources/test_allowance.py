@@ -145,7 +145,7 @@ def test_after_a_limit_or_an_outage_a_check_stops_asking_and_says_so_once(hub, c
     with open_session(Settings.load(), events.append) as session:
         for number in range(3):
             with pytest.raises(Fault, match=f"HTTP {code}"):
-                session.catalog.listing(RepoId(f"org/model{number}"), "main")
+                session.catalog.file_list(RepoId(f"org/model{number}"), "main")
             assert session.catalog.head(RepoId(f"org/model{number}"), "main") is None
     assert (len(hub.log.requests()), [event.kind for event in events]) == (1, ["warning"])
 

@@ -102,9 +102,9 @@ def test_every_registered_kind_is_tested():
 @pytest.mark.parametrize("subset", [None, Subset(frozenset({"g.txt", "absent"}), frozenset({"b c"}))])
 def test_a_listing_has_what_was_asked_for_with_true_digests(served, subset):
     async def use(registry):
-        return await registry.listing(REPO, await registry.pin(REPO, "v1", PATIENCE), PATIENCE, subset)
+        return await registry.file_list(REPO, await registry.pin(REPO, "v1", PATIENCE), PATIENCE, subset)
 
-    manifest = served.with_registry(use).manifest
+    manifest = served.with_registry(use).file_list
     assert manifest.commit == served.commit
     assert manifest.entries.keys() >= ({"g.txt", "b c/d#.txt", "b c/e.txt"} if subset else FILES.keys())
     assert manifest.whole == (manifest.entries.keys() == FILES.keys())

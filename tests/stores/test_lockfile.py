@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId
 from fetchsafe.names.selection import Selection
 from fetchsafe.stores.lockfile import LockedRepo, read_lock, update_lock
 
@@ -28,7 +28,7 @@ TEXT = f"""\
 """
 ENTRIES = [Entry("模型/é.txt", 0, Digest("git-sha1", "1" * 40)), Entry("a.bin", 7, Digest("sha256", SHA))]
 PIN = LockedRepo(
-    Manifest(RepoId("org/model"), COMMIT, {entry.path: entry for entry in ENTRIES}, whole=False),
+    FileList(RepoId("org/model"), COMMIT, {entry.path: entry for entry in ENTRIES}, whole=False),
     "main",
     Selection(exclude=("*.md",), weights="auto"),
 )

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.expected import Version
-from fetchsafe.check.resolve_stores import WRONG_LISTING
+from fetchsafe.check.resolve_stores import WRONG_FILE_LIST
 from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import hf_files
 from fetchsafe.stores.scan import Origin, Scan
@@ -66,11 +66,11 @@ class CommitSearch:
     def at_revision(self, repo: RepoId, revision: str) -> Version:
         """The commit that the user names. The noted ones only show which files are no one's work."""
         origin = Origin(repo, None, revision, is_by_user=True)
-        saved = next((each.listing for each in self.origins if each.commit == revision and each.listing), None)
-        listing = saved or self._listing(origin, revision)
-        if listing is None:
+        saved = next((each.file_list for each in self.origins if each.commit == revision and each.file_list), None)
+        file_list = saved or self._file_list(origin, revision)
+        if file_list is None:
             return Version(origin, obstacle=self._obstacle)
-        if self._try(Version(replace(origin, commit=listing.commit), listing)).differing:
+        if self._try(Version(replace(origin, commit=file_list.commit), file_list)).differing:
             self.is_stated = False
             for candidate in self._noted():
                 self._try(candidate)
@@ -78,45 +78,45 @@ class CommitSearch:
 
     def _noted(self) -> Iterator[Version]:
         """Of the downloads that saved digests, only the last two count: older ones left files behind, and no more."""
-        dated = [origin for origin in self.origins if origin.commit and (origin.digests or origin.listing)]
+        dated = [origin for origin in self.origins if origin.commit and (origin.digests or origin.file_list)]
         last_record = next((origin for origin in dated if not origin.digests), None)
         for origin in self.origins:
             if origin in dated[1:] and origin is not last_record:
                 continue
-            if origin.listing:
+            if origin.file_list:
                 yield self._saved(origin)
                 continue
             is_gone = False
             for commit in filter(None, [origin.commit or next(iter(origin.likely_commits), None)]):
-                if listing := self._listing(origin, commit, may_be_gone=True):
-                    yield Version(origin, listing)
-                is_gone = not listing and self.is_stated
+                if file_list := self._file_list(origin, commit, may_be_gone=True):
+                    yield Version(origin, file_list)
+                is_gone = not file_list and self.is_stated
             branch = origin.repo and (origin.branch or origin.repo.default_branch)
-            if branch and (is_gone or not origin.commit) and (listing := self._listing(origin, branch)):
-                yield Version(origin, listing)
+            if branch and (is_gone or not origin.commit) and (file_list := self._file_list(origin, branch)):
+                yield Version(origin, file_list)
 
     def _saved(self, origin: Origin) -> Version:
         """A saved file list, or the endpoint's in its place if ours is only a part or hf's is in doubt."""
-        saved = Version(origin, origin.listing)
-        assert origin.listing
-        if origin.listing.whole:
+        saved = Version(origin, origin.file_list)
+        assert origin.file_list
+        if origin.file_list.whole:
             needs_more = origin.is_listed_by_hf and bool(self._fit(saved).differing)
         else:
             needs_more = not all(map(saved.entry, self.names))
         if not (needs_more and origin.repo and self.may_ask):
             return saved
         with contextlib.suppress(Fault):
-            listing = self.context.catalog.listing(origin.repo, origin.listing.commit, branch=origin.branch)
-            is_wrong = origin.is_listed_by_hf and not hf_files.same_files(origin.listing.entries, listing.entries)
-            return Version(origin, listing, saved_listing_flaw=WRONG_LISTING if is_wrong else None)
+            file_list = self.context.catalog.file_list(origin.repo, origin.file_list.commit, branch=origin.branch)
+            is_wrong = origin.is_listed_by_hf and not hf_files.same_files(origin.file_list.entries, file_list.entries)
+            return Version(origin, file_list, saved_file_list_flaw=WRONG_FILE_LIST if is_wrong else None)
         return saved
 
-    def _listing(self, origin: Origin, revision: str, *, may_be_gone: bool = False) -> Manifest | None:
+    def _file_list(self, origin: Origin, revision: str, *, may_be_gone: bool = False) -> FileList | None:
         if not (origin.repo and self.may_ask):
             return None
         catalog = self.context.catalog
         try:
-            return catalog.listing(origin.repo, revision, patient=self.is_stated, branch=origin.branch)
+            return catalog.file_list(origin.repo, revision, patient=self.is_stated, branch=origin.branch)
         except Fault as fault:
             is_excused = catalog.unavailable_for(origin.repo) or (may_be_gone and fault.error is NotFoundError)
             if self.is_stated and not (is_excused or self._fits):
@@ -143,8 +143,8 @@ class CommitSearch:
     def _try_commit(self, origin: Origin, commit: str, *, is_outdated: bool) -> None:
         if origin.repo and all(fit.version.commit != commit for fit in self._fits):
             with contextlib.suppress(Fault):
-                listing = self.context.catalog.listing(origin.repo, commit, branch=origin.branch)
-                self._try(Version(origin, listing, is_outdated=is_outdated))
+                file_list = self.context.catalog.file_list(origin.repo, commit, branch=origin.branch)
+                self._try(Version(origin, file_list, is_outdated=is_outdated))
 
     def _try(self, version: Version) -> _Fit:
         self._fits.append(fit := self._fit(version))
@@ -180,20 +180,20 @@ class CommitSearch:
 
     def _completed(self, version: Version) -> Version:
         """With the selection, and with all that is known of the repo's other commits."""
-        known = [fit.version.listing for fit in self._fits] + [origin.listing for origin in self.origins]
+        known = [fit.version.file_list for fit in self._fits] + [origin.file_list for origin in self.origins]
         for origin in self.origins:
-            if origin.commit and origin.repo and not origin.listing:
+            if origin.commit and origin.repo and not origin.file_list:
                 here = origin.digests.keys() & self.scan.files.keys()
                 entries = {name: Entry(name, self.scan.files[name].size, origin.digests[name]) for name in here}
-                known.append(Manifest(origin.repo, origin.commit, entries, whole=False))
-        others = tuple(listing for listing in known if listing and listing.commit != version.commit)
-        return replace(version, selected=self._selection(version.listing), other_commits=others)
+                known.append(FileList(origin.repo, origin.commit, entries, whole=False))
+        others = tuple(file_list for file_list in known if file_list and file_list.commit != version.commit)
+        return replace(version, selected=self._selection(version.file_list), other_commits=others)
 
-    def _selection(self, listing: Manifest | None) -> frozenset[str] | None:
+    def _selection(self, file_list: FileList | None) -> frozenset[str] | None:
         """By the last download that noted one."""
         for origin in self.origins:
-            if origin.selects_all and listing:
-                return frozenset(listing.entries)
+            if origin.selects_all and file_list:
+                return frozenset(file_list.entries)
             if origin.selected:
-                return origin.selected.intersection(listing.entries) if listing else origin.selected
+                return origin.selected.intersection(file_list.entries) if file_list else origin.selected
         return None

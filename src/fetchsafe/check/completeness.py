@@ -40,7 +40,7 @@ def missing_files(model: Model) -> dict[str, Problem]:
         if expected.required and name not in scan.files:
             found[name] = BEGUN if name in expected.version.origin.pending else _ASKED_FOR
     for version in model.versions:
-        if not version.listing:
+        if not version.file_list:
             found |= dict.fromkeys((version.selected or frozenset()) - scan.left_to_nested, _ASKED_FOR)
     for rule in (_begun_by_others, _begun_by_aria2, _interrupted_repairs, _parts, _under_loaders_names):
         found = dict(rule(model)) | found
@@ -54,7 +54,7 @@ def set_problems(model: Model, inspections: Inspections) -> list[tuple[str, Prob
     for version in model.versions:
         own = {name: size for name, size in sizes.items() if _has_under_that_name(model, version, name)}
         kept = {name: inspection for name, inspection in inspections.kept.items() if name in own}
-        listed = version.listing.entries if version.listing and version.listing.whole else None
+        listed = version.file_list.entries if version.file_list and version.file_list.whole else None
         problems = check_sets(kept, own, listed, None) if own else []
         # A selection may take a part of a set on purpose. It says nothing of the sets that another tool added.
         added = {series_of(name) for name in own if name not in (version.selected or ())} - {None}
@@ -85,7 +85,9 @@ def expected_of_absent(model: Model, name: str) -> Expected | None:
     siblings = [pair for pair in here if series_of(name) and series_of(pair[0]) == series_of(name)] or here
     if siblings:
         best = max((each for _, each in siblings), key=lambda each: each.trust)
-        return Expected(best.version.listing.entries[name], best.version, best.trust) if best.version.listing else None
+        return (
+            Expected(best.version.file_list.entries[name], best.version, best.trust) if best.version.file_list else None
+        )
     main = model.main
     return Expected(entry, main, main.origin.trust) if main and (entry := main.entry(name)) else None
 
@@ -94,7 +96,7 @@ def gap_in(model: Model) -> Problem | None:
     """Why a model with no fault in any file may still be incomplete."""
     main = model.main
     if main and not main.is_listed_whole and may_be_unfinished(model):
-        listed = {entry.digest.hex for entry in main.listing.entries.values()} if main.listing else set()
+        listed = {entry.digest.hex for entry in main.file_list.entries.values()} if main.file_list else set()
         if _digests_begun(model) - listed:
             return model.gap or _UNFINISHED
     return model.gap
@@ -109,8 +111,8 @@ def lacks_weights(model: Model) -> bool:
         return False
     if any(role_of(name) == "weights" for name in scan.left_to_nested):
         return False
-    if main.listing and main.listing.whole:
-        return any(role_of(name) == "weights" for name in main.listing.entries)
+    if main.file_list and main.file_list.whole:
+        return any(role_of(name) == "weights" for name in main.file_list.entries)
     config = _json_in(scan, "config.json")
     return _PIPELINE in scan.files or (
         isinstance(config, dict) and ("architectures" in config or "model_type" in config)
@@ -137,7 +139,7 @@ def _is_on_disk(scan: Scan, name: str) -> bool:
 def _has_under_that_name(model: Model, version: Version, name: str) -> bool:
     expected = model.expected.get(name)
     return (
-        expected is not None and expected.version is version and expected.entry.path == name and bool(version.listing)
+        expected is not None and expected.version is version and expected.entry.path == name and bool(version.file_list)
     )
 
 
@@ -160,8 +162,8 @@ def _digests_begun(model: Model) -> set[str]:
 
 def _begun_by_others(model: Model) -> Iterator[tuple[str, Problem]]:
     """Other clients note no selection, so a partial shows what was asked for, unless other weights serve instead."""
-    files, listing = model.scan.files, model.main and model.main.listing
-    if not (listing and (digests := _digests_begun(model))):
+    files, file_list = model.scan.files, model.main and model.main.file_list
+    if not (file_list and (digests := _digests_begun(model))):
         return
     roles, series = set(map(role_of, files)), set(map(series_of, files)) - {None}
 
@@ -170,18 +172,18 @@ def _begun_by_others(model: Model) -> Iterator[tuple[str, Problem]]:
         is_in_begun_set = role == "data" and series_of(name) in series
         return not files or is_in_begun_set or (role in ("weights", "data") and role not in roles)
 
-    begun = {name for name, entry in listing.entries.items() if entry.digest.hex in digests and name not in files}
+    begun = {name for name, entry in file_list.entries.items() if entry.digest.hex in digests and name not in files}
     if begun := set(filter(is_needed, begun)):
         begun_series = set(map(series_of, begun)) - {None}
-        begun |= sets_with(begun, listing.sizes()) | {n for n in listing.entries if series_of(n) in begun_series}
+        begun |= sets_with(begun, file_list.sizes()) | {n for n in file_list.entries if series_of(n) in begun_series}
     yield from ((name, BEGUN) for name in begun)
 
 
 def _begun_by_aria2(model: Model) -> Iterator[tuple[str, Problem]]:
-    scan, listings = model.scan, [version.listing for version in model.versions if version.listing]
+    scan, file_lists = model.scan, [version.file_list for version in model.versions if version.file_list]
     for control in scan.files:
         name = control.removesuffix(ARIA2_SUFFIX)
-        is_known = not listings or any(name in listing.entries for listing in listings)
+        is_known = not file_lists or any(name in file_list.entries for file_list in file_lists)
         if name != control and control not in model.expected and is_known and aria2_progress(scan.path(name)):
             yield name, Problem("missing", "aria2c began it, and only its control file is here")
 
@@ -189,7 +191,7 @@ def _begun_by_aria2(model: Model) -> Iterator[tuple[str, Problem]]:
 def _interrupted_repairs(model: Model) -> Iterator[tuple[str, Problem]]:
     for name, digest in model.scan.adopted.items():
         entries = [entry for version in model.versions if (entry := version.entry(name))]
-        is_unlisted = not any(version.listing for version in model.versions)
+        is_unlisted = not any(version.file_list for version in model.versions)
         if is_unlisted or any(entry.digest.hex == digest for entry in entries):
             yield name, INTERRUPTED_REPAIR
 
@@ -200,7 +202,7 @@ def _parts(model: Model) -> Iterator[tuple[str, Problem]]:
     has_weights = any(role_of(name) == "weights" for name in scan.files)
     if scan.only or not has_weights or is_all_chosen(model):
         return
-    sizes = main.listing.sizes() if main and main.listing and main.listing.whole else None
+    sizes = main.file_list.sizes() if main and main.file_list and main.file_list.whole else None
     for index, folder in _named_parts(scan):
         here = [name for name in (*scan.files, *scan.flawed) if name.startswith(folder + "/")]
         if any(disk.is_inside(scan.path(folder), nested) for nested in scan.nested):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from fetchsafe.check.hashes import Hashes, Wanted
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores.disk import Stat
@@ -20,10 +20,12 @@ class FileLists(Protocol):
 
     def unavailable_for(self, repo: RepoId | None) -> Fault | None: ...
 
-    def note_origin(self, manifest: Manifest) -> None:
+    def note_origin(self, file_list: FileList) -> None:
         """Tell the catalog where a saved file list came from, so that it keeps a private name from other servers."""
 
-    def listing(self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None) -> Manifest: ...
+    def file_list(
+        self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None
+    ) -> FileList: ...
 
     def head(self, repo: RepoId, revision: str) -> str | None: ...
 

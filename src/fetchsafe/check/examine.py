@@ -61,8 +61,8 @@ def resolve(store: Store, statement: Statement, guesses: Guesses, context: Conte
     models = []
     for scan in scans:
         origins = [scan.origin] if isinstance(scan.origin, Origin) else scan.origin.records
-        for listing in filter(None, (origin.listing for origin in origins)):
-            context.catalog.note_origin(listing)
+        for file_list in filter(None, (origin.file_list for origin in origins)):
+            context.catalog.note_origin(file_list)
         if not isinstance(scan.origin, Origin):
             model = FolderResolver(scan, scan.origin, statement, guesses, context).resolve()
         elif store.cache_dir:
@@ -180,7 +180,7 @@ class _Judging:
 
     def _judge(self, name: str, observed: Observed) -> Outcome:
         scan, expected, main = self._model.scan, self.expected.get(name), self._model.main
-        if scan.flawed.get(name) is DANGLING_LINK and name in scan.links and not expected and main and main.listing:
+        if scan.flawed.get(name) is DANGLING_LINK and name in scan.links and not expected and main and main.file_list:
             # Even a link that the repo does not have makes hf drop the repo from its list of the cache.
             return Outcome("damaged", DANGLING_LINK, RemoveLink(scan.path(name)), 0)
         is_confirmed = expected is not None and observed.problem is not None and self._is_confirmed(name, expected)
@@ -219,7 +219,7 @@ class _Judging:
     def doubt_links_of_stale_indexes(self) -> None:
         """Shards whose links were swapped still match their blobs' names. Only their index then disagrees."""
         model = self._model
-        if model.scan.links and not (model.main and model.main.listing):
+        if model.scan.links and not (model.main and model.main.file_list):
             for name, outcome in self.outcomes.items():
                 index = self._observer.inspections.kept.get(name)
                 shards = (
@@ -271,7 +271,12 @@ def _listed(model: Model) -> list[Listed]:
     scan: Scan = model.scan
     return [
         Listed(
-            scan, v.commit, v.listing, v.selected, v.saved_listing_flaw, v.origin.branch if v.origin.is_locked else None
+            scan,
+            v.commit,
+            v.file_list,
+            v.selected,
+            v.saved_file_list_flaw,
+            v.origin.branch if v.origin.is_locked else None,
         )
         for v in model.versions
     ]

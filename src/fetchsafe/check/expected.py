@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.shards import series_of
@@ -23,16 +23,16 @@ class Version:
 
     origin: Origin
     """The notes or the statement that led to it."""
-    listing: Manifest | None = None
+    file_list: FileList | None = None
     obstacle: Fault | None = None
     """Why the endpoint gave no file list."""
     selected: frozenset[str] | None = None
     """The files that were asked for, if anyone noted that."""
-    other_commits: tuple[Manifest, ...] = ()
+    other_commits: tuple[FileList, ...] = ()
     """What is known of the same repo at other commits."""
     is_outdated: bool = False
     """It was found among the earlier commits of the branch."""
-    saved_listing_flaw: str | None = None
+    saved_file_list_flaw: str | None = None
     """What is wrong with the file list that hf saved."""
 
     @property
@@ -41,14 +41,14 @@ class Version:
 
     @property
     def commit(self) -> str | None:
-        return self.listing.commit if self.listing else self.origin.commit
+        return self.file_list.commit if self.file_list else self.origin.commit
 
     @property
     def is_listed_whole(self) -> bool:
-        return self.listing is not None and self.listing.whole
+        return self.file_list is not None and self.file_list.whole
 
     def entry(self, path: str) -> Entry | None:
-        return self.listing.entries.get(path) if self.listing else None
+        return self.file_list.entries.get(path) if self.file_list else None
 
 
 class Expected(NamedTuple):
@@ -124,5 +124,5 @@ class Model:
         return series_of(name) or name
 
 
-def listing_gap(fault: Fault) -> Problem:
+def file_list_gap(fault: Fault) -> Problem:
     return Problem(fault.kind, f"the repo's file list could not be fetched: {fault.detail}")

@@ -12,7 +12,7 @@ from fetchsafe.check.context import Context
 from fetchsafe.check.expected import Version
 from fetchsafe.check.structure import inspect_file
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.core.units import MIB
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.reference import is_repo_id, repo_in_url
@@ -38,15 +38,15 @@ class Guesses:
         self._misses: set[RepoId] = set()
         self._hits: set[RepoId] = set()
         self._learnt: dict[int, list[tuple[Entry, Origin]]] = defaultdict(list)
-        self._commits: dict[str, Manifest] = {}
+        self._commits: dict[str, FileList] = {}
         self.has_withheld = False
         """Whether a name was kept from the endpoint that might have identified a folder."""
 
     def learn(self, version: Version) -> None:
         """Another folder's origin, which may explain a bare copy."""
-        if version.repo and version.listing:
-            self._commits[version.listing.commit] = version.listing
-            _index(self._learnt, replace(version.origin, commit=version.commit, listing=version.listing))
+        if version.repo and version.file_list:
+            self._commits[version.file_list.commit] = version.file_list
+            _index(self._learnt, replace(version.origin, commit=version.commit, file_list=version.file_list))
 
     def by_app_layout(self, scan: Scan) -> Origin | None:
         """The repo that an app's own folders spell. The app fetched it under that name, so the name is no guess."""
@@ -62,17 +62,17 @@ class Guesses:
         if weights:
             yield from self._by_digest(scan, [name for name in weights if name in scan.files])
             for repo in self._names(scan):
-                if listing := self._listing(repo):
-                    yield Origin(repo, trust=Trust.GUESSED, listing=listing)
+                if file_list := self._file_list(repo):
+                    yield Origin(repo, trust=Trust.GUESSED, file_list=file_list)
 
-    def by_commit(self, scan: Scan, commit: str) -> Manifest | None:
+    def by_commit(self, scan: Scan, commit: str) -> FileList | None:
         """hf notes a commit and no repo. Another folder here, or a guess, that has this commit tells it."""
         if commit in self._commits:
             return self._commits[commit]
         for repo in self._names(scan):
             if len(self._misses) < MOST_MISSES and repo not in self._misses:
                 try:
-                    return self._context.catalog.listing(repo, commit)
+                    return self._context.catalog.file_list(repo, commit)
                 except Fault as fault:
                     self._note_miss(repo, fault)
         return None
@@ -82,20 +82,20 @@ class Guesses:
         sizes = {stat.size for name, stat in scan.files.items() if role_of(name) == "weights"}
         if any(size in self._cached or size in self._learnt for size in sizes) or self.by_app_layout(scan):
             return True
-        listings = filter(None, map(self._listing, self._names(scan))) if sizes and self._may_send else ()
-        return any(entry.size in sizes for listing in listings for entry in listing.entries.values())
+        file_lists = filter(None, map(self._file_list, self._names(scan))) if sizes and self._may_send else ()
+        return any(entry.size in sizes for file_list in file_lists for entry in file_list.entries.values())
 
     @cached_property
     def _app_places(self) -> dict[str, StoreKind]:
         having = (kind for kind in kinds.KINDS if kind.repo_at)
         return {os.path.realpath(place): kind for kind in having for place in kind.usual_places(self._context.settings)}
 
-    def _listing(self, repo: RepoId) -> Manifest | None:
+    def _file_list(self, repo: RepoId) -> FileList | None:
         """Of the main branch. What has been answered once is still at hand when no more may be asked."""
         if repo in self._misses or (len(self._misses) >= MOST_MISSES and repo not in self._hits):
             return None
         try:
-            found = self._context.catalog.listing(repo, "main")
+            found = self._context.catalog.file_list(repo, "main")
         except Fault as fault:
             self._note_miss(repo, fault)
             return None
@@ -123,7 +123,8 @@ class Guesses:
                 if len(found) < MOST_GUESSES and self._context.fits(scan, name, entry):
                     found.setdefault((origin.repo, origin.commit), origin)
         return (
-            Origin(each.repo, each.commit, each.branch, Trust.GUESSED, listing=each.listing) for each in found.values()
+            Origin(each.repo, each.commit, each.branch, Trust.GUESSED, file_list=each.file_list)
+            for each in found.values()
         )
 
     @cached_property
@@ -134,10 +135,10 @@ class Guesses:
             for store in whole_cache(self._context.settings.cache_dir, Statement()):
                 with contextlib.suppress(OSError):
                     for scan in store.scan() if store.repo and store.repo.type == "model" else ():
-                        origin = _with_listing(scan)
+                        origin = _with_file_list(scan)
                         _index(known, origin)
-                        if origin.listing:
-                            self._context.catalog.note_origin(origin.listing)
+                        if origin.file_list:
+                            self._context.catalog.note_origin(origin.file_list)
         return known
 
     def _names(self, scan: Scan) -> Iterator[RepoId]:
@@ -177,18 +178,18 @@ def _spellings(scan: Scan, weights: list[str], is_flat: Callable[[str], bool], c
         yield f"{grandparent}/{parent}"
 
 
-def _with_listing(scan: Scan) -> Origin:
+def _with_file_list(scan: Scan) -> Origin:
     """Where none was saved, the blobs' names stand in."""
     origin = scan.origin
     assert isinstance(origin, Origin) and origin.repo and origin.commit
-    if origin.listing:
+    if origin.file_list:
         return origin
     blobs = {name: blob for name, blob in scan.links.items() if is_hash(blob) and name in scan.files}
     entries = {n: Entry(n, scan.files[n].size, Digest.of(blob, lfs=len(blob) == 64)) for n, blob in blobs.items()}
-    return replace(origin, listing=Manifest(origin.repo, origin.commit, entries, whole=False))
+    return replace(origin, file_list=FileList(origin.repo, origin.commit, entries, whole=False))
 
 
 def _index(known: dict[int, list[tuple[Entry, Origin]]], origin: Origin) -> None:
-    for entry in origin.listing.entries.values() if origin.listing else ():
+    for entry in origin.file_list.entries.values() if origin.file_list else ():
         if entry.size and role_of(entry.path) == "weights":
             known[entry.size].append((entry, origin))

@@ -36,12 +36,12 @@ def _shadowing(model: Model, name: str, expected: Expected | None) -> Outcome | 
     """Weights that transformers loads in place of the main repo's."""
     scan, main = model.scan, model.versions[0]
     hidden = [other for other in hidden_by(name, scan.files.__contains__) if main.entry(other)]
-    if main.listing and expected and _is_same_repo(expected.version, main) and not main.entry(name):
+    if main.file_list and expected and _is_same_repo(expected.version, main) and not main.entry(name):
         # Only a whole file list can show that the repo does not have two formats.
-        if f"{name}.index.json" in hidden or (hidden and main.listing.whole):
-            then, now = str(expected.version.commit)[:8], main.listing.commit[:8]
+        if f"{name}.index.json" in hidden or (hidden and main.file_list.whole):
+            then, now = str(expected.version.commit)[:8], main.file_list.commit[:8]
             problem = Problem(MIXED, f"left from commit {then}; loaders take it in place of the weights of {now}")
-            remedy = SetAside(scan.path(name), name, scan.files[name], main.listing.repo, main.listing.commit)
+            remedy = SetAside(scan.path(name), name, scan.files[name], main.file_list.repo, main.file_list.commit)
             return Outcome("damaged", problem, remedy, 0)
         return None
     # A sound conversion to another format is left in peace: some servers write one into every snapshot.
@@ -53,15 +53,15 @@ def _shadowing(model: Model, name: str, expected: Expected | None) -> Outcome | 
 def _left_behind(model: Model, name: str, expected: Expected) -> Outcome | None:
     """Weights of an earlier commit, which are all that would load because their successors are not here."""
     main = model.versions[0]
-    if not (main.listing and role_of(name) == "weights" and _is_same_repo(expected.version, main)):
+    if not (main.file_list and role_of(name) == "weights" and _is_same_repo(expected.version, main)):
         return None
     if expected.version is main or main.entry(name) or is_gguf(name):
         return None
-    successors = [path for path in main.listing.entries if role_of(path) == "weights"]
+    successors = [path for path in main.file_list.entries if role_of(path) == "weights"]
     successors = [path for path in successors if posixpath.dirname(path) == posixpath.dirname(name)]
     if _format_of(name) not in map(_format_of, successors) or any(path in model.scan.files for path in successors):
         return None
-    then, now = str(expected.version.commit)[:8], main.listing.commit[:8]
+    then, now = str(expected.version.commit)[:8], main.file_list.commit[:8]
     detail = f"left from commit {then}, and the weights of {now} are not here; fetchsafe get fetches them"
     return Outcome("unproven", Problem(MIXED, detail))
 
@@ -79,7 +79,7 @@ def _from_another_download(model: Model, name: str, expected: Expected) -> Outco
         if other.version is own or (series_of(other_name) and other.version.origin.noted_at < own.origin.noted_at):
             continue
         may_be_one_repo = not (own.repo and other.version.repo) or _is_same_repo(own, other.version)
-        is_untold = may_be_one_repo and not (own.listing or other.version.listing)
+        is_untold = may_be_one_repo and not (own.file_list or other.version.file_list)
         if _lists_another(own, other) or _lists_another(other.version, expected) or is_untold:
             source = "another commit" if may_be_one_repo else other.version.repo
             return Outcome(

@@ -42,7 +42,7 @@ class Observer:
         """`at_hand` gives the bytes of a file that are here under other names. `is_just_verified` spares hashing."""
         self._model, self._scan, self._context = model, model.scan, context
         self._at_hand, self._is_just_verified = at_hand, is_just_verified
-        self.inspections = Inspections(model.scan, model.main.listing if model.main else None, context.monitor)
+        self.inspections = Inspections(model.scan, model.main.file_list if model.main else None, context.monitor)
         if not (context.quick or is_just_verified):
             context.hashes.compute(model.hashes_wanted())
 
@@ -86,7 +86,7 @@ class Observer:
     def _broken_name(self, name: str, problem: Problem) -> Observed:
         """A link that leads nowhere, or a file or folder that cannot be read."""
         model = self._model
-        listed = (path for version in model.versions if version.listing for path in version.listing.entries)
+        listed = (path for version in model.versions if version.file_list for path in version.file_list.entries)
         is_extra = model.is_extra(name) and name != "." and role_of(name) == "other"
         if is_extra and not any(path.startswith(name + "/") for path in listed):
             return Observed("extra", Problem("extra", f"not among the repo's files; {problem.detail}"))

@@ -17,13 +17,13 @@ def renamed_files(
     scan: Scan, version: Version, placed: Mapping[str, Expected], trust: Trust, named: str | None, context: Context
 ) -> dict[str, Expected]:
     """For the files that are not `placed` yet: by digest, or else by name or size. `named` is a lone file's path."""
-    listing = version.listing
-    if listing is None:
+    file_list = version.file_list
+    if file_list is None:
         return {}
-    if named and scan.only and named in listing.entries and scan.only in scan.files:
-        return {scan.only: Expected(listing.entries[named], version, trust)}
+    if named and scan.only and named in file_list.entries and scan.only in scan.files:
+        return {scan.only: Expected(file_list.entries[named], version, trust)}
     strays = [name for name in scan.files if scan.covers(name) and name not in placed]
-    absent = [entry for path, entry in listing.entries.items() if path not in scan.files] if strays else []
+    absent = [entry for path, entry in file_list.entries.items() if path not in scan.files] if strays else []
     by_size, by_name = defaultdict(list), defaultdict(list)
     for entry in absent:
         by_size[entry.size].append(entry)
@@ -37,7 +37,7 @@ def renamed_files(
             continue
         namesakes = [entry for entry in by_name[posixpath.basename(name)] if entry.digest not in taken]
         # Part of a file list cannot show that the repo has no other file of this name.
-        if len(namesakes) == 1 and listing.whole:
+        if len(namesakes) == 1 and file_list.whole:
             found[name] = Expected(namesakes[0], version, trust)
         elif role_of(name) in ("weights", "data") and not context.quick:
             flaw = first_damage(inspect_file(name, scan.path(name), context.monitor))

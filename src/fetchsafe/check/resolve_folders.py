@@ -14,7 +14,7 @@ from fetchsafe.check.guesses import Guesses
 from fetchsafe.check.renamed import renamed_files
 from fetchsafe.check.resolve_stores import locked_version
 from fetchsafe.check.structure import first_damage, inspect_file
-from fetchsafe.core.model import Manifest, RepoId
+from fetchsafe.core.model import FileList, RepoId
 from fetchsafe.core.units import KIB
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.standins import lfs_pointer
@@ -61,8 +61,8 @@ class FolderResolver:
     def resolve(self) -> Model:
         statement = self._statement
         if pin := statement.pin_for(None):
-            records = [record for record in self._notes.records if pin.manifest.repo.is_same(record.repo)]
-            earlier = (each.listing for each in records if each.listing and each.commit != pin.manifest.commit)
+            records = [record for record in self._notes.records if pin.file_list.repo.is_same(record.repo)]
+            earlier = (each.file_list for each in records if each.file_list and each.commit != pin.file_list.commit)
             version = replace(locked_version(pin), other_commits=tuple(earlier))
             return self._model([_Share(version, [version.origin])])
         origins = self._origins()
@@ -76,7 +76,9 @@ class FolderResolver:
     def _by_notes(self, origins: list[Origin]) -> Model:
         may_be_uploaded = origins and all(origin.may_be_uploaded for origin in origins)
         # Such notes stand, unless they are among the files of a Hub repo that the weights lead to.
-        if may_be_uploaded and (uploaded := self._by_guess(lambda listing: bool(listing.entries.keys() & NOTE_FILES))):
+        if may_be_uploaded and (
+            uploaded := self._by_guess(lambda file_list: bool(file_list.entries.keys() & NOTE_FILES))
+        ):
             return uploaded
         noted = self._model(self._shares(origins))
         if not origins:
@@ -101,9 +103,9 @@ class FolderResolver:
 
     def _is_all_as_recorded(self) -> bool:
         last = next(iter(self._notes.records), None)
-        if not (last and last.listing and all(map(last.claims, self._names))):
+        if not (last and last.file_list and all(map(last.claims, self._names))):
             return False
-        entries = {name: last.listing.entries[name] for name in self._names if self._scan.covers(name)}
+        entries = {name: last.file_list.entries[name] for name in self._names if self._scan.covers(name)}
         return self._context.fitting(self._scan, entries) == entries.keys() and not self._statement.revision
 
     def _at_named_site(self, origin: Origin) -> Origin:
@@ -119,7 +121,9 @@ class FolderResolver:
         """hf notes no repo. A record of the commit, a trace in the cache or the endpoint may tell it."""
         commit, context = str(by_hf.commit), self._context
         if record := next((record for record in self._notes.records if record.commit == commit), None):
-            return replace(by_hf, repo=record.repo, branch=record.branch, listing=record.listing, is_listed_by_hf=False)
+            return replace(
+                by_hf, repo=record.repo, branch=record.branch, file_list=record.file_list, is_listed_by_hf=False
+            )
         traces = repos_with_commit(context.settings.cache_dir, commit) if may_look_up else []
         found = next((trace for repo in nearby for trace in traces if repo.is_same(trace[0])), None)
         # The endpoint is asked even beside a trace under another name, since the repo may have been renamed.
@@ -128,8 +132,8 @@ class FolderResolver:
                 found = repo, "main"
         if not (found := found or next(iter(traces), None)):
             return by_hf
-        listing = by_hf.listing and replace(by_hf.listing, repo=found[0])
-        return replace(by_hf, repo=found[0], branch=found[1], listing=listing)
+        file_list = by_hf.file_list and replace(by_hf.file_list, repo=found[0])
+        return replace(by_hf, repo=found[0], branch=found[1], file_list=file_list)
 
     def _shares(self, origins: list[Origin]) -> list[_Share]:
         groups: dict[str | None, list[Origin]] = {}
@@ -162,7 +166,7 @@ class FolderResolver:
         if own:
             own.append(Origin(repo, own[0].commit, own[0].branch, likely_commits=own[0].likely_commits))
         share = self._share(own or [Origin(repo, branch=repo.default_branch, is_by_user=True)], [])
-        if not share.version.listing and (anonymous := [origin for origin in foreign if not origin.repo]):
+        if not share.version.file_list and (anonymous := [origin for origin in foreign if not origin.repo]):
             why = f"the files match hf's metadata, but only the Hub can tell whether they are from {repo}"
             return replace(self._model([*self._shares(anonymous), share]), gap=Problem("unproven", why))
         model = self._model([share])
@@ -181,7 +185,7 @@ class FolderResolver:
         def is_given_to(origin: Origin, name: str) -> bool:
             if (ours := share.last_claim(name)) and ours.noted_at >= origin.noted_at:
                 return False
-            saved = origin.listing.entries.get(name) if origin.listing else None
+            saved = origin.file_list.entries.get(name) if origin.file_list else None
             digest = origin.digests.get(name) or (saved and saved.digest)
             return (origin.claims(name) or not (origin.selected or origin.digests)) and digest != entries[name].digest
 
@@ -198,10 +202,10 @@ class FolderResolver:
                 )
         return None
 
-    def _by_guess(self, is_eligible: Callable[[Manifest], bool]) -> Model | None:
+    def _by_guess(self, is_eligible: Callable[[FileList], bool]) -> Model | None:
         """The folder as the first guess that its weights bear out."""
         for origin in () if self._context.quick else self._guesses.for_folder(self._scan):
-            if origin.listing and is_eligible(origin.listing):
+            if origin.file_list and is_eligible(origin.file_list):
                 model = self._model([self._share([origin], [])])
                 if _bears_out_guess(model, self._context):
                     return model
@@ -213,10 +217,10 @@ class FolderResolver:
         entries = {name: each.entry for name, each in noted.expected.items() if name in noted.scan.files}
         if self._context.quick or not (noted.unknown or self._context.fitting(noted.scan, entries) != entries.keys()):
             return None
-        if not (listing := self._guesses.by_commit(self._scan, str(by_hf[0].commit))):
+        if not (file_list := self._guesses.by_commit(self._scan, str(by_hf[0].commit))):
             return None
-        newest = replace(by_hf[0], repo=listing.repo, listing=listing, is_listed_by_hf=False)
-        return [newest, *(self._with_repo(origin, [listing.repo], may_look_up=True) for origin in by_hf[1:])]
+        newest = replace(by_hf[0], repo=file_list.repo, file_list=file_list, is_listed_by_hf=False)
+        return [newest, *(self._with_repo(origin, [file_list.repo], may_look_up=True) for origin in by_hf[1:])]
 
     def _model(self, shares: list[_Share]) -> Model:
         scan = self._scan_for(shares)
@@ -266,9 +270,9 @@ class FolderResolver:
             return None
         if (series := series_of(name)) and any(series_of(n) == series and n not in scan.file_notes for n in scan.files):
             return None
-        self._context.catalog.note_origin(note.manifest)
+        self._context.catalog.note_origin(note.file_list)
         origin = Origin(note.repo, note.commit, None, renamed={name: note.entry}, noted_at=note.written)
-        return Expected(note.entry, Version(origin, note.manifest), Trust.SAVED)
+        return Expected(note.entry, Version(origin, note.file_list), Trust.SAVED)
 
     def _by_downloads(self, scan: Scan, name: str, shares: list[_Share]) -> Expected | None:
         """By the download that fetched it last, or else by a repo that lists it. Of several, its bytes choose."""
@@ -295,13 +299,15 @@ class FolderResolver:
             is_older = claim.commit and version.commit and claim.noted_at <= version.origin.noted_at
             is_placed = entry and (is_older or entry.digest == claim.digests[name] or self._statement.revision)
             if not (is_placed or self._is_listed_elsewhere(version, claim)):
-                own = version if claim is version.origin and not version.listing else self._version_of(claim)
+                own = version if claim is version.origin and not version.file_list else self._version_of(claim)
                 return expected_by_digest(scan, name, claim.digests[name], own)
         is_own_model = is_gguf(name) and not is_required
         if name in scan.files and scan.covers(name) and not fits and (is_own_model or not entry):
-            for listing in self._other_commits_with(scan, name, version, must_fit=bool(entry)):
-                other = self._version_of(Origin(version.repo, listing.commit, version.origin.branch, listing=listing))
-                return Expected(listing.entries[name], other, share.trust_in(name))
+            for file_list in self._other_commits_with(scan, name, version, must_fit=bool(entry)):
+                other = self._version_of(
+                    Origin(version.repo, file_list.commit, version.origin.branch, file_list=file_list)
+                )
+                return Expected(file_list.entries[name], other, share.trust_in(name))
         if entry is None:
             return None
         trust = share.trust_in(name)
@@ -315,29 +321,33 @@ class FolderResolver:
         """Whether the whole file list of a claim's commit is known, so that the commit was weighed and lost."""
         return any(other.whole and other.commit == claim.commit for other in version.other_commits)
 
-    def _other_commits_with(self, scan: Scan, name: str, version: Version, *, must_fit: bool) -> Iterator[Manifest]:
-        having = [listing for listing in version.other_commits if name in listing.entries]
-        yield from (listing for listing in having if self._context.fits(scan, name, listing.entries[name]))
+    def _other_commits_with(self, scan: Scan, name: str, version: Version, *, must_fit: bool) -> Iterator[FileList]:
+        having = [file_list for file_list in version.other_commits if name in file_list.entries]
+        yield from (file_list for file_list in having if self._context.fits(scan, name, file_list.entries[name]))
         # A file that a lock leaves out is none of the lock's business.
         yield from () if must_fit or version.origin.is_locked else having
 
     def _version_of(self, origin: Origin) -> Version:
         """One object for all the files of one commit."""
-        listing = None if origin.digests else origin.listing
-        key = str(origin.repo), origin.commit, listing is None
-        return self._other_versions.setdefault(key, Version(origin, listing))
+        file_list = None if origin.digests else origin.file_list
+        key = str(origin.repo), origin.commit, file_list is None
+        return self._other_versions.setdefault(key, Version(origin, file_list))
 
     def _why_no_digest(self, name: str, shares: list[_Share]) -> str | None:
         """For a file that no origin has a digest for. None if it is an extra, which the repos are known to lack."""
         for version in (share.version for share in shares):
-            origin, listing = version.origin, version.listing
-            if listing and name in listing.undigested:
+            origin, file_list = version.origin, version.file_list
+            if file_list and name in file_list.undigested:
                 return "the repo gives no digest for it"
-            if version.obstacle and not listing:
+            if version.obstacle and not file_list:
                 return f"the repo's file list could not be fetched ({version.obstacle.detail})"
-            if listing and not (listing.whole or origin.is_locked) and is_needed_to_load(name):
+            if (
+                file_list
+                and not (file_list.whole or origin.is_locked)
+                and (is_needed_to_load(name) or origin.trust is Trust.GUESSED)
+            ):
                 return "it was not fetched with the rest, and the repo's full file list is not here"
-        listed = [share for share in shares if share.version.listing]
+        listed = [share for share in shares if share.version.file_list]
         if not listed:
             return "the repo's file list is not here" if any(s.version.repo for s in shares) else self._why_unknown
         # A folder that is only taken for a repo's, by a guess or by its place, has to be that repo's throughout.
@@ -372,10 +382,10 @@ def _bears_out_guess(model: Model, context: Context) -> bool:
 def _unless_other_model(model: Model, context: Context) -> Model:
     """A repo that is only named is contradicted if none of the weights could be a copy of its own, however damaged."""
     scan, main, weights = model.scan, model.main, _weights_in(model)
-    if not (main and main.listing and weights and any(map(scan.covers, model.expected))):
+    if not (main and main.file_list and weights and any(map(scan.covers, model.expected))):
         return model
     is_only_named = all(each.trust <= Trust.STATED for each in model.expected.values())
-    is_only_named &= main.origin.listing is None and not main.origin.digests and not main.listing.undigested
+    is_only_named &= main.origin.file_list is None and not main.origin.digests and not main.file_list.undigested
 
     def is_anothers(name: str) -> bool | None:
         """None for a broken file that shows nothing."""
@@ -397,5 +407,5 @@ def _unless_other_model(model: Model, context: Context) -> Model:
     verdicts = set(map(is_anothers, weights)) if is_only_named else set()
     if True not in verdicts or False in verdicts:
         return model
-    detail = f"the weights here are not those of {main.repo} at {main.listing.commit[:8]}, nor damaged copies of them"
+    detail = f"the weights here are not those of {main.repo} at {main.file_list.commit[:8]}, nor damaged copies of them"
     return Model(scan, other_model=detail)

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from fetchsafe.check.completeness import may_be_unfinished
 from fetchsafe.check.context import Context
-from fetchsafe.check.expected import Expected, Model, Version, expected_by_digest, listing_gap
+from fetchsafe.check.expected import Expected, Model, Version, expected_by_digest, file_list_gap
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.core.units import MIB
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import is_litter
@@ -21,7 +21,7 @@ from fetchsafe.stores import hf_files
 from fetchsafe.stores.lockfile import LockedRepo
 from fetchsafe.stores.scan import Origin, Scan, Trust
 
-WRONG_LISTING = "this saved file list differs from the Hub's"
+WRONG_FILE_LIST = "this saved file list differs from the Hub's"
 _MAY_BE_MISLINKED = Problem(
     "unproven",
     "two names link to one blob while another is unused; only the repo's file list can show if that is right",
@@ -29,27 +29,27 @@ _MAY_BE_MISLINKED = Problem(
 
 
 def locked_version(pin: LockedRepo) -> Version:
-    manifest = pin.manifest
-    origin = Origin(manifest.repo, manifest.commit, pin.revision, Trust.SAVED, is_locked=True)
-    return Version(origin, manifest, selected=frozenset(manifest.entries))
+    file_list = pin.file_list
+    origin = Origin(file_list.repo, file_list.commit, pin.revision, Trust.SAVED, is_locked=True)
+    return Version(origin, file_list, selected=frozenset(file_list.entries))
 
 
 def resolve_snapshot(scan: Scan, origin: Origin, pin: LockedRepo | None, context: Context) -> Model:
     if pin:
         return _snapshot(scan, locked_version(pin))
-    model = _snapshot(scan, Version(origin, origin.listing, selected=origin.selected))
+    model = _snapshot(scan, Version(origin, origin.file_list, selected=origin.selected))
     if _needs_file_list(model) and not (context.quick or context.settings.offline):
         model = _with_hubs_file_list(model, context)
     version = model.versions[0]
-    if _rests_on_hf(version) and (flaw := _flaw_of_listing(scan, version, context)):
-        model = replace(_snapshot(scan, replace(version, listing=None, saved_listing_flaw=flaw)), gap=model.gap)
+    if _rests_on_hf(version) and (flaw := _flaw_of_file_list(scan, version, context)):
+        model = replace(_snapshot(scan, replace(version, file_list=None, saved_file_list_flaw=flaw)), gap=model.gap)
     return model
 
 
 def resolve_app_model(scan: Scan, origin: Origin, context: Context) -> Model:
     """For files whose digests another app has written down."""
-    version = Version(origin, origin.listing, selected=origin.selected)
-    entries = {**(origin.listing.entries if origin.listing else {}), **origin.renamed}
+    version = Version(origin, origin.file_list, selected=origin.selected)
+    entries = {**(origin.file_list.entries if origin.file_list else {}), **origin.renamed}
     expected = {
         name: Expected(_with_true_size(scan, name, entry, context), version, Trust.SAVED, required=True)
         for name, entry in entries.items()
@@ -86,7 +86,7 @@ def _snapshot(scan: Scan, version: Version) -> Model:
             continue
         elif is_hash(blob := scan.links.get(name)) and not version.is_listed_whole:
             expected[name] = expected_by_digest(scan, name, Digest.of(blob, lfs=len(str(blob)) == 64), version)
-        elif not version.listing or name == scan.only:
+        elif not version.file_list or name == scan.only:
             cause = f", and none could be fetched ({version.obstacle.detail})" if version.obstacle else ""
             unknown[name] = f"the cache has no digest for it{cause}"
     may_be_mislinked = scan.unused_blobs and any(not version.entry(name) for name in _sharing_blobs(scan))
@@ -95,7 +95,7 @@ def _snapshot(scan: Scan, version: Version) -> Model:
 
 def _lost_links(scan: Scan, version: Version) -> frozenset[str]:
     """The files whose blobs are here without their links, as after a copy that skipped symlinks."""
-    entries = version.listing.entries if version.listing else {}
+    entries = version.file_list.entries if version.file_list else {}
     if not (scan.files or scan.flawed):
         return frozenset(name for name, entry in entries.items() if entry.digest.hex in scan.blobs)
     names = filter(is_needed_to_load, entries) if scan.unused_blobs else ()
@@ -103,7 +103,7 @@ def _lost_links(scan: Scan, version: Version) -> frozenset[str]:
 
 
 def _rests_on_hf(version: Version) -> bool:
-    return version.origin.is_listed_by_hf and version.listing is version.origin.listing
+    return version.origin.is_listed_by_hf and version.file_list is version.origin.file_list
 
 
 def _needs_file_list(model: Model) -> bool:
@@ -113,27 +113,27 @@ def _needs_file_list(model: Model) -> bool:
     if version.is_listed_whole:
         return _rests_on_hf(version) and not is_all_listed
     # A blob's name proves its bytes, but not that the link to it is the right one.
-    return scan.wants_listing or may_be_unfinished(model) or (not is_all_listed and bool(_sharing_blobs(scan)))
+    return scan.wants_file_list or may_be_unfinished(model) or (not is_all_listed and bool(_sharing_blobs(scan)))
 
 
 def _with_hubs_file_list(model: Model, context: Context) -> Model:
     version = model.versions[0]
-    origin, saved = version.origin, version.listing
+    origin, saved = version.origin, version.file_list
     assert origin.repo and origin.commit
     try:
-        listing = context.catalog.listing(origin.repo, origin.commit, branch=origin.branch)
+        file_list = context.catalog.file_list(origin.repo, origin.commit, branch=origin.branch)
     except Fault as fault:
         unlisted = _snapshot(model.scan, replace(version, obstacle=fault))
-        return unlisted if version.is_listed_whole else replace(unlisted, gap=listing_gap(fault))
-    is_wrong = saved and _rests_on_hf(version) and not hf_files.same_files(saved.entries, listing.entries)
-    flaw = WRONG_LISTING if is_wrong else version.saved_listing_flaw
-    return _snapshot(model.scan, replace(version, listing=listing, saved_listing_flaw=flaw))
+        return unlisted if version.is_listed_whole else replace(unlisted, gap=file_list_gap(fault))
+    is_wrong = saved and _rests_on_hf(version) and not hf_files.same_files(saved.entries, file_list.entries)
+    flaw = WRONG_FILE_LIST if is_wrong else version.saved_file_list_flaw
+    return _snapshot(model.scan, replace(version, file_list=file_list, saved_file_list_flaw=flaw))
 
 
-def _flaw_of_listing(scan: Scan, version: Version, context: Context) -> str | None:
+def _flaw_of_file_list(scan: Scan, version: Version, context: Context) -> str | None:
     """What the blobs that hf linked show to be wrong in the file list that it saved."""
-    assert version.listing
-    listed = {entry.digest.hex for entry in version.listing.entries.values()}
+    assert version.file_list
+    listed = {entry.digest.hex for entry in version.file_list.entries.values()}
     for name, blob in scan.links.items():
         entry = version.entry(name)
         if name in scan.files and not entry and is_hash(blob) and blob not in listed:
@@ -169,8 +169,8 @@ def _with_apps_repo(model: Model, context: Context) -> Model:
     origin = version.origin
     assert origin.repo
     try:
-        listing = context.catalog.listing(origin.repo, origin.branch or origin.repo.default_branch)
-        digests = {path: listing.entries[path].digest for path in listing.entries}
+        file_list = context.catalog.file_list(origin.repo, origin.branch or origin.repo.default_branch)
+        digests = {path: file_list.entries[path].digest for path in file_list.entries}
         if any(digests.get(entry.path) != entry.digest for entry in origin.renamed.values()):
             detail = f"{origin.repo} has another version of this model now"
             raise Fault("not-found", detail, final=True, error=NotFoundError)
@@ -178,19 +178,19 @@ def _with_apps_repo(model: Model, context: Context) -> Model:
         version = replace(version, obstacle=fault)
         unknown = {name: f"{why}, and none could be fetched ({fault.detail})" for name, why in model.unknown.items()}
     else:
-        version, unknown = replace(version, listing=listing), dict(model.unknown)
+        version, unknown = replace(version, file_list=file_list), dict(model.unknown)
     expected = {name: each._replace(version=version) for name, each in model.expected.items()}
-    for name, entry in _other_shards(origin, version.listing).items():
+    for name, entry in _other_shards(origin, version.file_list).items():
         expected.setdefault(name, Expected(entry, version, Trust.STATED, required=True))
         unknown.pop(name, None)
     return Model(model.scan, (version,), expected, unknown)
 
 
-def _other_shards(origin: Origin, listing: Manifest | None) -> dict[str, Entry]:
+def _other_shards(origin: Origin, file_list: FileList | None) -> dict[str, Entry]:
     """The sets that the app's files belong to, by the names that the app would give their shards."""
     local = {series_of(entry.path): shard for name, entry in origin.renamed.items() if (shard := parse_shard(name))}
     return {
         local[series].series.member(shard.number, shard.width): entry
-        for path, entry in (listing.entries.items() if listing else ())
+        for path, entry in (file_list.entries.items() if file_list else ())
         if (series := series_of(path)) in local and (shard := parse_shard(path))
     }

@@ -34,7 +34,7 @@ class Judged:
         """A broken file names a repo only if that repo is known to have it, since a repair would go by that."""
         model, outcome, expected = self.model, self.outcomes[name], self.model.expected.get(name)
         is_beyond_repair = outcome.state == "damaged" and not outcome.remedy
-        is_stray = model.main and (model.main.is_listed_whole or (model.main.listing and name not in model.unknown))
+        is_stray = model.main and (model.main.is_listed_whole or (model.main.file_list and name not in model.unknown))
         if is_beyond_repair and (expected or is_stray):
             return Location(model.scan.folder)
         return model.location(expected.version if expected else None)
@@ -138,7 +138,7 @@ class Tally:
 def _row(checked: Checked, files: int, size: int, status: str) -> Target:
     repo, models = checked.repo, [each.model for each in checked.judged]
     commits = tuple(dict.fromkeys(version.commit for model in models for version in model.versions if version.commit))
-    is_listed = all(model.main and model.main.listing for model in models)
+    is_listed = all(model.main and model.main.file_list for model in models)
     name, kind = (repo.full_id, repo.type) if repo else (None, None)
     return labelled(Target(checked.store.path, name, kind, commits, files, size, status, is_listed), checked.store)
 

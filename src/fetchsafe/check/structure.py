@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from fetchsafe.core.model import Manifest
+from fetchsafe.core.model import FileList
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.shards import pieces_of_split_files
@@ -34,8 +34,8 @@ def first_damage(inspection: Inspection) -> Problem | None:
 class Inspections:
     """Inspects a scan's files. Keeps what the rules across files need, and no more: a dataset may have a million."""
 
-    def __init__(self, scan: Scan, listing: Manifest | None, monitor: Monitor) -> None:
-        self._scan, self._listing, self._monitor = scan, listing, monitor
+    def __init__(self, scan: Scan, file_list: FileList | None, monitor: Monitor) -> None:
+        self._scan, self._file_list, self._monitor = scan, file_list, monitor
         self._has_index = any(role_of(name) == "index" for name in scan.files)
         self.kept: dict[str, Inspection] = {}
 
@@ -53,4 +53,4 @@ class Inspections:
     @cached_property
     def _pieces(self) -> set[str]:
         on_disk = {name: stat.size for name, stat in self._scan.files.items()}
-        return pieces_of_split_files(on_disk | (self._listing.sizes() if self._listing else {}))
+        return pieces_of_split_files(on_disk | (self._file_list.sizes() if self._file_list else {}))

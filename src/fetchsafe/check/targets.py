@@ -77,15 +77,15 @@ class Targets:
     def _locked(self, pin: LockedRepo, only: str | None, root: str | None = None) -> list[Reading]:
         """A repo that a lock file pins in ModelScope's cache."""
         settings = replace(self.context.settings, given_cache_dir=root) if root else self.context.settings
-        store = modelscope.locked_repo(settings, pin.manifest.repo, pin.revision, only)
-        return self._stating(pin.manifest.repo)._readings([store])
+        store = modelscope.locked_repo(settings, pin.file_list.repo, pin.revision, only)
+        return self._stating(pin.file_list.repo)._readings([store])
 
     def _stating(self, repo: RepoId) -> "Targets":
         return replace(self, statement=replace(self.statement, repo=self.statement.repo or repo))
 
     def _locked_elsewhere(self) -> list[LockedRepo]:
         pins = self.statement.lock.matching(self.statement.repo) if self.statement.lock else []
-        return [pin for pin in pins if not pin.manifest.repo.is_on_hub]
+        return [pin for pin in pins if not pin.file_list.repo.is_on_hub]
 
     def _beside_cache(self, path: str) -> list[Reading]:
         """ModelScope's repos, in a folder that is hf's cache as well."""
@@ -100,7 +100,7 @@ class Targets:
 
         def unread(pin: LockedRepo) -> list[Resolved]:
             """With the usual caches, `get` puts it outside the target, where nothing is to be read or changed."""
-            repo = pin.manifest.repo
+            repo = pin.file_list.repo
             why = Problem("elsewhere", f"{repo} belongs in ModelScope's cache, outside this folder")
             store = modelscope.locked_repo(settings, repo, pin.revision)
             return [Resolved(store, (), (StoreFault(".", why, "unchecked", repo=repo),), is_readable=False)]
@@ -193,9 +193,9 @@ class Targets:
         """A lone file or folder may be from one of the repo's subfolders. Its path suggests which; its bytes decide."""
         alone = self._resolve(path, None) if os.path.isdir(path) else self._resolve(*os.path.split(path))
         main = alone.models[0].main if alone.models else None
-        if not (main and main.listing) or main.origin.trust is Trust.GUESSED or self.statement.path:
+        if not (main and main.file_list) or main.origin.trust is Trust.GUESSED or self.statement.path:
             return alone
-        entries, choices = main.listing.entries, [alone]
+        entries, choices = main.file_list.entries, [alone]
         for root, below in ancestors(path):
             inside = "/".join(below)
             is_listed = inside in entries or any(name.startswith(inside + "/") for name in entries)

@@ -110,7 +110,7 @@ def get(run: Run, options: Options) -> Report:
     pins = [lock.only(None)] if options["local_dir"] else lock.matching(None)
     every, errors = Downloads(_success="planned" if options["dry_run"] else "verified"), []
     for pin in pins:
-        options |= {"repo": pin.manifest.repo.full_id, "repo_type": pin.manifest.repo.type}
+        options |= {"repo": pin.file_list.repo.full_id, "repo_type": pin.file_list.repo.type}
         try:
             download = run.download(partial(api.get, **options, progress=run.display))
         except FetchsafeError as error:

@@ -23,7 +23,7 @@ def run() -> NoReturn:
     stdout = guard_streams()
     # httpx imports its own command line, with click and pygments, if it can: 50 ms that a rerun would notice.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    # Little garbage is cyclic. The default threshold has the collector walk our imports and listings over and over.
+    # Little garbage is cyclic. The default threshold has the collector walk our imports and file lists over and over.
     gc.set_threshold(100_000, 10, 10)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it

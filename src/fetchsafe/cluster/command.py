@@ -109,7 +109,7 @@ def run_fleet(session: Session, order: Order, address: str | None, resource: str
     report, failures = Fleet(), []
     with joined(address, resource) as members:
         for job in jobs:
-            where = f"{job.manifest.repo} at {job.manifest.commit[:8]}"
+            where = f"{job.file_list.repo} at {job.file_list.commit[:8]}"
             session.monitor.say("info", f"putting {where} on {counted(len(members), 'node')}")
             accounts, notes = spread(session, job, members)
             report.nodes += [_row(job, account) for account in accounts]
@@ -127,11 +127,11 @@ def run_fleet(session: Session, order: Order, address: str | None, resource: str
 
 
 def _row(job: Job, account: Account) -> NodeResult:
-    member, failure, repo = account.member, account.failure, job.manifest.repo
+    member, failure, repo = account.member, account.failure, job.file_list.repo
     download = None if failure else account.download
     status = "broken-upstream" if isinstance(failure, BrokenUpstreamError) else "incomplete"
     return NodeResult(
-        *(member.id, member.host, repo.id, repo.type, job.manifest.commit),
+        *(member.id, member.host, repo.id, repo.type, job.file_list.commit),
         status=download.status if download else status,
         path=str(download.path) if download else None,
         bytes_received=account.received,

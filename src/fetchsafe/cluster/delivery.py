@@ -109,10 +109,10 @@ class Delivery:
             paths = [self._surveys[node].held[part.entry.digest] for part in parcel.parts]
             data, call = _from_disk.options(**on_node(node)).remote(parcel.parts, paths)
         else:
-            settings, manifest = self._session.settings, self._job.manifest
+            settings, file_list = self._session.settings, self._job.file_list
             settings = replace(settings, given_token=settings.read_token() or False, mirrors=())  # it may have expired
             task = _from_origin.options(**on_node(node, or_elsewhere=True))
-            data, call = task.remote(parcel.parts, settings, manifest.repo, manifest.commit)
+            data, call = task.remote(parcel.parts, settings, file_list.repo, file_list.commit)
         self._expect(call, parcel, partial(self._was_read, parcel, node, data))
 
     def _able_senders(self, parcel: Parcel) -> list[str]:

@@ -7,12 +7,12 @@ from functools import partial
 from fetchsafe.commands.arguments import locked_at, read_repo
 from fetchsafe.commands.get import Request, choose
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.core.version import __version__
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import StrPath, absolute
 from fetchsafe.session import Session
-from fetchsafe.sources.protocols import Listing
+from fetchsafe.sources.protocols import FileListReply
 from fetchsafe.stores.lockfile import Lock, read_lock
 
 
@@ -36,14 +36,14 @@ class Job:
     """One repo at one commit. `~` in its folders is each node's own home."""
 
     request: Request
-    manifest: Manifest
+    file_list: FileList
     paths: list[str]
     cache_dir: str | None
     version: str = __version__
 
     @property
     def entries(self) -> list[Entry]:
-        return [self.manifest.entries[path] for path in self.paths]
+        return [self.file_list.entries[path] for path in self.paths]
 
 
 def jobs_for(session: Session, order: Order) -> list[Job]:
@@ -51,7 +51,7 @@ def jobs_for(session: Session, order: Order) -> list[Job]:
     lock = None if order.lock is None else read_lock(absolute(order.lock))
     wishes = [read_repo(session, text, order.repo_type, order.revision, order.selection) for text in order.repos]
     if lock and not wishes:
-        wishes = [(pin.manifest.repo, order.revision, order.selection) for pin in lock.matching(None)]
+        wishes = [(pin.file_list.repo, order.revision, order.selection) for pin in lock.matching(None)]
     if not wishes:
         raise UsageError("name a repo, or a lock file", "fetchsafe fleet org/model --ray-address auto")
     if folder and wishes[1:]:
@@ -61,26 +61,26 @@ def jobs_for(session: Session, order: Order) -> list[Job]:
             raise UsageError(f"fleet takes only the Hub's repos, not {repo}", "run fetchsafe get on each node")
     jobs = []
     for repo, asked, selection in wishes:
-        revision, listing = _pin(session, repo, asked, lock)
+        revision, listed = _pin(session, repo, asked, lock)
         request = Request(
-            *(listing.manifest.repo, revision, selection, folder),
+            *(listed.file_list.repo, revision, selection, folder),
             allow_broken_upstream=order.allow_broken_upstream,
             check_space=order.check_space,
         )
-        jobs.append(Job(request, listing.manifest, choose(session, listing, selection), cache_dir))
+        jobs.append(Job(request, listed.file_list, choose(session, listed, selection), cache_dir))
     return jobs
 
 
-def _pin(session: Session, repo: RepoId, revision: str | None, lock: Lock | None) -> tuple[str, Listing]:
+def _pin(session: Session, repo: RepoId, revision: str | None, lock: Lock | None) -> tuple[str, FileListReply]:
     if lock:
         pin = locked_at(lock, repo, revision)
-        session.async_catalog.note_origin(pin.manifest)
-        return pin.revision, Listing(pin.manifest)
+        session.async_catalog.note_origin(pin.file_list)
+        return pin.revision, FileListReply(pin.file_list)
     revision = revision or "main"
     found = session.loop.call(partial(session.async_catalog.look_up, repo, revision, None, patient=True))
     if found.access.unavailable and not session.settings.offline:
         session.monitor.say("warning", f"could not look for updates ({found.access.unavailable.detail})")
-    return revision, found.listing
+    return revision, found.listed
 
 
 def _on_nodes(path: StrPath | None, flag: str) -> str | None:

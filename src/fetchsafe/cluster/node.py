@@ -193,12 +193,12 @@ class Node:
 
     def _request(self) -> Request:
         request = self._job.request
-        return replace(request, folder=request.folder and absolute(request.folder), locked=self._job.manifest)
+        return replace(request, folder=request.folder and absolute(request.folder), locked=self._job.file_list)
 
     def _survey(self, session: Session, is_retry: bool, hashes_afresh: bool) -> Survey:
         job, request = self._job, self._request()
-        self._destination = destination = destination_for(session, job.manifest, request)
-        earlier = Recording(destination, job.manifest).earlier_manifests
+        self._destination = destination = destination_for(session, job.file_list, request)
+        earlier = Recording(destination, job.file_list).earlier_file_lists
         planner = Planner(session, destination, earlier, LocalCopies(session.settings))
         plan = planner.plan(job.entries, trust_stamps=not hashes_afresh, force=False)
         if plan.tasks:

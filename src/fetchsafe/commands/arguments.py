@@ -53,7 +53,7 @@ def output_path(output: StrPath | None, local_dir: StrPath | None) -> str | None
 
 def locked_at(lock: Lock, repo: RepoId, revision: str | None) -> LockedRepo:
     pin = lock.only(repo)
-    if revision not in (None, pin.revision, pin.manifest.commit):
+    if revision not in (None, pin.revision, pin.file_list.commit):
         raise UsageError(f"{repo} is locked at {pin.revision!r}, not {revision!r}", "drop --revision")
     return pin
 

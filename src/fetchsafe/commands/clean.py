@@ -102,14 +102,14 @@ def _digests_listed(session: Session, root: str, commits: tuple[str, ...]) -> se
     repo = RepoId.from_cache_folder(os.path.basename(root))
     assert repo
     for record in usable_records(disk.under(root, STATE_FOLDER)):
-        session.async_catalog.note_origin(record.manifest)
+        session.async_catalog.note_origin(record.file_list)
     try:
-        listings = [session.catalog.listing(repo, commit) for commit in commits]
+        file_lists = [session.catalog.file_list(repo, commit) for commit in commits]
     except Fault:
         return None
-    if not all(listing.whole and not listing.undigested for listing in listings):
+    if not all(file_list.whole and not file_list.undigested for file_list in file_lists):
         return None
-    return {entry.digest.hex for listing in listings for entry in listing.entries.values()}
+    return {entry.digest.hex for file_list in file_lists for entry in file_list.entries.values()}
 
 
 def _with_linked_kept(found: list[Leftover], folder: str, settings: Settings) -> list[Leftover]:

@@ -18,7 +18,7 @@ from fetchsafe.core.errors import (
     UsageError,
 )
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Manifest, RepoId, is_hash
+from fetchsafe.core.model import FileList, RepoId, is_hash
 from fetchsafe.core.report import Download, Finding, described
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.download import offline, upstream
@@ -35,7 +35,7 @@ from fetchsafe.names.weights import auto_saving
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.settings import absolute
 from fetchsafe.session import Session
-from fetchsafe.sources.protocols import Listing, subset_for
+from fetchsafe.sources.protocols import FileListReply, subset_for
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk_limits import require_usable
@@ -63,30 +63,30 @@ class Request:
     dry_run: bool = False
     allow_broken_upstream: bool = False
     check_space: bool = True
-    locked: Manifest | None = None
+    locked: FileList | None = None
     output: str | None = None
     """The path for the one file that is selected, or with a separator at its end, the folder."""
 
 
-def destination_for(session: Session, manifest: Manifest, request: Request) -> Destination:
-    if folder := request.folder or own_folder(session.settings, manifest.repo, request.revision):
-        return folder_destination(folder, manifest.repo, manifest.commit)
-    return CacheDestination(session.settings.cache_dir, manifest.repo, manifest.commit)
+def destination_for(session: Session, file_list: FileList, request: Request) -> Destination:
+    if folder := request.folder or own_folder(session.settings, file_list.repo, request.revision):
+        return folder_destination(folder, file_list.repo, file_list.commit)
+    return CacheDestination(session.settings.cache_dir, file_list.repo, file_list.commit)
 
 
-def choose(session: Session, listing: Listing, selection: Selection) -> list[str]:
-    manifest = listing.manifest
-    sizes = manifest.sizes() | listing.masked if listing.masked else manifest.sizes()
-    if not manifest.whole:  # an exclusion may well match outside what is listed
+def choose(session: Session, listed: FileListReply, selection: Selection) -> list[str]:
+    file_list = listed.file_list
+    sizes = file_list.sizes() | listed.masked if listed.masked else file_list.sizes()
+    if not file_list.whole:  # an exclusion may well match outside what is listed
         idle = [word for word in selection.exclude if not excluded_by(replace(selection, exclude=(word,)), sizes)]
         selection = replace(selection, exclude=tuple(word for word in selection.exclude if word not in idle))
     selected = select(selection, sizes)
     for warning in selected.warnings:
         session.monitor.say_once("warning", warning)
-    if listing.why_masked and any(path in listing.masked for path in selected.paths):
-        raise listing.why_masked
+    if listed.why_masked and any(path in listed.masked for path in selected.paths):
+        raise listed.why_masked
     if not selected.paths:
-        raise UsageError(f"{manifest.repo} has no files at this revision", "check --revision")
+        raise UsageError(f"{file_list.repo} has no files at this revision", "check --revision")
     return selected.paths
 
 
@@ -98,11 +98,11 @@ async def fetch(session: Session, request: Request) -> Download:
         access = Access(
             request.locked.commit, unavailable=catalog.unavailable_for(request.repo), branch=request.revision
         )
-        found = Found(Listing(request.locked), access)
+        found = Found(FileListReply(request.locked), access)
     else:
         found = await _look_up(session, request)
     attempt = await in_thread(partial(_plan, session, request, found))
-    # A commit's saved listing is as good as a new one. What a branch was at is not, once there is something to fetch.
+    # A commit's saved file list is as good as a new one. What a branch was at is not, once there is something to fetch.
     is_settled = is_hash(request.revision) and catalog.can_fetch(found.access.unavailable)
     if found.was_hasty and attempt.to_fetch and not (is_settled or request.dry_run):
         attempt = await in_thread(partial(_plan, session, request, await look_up(patient=True)))
@@ -115,9 +115,9 @@ async def fetch(session: Session, request: Request) -> Download:
             break
         # The history may have been rewritten. Partials are keyed by digest, and carry over.
         found = await look_up(afresh=True)
-        if found.manifest.commit == download.commit:
+        if found.file_list.commit == download.commit:
             break
-        gone, now = download.commit[:8], found.manifest.commit[:8]
+        gone, now = download.commit[:8], found.file_list.commit[:8]
         session.monitor.say("warning", f"commit {gone} is gone; {request.revision} is now at {now}")
         attempt = await in_thread(partial(_plan, session, request, found))
     _raise_unless_proven(download, outcome)
@@ -129,23 +129,23 @@ async def _look_up(session: Session, request: Request) -> Found:
     catalog, settings, subset = session.async_catalog, session.settings, subset_for(request.selection)
     repo, revision = request.repo, request.revision
 
-    def found(manifest: Manifest, fault: Fault | None) -> Found:
-        return Found(Listing(manifest), Access(manifest.commit, unavailable=fault, branch=revision))
+    def found(file_list: FileList, fault: Fault | None) -> Found:
+        return Found(FileListReply(file_list), Access(file_list.commit, unavailable=fault, branch=revision))
 
     if settings.offline and subset is None:
         folder = request.folder or own_folder(settings, repo, revision)
         if record := await in_thread(partial(offline.finished_lock, settings.cache_dir, folder, repo, revision)):
             session.monitor.say("info", f"working offline, so {repo} is taken to be the files that were locked")
-            entries = {path: record.manifest.entries[path] for path in sorted(record.selected)}
-            return found(replace(record.manifest, entries=entries), catalog.unavailable_for(repo))
+            entries = {path: record.file_list.entries[path] for path in sorted(record.selected)}
+            return found(replace(record.file_list, entries=entries), catalog.unavailable_for(repo))
     try:
         return await catalog.look_up(repo, revision, request.folder, subset, afresh=request.force)
     except (Fault, NotFoundError) as error:
         fault = error if isinstance(error, Fault) else catalog.unavailable_for(repo)
         if request.force or not (fault and fault.error is NetworkError):
             raise
-        if manifest := await in_thread(partial(offline.proven_by_blob_names, session, repo, revision, subset)):
-            return found(manifest, fault)
+        if file_list := await in_thread(partial(offline.proven_by_blob_names, session, repo, revision, subset)):
+            return found(file_list, fault)
         raise
 
 
@@ -167,30 +167,30 @@ class _Attempt:
 
 
 def _plan(session: Session, request: Request, found: Found) -> _Attempt:
-    manifest = found.manifest
-    paths = choose(session, found.listing, request.selection)
-    destination = destination_for(session, manifest, request)
+    file_list = found.file_list
+    paths = choose(session, found.listed, request.selection)
+    destination = destination_for(session, file_list, request)
     if request.output:
         if paths[1:]:
             raise UsageError(
                 f"--output takes one file, and {len(paths):,} are selected", "name one, or use --local-dir"
             )
-        destination = FileDestination(_output_file(request.output, paths[0]), manifest.repo, manifest.commit)
-    _refuse_collisions(request, destination, manifest, paths)
-    recording = Recording(destination, manifest, found.record, found.listing.folders)
-    planner = Planner(session, destination, recording.earlier_manifests, LocalCopies(session.settings))
+        destination = FileDestination(_output_file(request.output, paths[0]), file_list.repo, file_list.commit)
+    _refuse_collisions(request, destination, file_list, paths)
+    recording = Recording(destination, file_list, found.record, found.listed.folders)
+    planner = Planner(session, destination, recording.earlier_file_lists, LocalCopies(session.settings))
     was_there = os.path.isdir(destination.state)
     read_only = None if request.dry_run else _prepare(destination, found.access)
     if not (request.dry_run or was_there):  # an empty disk does not show whether it folds case
-        _refuse_collisions(request, destination, manifest, paths)
-    plan = planner.plan([manifest.entries[path] for path in paths], trust_stamps=True, force=request.force)
+        _refuse_collisions(request, destination, file_list, paths)
+    plan = planner.plan([file_list.entries[path] for path in paths], trust_stamps=True, force=request.force)
     if plan.denied:
         name = min(plan.denied)
         more = f" (and {counted(len(plan.denied) - 1, 'more file')})" if len(plan.denied) > 1 else ""
         hint = "have its owner make it readable; --force-download sets it aside and fetches everything again"
         raise DiskError(f"{name}{more}: {UNREADABLE}: {plan.denied[name].strerror}", hint)
     to_fetch = sum(task.to_fetch for task in plan.tasks)
-    _mention_saving(session, request.selection, manifest, to_fetch)
+    _mention_saving(session, request.selection, file_list, to_fetch)
     return _Attempt(found, paths, destination, recording, plan, to_fetch, read_only)
 
 
@@ -203,14 +203,14 @@ def _output_file(output: str, name: str) -> str:
     return path
 
 
-def _refuse_collisions(request: Request, destination: Destination, manifest: Manifest, paths: list[str]) -> None:
+def _refuse_collisions(request: Request, destination: Destination, file_list: FileList, paths: list[str]) -> None:
     """Among the selected names, and with the repo's other files that are here already."""
     if request.output:
         return
     here: list[str] = []
     if folds_case := destination.folds_case():
         selected, spellings = {folded(path): path for path in paths}, Spellings(destination.folder)
-        rivals = (path for path in manifest.entries if selected.get(folded(path), path) != path)
+        rivals = (path for path in file_list.entries if selected.get(folded(path), path) != path)
         here = sorted({path for path in rivals if spellings.on_disk(path) == path}.difference(paths))
     refuse_unwritable([*here, *paths], folds_case=folds_case, windows=disk.WINDOWS)
 
@@ -218,7 +218,7 @@ def _refuse_collisions(request: Request, destination: Destination, manifest: Man
 async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> tuple[Download, Transferred]:
     destination, found, plan = attempt.destination, attempt.found, attempt.plan
     if request.dry_run:
-        outcome = await in_thread(partial(describe, destination, found.manifest, plan, done=False))
+        outcome = await in_thread(partial(describe, destination, found.file_list, plan, done=False))
         return _download(request, destination, outcome, "planned"), outcome
     fault = found.access.unavailable
     can_copy = bool(session.mirror_folders) and not all(task.to_fetch for task in plan.tasks)
@@ -230,7 +230,7 @@ async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> t
         raise attempt.read_only
     with contextlib.ExitStack() as run:
         await in_thread(partial(_begin, request, attempt, run))
-        outcome = await carry_out(session, destination, found.manifest, plan, found.access, request.check_space)
+        outcome = await carry_out(session, destination, found.file_list, plan, found.access, request.check_space)
         ref_kept = None
         if isinstance(destination, CacheDestination) and not outcome.faults:
             ref_kept = await refs.carry_over(session, destination, found, request.revision)
@@ -239,7 +239,7 @@ async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> t
 
 
 def _begin(request: Request, attempt: _Attempt, run: contextlib.ExitStack) -> None:
-    destination, manifest = attempt.destination, attempt.found.manifest
+    destination, file_list = attempt.destination, attempt.found.file_list
     if request.check_space:
         require_space(attempt.plan, destination)
     with attempt.bookkeeping():
@@ -252,9 +252,9 @@ def _begin(request: Request, attempt: _Attempt, run: contextlib.ExitStack) -> No
         require_usable(destination.state, (home[start:].replace(os.sep, "/") for home in homes))
     key = run.enter_context(running(destination.partials)) if attempt.plan.tasks else None
     with attempt.bookkeeping():
-        unwanted = _left_out(request.selection, manifest)
+        unwanted = _left_out(request.selection, file_list)
         attempt.recording.begin(attempt.paths, request.revision, attempt.found.endpoint, unwanted, key)
-        destination.save_listing(manifest)
+        destination.save_file_list(file_list)
 
 
 def _conclude(
@@ -262,8 +262,8 @@ def _conclude(
 ) -> None:
     """Look at the files once more, and if all is well, record that and write the ref."""
     found, destination, recording, plan = attempt.found, attempt.destination, attempt.recording, attempt.plan
-    manifest = found.manifest
-    location = Location(destination.folder, manifest.repo, manifest.commit)
+    file_list = found.file_list
+    location = Location(destination.folder, file_list.repo, file_list.commit)
 
     def is_all_there() -> bool:
         changing = Problem("changing", "another program removed or changed it during the download")
@@ -279,15 +279,15 @@ def _conclude(
             Spellings(destination.folder).correct(file.path for file in outcome.files if file.state != "failed")
     is_whole = is_all_there()
     names = upstream.worth_inspecting([file.path for file in outcome.files if file.state != "failed"])
-    fingerprint = upstream.fingerprint(manifest, names)
-    flaws = [] if fingerprint == recording.sound else upstream.upstream_findings(session, destination, manifest, names)
+    fingerprint = upstream.fingerprint(file_list, names)
+    flaws = [] if fingerprint == recording.sound else upstream.upstream_findings(session, destination, file_list, names)
     for flaw in flaws:
         is_allowed = request.allow_broken_upstream and flaw.severity == "upstream"
         outcome.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
     if is_whole:
         sound, locked = (
             None if flaws else fingerprint,
-            bool(request.locked) and len(attempt.paths) == len(manifest.entries),
+            bool(request.locked) and len(attempt.paths) == len(file_list.entries),
         )
         moved = True
         with attempt.bookkeeping():
@@ -312,18 +312,18 @@ def _prepare(destination: Destination, access: Access) -> DiskError | None:
     return None
 
 
-def _left_out(selection: Selection, manifest: Manifest) -> set[str]:
+def _left_out(selection: Selection, file_list: FileList) -> set[str]:
     """The files that this command turns down, as opposed to those that it merely does not name."""
     refusals = replace(selection, files=(), include=(), quant=None)
     with contextlib.suppress(UsageError):
         if refusals != Selection(dialect=selection.dialect):
-            return set(manifest.entries).difference(select(refusals, manifest.sizes()).paths)
+            return set(file_list.entries).difference(select(refusals, file_list.sizes()).paths)
     return set()
 
 
-def _mention_saving(session: Session, selection: Selection, manifest: Manifest, to_fetch: int) -> None:
+def _mention_saving(session: Session, selection: Selection, file_list: FileList, to_fetch: int) -> None:
     if to_fetch >= _SAVING_WORTH_A_WORD and selection == Selection(dialect=selection.dialect):
-        sizes = manifest.sizes()
+        sizes = file_list.sizes()
         saving, total = auto_saving(sizes), sum(sizes.values())
         if saving >= max(_SAVING_WORTH_A_WORD, total // 5):
             message = f"--weights auto would save {human_size(saving)} of {human_size(total)}: duplicate weights"

@@ -1,4 +1,4 @@
-"""Writing and updating a lock file, from listings alone."""
+"""Writing and updating a lock file, from file lists alone."""
 
 import os
 from dataclasses import replace
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fetchsafe.commands.get import choose
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Manifest, RepoId, is_listing_pin
+from fetchsafe.core.model import FileList, RepoId, is_file_list_pin
 from fetchsafe.core.report import LockChange, Locking
 from fetchsafe.names.selection import Selection
 from fetchsafe.session import Session
@@ -26,43 +26,43 @@ def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool)
         raise session.catalog.unavailable  # what is on disk may be older than the pins
     report = Locking(path=Path(path), _success="locked")
     pins = []
-    for repo, revision, selection in _distinct(wishes) or [(p.manifest.repo, None, Selection()) for p in lock.repos]:
-        old = next((pin for pin in lock.repos if repo.is_same(pin.manifest.repo)), None)
-        repo = old.manifest.repo if old else repo  # another letter case would be another folder in the cache
+    for repo, revision, selection in _distinct(wishes) or [(p.file_list.repo, None, Selection()) for p in lock.repos]:
+        old = next((pin for pin in lock.repos if repo.is_same(pin.file_list.repo)), None)
+        repo = old.file_list.repo if old else repo  # another letter case would be another folder in the cache
         revision = revision or (old.revision if old else repo.default_branch)
         selection = old.selection if old and selection == Selection() else selection
         is_pinned = old is not None and not update and revision == old.revision
         if old:
-            session.async_catalog.note_origin(old.manifest)
+            session.async_catalog.note_origin(old.file_list)
         refusal = session.catalog.unavailable_for(repo)
         if refusal and not wishes:
             raise refusal
         # Naming a repo renews an origin that is unknown, or that would keep it from this endpoint or from mirrors.
-        is_stale = old and ((old.manifest.private and repo.is_on_hub) or refusal) and not session.settings.offline
+        is_stale = old and ((old.file_list.private and repo.is_on_hub) or refusal) and not session.settings.offline
         if old and is_pinned and selection == old.selection:
             new = _with_new_origin(session, old) if is_stale else old
         else:
-            wanted = old.manifest.commit if old and is_pinned else revision
-            if is_listing_pin(wanted):
-                wanted = revision  # a listing cannot be asked for again
+            wanted = old.file_list.commit if old and is_pinned else revision
+            if is_file_list_pin(wanted):
+                wanted = revision  # a file list cannot be asked for again
             subset, afresh = subset_for(selection), not session.settings.offline
             found = session.loop.call(partial(session.async_catalog.look_up, repo, wanted, None, subset, afresh=afresh))
-            if old and is_pinned and found.manifest.commit != old.manifest.commit:
+            if old and is_pinned and found.file_list.commit != old.file_list.commit:
                 raise UsageError(
                     f"{repo} has changed, and the file list that was locked is no longer available", "add --update"
                 )
-            entries = {name: found.manifest.entries[name] for name in choose(session, found.listing, selection)}
-            new = LockedRepo(replace(found.manifest, repo=repo, entries=entries, whole=False), revision, selection)
+            entries = {name: found.file_list.entries[name] for name in choose(session, found.listed, selection)}
+            new = LockedRepo(replace(found.file_list, repo=repo, entries=entries, whole=False), revision, selection)
         pins.append(new)
-        report.repos.append(_change(old.manifest if old else None, new.manifest))
+        report.repos.append(_change(old.file_list if old else None, new.file_list))
     update_lock(path, pins)
     return report
 
 
 def _with_new_origin(session: Session, pin: LockedRepo) -> LockedRepo:
-    manifest = pin.manifest
-    endpoint, private = session.loop.call(session.async_catalog.ask_origin, manifest.repo, pin.revision)
-    return replace(pin, manifest=replace(manifest, endpoint=endpoint, private=private))
+    file_list = pin.file_list
+    endpoint, private = session.loop.call(session.async_catalog.ask_origin, file_list.repo, pin.revision)
+    return replace(pin, file_list=replace(file_list, endpoint=endpoint, private=private))
 
 
 def _distinct(wishes: list[Wish]) -> list[Wish]:
@@ -75,7 +75,7 @@ def _distinct(wishes: list[Wish]) -> list[Wish]:
     return list(by_repo.values())
 
 
-def _change(old: Manifest | None, new: Manifest) -> LockChange:
+def _change(old: FileList | None, new: FileList) -> LockChange:
     before, after = old.entries if old else {}, new.entries
     return LockChange(
         new.repo.full_id,

@@ -13,7 +13,7 @@ from fetchsafe.check.results import Checked, Judged, labelled
 from fetchsafe.commands import hints
 from fetchsafe.core.errors import DiskError, FetchsafeError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.core.report import Finding
 from fetchsafe.download import execute
 from fetchsafe.download.local_copies import LocalCopies
@@ -32,7 +32,7 @@ from fetchsafe.stores.scan import (
     Origin,
     Remedy,
     RemoveLink,
-    SaveListing,
+    SaveFileList,
     SetAside,
     Trust,
     WriteHead,
@@ -56,7 +56,7 @@ class Mend:
     store: Store
     model: Model
     version: Version
-    listing: Manifest
+    file_list: FileList
     destination: Destination
     entries: dict[str, Entry]
     """By the names that they have here."""
@@ -119,7 +119,7 @@ class Mender:
             outcome = execute.mend(
                 session,
                 mend.destination,
-                mend.listing,
+                mend.file_list,
                 mend.plan,
                 obstacle=mend.obstacle,
                 branch=origin.branch,
@@ -127,7 +127,7 @@ class Mender:
                 is_locked=origin.is_locked,
                 check_space=self.check_space,
                 begin=lambda: (
-                    mend.destination.save_listing(mend.listing)
+                    mend.destination.save_file_list(mend.file_list)
                     if isinstance(mend.destination, FileDestination)
                     else None
                 ),
@@ -135,7 +135,7 @@ class Mender:
             is_finished = not (outcome.faults or outcome.left or mend.obstacle)
             if store.cache_dir and mend.version.selected and is_finished:
                 finished = sorted(filter(model.scan.covers, mend.version.selected))
-                Recording(mend.destination, mend.listing).finish(finished, Selection(), sound=None)
+                Recording(mend.destination, mend.file_list).finish(finished, Selection(), sound=None)
         except (OSError, Fault, FetchsafeError) as error:
             if session.monitor.callback_failed:
                 raise
@@ -205,7 +205,7 @@ class Mender:
             self.note_obstacle(store, version.repo, version.obstacle or self._unlisted(version))
         if not (version.repo and version.commit and entries):
             return
-        listing = version.listing or Manifest(version.repo, version.commit, {}, whole=False)
+        file_list = version.file_list or FileList(version.repo, version.commit, {}, whole=False)
 
         def is_tested(name: str) -> bool:
             remedy, is_guess = judged.outcomes[name].remedy, model.expected[name].trust is Trust.GUESSED
@@ -220,7 +220,7 @@ class Mender:
         if in_place := {name: entry for name, entry in entries.items() if entry.path == name}:
             parts.append((store.destination(version.repo, version.commit), in_place))
         for destination, part in parts:
-            mend = Mend(store, model, version, listing, destination, part, frozenset(filter(is_tested, part)), Plan())
+            mend = Mend(store, model, version, file_list, destination, part, frozenset(filter(is_tested, part)), Plan())
             mend = replace(mend, plan=self._plan(mend))
             if any(task.to_fetch for task in mend.plan.tasks) and (obstacle := self._obstacle(mend)):
                 self.note_obstacle(store, version.repo, obstacle)
@@ -256,14 +256,14 @@ class Mender:
 
     def _obstacle(self, mend: Mend) -> Fault | None:
         """Asks the endpoint before any fetch, so that a repo that is gated or gone is left exactly as it is."""
-        catalog, origin, listing = self.session.catalog, mend.version.origin, mend.listing
+        catalog, origin, file_list = self.session.catalog, mend.version.origin, mend.file_list
         if origin.source:
             return catalog.unavailable if self.session.settings.offline else None
         if origin.is_locked:
-            return catalog.unavailable_for(listing.repo)
+            return catalog.unavailable_for(file_list.repo)
         try:
             names = [entry.path for entry in mend.entries.values()]
-            catalog.listing(listing.repo, listing.commit, patient=True, branch=origin.branch, names=names)
+            catalog.file_list(file_list.repo, file_list.commit, patient=True, branch=origin.branch, names=names)
         except Fault as fault:
             return fault
         return None
@@ -302,10 +302,10 @@ class Mender:
                     detail = f"nothing says which of the cached commits {revision} pointed to"
                     raise NotFoundError(detail, f"to fetch what {revision} is now: {command}")
                 self._apply(store, WriteNote(path, commit.encode("ascii")))
-            case SaveListing(listing):
-                destination = store.destination(listing.repo, listing.commit)
+            case SaveFileList(file_list):
+                destination = store.destination(file_list.repo, file_list.commit)
                 destination.prepare()
-                destination.save_listing(listing)
+                destination.save_file_list(file_list)
             case SetAside(path, name, stat, repo, commit, link) if disk.stat_of(path) == stat:
                 destination = store.destination(repo, commit)
                 destination.prepare()
@@ -329,17 +329,19 @@ def record_origins(checked: Checked, *, was_download: bool) -> None:
         for version in judged.model.versions:
             origin, notes = version.origin, judged.model.scan.origin
             is_recorded = not isinstance(notes, Origin) and any(
-                each.listing is version.listing for each in notes.records
+                each.file_list is version.file_list for each in notes.records
             )
-            is_saved = is_recorded or (version.listing is origin.listing and (origin.is_listed_by_hf or origin.renamed))
-            if version.repo and version.listing and not (is_saved or version.origin.is_locked):
+            is_saved = is_recorded or (
+                version.file_list is origin.file_list and (origin.is_listed_by_hf or origin.renamed)
+            )
+            if version.repo and version.file_list and not (is_saved or version.origin.is_locked):
                 with contextlib.suppress(OSError, DiskError):
                     _record(checked, judged, version, was_download)
 
 
 def _record(checked: Checked, judged: Judged, version: Version, was_download: bool) -> None:
-    model, listing, origin = judged.model, version.listing, version.origin
-    assert listing
+    model, file_list, origin = judged.model, version.file_list, version.origin
+    assert file_list
     own = {name: each for name, each in model.expected.items() if each.version is version and name in judged.outcomes}
     verified = {name for name in own if judged.outcomes[name].state == "proven"}
     is_part = bool(model.scan.only) or version is not model.main
@@ -351,17 +353,17 @@ def _record(checked: Checked, judged: Judged, version: Version, was_download: bo
     if is_confirmed or (verified - singles and not faulty):
         if not was_download:
             selection = {name for name in weights if not is_gguf(name)} if faulty else set()
-        elif origin.listing and not origin.digests:
+        elif origin.file_list and not origin.digests:
             selection = set(version.selected or ())
         else:
             selection = {name for name in own if own[name].entry.path == name}
             selection -= {name for name in faulty if own[name].trust is Trust.GUESSED}
-        destination = checked.store.destination(listing.repo, listing.commit)
+        destination = checked.store.destination(file_list.repo, file_list.commit)
         destination.prepare_state()
-        Recording(destination, listing).settle(sorted(selection), None if is_hash(origin.branch) else origin.branch)
+        Recording(destination, file_list).settle(sorted(selection), None if is_hash(origin.branch) else origin.branch)
     for name in singles:
         if role_of(name) == "weights" or own[name].entry.path != name:
-            single = FileDestination(model.scan.path(name), listing.repo, listing.commit)
+            single = FileDestination(model.scan.path(name), file_list.repo, file_list.commit)
             single.prepare_state()
-            single.save_listing(listing)
+            single.save_file_list(file_list)
             single.link(own[name].entry, in_place=True)

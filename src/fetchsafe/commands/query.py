@@ -54,7 +54,7 @@ def targets_of(session: Session, query: Query) -> "Targets":
     statement = Statement(repo, revision, read_lock(absolute(query.lock)) if query.lock else None, path)
     context = Context(session.settings, session.catalog, session.hashes, session.monitor, query.quick)
     for pin in statement.lock.repos if statement.lock else ():
-        context.catalog.note_origin(pin.manifest)
+        context.catalog.note_origin(pin.file_list)
     return Targets(context, statement, Guesses(context, query.ask_to_guess), repo_type, are_named=not query.all)
 
 

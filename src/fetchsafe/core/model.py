@@ -16,7 +16,7 @@ Algorithm = Literal["sha256", "git-sha1", "git-sha256"]
 
 _HEX_LENGTH: dict[Algorithm, int] = {"sha256": 64, "git-sha1": 40, "git-sha256": 64}
 _HASH = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
-_LISTING_MARK = "0" * 16
+_FILE_LIST_MARK = "0" * 16
 
 
 def is_hash(text: object) -> bool:
@@ -117,7 +117,7 @@ class RepoId:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class FileList:
     repo: RepoId
     commit: str
     entries: Mapping[str, Entry]
@@ -134,14 +134,14 @@ class Manifest:
         return {path: entry.size for path, entry in self.entries.items()}
 
 
-def listing_pin(entries: Mapping[str, Entry]) -> str:
+def file_list_pin(entries: Mapping[str, Entry]) -> str:
     """Stands in for a commit that the registry does not tell. It changes whenever a file does."""
     lines = "".join(f"{path}\0{entries[path].size}\0{entries[path].digest}\0" for path in sorted(entries))
-    return hashlib.sha256(lines.encode()).hexdigest()[: 40 - len(_LISTING_MARK)] + _LISTING_MARK
+    return hashlib.sha256(lines.encode()).hexdigest()[: 40 - len(_FILE_LIST_MARK)] + _FILE_LIST_MARK
 
 
-def is_listing_pin(commit: str) -> bool:
-    return is_hash(commit) and commit.endswith(_LISTING_MARK)
+def is_file_list_pin(commit: str) -> bool:
+    return is_hash(commit) and commit.endswith(_FILE_LIST_MARK)
 
 
 _ALGORITHMS: tuple[Algorithm, ...] = get_args(Algorithm)

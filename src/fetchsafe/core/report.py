@@ -79,7 +79,7 @@ class Target:
     size: int
     status: str
     listed: bool = True
-    """Whether a listing was compared. Without one, absent files and swapped links may not show."""
+    """Whether a file list was compared. Without one, absent files and swapped links may not show."""
     app: str | None = None
     model: str | None = None
     """What that app calls the model."""

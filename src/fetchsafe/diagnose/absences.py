@@ -207,8 +207,8 @@ def hint_to_fetch(absent: list[ModelFile], settings: Settings, endpoint: str | N
         where = f"nothing says where {copy.path(copy.only) if copy.only else copy.folder} came from"
         return f"{where}: add --repo and the id of its repo, and this prints the command that fetches the rest"
     names = {file.name for file in absent if file.copy is copy}
-    if copy.listing:
-        names |= sets_with(names, copy.listing.sizes()) - copy.files
+    if copy.file_list:
+        names |= sets_with(names, copy.file_list.sizes()) - copy.files
     words = [*as_patterns(names), *(["--revision", copy.commit] if copy.commit else [])]
     return get_command(copy, copy.repo, words, settings, endpoint)
 

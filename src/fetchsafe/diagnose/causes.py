@@ -82,7 +82,7 @@ class CauseFinder:
         if not (copy.repo and copy.branch and file.entry):
             return
         try:
-            newest = self._session.catalog.listing(copy.repo, copy.branch)
+            newest = self._session.catalog.file_list(copy.repo, copy.branch)
         except Fault:
             return
         successor = newest.entries.get(file.name)

@@ -11,7 +11,7 @@ from fetchsafe.commands.query import Query
 from fetchsafe.commands.verify import verify_query
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import HUB_REGISTRY, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import HUB_REGISTRY, Entry, FileList, RepoId, is_hash
 from fetchsafe.core.report import Check, Finding, Severity, Target
 from fetchsafe.diagnose.logs import Clues
 from fetchsafe.names.paths import STATE_FOLDER
@@ -21,7 +21,7 @@ from fetchsafe.runtime.settings import absolute
 from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import is_cached_repo, refs_to, snapshot_folder
-from fetchsafe.stores.saved_listings import saved_listing
+from fetchsafe.stores.saved_file_lists import saved_file_list
 from fetchsafe.stores.store import ancestors
 
 _TEXT_SUFFIXES = ("json", "jinja", "txt", "py", "md", "yaml", "yml")
@@ -41,18 +41,18 @@ class ModelCopy:
     commit: str | None = None
     branch: str | None = None
     """The branch on which the endpoint may be asked for a newer commit."""
-    listing: Manifest | None = None
+    file_list: FileList | None = None
     cache_dir: str | None = None
     is_default: bool = False
     """Whether this is the cache's snapshot of main, which a loader takes unless it names a revision."""
 
     @property
     def entries(self) -> Mapping[str, Entry]:
-        return self.listing.entries if self.listing else {}
+        return self.file_list.entries if self.file_list else {}
 
     @property
     def is_listed_whole(self) -> bool:
-        return self.listing is not None and self.listing.whole
+        return self.file_list is not None and self.file_list.whole
 
     @property
     def has_weights(self) -> bool:
@@ -66,7 +66,7 @@ class ModelCopy:
 
     def is_extra(self, name: str) -> bool:
         """Whether the check passed over this file because the repo does not have it."""
-        return self.listing is not None and name not in self.entries and name != self.only
+        return self.file_list is not None and name not in self.entries and name != self.only
 
 
 @dataclass(frozen=True)
@@ -182,22 +182,22 @@ def _copies_of(session: Session, target: Target, named: str) -> Iterator[ModelCo
             folder = snapshot_folder(target.path, commit)
             only = next(("/".join(below) for root, below in ancestors(named) if root == folder and below), None)
             cache_dir = os.path.dirname(target.path)
-            listing, branch = _listing_and_branch(session, target, commit, cache_dir, None)
+            file_list, branch = _file_list_and_branch(session, target, commit, cache_dir, None)
             refs = refs_to(target.path, commit)
             if branch and refs and branch not in refs:
                 branch = refs[0]
             names = _names_in(folder, only)
-            yield ModelCopy(folder, names, only, repo, commit, branch, listing, cache_dir, is_default="main" in refs)
+            yield ModelCopy(folder, names, only, repo, commit, branch, file_list, cache_dir, is_default="main" in refs)
         return
-    # An app's model may be reported under the path of its manifest, which lies apart from its files.
+    # An app's model may be reported under the path of its file list, which lies apart from its files.
     is_manifest = target.app and os.path.isfile(target.path) and role_of(target.path) == "other"
     checked = named if is_manifest else target.path
     pinned = next(iter(target.commits), None)
     states = (disk.under(root, STATE_FOLDER) for root, _ in ancestors(checked))
     state = next(filter(os.path.isdir, states), None)
-    listing, branch = _listing_and_branch(session, target, pinned, session.settings.cache_dir, state)
-    folder, only = _repo_root(checked, listing)
-    yield ModelCopy(folder, _names_in(folder, only), only, repo, pinned, branch, listing)
+    file_list, branch = _file_list_and_branch(session, target, pinned, session.settings.cache_dir, state)
+    folder, only = _repo_root(checked, file_list)
+    yield ModelCopy(folder, _names_in(folder, only), only, repo, pinned, branch, file_list)
 
 
 def _repo_of(target: Target) -> RepoId | None:
@@ -207,9 +207,9 @@ def _repo_of(target: Target) -> RepoId | None:
     return RepoId(name, target.repo_type, registry or HUB_REGISTRY)
 
 
-def _listing_and_branch(
+def _file_list_and_branch(
     session: Session, target: Target, commit: str | None, cache_dir: str, state: str | None
-) -> tuple[Manifest | None, str | None]:
+) -> tuple[FileList | None, str | None]:
     """The file list that the check used, and the branch that led to it.
 
     The endpoint is asked only about a repo that the check has listed, and that did not come from another endpoint.
@@ -217,26 +217,26 @@ def _listing_and_branch(
     repo = _repo_of(target)
     if not (repo and commit and target.listed):
         return None, None
-    record = saved_listing(cache_dir, state, repo, commit, lambda _: True)
+    record = saved_file_list(cache_dir, state, repo, commit, lambda _: True)
     if record and repo.is_on_hub and record.endpoint not in (None, session.settings.endpoint):
-        return record.manifest, None
+        return record.file_list, None
     branches = [name for name in record.revisions if not is_hash(name)] if record else []
     branch = branches[0] if branches else repo.default_branch
-    if not (record and record.manifest.whole):
+    if not (record and record.file_list.whole):
         with contextlib.suppress(Fault, FetchsafeError):
-            return session.catalog.listing(repo, commit, branch=branch), branch
-    return record.manifest if record else None, branch
+            return session.catalog.file_list(repo, commit, branch=branch), branch
+    return record.file_list if record else None, branch
 
 
-def _repo_root(checked: str, listing: Manifest | None) -> tuple[str, str | None]:
+def _repo_root(checked: str, file_list: FileList | None) -> tuple[str, str | None]:
     """Split a checked path into the repo's root and the part below it, so that the most names match the file list."""
     folder, only = (checked, None) if os.path.isdir(checked) else os.path.split(checked)
-    if listing is None:
+    if file_list is None:
         return folder, only
     names = _names_in(folder, only)
     best, most_matches = (folder, only), 1
     for root, below in ancestors(folder):
-        matches = sum("/".join([*below, name]) in listing.entries for name in names)
+        matches = sum("/".join([*below, name]) in file_list.entries for name in names)
         if matches >= most_matches:
             best, most_matches = (root, "/".join([*below, *filter(None, [only])]) or None), matches
     return best

@@ -328,7 +328,7 @@ class _Explainer:
             return "The files that are here match the originals. Without the repo's file list, absent ones do not show."
         errors = self._clues.errors
         is_other_copy = not cause and errors and errors[0].when_intact is OTHER_COPY
-        if is_other_copy or any(copy.only or (copy.listing and not copy.is_listed_whole) for copy in self._copies):
+        if is_other_copy or any(copy.only or (copy.file_list and not copy.is_listed_whole) for copy in self._copies):
             return "The files are intact: they match the originals."
         return "The files are intact: they match the originals, so downloading again will not help."
 

@@ -19,7 +19,8 @@ from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.download.finishing import Finisher, shelve
-from fetchsafe.download.opening import Busy, Opener, OpenTask
+from fetchsafe.download.open_task import OpenTask
+from fetchsafe.download.opening import Busy, Opener
 from fetchsafe.download.receiving import Receiver
 from fetchsafe.download.scheduling.concurrency import START, Concurrency
 from fetchsafe.download.scheduling.leases import Lease, Route

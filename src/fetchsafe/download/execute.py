@@ -11,7 +11,7 @@ from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, is_listing_pin
+from fetchsafe.core.model import Entry, FileList, is_file_list_pin
 from fetchsafe.core.report import FileResult, FileState, Finding
 from fetchsafe.core.units import human_size
 from fetchsafe.download import deciding
@@ -54,7 +54,7 @@ def require_space(plan: Plan, destination: Destination) -> None:
 def mend(
     session: Session,
     destination: Destination,
-    manifest: Manifest,
+    file_list: FileList,
     plan: Plan,
     *,
     obstacle: Fault | None,
@@ -66,18 +66,18 @@ def mend(
 ) -> Transferred:
     """Carry out a repair's plan.
 
-    `obstacle` is why the endpoint gave no listing, and `branch` the revision that the copy was fetched by. `begin` is
+    `obstacle` is why the endpoint gave no file list, and `branch` the revision that the copy was fetched by. `begin` is
     called once the destination is prepared, before any file is touched. A `source` takes the place of the endpoint
     and the mirrors.
     """
-    session.async_catalog.note_origin(manifest)
+    session.async_catalog.note_origin(file_list)
     if obstacle and obstacle.kind == "no-revision":
-        heads = [session.catalog.head(manifest.repo, name) for name in branches_to_try(manifest.repo, branch)]
+        heads = [session.catalog.head(file_list.repo, name) for name in branches_to_try(file_list.repo, branch)]
         # The endpoint serves only branches, or the branch may still have the files.
-        obstacle = None if manifest.commit in heads or is_listing_pin(manifest.commit) else obstacle
+        obstacle = None if file_list.commit in heads or is_file_list_pin(file_list.commit) else obstacle
     catalog, unavailable = (
         session.async_catalog,
-        obstacle or (None if source else session.catalog.unavailable_for(manifest.repo)),
+        obstacle or (None if source else session.catalog.unavailable_for(file_list.repo)),
     )
     if not catalog.can_fetch(obstacle):
         deciding.hold_back(plan, unavailable=[task for task in plan.tasks if task.to_fetch])
@@ -89,23 +89,23 @@ def mend(
     if check_space:
         require_space(plan, destination)
     asks = any(task.to_fetch for task in plan.tasks) and not (unavailable or is_locked or source)
-    restricted = asks and session.loop.call(catalog.bars_mirrors, manifest.repo, manifest.commit, branch)
-    access = Access(manifest.commit, restricted, unavailable, branch, source)
+    restricted = asks and session.loop.call(catalog.bars_mirrors, file_list.repo, file_list.commit, branch)
+    access = Access(file_list.commit, restricted, unavailable, branch, source)
     destination.prepare()
     if plan.tasks:
         require_usable(destination.state, ())
     with running(destination.partials):
         begin()
-        outcome = session.loop.call(carry_out, session, destination, manifest, plan, access, check_space)
+        outcome = session.loop.call(carry_out, session, destination, file_list, plan, access, check_space)
     destination.finish([])
     return outcome
 
 
 async def carry_out(
-    session: Session, destination: Destination, manifest: Manifest, plan: Plan, access: Access, check_space: bool
+    session: Session, destination: Destination, file_list: FileList, plan: Plan, access: Access, check_space: bool
 ) -> Transferred:
     if plan.present:
-        await in_thread(partial(_link_present, session, destination, manifest, plan))
+        await in_thread(partial(_link_present, session, destination, file_list, plan))
     wrong_senders: dict[str, str] = {}
 
     async def transfer(tasks: list[Task]) -> None:
@@ -114,14 +114,14 @@ async def carry_out(
 
     if plan.tasks:
         await deciding.decide_and_replace(plan, destination, transfer, check_space=check_space)
-    outcome = await in_thread(partial(_tidy_up, destination, manifest, plan))
-    location = Location(destination.folder, manifest.repo, manifest.commit)
+    outcome = await in_thread(partial(_tidy_up, destination, file_list, plan))
+    location = Location(destination.folder, file_list.repo, file_list.commit)
     for source, name in wrong_senders.items():
         outcome.findings.append(location.finding(name, Problem("bad-source", f"{source} sent wrong bytes"), "note"))
     return outcome
 
 
-def _link_present(session: Session, destination: Destination, manifest: Manifest, plan: Plan) -> None:
+def _link_present(session: Session, destination: Destination, file_list: FileList, plan: Plan) -> None:
     for present in plan.present:
         session.monitor.check()
         if present.state == "hashed":
@@ -129,24 +129,24 @@ def _link_present(session: Session, destination: Destination, manifest: Manifest
             destination.stamp(present.entry, present.path, present.stat)
             destination.stamps.add_block_sums(present.entry.digest, sums)
         destination.link(present.entry, in_place=present.in_place)
-        _remove_control_file(destination, manifest, present.entry)
+        _remove_control_file(destination, file_list, present.entry)
 
 
-def _tidy_up(destination: Destination, manifest: Manifest, plan: Plan) -> Transferred:
+def _tidy_up(destination: Destination, file_list: FileList, plan: Plan) -> Transferred:
     for task in plan.tasks:
         for need in task.needs:
             if need.met:
                 for entry in need.entries:
-                    _remove_control_file(destination, manifest, entry)
+                    _remove_control_file(destination, file_list, entry)
             if need.met and need.old:
                 deciding.forget_comparison(destination, need)
         if not task.failure and any(need.met for need in task.needs):
             destination.remove_leftovers(task.entry)
-    return describe(destination, manifest, plan, done=True)
+    return describe(destination, file_list, plan, done=True)
 
 
-def describe(destination: Destination, manifest: Manifest, plan: Plan, *, done: bool) -> Transferred:
-    location = Location(destination.folder, manifest.repo, manifest.commit)
+def describe(destination: Destination, file_list: FileList, plan: Plan, *, done: bool) -> Transferred:
+    location = Location(destination.folder, file_list.repo, file_list.commit)
     outcome = Transferred([_result(present.entry, present.state) for present in plan.present])
     outcome.bytes_kept = sum(present.entry.size for present in plan.present)
     for task in plan.tasks:
@@ -230,9 +230,9 @@ async def _transfer(
         session.set_aside += [(need.entries[0].path, need.moved_to) for need in needs if need.moved_to]
 
 
-def _remove_control_file(destination: Destination, manifest: Manifest, entry: Entry) -> None:
+def _remove_control_file(destination: Destination, file_list: FileList, entry: Entry) -> None:
     control = destination.visible(entry) + ARIA2_SUFFIX
-    if entry.path + ARIA2_SUFFIX not in manifest.entries and os.path.isfile(control):
+    if entry.path + ARIA2_SUFFIX not in file_list.entries and os.path.isfile(control):
         with contextlib.suppress(OSError, DiskError):
             destination.require_inside(os.path.dirname(control))
             gate.give_up(control, gate.is_bookkeeping)

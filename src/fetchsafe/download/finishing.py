@@ -18,7 +18,7 @@ from fetchsafe.core.errors import DiskError, IntegrityError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import KIB, MIB, human_size
-from fetchsafe.download.opening import OpenTask
+from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.publisher import Publisher, keep_adopted
 from fetchsafe.download.scheduling.leases import Standing

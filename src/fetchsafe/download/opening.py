@@ -2,55 +2,23 @@
 
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.download.comparing import Comparison
 from fetchsafe.download.hf_watch import LOCK_HOLDER, HfWatch
+from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.publisher import keep_adopted
-from fetchsafe.download.scheduling.leases import FileSchedule
 from fetchsafe.download.task import CHANGED_MEANWHILE, Need, Seed, Task, is_same_file
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.tuning import Tuning
-from fetchsafe.sources.protocols import FileHandle
 from fetchsafe.stores import disk, writers
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.hashing import RunningHash, hash_file
+from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.state.claims import Claims
-from fetchsafe.stores.state.partial import EARLIER_RUN, Adoption, Partial, PartName, Piece, partials_in
-
-if TYPE_CHECKING:
-    import anyio
-
-
-class OpenTask(FileSchedule):
-    """What the engine knows of one file, from its claim to its rename."""
-
-    def __init__(self, task: Task, partial: Partial, release: Callable[[], None]) -> None:
-        super().__init__(task.entry.size, partial.held(), 0)
-        self.task = task
-        self.partial = partial
-        self.release = release
-        """Gives up the claim and hf's lock."""
-        self.handles: list[FileHandle | None] = []
-        """One for each source, like `routes`."""
-        self.hash = RunningHash(task.entry.digest, self.size)
-        self.hashing: anyio.Event | None = None
-        self.syncing: anyio.Event | None = None
-        """While a thread hashes or syncs the file, the event that marks its end."""
-        self.comparison: Comparison | None = None
-        """Set if the partial is an overlay."""
-
-        self.mismatches = 0
-        self.remedies_tried: set[str] = set()
-        self.wrong_digests: defaultdict[int, list[str | None]] = defaultdict(list)
-        self.dropped: list[Piece] = []
-        """Pieces that were given up after a mismatch. The verified file later shows which of them were wrong."""
-
+from fetchsafe.stores.state.partial import EARLIER_RUN, Adoption, Partial, PartName, partials_in
 
 _LISTING_AGE = 1.0
 
@@ -157,9 +125,9 @@ class Opener:
     def _earlier_partials(self, key: str) -> list[PartName]:
         contested = key in self._contested or key in self.claims.taken_over
         if contested or key in self._partials or time.monotonic() - self._listed_at > _LISTING_AGE:
-            listing = partials_in(self._destination.partials)
-            self._partials, self._listed_at = listing, time.monotonic()
-            return listing.get(key, [])
+            file_list = partials_in(self._destination.partials)
+            self._partials, self._listed_at = file_list, time.monotonic()
+            return file_list.get(key, [])
         return []
 
     def _has_appeared(self, need: Need) -> bool:

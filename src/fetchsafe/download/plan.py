@@ -10,7 +10,7 @@ from fetchsafe.check.diagnosis import STAND_INS, Diagnosis, diagnose
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.core.blocks import BLOCK, most_damage
-from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import FileState
 from fetchsafe.core.units import MIB
@@ -74,7 +74,7 @@ class Planner:
     """Makes one plan for one destination."""
 
     def __init__(
-        self, session: Session, destination: Destination, earlier: Sequence[Manifest], local_copies: LocalCopies
+        self, session: Session, destination: Destination, earlier: Sequence[FileList], local_copies: LocalCopies
     ) -> None:
         self._session, self._destination, self._earlier, self._local_copies = (
             session,
@@ -309,7 +309,9 @@ class Planner:
                 Wanted(path, stat, version)
             )
 
-        if any(is_here(manifest.entries[entry.path]) for manifest in self._earlier if entry.path in manifest.entries):
+        if any(
+            is_here(file_list.entries[entry.path]) for file_list in self._earlier if entry.path in file_list.entries
+        ):
             return True
         commit, etag = destination.noted_version(entry) or ("", "")
         if not (is_hash(etag) and etag != entry.digest.hex and self._is_own_commit(commit)):

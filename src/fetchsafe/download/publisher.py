@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.units import KIB, MIB
-from fetchsafe.download.opening import OpenTask
+from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.task import CHANGED_MEANWHILE, Need, Task, is_same_file
 from fetchsafe.formats.base import ReadAt

@@ -13,7 +13,7 @@ import anyio
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB
-from fetchsafe.download.opening import OpenTask
+from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.scheduling.leases import Lease
 from fetchsafe.download.scheduling.scheduler import Scheduler
 from fetchsafe.runtime.buffers import page_aligned

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from fetchsafe.catalog import Found
 from fetchsafe.check.findings import Location
 from fetchsafe.core.errors import DiskError
-from fetchsafe.core.model import Entry, Manifest
+from fetchsafe.core.model import Entry, FileList
 from fetchsafe.core.report import Finding
 from fetchsafe.core.units import counted
 from fetchsafe.download.execute import carry_out
@@ -29,7 +29,7 @@ from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by
-from fetchsafe.stores.saved_listings import files_at_ref
+from fetchsafe.stores.saved_file_lists import files_at_ref
 from fetchsafe.stores.state.claims import Claims
 from fetchsafe.stores.state.records import (
     NewerRecordError,
@@ -46,9 +46,16 @@ from fetchsafe.stores.state.records import (
 class OldFiles:
     """Every one of `verified` is in place."""
 
-    def __init__(self, destination: Destination, manifest: Manifest, verified: list[str], selection: Selection) -> None:
-        self._destination, self._manifest, self._verified, self._selection = destination, manifest, verified, selection
-        self._location = Location(destination.folder, manifest.repo, manifest.commit)
+    def __init__(
+        self, destination: Destination, file_list: FileList, verified: list[str], selection: Selection
+    ) -> None:
+        self._destination, self._file_list, self._verified, self._selection = (
+            destination,
+            file_list,
+            verified,
+            selection,
+        )
+        self._location = Location(destination.folder, file_list.repo, file_list.commit)
         self.findings: list[Finding] = []
 
     def note(self, name: str, kind: str, detail: str, moved_to: str | None = None) -> None:
@@ -73,7 +80,7 @@ class OldFiles:
         """A file that some downloader put here is set aside. Any other may be meant to load, and gets a note."""
         spoken_of = {finding.path for finding in self.findings}
         pairs = ((loaded_in_place_of(name, self._is_here), name) for name in self._verified)
-        shadows = [(shadow, name) for shadow, name in pairs if shadow and shadow not in self._manifest.entries]
+        shadows = [(shadow, name) for shadow, name in pairs if shadow and shadow not in self._file_list.entries]
         if not shadows:
             return set()
         downloaded = {shadow for shadow, _ in shadows} & self._from_other_commits() - spoken_of
@@ -88,7 +95,7 @@ class OldFiles:
         from fetchsafe.stores.folder.notes import downloaded_names
 
         is_folder = self._destination.holds_one_commit
-        return downloaded_names(self._destination.folder, but_not_at=self._manifest.commit) if is_folder else set()
+        return downloaded_names(self._destination.folder, but_not_at=self._file_list.commit) if is_folder else set()
 
     def _is_here(self, name: str) -> bool:
         return os.path.isfile(disk.under(self._destination.folder, name))
@@ -99,7 +106,7 @@ class OldFiles:
 
     @cached_property
     def _folded_names(self) -> set[str]:
-        return set(map(folded, self._manifest.entries)) if self._destination.folds_case() else set()
+        return set(map(folded, self._file_list.entries)) if self._destination.folds_case() else set()
 
     def _has_successor(self, name: str) -> bool:
         """Or needs none, since the repo has no weights now."""
@@ -110,7 +117,7 @@ class OldFiles:
     @cached_property
     def _folders_with_weights(self) -> tuple[set[str], set[str]]:
         """In the repo, and on the disk."""
-        weights = [name for name in self._manifest.entries if role_of(name) == "weights"]
+        weights = [name for name in self._file_list.entries if role_of(name) == "weights"]
         return set(map(posixpath.dirname, weights)), set(map(posixpath.dirname, filter(self._is_here, weights)))
 
 
@@ -126,12 +133,12 @@ class Recording:
     def __init__(
         self,
         destination: Destination,
-        manifest: Manifest,
+        file_list: FileList,
         known: Record | None = None,
         folders: frozenset[str] = frozenset(),
     ) -> None:
-        """`folders` are those that a partial manifest has in full."""
-        self._destination, self._manifest, self._folders = destination, manifest, folders
+        """`folders` are those that a partial file list has in full."""
+        self._destination, self._file_list, self._folders = destination, file_list, folders
         self._path = record_path(destination.state, destination.commit)
         self._read(known)
         # A record that was read earlier serves to plan by, and may have changed since.
@@ -150,8 +157,8 @@ class Recording:
             record for c in self._stats if c != destination.commit and (record := usable_record(destination.state, c))
         ]
         others.sort(key=lambda record: -record.updated)
-        self._earlier = [record for record in others if destination.repo.is_same(record.manifest.repo)]
-        self._neighbours = [record for record in others if not destination.repo.is_same(record.manifest.repo)]
+        self._earlier = [record for record in others if destination.repo.is_same(record.file_list.repo)]
+        self._neighbours = [record for record in others if not destination.repo.is_same(record.file_list.repo)]
 
     def _record_stats(self) -> dict[str, disk.Stat | None]:
         destination = self._destination
@@ -168,8 +175,8 @@ class Recording:
             self._stats, self._is_stale = self._record_stats(), False
 
     @property
-    def earlier_manifests(self) -> list[Manifest]:
-        return [record.manifest for record in self._earlier]
+    def earlier_file_lists(self) -> list[FileList]:
+        return [record.file_list for record in self._earlier]
 
     @property
     def sound(self) -> str | None:
@@ -193,20 +200,20 @@ class Recording:
         self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], *, is_shared: bool
     ) -> None:
         """`is_shared`: another download is running here, and still wants what it has recorded."""
-        saved, manifest, asked = self._saved, self._manifest, set(paths)
+        saved, file_list, asked = self._saved, self._file_list, set(paths)
         latest = max([r for r in (saved, *self._earlier[:1]) if r], key=lambda record: record.updated, default=None)
-        if saved and not manifest.whole:
-            known = saved.manifest
-            manifest = known if known.whole else replace(manifest, entries={**known.entries, **manifest.entries})
-            asked, endpoint = {path for path in asked if path in manifest.entries}, saved.endpoint
-        origin = self._manifest if self._manifest.endpoint or not latest else (saved or latest).manifest
-        manifest = replace(manifest, endpoint=origin.endpoint, private=origin.private)
-        carried = self._still_wanted(latest, manifest, asked, unwanted, is_shared) if latest else set()
+        if saved and not file_list.whole:
+            known = saved.file_list
+            file_list = known if known.whole else replace(file_list, entries={**known.entries, **file_list.entries})
+            asked, endpoint = {path for path in asked if path in file_list.entries}, saved.endpoint
+        origin = self._file_list if self._file_list.endpoint or not latest else (saved or latest).file_list
+        file_list = replace(file_list, endpoint=origin.endpoint, private=origin.private)
+        carried = self._still_wanted(latest, file_list, asked, unwanted, is_shared) if latest else set()
         finished = latest.selected - latest.pending if latest else set()
         revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
         selected = asked | carried
-        record = Record(manifest, endpoint, revisions, selected, selected - finished, self.sound)
-        if not manifest.whole:
+        record = Record(file_list, endpoint, revisions, selected, selected - finished, self.sound)
+        if not file_list.whole:
             record.folders = self._folders.union(saved.folders if saved else ())
             record.locked = bool(saved and saved.locked)
         self._take_from_neighbours(asked | self._abandoned(asked))
@@ -233,12 +240,12 @@ class Recording:
         destination, record = self._destination, self._saved
         if record is None:
             return []
-        old_files = OldFiles(destination, record.manifest, paths, selection)
+        old_files = OldFiles(destination, record.file_list, paths, selection)
         self._clear_older_commits(record, set(paths), old_files)
         self._take_from_neighbours(old_files.clear_shadows())
-        here = {path for path in paths if path in record.manifest.entries}
+        here = {path for path in paths if path in record.file_list.entries}
         finished = replace(record, selected=record.selected | here, pending=record.pending - here, sound=sound)
-        finished.locked = (locked or record.locked) and not record.manifest.whole
+        finished.locked = (locked or record.locked) and not record.file_list.whole
         if finished != record:
             self._write(finished, record)
         return old_files.findings
@@ -249,10 +256,10 @@ class Recording:
         self._saved = record
 
     def _still_wanted(
-        self, latest: Record, manifest: Manifest, asked: set[str], unwanted: set[str], is_shared: bool
+        self, latest: Record, file_list: FileList, asked: set[str], unwanted: set[str], is_shared: bool
     ) -> set[str]:
         """Earlier selections add up, except for absent files that were never fetched or are now left out."""
-        candidates = {path for path in latest.selected - asked if path in manifest.entries}
+        candidates = {path for path in latest.selected - asked if path in file_list.entries}
         here = {path for path in candidates if os.path.lexists(disk.under(self._destination.folder, path))}
         begun = {series_of(path) for path in here} - {None}
         absent = candidates - here - unwanted
@@ -281,33 +288,33 @@ class Recording:
                 write_record(self._destination.state, self._neighbours[index])
 
     def _clear_older_commits(self, record: Record, verified: set[str], old_files: OldFiles) -> None:
-        destination, manifest = self._destination, record.manifest
+        destination, file_list = self._destination, record.file_list
         why = (
             "the repo no longer has it"
-            if manifest.whole
+            if file_list.whole
             else "it is from another commit, and is not in the new file list"
         )
         protected = {path for neighbour in self._neighbours for path in neighbour.selected}
         for age, old in enumerate(self._earlier):
-            dropped = {path for path in old.selected if path not in manifest.entries} - protected
+            dropped = {path for path in old.selected if path not in file_list.entries} - protected
             # A lock file cannot say what the repo has dropped, but it must say what loads.
-            dropped = dropped if manifest.whole else set(filter(is_needed_to_load, dropped))
+            dropped = dropped if file_list.whole else set(filter(is_needed_to_load, dropped))
             gone = old_files.clear(dropped, why)
             protected |= dropped - gone  # one note is enough
             for path in sorted((old.selected & record.selected) - verified) if age == 0 else []:
-                if self._is_still_old(path, old, manifest):
-                    detail = f"not selected, so still from commit {old.manifest.commit[:8]}"
+                if self._is_still_old(path, old, file_list):
+                    detail = f"not selected, so still from commit {old.file_list.commit[:8]}"
                     old_files.note(path, "mixed-commits", detail)
-            if age >= _EARLIER_COMMITS_KEPT and self._manifest.whole and gone == dropped:
-                gate.give_up(record_path(destination.state, old.manifest.commit), gate.is_bookkeeping)
+            if age >= _EARLIER_COMMITS_KEPT and self._file_list.whole and gone == dropped:
+                gate.give_up(record_path(destination.state, old.file_list.commit), gate.is_bookkeeping)
             elif gone:
                 write_record(destination.state, _without(old, gone))
 
-    def _is_still_old(self, path: str, old: Record, manifest: Manifest) -> bool:
-        entry = old.manifest.entries[path]
+    def _is_still_old(self, path: str, old: Record, file_list: FileList) -> bool:
+        entry = old.file_list.entries[path]
         stat = disk.stat_of(visible := self._destination.visible(entry))
         is_unchanged = stat is not None and self._destination.is_unchanged(entry, visible, stat)
-        return is_unchanged and entry.digest != manifest.entries[path].digest
+        return is_unchanged and entry.digest != file_list.entries[path].digest
 
 
 def unselect(destination: Destination, path: str) -> None:
@@ -329,13 +336,13 @@ async def carry_over(session: Session, destination: CacheDestination, found: Fou
     if not old_files:
         return None
     plan = await in_thread(partial(_plan_unchanged, session, destination, found, old_files))
-    await carry_out(session, destination, found.manifest, plan, found.access, True)
+    await carry_out(session, destination, found.file_list, plan, found.access, True)
     return await in_thread(partial(_obstacle, destination, found, revision, old_files))
 
 
 def _plan_unchanged(session: Session, destination: CacheDestination, found: Found, old_files: dict[str, str]) -> Plan:
     """The files are verified like any other, and nothing is fetched for them."""
-    entries = found.manifest.entries
+    entries = found.file_list.entries
     absent = [entries[name] for name in old_files if name in entries and not _is_here(destination, name)]
     unchanged = [entry for entry in absent if _may_be(entry, old_files[entry.path])]
     plan = Planner(session, destination, [], LocalCopies(session.settings)).plan(
@@ -352,12 +359,12 @@ def _may_be(entry: Entry, old_path: str) -> bool:
 
 
 def _obstacle(destination: CacheDestination, found: Found, revision: str, old_files: dict[str, str]) -> Problem | None:
-    manifest = found.manifest
-    listed = manifest.entries.keys() | found.listing.masked.keys()
+    file_list = found.file_list
+    listed = file_list.entries.keys() | found.listed.masked.keys()
     lacking = {name for name in old_files.keys() & listed if not _is_here(destination, name)}
     if any(map(_is_weights, old_files)) and not any(_is_weights(name) for name, _ in disk.walk(destination.folder)):
         # The weights may have been renamed, and a partial file list cannot show that the repo has none.
-        lacking |= set(filter(_is_weights, listed if manifest.whole else old_files))
+        lacking |= set(filter(_is_weights, listed if file_list.whole else old_files))
     if not lacking:
         return None
     what = f"{counted(len(lacking), 'file')}{', such as' if len(lacking) > 1 else ':'} {min(lacking)}"

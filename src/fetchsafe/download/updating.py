@@ -10,7 +10,7 @@ import anyio
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import KIB, MIB, human_duration
-from fetchsafe.download.opening import OpenTask
+from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.scheduling.leases import SourceState
 from fetchsafe.formats import matching
 from fetchsafe.formats.base import Layout

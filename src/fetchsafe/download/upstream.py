@@ -4,7 +4,7 @@ import os
 
 import xxhash
 
-from fetchsafe.core.model import Manifest
+from fetchsafe.core.model import FileList
 from fetchsafe.core.report import Finding
 from fetchsafe.core.version import __version__
 from fetchsafe.names.roles import role_of
@@ -13,11 +13,11 @@ from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 
 
-def fingerprint(manifest: Manifest, names: list[str]) -> str:
+def fingerprint(file_list: FileList, names: list[str]) -> str:
     """The answer depends on these and on nothing else, so files that were sound once need not be read again."""
-    digest = xxhash.xxh3_128(f"{__version__} {manifest.commit} {manifest.whole}".encode())
+    digest = xxhash.xxh3_128(f"{__version__} {file_list.commit} {file_list.whole}".encode())
     for name in names:
-        digest.update(f"\0{name}\0{manifest.entries[name].digest}".encode())
+        digest.update(f"\0{name}\0{file_list.entries[name].digest}".encode())
     return digest.hexdigest()
 
 
@@ -27,7 +27,7 @@ def worth_inspecting(paths: list[str]) -> list[str]:
 
 
 def upstream_findings(
-    session: Session, destination: Destination, manifest: Manifest, names: list[str]
+    session: Session, destination: Destination, file_list: FileList, names: list[str]
 ) -> list[Finding]:
     # Late, because a rerun with nothing to do has no use for the checking side.
     from fetchsafe.check.context import Context
@@ -35,9 +35,9 @@ def upstream_findings(
     from fetchsafe.check.expected import Expected, Model, Version
     from fetchsafe.stores.scan import Origin, Scan, Trust
 
-    folder, entries = destination.folder, manifest.entries
-    origin = Origin(manifest.repo, manifest.commit)
-    version = Version(origin, manifest, selected=frozenset(names))
+    folder, entries = destination.folder, file_list.entries
+    origin = Origin(file_list.repo, file_list.commit)
+    version = Version(origin, file_list, selected=frozenset(names))
     # By the names that they have here, which `--output` chooses.
     start = len(disk.under(folder, ""))
     here = {destination.visible(entries[name])[start:].replace(os.sep, "/"): entries[name] for name in names}

@@ -37,7 +37,7 @@ def check_sets(
 
 
 class _Tree:
-    """The files on disk and in the listing, as the rules for sets need them."""
+    """The files on disk and in the file list, as the rules for sets need them."""
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from typing import Literal
 
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import DiskError
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.guard.ledger import FileRequest
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
@@ -15,7 +15,7 @@ from fetchsafe.stores.destination import DiskDestination
 from fetchsafe.stores.folder.destination import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, snapshot_name
-from fetchsafe.stores.saved_listings import saved_listing
+from fetchsafe.stores.saved_file_lists import saved_file_list
 
 
 def is_payload(name: str) -> bool:
@@ -92,13 +92,13 @@ class Place:
         Only a file list has the right size. Otherwise the size on disk stands in.
         """
         name = request.name
-        if self._saved_listing and name in self._saved_listing.entries:
-            return self._saved_listing.entries[name]
+        if self._saved_file_list and name in self._saved_file_list.entries:
+            return self._saved_file_list.entries[name]
         return entry_with_etag(name, stat.size, request.etag if is_hash(request.etag) else self._digest_on_disk(name))
 
     def has_full_length(self, request: FileRequest) -> bool:
         """Whether the file is here, and is known to be at least as long as the repo's."""
-        listed = self._saved_listing.entries.get(request.name) if self._saved_listing else None
+        listed = self._saved_file_list.entries.get(request.name) if self._saved_file_list else None
         size, stat = listed.size if listed else request.size, self.stat_of(request.name)
         return stat is not None and size is not None and stat.size >= size
 
@@ -114,8 +114,8 @@ class Place:
 
     def is_known_to_lack(self, name: str) -> bool:
         """Whether a saved file list shows that the repo has no such file."""
-        listing = self._saved_listing
-        return listing is not None and listing.whole and name not in listing.entries
+        file_list = self._saved_file_list
+        return file_list is not None and file_list.whole and name not in file_list.entries
 
     def _digest_on_disk(self, name: str) -> str | None:
         if self._is_local_dir:
@@ -124,10 +124,10 @@ class Place:
         return blob_linked_by(self.path_of(name)) if os.path.islink(self.path_of(name)) else None
 
     @cached_property
-    def _saved_listing(self) -> Manifest | None:
+    def _saved_file_list(self) -> FileList | None:
         destination = self.destination
         if not is_hash(destination.commit):
             return None
         state = destination.state if self._is_local_dir else None
-        record = saved_listing(self._cache_dir, state, destination.repo, destination.commit, lambda _: True)
-        return record.manifest if record else None
+        record = saved_file_list(self._cache_dir, state, destination.repo, destination.commit, lambda _: True)
+        return record.file_list if record else None

@@ -16,7 +16,7 @@ from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import DiskError, FetchsafeError, IntegrityError
 from fetchsafe.core.events import Event
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, is_hash
+from fetchsafe.core.model import Entry, FileList, is_hash
 from fetchsafe.core.report import described
 from fetchsafe.core.units import MIB
 from fetchsafe.download.execute import carry_out
@@ -57,8 +57,8 @@ class Supplier:
         is_capped = bool(settings.limit_rate) or settings.connections != DEFAULT_CONNECTIONS
         self._turns = threading.Semaphore(1 if is_capped else _MOST_AT_ONCE)
         self._connections = settings.connections if is_capped else _CONNECTIONS_EACH
-        self._listing_locks: dict[Hashable, threading.Lock] = {}
-        self._listings: dict[Hashable, Found] = {}
+        self._file_list_locks: dict[Hashable, threading.Lock] = {}
+        self._file_lists: dict[Hashable, Found] = {}
         self._refusals: dict[Hashable, tuple[float, str]] = {}
         self._times_listed: Counter[Hashable] = Counter()
         self._own_commits: dict[Hashable, bool] = {}
@@ -120,28 +120,28 @@ class Supplier:
             raise _Unavailable("working offline")
         commit, failure = place.destination.commit, None
         if announced := _announced_entry(request, session.settings):
-            manifest = Manifest(request.repo_id, commit, {request.name: announced}, whole=False)
+            file_list = FileList(request.repo_id, commit, {request.name: announced}, whole=False)
             try:
-                return self._download(session, request, place, manifest, Access(commit, restricted=True))
+                return self._download(session, request, place, file_list, Access(commit, restricted=True))
             except IntegrityError as error:  # a proxy may have made the ETag up
                 failure = error
-        found = self._listing(session, request, place)
-        entry = found.manifest.entries.get(request.name)
+        found = self._file_list(session, request, place)
+        entry = found.file_list.entries.get(request.name)
         if entry is None:
             raise _Unavailable("it is not in the repo's file list")
         if failure and announced and (entry.size, entry.digest) == (announced.size, announced.digest):
             raise failure
-        return self._download(session, request, place, found.manifest, found.access)
+        return self._download(session, request, place, found.file_list, found.access)
 
-    def _listing(self, session: Session, request: FileRequest, place: Place) -> Found:
+    def _file_list(self, session: Session, request: FileRequest, place: Place) -> Found:
         """One file list a commit. A dataset may be huge, so it is listed whole only once many files are wanted."""
         repo, commit = request.repo_id, place.destination.commit
         key = session.settings.endpoint, request.token, repo, commit
         if not is_hash(commit):
             raise _Unavailable("its commit is not known")
-        with self._listing_locks.setdefault(key, threading.Lock()):
-            if key in self._listings:
-                return self._listings[key]
+        with self._file_list_locks.setdefault(key, threading.Lock()):
+            if key in self._file_lists:
+                return self._file_lists[key]
             attempt = key, session.settings.tuning.api_patience
             until, why = self._refusals.get(attempt, (0, ""))
             if time.monotonic() < until:
@@ -154,11 +154,11 @@ class Supplier:
             except (Fault, FetchsafeError) as error:
                 self._refusals[attempt] = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN, str(error)
                 raise _Unavailable(str(error)) from None
-            if found.manifest.whole and not found.access.unavailable:
-                self._listings[key] = found
+            if found.file_list.whole and not found.access.unavailable:
+                self._file_lists[key] = found
             return found
 
-    def _earlier_version(self, session: Session, place: Place, entry: Entry) -> list[Manifest]:
+    def _earlier_version(self, session: Session, place: Place, entry: Entry) -> list[FileList]:
         """The version that hf's metadata notes for a file in a `local_dir`, if it is from this repo.
 
         The planner would ask the API that for each file. Here it is asked once for each commit.
@@ -169,16 +169,16 @@ class Supplier:
         if not earlier or earlier.digest == entry.digest:
             return []
         key = session.settings.endpoint, repo, commit
-        with self._listing_locks.setdefault(key, threading.Lock()):
+        with self._file_list_locks.setdefault(key, threading.Lock()):
             if key not in self._own_commits:
                 self._own_commits[key] = bool(session.catalog.has_commit(repo, commit))
-        return [Manifest(repo, commit, {entry.path: earlier}, whole=False)] if self._own_commits[key] else []
+        return [FileList(repo, commit, {entry.path: earlier}, whole=False)] if self._own_commits[key] else []
 
     def _download(
-        self, session: Session, request: FileRequest, place: Place, manifest: Manifest, access: Access
+        self, session: Session, request: FileRequest, place: Place, file_list: FileList, access: Access
     ) -> Handover:
         """Like huggingface_hub, this records no selection, and no estimate of the free space stops it."""
-        destination, name, entry = place.destination, request.name, manifest.entries[request.name]
+        destination, name, entry = place.destination, request.name, file_list.entries[request.name]
         refuse_unwritable([name], folds_case=destination.folds_case(), windows=disk.WINDOWS)
         try:
             destination.require_inside(os.path.dirname(destination.visible(entry)))
@@ -192,7 +192,7 @@ class Supplier:
         plan = planner.plan([entry], trust_stamps=True, force=request.force, tested=tested)
         access = replace(access, branch=request.revision)
         with self._turns, running(destination.partials):
-            outcome = session.loop.call(carry_out, session, destination, manifest, plan, access, False)
+            outcome = session.loop.call(carry_out, session, destination, file_list, plan, access, False)
         for fault in outcome.faults:
             hint = fault.hint or "run the program again: what has arrived is kept"
             raise fault.error(f"could not fetch {name} of {request.repo_id}: {fault.detail}", hint)
@@ -217,8 +217,8 @@ def _look_up(session: Session, request: FileRequest, commit: str, subset: Subset
     """Raises Fault unless the file list has digests and some source can be asked for the files."""
     catalog = session.async_catalog
     found = session.loop.call(catalog.look_up, request.repo_id, commit, request.folder, subset)
-    if found.listing.why_masked:
-        raise found.listing.why_masked
+    if found.listed.why_masked:
+        raise found.listed.why_masked
     if (fault := found.access.unavailable) and not catalog.can_fetch(fault):
         raise fault
     return found

@@ -1,4 +1,4 @@
-"""Decides which names from a listing may become files."""
+"""Decides which names from a file list may become files."""
 
 import re
 import unicodedata

@@ -71,7 +71,7 @@ _LONGEST_COUNTER = 9
 def pieces_of_split_files(sizes: Mapping[str, int]) -> set[str]:
     """The names that count up from a first one (`aa`, `00`, `1`) at their end, and have the sizes of one split.
 
-    Pass the listing's sizes where they are known, so that an absent or cut piece does not hide its siblings.
+    Pass the file list's sizes where they are known, so that an absent or cut piece does not hide its siblings.
     """
     following = {name: after for name in sizes if (after := _next_name(name)) in sizes}
     pieces = set(filter(is_named_as_piece, sizes))

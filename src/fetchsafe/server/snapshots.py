@@ -12,7 +12,7 @@ from typing import Any
 
 from fetchsafe.commands import hints
 from fetchsafe.core.errors import DiskError, UsageError
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.names.reference import check_revision, is_repo_id
 from fetchsafe.server import refusals
@@ -20,10 +20,10 @@ from fetchsafe.server.refusals import Refusal
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.destination import CacheDestination
-from fetchsafe.stores.saved_listings import saved_listing
+from fetchsafe.stores.saved_file_lists import saved_file_list
 from fetchsafe.stores.state.records import record_path
 
-_LISTINGS_KEPT = 32
+_FILE_LISTS_KEPT = 32
 
 
 class FileIndex:
@@ -82,9 +82,9 @@ class FileIndex:
 class Snapshot:
     """One commit of one cached repo, with as much of its file list as was saved."""
 
-    def __init__(self, cache_dir: str, manifest: Manifest) -> None:
-        self.repo, self.commit, self.is_listed = manifest.repo, manifest.commit, manifest.whole
-        self.entries, self.is_private, self._cache_dir = manifest.entries, manifest.private, cache_dir
+    def __init__(self, cache_dir: str, file_list: FileList) -> None:
+        self.repo, self.commit, self.is_listed = file_list.repo, file_list.commit, file_list.whole
+        self.entries, self.is_private, self._cache_dir = file_list.entries, file_list.private, cache_dir
 
     @cached_property
     def _tree(self) -> FileIndex:
@@ -153,7 +153,7 @@ class Snapshots:
 
     def __init__(self, cache_dir: str) -> None:
         self._cache_dir = cache_dir
-        self._kept = lru_cache(_LISTINGS_KEPT)(self._read)
+        self._kept = lru_cache(_FILE_LISTS_KEPT)(self._read)
         self._reading = threading.Lock()
 
     def find(self, asked: RepoId, revision: str) -> Snapshot:
@@ -165,7 +165,7 @@ class Snapshots:
             raise Refusal(404, "RevisionNotFound", f"this cache has no revision {revision} of {repo}")
         saved_in = record_path(disk.under(root, STATE_FOLDER), commit), hf_files.tree_path(root, commit)
         stats = tuple(map(disk.stat_of, saved_in))
-        with self._reading:  # so that many clients do not each parse a large listing
+        with self._reading:  # so that many clients do not each parse a large file list
             return self._kept(repo, commit, stats)
 
     def refs(self, asked: RepoId) -> dict[str, str]:
@@ -182,10 +182,10 @@ class Snapshots:
         raise Refusal(404, "RepoNotFound", f"this cache has no {asked.type} {asked.id}")
 
     def _read(self, repo: RepoId, commit: str, _stats: object) -> Snapshot:
-        record = saved_listing(self._cache_dir, None, repo, commit, lambda record: record.manifest.whole)
-        record = record or saved_listing(self._cache_dir, None, repo, commit, lambda _: True)
-        manifest = replace(record.manifest, repo=repo) if record else Manifest(repo, commit, {}, whole=False)
-        return Snapshot(self._cache_dir, manifest)
+        record = saved_file_list(self._cache_dir, None, repo, commit, lambda record: record.file_list.whole)
+        record = record or saved_file_list(self._cache_dir, None, repo, commit, lambda _: True)
+        file_list = replace(record.file_list, repo=repo) if record else FileList(repo, commit, {}, whole=False)
+        return Snapshot(self._cache_dir, file_list)
 
 
 def _has_snapshot(root: str, commit: str) -> bool:

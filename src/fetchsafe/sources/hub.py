@@ -15,7 +15,7 @@ import httpx
 
 from fetchsafe.core.errors import AccessError, ListingError, NotFoundError
 from fetchsafe.core.faults import LONGEST_WAIT, Fault
-from fetchsafe.core.model import Digest, Entry, Manifest, PackedEntries, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, PackedEntries, RepoId, is_hash
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import GIB, MIB, counted, human_duration, human_size
 from fetchsafe.http.client import Form, skim
@@ -25,7 +25,7 @@ from fetchsafe.names.paths import is_reserved, refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.api_calls import ApiCalls, Question
-from fetchsafe.sources.protocols import ByteSource, Listing, Patience, Pin, Registry, Reply, Silences, Subset
+from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
 from fetchsafe.sources.replies import read_reply
 from fetchsafe.sources.site import Network, Site
 
@@ -288,7 +288,9 @@ class HubRegistry:
         some_files = tuple(name for name in names if type(name) is str)
         return Pin(commit, commit, restricted, some_files, private=info.get("private") is not False)
 
-    async def listing(self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None) -> Listing:
+    async def file_list(
+        self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None
+    ) -> FileListReply:
         """A repo that fits on one page is always listed whole, since that costs no more."""
         pages = _Pages(self, repo, pin, patience, "")
         tree, folders = Tree(repo), None
@@ -297,7 +299,7 @@ class HubRegistry:
         except Fault as fault:
             if not (fault.final and fault.kind in _ROUTE_REFUSED and fault.wait is None):
                 raise
-            return await self._listing_without_tree(repo, pin, patience, subset, fault)
+            return await self._file_list_without_tree(repo, pin, patience, subset, fault)
         if subset and pages.has_more:
             part = tree.copy()
             if (folders := await self._list_subset(part, pin, patience, subset)) is not None:
@@ -308,11 +310,11 @@ class HubRegistry:
         expected = pin.some_files if folders is None or not subset else _within(pin.some_files, subset.names, folders)
         if unlisted := next((name for name in expected if name not in tree), None):
             raise incomplete(repo, f"the repo has {unlisted!r}, and the list lacks it")
-        return await self._as_listing(tree, pin, folders, pages.answered_by)
+        return await self._as_file_list(tree, pin, folders, pages.answered_by)
 
-    async def _listing_without_tree(
+    async def _file_list_without_tree(
         self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None, refused: Fault
-    ) -> Listing:
+    ) -> FileListReply:
         """From the revision's `siblings`, for a proxy such as Nexus that does not pass the tree route on."""
 
         def unusable(why: str) -> Fault:
@@ -334,25 +336,25 @@ class HubRegistry:
             question = Question(self.url(repo, "treesize", pin.ref), dict, refuse)
             total = (await self._calls.ask(question, Patience(self._brief, waits_out_limits=False)))[0].get("size")
         if siblings.is_whole(total):
-            return await self._as_listing(siblings.tree, pin, None, response.url)
+            return await self._as_file_list(siblings.tree, pin, None, response.url)
         if subset and siblings.covers(subset):
-            return await self._as_listing(siblings.tree, pin, frozenset(), response.url)
+            return await self._as_file_list(siblings.tree, pin, frozenset(), response.url)
         raise unusable("the list in its revision?blobs=true may be cut short")
 
-    async def _as_listing(
+    async def _as_file_list(
         self, tree: Tree, pin: Pin, folders: frozenset[str] | None, answered_by: httpx.URL
-    ) -> Listing:
+    ) -> FileListReply:
         """`folders` are those that were listed in full. None is all of them."""
         repo, why_masked = tree.repo, None
         is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked) and folders is None
         if tree.masked:
             message = await self._why_refused(repo, pin, min(tree.masked)) if self._site.has_token else ""
             why_masked = gated(self._site, repo, answered_by, message)
-        manifest = Manifest(repo, pin.commit, tree.entries, is_whole)
-        return Listing(manifest, folders or frozenset(), tree.masked, why_masked)
+        file_list = FileList(repo, pin.commit, tree.entries, is_whole)
+        return FileListReply(file_list, folders or frozenset(), tree.masked, why_masked)
 
     async def _why_refused(self, repo: RepoId, pin: Pin, path: str) -> str:
-        """A gated repo's listing withholds digests without a word. Only the refusal of a file says why."""
+        """A gated repo's file list withholds digests without a word. Only the refusal of a file says why."""
         url = httpx.URL(f"{self._site.base}/{quote(repo.url_path)}/resolve/{quote(pin.ref, safe='')}/{quote(path)}")
         try:
             response = await self._site.request(url, self._brief, {"Range": "bytes=0-0"})
@@ -427,7 +429,7 @@ def _within(paths: list[str] | tuple[str, ...], names: frozenset[str], folders: 
 
 
 class _Pages:
-    """The pages of one folder's recursive listing."""
+    """The pages of one folder's recursive file list."""
 
     def __init__(self, hub: HubRegistry, repo: RepoId, pin: Pin, patience: Patience, folder: str) -> None:
         self._repo = repo

@@ -14,7 +14,7 @@ import httpx
 
 from fetchsafe.core.errors import AccessError, ListingError, NotFoundError, UsageError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, RepoId, is_hash, is_listing_pin, listing_pin
+from fetchsafe.core.model import Entry, FileList, RepoId, file_list_pin, is_file_list_pin, is_hash
 from fetchsafe.core.ranges import Span
 from fetchsafe.http.client import skim
 from fetchsafe.http.proxies import PROXY_HINT
@@ -24,7 +24,7 @@ from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings, checked_url
 from fetchsafe.sources.api_calls import ApiCalls, Question, ask_once
 from fetchsafe.sources.hub import Tree, asked_wait
-from fetchsafe.sources.protocols import ByteSource, Listing, Patience, Pin, Registry, Reply, Silences, Subset
+from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
 from fetchsafe.sources.replies import read_reply
 from fetchsafe.sources.site import Network, Site
 
@@ -181,7 +181,7 @@ class Folders:
 
     async def _refusal(self, response: httpx.Response) -> Fault:
         fault = await refusal(self._site, self._repo, self._ref, response)
-        # The service gives a stray 403 in the middle of a long listing.
+        # The service gives a stray 403 in the middle of a long file list.
         return Fault("server", fault.detail) if response.status_code == 403 and self._has_listed else fault
 
 
@@ -196,10 +196,10 @@ class ScopeRegistry:
     def __init__(self, site: Site, settings: Settings, monitor: Monitor) -> None:
         self.name = site.base
         self._site, self._monitor, self._calls = site, monitor, ApiCalls(site, settings, monitor)
-        self._listed_to_pin: Listing | None = None
+        self._listed_to_pin: FileListReply | None = None
 
     async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin:
-        if is_listing_pin(revision):
+        if is_file_list_pin(revision):
             raise no_revision(repo, revision)
         if is_hash(revision):
             await self._folders(repo, revision, patience).page("", recursive=False)
@@ -210,13 +210,15 @@ class ScopeRegistry:
                 raise no_revision(repo, revision)
             return Pin(commit, commit)
         self._listed_to_pin = await self._list(repo, revision, None, patience)
-        return Pin(self._listed_to_pin.manifest.commit, revision)
+        return Pin(self._listed_to_pin.file_list.commit, revision)
 
-    async def listing(self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None) -> Listing:
+    async def file_list(
+        self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None
+    ) -> FileListReply:
         known = self._listed_to_pin
-        if known and (known.manifest.repo, known.manifest.commit) == (repo, pin.commit):
+        if known and (known.file_list.repo, known.file_list.commit) == (repo, pin.commit):
             return known
-        return await self._list(repo, pin.ref, None if is_listing_pin(pin.commit) else pin.commit, patience)
+        return await self._list(repo, pin.ref, None if is_file_list_pin(pin.commit) else pin.commit, patience)
 
     async def history(self, repo: RepoId, branch: str, patience: Patience) -> list[str]:
         """The commits that last changed a file at the top, the newest first, and then the tags."""
@@ -228,7 +230,7 @@ class ScopeRegistry:
     def _folders(self, repo: RepoId, ref: str, patience: Patience) -> Folders:
         return Folders(self._site, repo, ref, partial(self._calls.ask, patience=patience))
 
-    async def _list(self, repo: RepoId, ref: str, commit: str | None, patience: Patience) -> Listing:
+    async def _list(self, repo: RepoId, ref: str, commit: str | None, patience: Patience) -> FileListReply:
         tree = Tree(repo)
         tree.add(list(map(_as_on_the_hub, await self._folders(repo, ref, patience).everything())))
         is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked)
@@ -236,8 +238,10 @@ class ScopeRegistry:
         if tree.masked:
             detail = f"ModelScope gives no digest for {min(tree.masked)!r} of {repo}, so it cannot be verified"
             why_masked = Fault("listing", detail, hint="leave it out with --exclude", final=True, error=ListingError)
-        manifest = Manifest(repo, commit or listing_pin(tree.entries), tree.entries, is_whole, frozenset(tree.masked))
-        return Listing(manifest, frozenset(), tree.masked, why_masked)
+        file_list = FileList(
+            repo, commit or file_list_pin(tree.entries), tree.entries, is_whole, frozenset(tree.masked)
+        )
+        return FileListReply(file_list, frozenset(), tree.masked, why_masked)
 
     async def _refs(self, repo: RepoId, patience: Patience) -> dict[str, str]:
         """Commits by `heads/NAME` and `tags/NAME`. Empty if the route is closed, as it may be to a token."""
@@ -343,7 +347,7 @@ class File:
         return fault
 
     async def _is_absent(self, silence: float) -> bool:
-        """A missing file gives 500, as a passing failure does. The listing tells them apart."""
+        """A missing file gives 500, as a passing failure does. The file list tells them apart."""
         folders = Folders(self._site, self._repo, self._ref, partial(ask_once, self._site, silence=silence))
         try:
             self._is_known_to_exist = await folders.has(self._entry.path)

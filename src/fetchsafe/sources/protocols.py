@@ -1,6 +1,6 @@
 """What every source provides. A registry is trusted for names and digests; a byte source is never trusted.
 
-Every failure is a Fault, or for a listing that cannot be relied on, a ListingError.
+Every failure is a Fault, or for a file list that cannot be relied on, a ListingError.
 """
 
 import re
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.names.selection import Selection
 
@@ -38,10 +38,10 @@ class Subset:
 
 
 @dataclass(frozen=True)
-class Listing:
-    """A commit's files. Unless the manifest is whole, it speaks only of its entries and of `folders`."""
+class FileListReply:
+    """A commit's files. Unless the file list is whole, it speaks only of its entries and of `folders`."""
 
-    manifest: Manifest
+    file_list: FileList
     folders: frozenset[str] = frozenset()
     """Those that are listed in full."""
     masked: dict[str, int] = field(default_factory=dict)
@@ -68,7 +68,9 @@ class Registry(Protocol):
 
     async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin: ...
 
-    async def listing(self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None) -> Listing:
+    async def file_list(
+        self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None
+    ) -> FileListReply:
         """At least `subset`, and without one, everything."""
 
     async def history(self, repo: RepoId, branch: str, patience: Patience) -> list[str]:
@@ -148,7 +150,7 @@ def subset_for(selection: Selection) -> Subset | None:
 
 
 def is_covered(subset: Subset | None, files: Collection[str], folders: Collection[str]) -> bool:
-    """By a listing that has these files, and these folders in full."""
+    """By a file list that has these files, and these folders in full."""
     if subset is None:
         return False
     prefixes = tuple(f"{folder}/" for folder in folders)
@@ -157,11 +159,11 @@ def is_covered(subset: Subset | None, files: Collection[str], folders: Collectio
 
 
 class Matched:
-    """Offers the files that `listing` has under any name. That is only its word: the digest decides, as always."""
+    """Offers the files that `file_list` has under any name. That is only its word: the digest decides, as always."""
 
-    def __init__(self, source: ByteSource, listing: Manifest) -> None:
-        self.name, self._source, self._entries = source.name, source, listing.entries
-        self._paths = {entry.digest: path for path, entry in listing.entries.items()}
+    def __init__(self, source: ByteSource, listed: FileList) -> None:
+        self.name, self._source, self._entries = source.name, source, listed.entries
+        self._paths = {entry.digest: path for path, entry in listed.entries.items()}
 
     @property
     def has_answered(self) -> bool:

@@ -13,7 +13,7 @@ from fetchsafe.http.proxies import basic_credentials, origin_of
 from fetchsafe.http.transport import body_of
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.workers import workers
-from fetchsafe.sources.protocols import Listing
+from fetchsafe.sources.protocols import FileListReply
 
 _MOST_REDIRECTS = 10
 _MOST_WARNINGS = 10
@@ -145,9 +145,9 @@ class Network:
     def __init__(self) -> None:
         self._client = Client()
         self._sites: dict[Hashable, Site] = {}
-        self._listings: OrderedDict[Hashable, Listing] = OrderedDict()
-        self.listing_locks: defaultdict[Hashable, anyio.Lock] = defaultdict(anyio.Lock)
-        """So that commands which want one listing at the same time ask for it once."""
+        self._file_lists: OrderedDict[Hashable, FileListReply] = OrderedDict()
+        self.file_list_locks: defaultdict[Hashable, anyio.Lock] = defaultdict(anyio.Lock)
+        """So that commands which want one file list at the same time ask for it once."""
 
     def site(self, address: str, token_from: Settings | None = None) -> Site:
         key = address, token_from.given_token if token_from else False
@@ -161,17 +161,17 @@ class Network:
             self._sites[key] = Site(self._client, address, read_token, cookie)
         return self._sites[key]
 
-    def kept_listing(self, key: Hashable) -> Listing | None:
-        if key in self._listings:
-            self._listings.move_to_end(key)
-        return self._listings.get(key)
+    def kept_file_list(self, key: Hashable) -> FileListReply | None:
+        if key in self._file_lists:
+            self._file_lists.move_to_end(key)
+        return self._file_lists.get(key)
 
-    def keep_listing(self, key: Hashable, listing: Listing) -> None:
+    def keep_file_list(self, key: Hashable, listed: FileListReply) -> None:
         """The least recently used make room. The newest stays, whatever its size."""
-        self._listings[key] = listing
-        total = sum(len(kept.manifest.entries) for kept in self._listings.values())
-        while total > _MOST_ENTRIES_KEPT and len(self._listings) > 1:
-            total -= len(self._listings.popitem(last=False)[1].manifest.entries)
+        self._file_lists[key] = listed
+        total = sum(len(kept.file_list.entries) for kept in self._file_lists.values())
+        while total > _MOST_ENTRIES_KEPT and len(self._file_lists) > 1:
+            total -= len(self._file_lists.popitem(last=False)[1].file_list.entries)
 
     def close(self) -> None:
         self._client.close()

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from fetchsafe.core.errors import DiskError
-from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk, gate, hf_files, writers
 from fetchsafe.stores.aside import Aside
@@ -75,7 +75,7 @@ class Destination(Protocol):
     def require_inside(self, folder: str) -> None:
         """Raise DiskError if a link leads this folder out of the destination."""
 
-    def save_listing(self, manifest: Manifest) -> None: ...
+    def save_file_list(self, file_list: FileList) -> None: ...
 
     def put(self, verified: str, entry: Entry, home: str, proof: Proof | None) -> str | None:
         """Rename a verified file to `home`. What was in the way, with no proof, is set aside: returns where."""
@@ -155,9 +155,9 @@ class DiskDestination(ABC):
         os.makedirs(self.state, exist_ok=True)
         hf_files.write_once(disk.under(self.state, ".gitignore"), b"*\n")
 
-    def save_listing(self, manifest: Manifest) -> None:
+    def save_file_list(self, file_list: FileList) -> None:
         self.require_inside(disk.under(self.hf_home, "trees"))
-        hf_files.write_tree(self.hf_home, manifest, self.state)
+        hf_files.write_tree(self.hf_home, file_list, self.state)
 
     def finish(self, revisions: Iterable[str]) -> None:
         for folder in list(self._touched_folders):
@@ -263,5 +263,5 @@ class BareDestination(DiskDestination):
     def link(self, entry: Entry, *, in_place: bool) -> None:
         """The app's own manifest names the file already."""
 
-    def save_listing(self, manifest: Manifest) -> None:
-        """The app's own manifest is the listing."""
+    def save_file_list(self, file_list: FileList) -> None:
+        """The app's own manifest is the file list."""

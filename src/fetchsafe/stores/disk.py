@@ -94,7 +94,7 @@ def plain_path(path: str) -> str:
 
 
 def under(folder: str, name: str) -> str:
-    """`name` has forward slashes, as in a listing."""
+    """`name` has forward slashes, as in a file list."""
     return folder.rstrip(os.sep) + os.sep + name.replace("/", os.sep)
 
 

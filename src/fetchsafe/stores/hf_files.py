@@ -8,17 +8,17 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import is_listable, is_reserved
-from fetchsafe.stores import disk, gate, listing_files
+from fetchsafe.stores import disk, file_list_json, gate
 
 _TREE_VERSION = 1
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# Backup tools may skip this folder: it is a cache.\n"
 
 
 class _NotUnderstood(Exception):
-    """The listing is valid, and of no use to us."""
+    """The file list is valid, and of no use to us."""
 
 
 def tree_path(home: str, commit: str) -> str:
@@ -27,12 +27,12 @@ def tree_path(home: str, commit: str) -> str:
 
 def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
     """None if there is none that we understand. Raises ValueError if it is corrupt."""
-    if (file := listing_files.open_listing(tree_path(home, commit))) is None:
+    if (file := file_list_json.open_file_list(tree_path(home, commit))) is None:
         return None
 
     def read() -> Iterator[Entry]:
         file.seek(0)
-        reader = listing_files.ListingReader(file)
+        reader = file_list_json.FileListReader(file)
         if reader.head.get("format_version", _TREE_VERSION) != _TREE_VERSION:
             raise _NotUnderstood
         for path, facts in (member for batch in reader.batches() for member in batch.items()):
@@ -44,7 +44,7 @@ def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
 
     try:
         with file:
-            return listing_files.packed(commit, read)
+            return file_list_json.packed(commit, read)
     except _NotUnderstood:
         return None
     except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
@@ -52,7 +52,7 @@ def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
 
 
 def usable_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
-    """A whole listing to download from, which one with reserved names is not."""
+    """A whole file list to download from, which one with reserved names is not."""
     try:
         entries = read_tree(home, commit)
     except (ValueError, OSError):
@@ -71,22 +71,24 @@ def _tree_entry(path: str, facts: dict[str, Any]) -> Entry:
 
 
 def same_files(one: Mapping[str, Entry], other: Mapping[str, Entry]) -> bool:
-    """Reserved names are in hf's listings and never in ours."""
+    """Reserved names are in hf's file lists and never in ours."""
     if one is other or one == other:
         return True
     unshared = (path for this, that in ((one, other), (other, one)) for path in this if path not in that)
     return all(map(is_reserved, unshared)) and all(other.get(path, e)[:3] == e[:3] for path, e in one.items())
 
 
-def write_tree(home: str, manifest: Manifest, scratch: str) -> None:
-    """hf never revalidates this file, so a partial listing here would hide the other files from it for good."""
-    entries = manifest.entries
-    listing_files.offer_for_sharing(manifest.commit, entries)
-    if not manifest.whole or ((saved := usable_tree(home, manifest.commit)) is not None and same_files(saved, entries)):
+def write_tree(home: str, file_list: FileList, scratch: str) -> None:
+    """hf never revalidates this file, so a partial file list here would hide the other files from it for good."""
+    entries = file_list.entries
+    file_list_json.offer_for_sharing(file_list.commit, entries)
+    if not file_list.whole or (
+        (saved := usable_tree(home, file_list.commit)) is not None and same_files(saved, entries)
+    ):
         return
-    files = listing_files.in_batches((path, _tree_facts(entries[path])) for path in sorted(entries))
-    parts = itertools.chain(listing_files.text_of({"format_version": _TREE_VERSION}, files), [b"}"])
-    listing_files.write_listing(tree_path(home, manifest.commit), parts, scratch)
+    files = file_list_json.in_batches((path, _tree_facts(entries[path])) for path in sorted(entries))
+    parts = itertools.chain(file_list_json.text_of({"format_version": _TREE_VERSION}, files), [b"}"])
+    file_list_json.write_file_list(tree_path(home, file_list.commit), parts, scratch)
 
 
 def _tree_facts(entry: Entry) -> dict[str, object]:

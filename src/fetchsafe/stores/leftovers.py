@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fetchsafe.core.model import Entry, Manifest
+from fetchsafe.core.model import Entry, FileList
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
@@ -87,8 +87,8 @@ class PartialBytes:
         return {writers.digest_of(os.path.basename(path)): size for size, path in sized}
 
 
-def as_faults(found: Sequence[Leftover], listings: Iterable[Manifest | None]) -> list[StoreFault]:
-    entries = (entry for listing in listings if listing for entry in listing.entries.values())
+def as_faults(found: Sequence[Leftover], file_lists: Iterable[FileList | None]) -> list[StoreFault]:
+    entries = (entry for file_list in file_lists if file_list for entry in file_list.entries.values())
     keys = {each.key for each in found if each.kind == PARTIAL}
     names: dict[str | None, str] = (
         {e.digest.hex: f" of {e.path}" for e in entries if e.digest.hex in keys} if keys else {}

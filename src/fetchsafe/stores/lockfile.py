@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.core.text import decode_user_text
 from fetchsafe.core.units import MIB
 from fetchsafe.names.paths import is_safe
@@ -27,7 +27,7 @@ _CHOICE_KEYS = ("weights", "variant", "quant")
 class LockedRepo:
     """One repo's entry in a lock: its files at a commit, and the revision and selection that chose them."""
 
-    manifest: Manifest
+    file_list: FileList
     revision: str
     selection: Selection
 
@@ -40,10 +40,10 @@ class Lock:
     repos: list[LockedRepo] = field(default_factory=list)
 
     def matching(self, repo: RepoId | None) -> list[LockedRepo]:
-        found = [pin for pin in self.repos if repo is None or repo.is_same(pin.manifest.repo)]
+        found = [pin for pin in self.repos if repo is None or repo.is_same(pin.file_list.repo)]
         # A dataset may be named without its type, since the lock knows it.
         found = found or [
-            pin for pin in self.repos if repo and repo.full_id.lower() == pin.manifest.repo.full_id.lower()
+            pin for pin in self.repos if repo and repo.full_id.lower() == pin.file_list.repo.full_id.lower()
         ]
         if not found:
             raise UsageError(f"{self.path} does not lock {repo or 'any repo'}", f"it locks: {self._names()}")
@@ -56,7 +56,7 @@ class Lock:
         return found[0]
 
     def _names(self) -> str:
-        return ", ".join(str(pin.manifest.repo) for pin in self.repos[:10]) or "nothing"
+        return ", ".join(str(pin.file_list.repo) for pin in self.repos[:10]) or "nothing"
 
 
 def read_lock(path: str) -> Lock:
@@ -72,9 +72,9 @@ def read_lock(path: str) -> Lock:
         if version < 1:
             raise ValueError(f"there is no version {version}")
         repos = [_parse_repo(item) for item in _field(document, "repos", list)]
-        if version < stored_repos.version_for(pin.manifest.repo for pin in repos):
+        if version < stored_repos.version_for(pin.file_list.repo for pin in repos):
             raise ValueError(f"version {version} holds only repos of the Hub")
-        if len({str(pin.manifest.repo).lower() for pin in repos}) < len(repos):
+        if len({str(pin.file_list.repo).lower() for pin in repos}) < len(repos):
             raise ValueError("it locks a repo twice")
         return Lock(path, repos)
     except (ValueError, OSError) as error:
@@ -88,8 +88,8 @@ def update_lock(path: str, pins: list[LockedRepo]) -> None:
     folder, name = os.path.split(real)
     os.makedirs(folder, exist_ok=True)
     with Claims(folder).exclusive(name):
-        stat, changed = disk.stat_of(real), {str(pin.manifest.repo).lower() for pin in pins}
-        kept = [pin for pin in read_lock(path).repos if str(pin.manifest.repo).lower() not in changed] if stat else []
+        stat, changed = disk.stat_of(real), {str(pin.file_list.repo).lower() for pin in pins}
+        kept = [pin for pin in read_lock(path).repos if str(pin.file_list.repo).lower() not in changed] if stat else []
         text = _lock_text([*kept, *pins]).encode("utf-8", "backslashreplace")
         gate.write_whole(real, text, folder, durable=True, proof=gate.Examined(stat, "carried-over"))
 
@@ -99,18 +99,20 @@ def _lock_text(pins: list[LockedRepo]) -> str:
         return json.dumps(value, ensure_ascii=False)
 
     blocks = []
-    for pin in sorted(pins, key=lambda pin: (pin.manifest.repo.type, pin.manifest.repo.full_id.lower())):
-        manifest = pin.manifest
+    for pin in sorted(pins, key=lambda pin: (pin.file_list.repo.type, pin.file_list.repo.full_id.lower())):
+        file_list = pin.file_list
         selection = {key: value for key in _PATTERN_KEYS + _CHOICE_KEYS if (value := getattr(pin.selection, key))}
-        head = stored_repos.fields_of(manifest.repo) | stored_repos.origin_fields(manifest.endpoint, manifest.private)
-        fields = head | {"revision": pin.revision, "commit": manifest.commit, "selection": selection}
+        head = stored_repos.fields_of(file_list.repo) | stored_repos.origin_fields(
+            file_list.endpoint, file_list.private
+        )
+        fields = head | {"revision": pin.revision, "commit": file_list.commit, "selection": selection}
         files = ",\n".join(
             f"        {compact(path)}: {compact({'size': entry.size, 'digest': str(entry.digest)})}"
-            for path, entry in sorted(manifest.entries.items())
+            for path, entry in sorted(file_list.entries.items())
         )
         lines = "".join(f"      {compact(key)}: {compact(value)},\n" for key, value in fields.items())
         blocks.append(f'    {{\n{lines}      "files": {{\n{files}\n      }}\n    }}')
-    version = stored_repos.version_for(pin.manifest.repo for pin in pins)
+    version = stored_repos.version_for(pin.file_list.repo for pin in pins)
     return f'{{\n  "version": {version},\n  "repos": [\n' + ",\n".join(blocks) + "\n  ]\n}\n"
 
 
@@ -168,5 +170,5 @@ def _parse_repo(item: Any) -> LockedRepo:
     patterns: dict[str, Any] = {k: tuple(map(str, _field(chosen, k, list))) for k in _PATTERN_KEYS if k in chosen}
     choices = {key: _field(chosen, key, str) for key in _CHOICE_KEYS if key in chosen}
     endpoint, private = stored_repos.origin_in(item)
-    manifest = Manifest(repo, commit, entries, whole=False, endpoint=endpoint, private=private)
-    return LockedRepo(manifest, revision, Selection(**patterns, **choices))
+    file_list = FileList(repo, commit, entries, whole=False, endpoint=endpoint, private=private)
+    return LockedRepo(file_list, revision, Selection(**patterns, **choices))

@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId
 from fetchsafe.core.units import MIB
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_litter
@@ -91,7 +91,7 @@ def is_root(folder: str) -> bool:
     return False
 
 
-def read_manifest(root: str, name: ModelName) -> Manifest:
+def read_manifest(root: str, name: ModelName) -> FileList:
     """Its files go by their blobs' names, and its commit is the id that `ollama list` shows. Raises ValueError."""
     data = disk.read_small(manifest_path(root, name), LARGEST_MANIFEST)
     if not data or not data.strip(b"\0"):
@@ -106,10 +106,10 @@ def read_manifest(root: str, name: ModelName) -> Manifest:
             entries[blob_name(digest)] = Entry(blob_name(digest), size, digest)
     except (TypeError, KeyError):
         raise UnknownManifestError("it is in a form that fetchsafe does not know") from None
-    return Manifest(name.repo, hashlib.sha256(data).hexdigest(), entries)
+    return FileList(name.repo, hashlib.sha256(data).hexdigest(), entries)
 
 
-def readable_manifests(root: str) -> dict[ModelName, Manifest]:
+def readable_manifests(root: str) -> dict[ModelName, FileList]:
     found = {}
     for name in model_names(root):
         with contextlib.suppress(OSError, ValueError):
@@ -243,7 +243,7 @@ class OllamaModel(_Part):
             return []
         selected, registry = frozenset(manifest.entries), f"ollama://{name.host}"
         origin = Origin(
-            name.repo, manifest.commit, None, Trust.SAVED, listing=manifest, selected=selected, source=registry
+            name.repo, manifest.commit, None, Trust.SAVED, file_list=manifest, selected=selected, source=registry
         )
         return [self._scan_of(manifest.entries, origin)]
 

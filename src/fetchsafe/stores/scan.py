@@ -9,13 +9,13 @@ from enum import IntEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.core.report import Severity
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.listing_files import TooLargeError
+from fetchsafe.stores.file_list_json import TooLargeError
 from fetchsafe.stores.state.records import Record
 
 if TYPE_CHECKING:
@@ -57,10 +57,10 @@ class WriteHead:
 
 
 @dataclass(frozen=True)
-class SaveListing:
-    """Replace a saved listing with the true one."""
+class SaveFileList:
+    """Replace a saved file list with the true one."""
 
-    listing: Manifest
+    file_list: FileList
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class SetAside:
     """A link that would be left dangling."""
 
 
-Remedy = Fetch | RemoveLink | WriteNote | WriteHead | SaveListing | SetAside
+Remedy = Fetch | RemoveLink | WriteNote | WriteHead | SaveFileList | SetAside
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class StoreFault:
 
 IN_PROGRESS = "in-progress"
 UNREADABLE = "unreadable"
-CORRUPT_LISTING = "corrupt-listing"
+CORRUPT_FILE_LIST = "corrupt-listing"
 NO_SNAPSHOT = "no-snapshot"
 DANGLING_LINK = Problem("dangling-link", "the link leads to nothing")
 INTERRUPTED_REPAIR = Problem("missing", "its repair was interrupted; what it held is kept for the next repair")
@@ -125,10 +125,10 @@ class Origin:
     branch: str | None = "main"
     trust: Trust = Trust.STATED
     """For files that have no digest of their own here."""
-    listing: Manifest | None = None
+    file_list: FileList | None = None
     """The commit's file list, where one was saved."""
     is_listed_by_hf: bool = False
-    """hf saved `listing`. It never checks such a file again, so the list may be wrong."""
+    """hf saved `file_list`. It never checks such a file again, so the list may be wrong."""
     digests: Mapping[str, Digest] = field(default_factory=dict)
     """Digests that were saved without sizes."""
     renamed: Mapping[str, Entry] = field(default_factory=dict)
@@ -153,12 +153,12 @@ class Origin:
 
     @classmethod
     def of_record(cls, record: Record) -> Origin:
-        manifest = record.manifest
+        file_list = record.file_list
         return cls(
-            manifest.repo,
-            manifest.commit,
+            file_list.repo,
+            file_list.commit,
             next((name for name in record.revisions if not is_hash(name)), None),
-            listing=manifest,
+            file_list=file_list,
             selected=frozenset(record.selected) or None,
             pending=frozenset(record.pending),
             noted_at=record.updated,
@@ -171,7 +171,7 @@ class Origin:
 
     def trust_in(self, name: str) -> Trust:
         """A download of a few files says nothing of the others that happen to be in the folder."""
-        has_saved_digests = self.digests or self.renamed or (self.listing and self.selected)
+        has_saved_digests = self.digests or self.renamed or (self.file_list and self.selected)
         if self.trust is Trust.SAVED or not has_saved_digests:
             return self.trust
         return Trust.SAVED if self.claims(name) else self.trust if self._is_whole_model else Trust.GUESSED
@@ -218,8 +218,8 @@ class Scan:
     blobs: frozenset[str] = frozenset()
     """The names of the blobs that the snapshot could link to."""
     unused_blobs: frozenset[str] = frozenset()
-    wants_listing: bool = False
-    """The store was asked about by name, or shows signs that only a listing can settle."""
+    wants_file_list: bool = False
+    """The store was asked about by name, or shows signs that only a file list can settle."""
     is_downloading: bool = False
     partials: tuple[Leftover, ...] = ()
     """Of downloads that were begun and abandoned."""

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import disk, gate, stored_repos
@@ -27,9 +27,9 @@ class FileNote(NamedTuple):
     private: bool = True
 
     @property
-    def manifest(self) -> Manifest:
+    def file_list(self) -> FileList:
         entries = {self.entry.path: self.entry}
-        return Manifest(self.repo, self.commit, entries, whole=False, endpoint=self.endpoint, private=self.private)
+        return FileList(self.repo, self.commit, entries, whole=False, endpoint=self.endpoint, private=self.private)
 
 
 def write_note(path: str, note: FileNote) -> None:
@@ -89,11 +89,11 @@ class FileDestination(BareDestination):
         self._path = disk.long_path(path)
         folder, self._name = os.path.split(self._path)
         super().__init__(folder, folder, repo, commit)
-        self._manifest: Manifest | None = None
+        self._file_list: FileList | None = None
 
-    def save_listing(self, manifest: Manifest) -> None:
+    def save_file_list(self, file_list: FileList) -> None:
         """Its origin goes into the note."""
-        self._manifest = manifest
+        self._file_list = file_list
 
     def visible(self, entry: Entry) -> str:
         return self._path
@@ -110,7 +110,7 @@ class FileDestination(BareDestination):
 
     def link(self, entry: Entry, *, in_place: bool) -> None:
         note = FileNote(self.repo, self.commit, entry)
-        origin = self._manifest if self._manifest and self._manifest.endpoint else note_on(self._path)
+        origin = self._file_list if self._file_list and self._file_list.endpoint else note_on(self._path)
         if origin and self.repo.is_same(origin.repo):
             note = note._replace(endpoint=origin.endpoint, private=origin.private)
         write_note(self._path, note)

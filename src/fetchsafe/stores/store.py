@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from fetchsafe.core.model import Entry, Manifest, RepoId
+from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
@@ -37,9 +37,9 @@ class Listed:
 
     scan: Scan
     commit: str | None
-    listing: Manifest | None
+    file_list: FileList | None
     selected: frozenset[str] | None
-    saved_listing_flaw: str | None = None
+    saved_file_list_flaw: str | None = None
     locked_revision: str | None = None
 
 

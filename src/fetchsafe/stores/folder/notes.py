@@ -9,7 +9,7 @@ from functools import cached_property
 from urllib.parse import urlsplit
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import Digest, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Digest, FileList, RepoId, is_hash
 from fetchsafe.core.text import decode_text
 from fetchsafe.core.units import MIB
 from fetchsafe.formats.base import Problem
@@ -17,8 +17,8 @@ from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.names.reference import check_revision, is_repo_id, repo_in_url
 from fetchsafe.names.selection import Selection, select
 from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores.file_list_json import TooLargeError
 from fetchsafe.stores.folder.destination import HF_HOME
-from fetchsafe.stores.listing_files import TooLargeError
 from fetchsafe.stores.modelscope.layout import OLD_NOTES, from_modelscope, read_partial_name
 from fetchsafe.stores.scan import Origin, StoreFault, unreadable
 from fetchsafe.stores.state.records import read_record, recorded_commits
@@ -66,7 +66,7 @@ class FolderNotes:
         found = tuple(filter(None, (from_git(folder, self._endpoint), from_hfd(folder), from_webui(folder))))
 
         def was_fetched(name: str) -> bool:
-            is_recorded = any(record.listing and name in record.listing.entries for record in self.records)
+            is_recorded = any(record.file_list and name in record.file_list.entries for record in self.records)
             return is_recorded or bool(found) or any(origin.claims(name) for origin in self.by_hf)
 
         return (*found, *filter(None, [from_modelscope(folder, was_fetched)]))
@@ -76,7 +76,7 @@ class FolderNotes:
         prefix = subfolder + "/"
 
         def has_files_there(origin: Origin) -> bool:
-            names = origin.listing.entries if origin.listing else origin.selected or origin.digests
+            names = origin.file_list.entries if origin.file_list else origin.selected or origin.digests
             return not names or any(name.startswith(prefix) for name in names)
 
         return any(map(has_files_there, (*self.records, *self.by_others))) or any(map(has_files_there, self.by_hf))
@@ -131,7 +131,7 @@ def from_hf(folder: str) -> tuple[Origin, ...]:
             Origin(
                 None,
                 commit,
-                listing=None if entries is None else Manifest(_UNNAMED, commit, entries),
+                file_list=None if entries is None else FileList(_UNNAMED, commit, entries),
                 is_listed_by_hf=entries is not None,
                 digests={
                     name: Digest.of(m.etag, lfs=len(m.etag) == 64) for name, m in files.items() if is_hash(m.etag)

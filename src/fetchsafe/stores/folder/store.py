@@ -15,7 +15,7 @@ from fetchsafe.stores.folder import notes
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, folder_destination
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.modelscope.layout import OLD_PARTIALS
-from fetchsafe.stores.scan import CORRUPT_LISTING, SaveListing, Scan, StoreFault, look_at, unreadable
+from fetchsafe.stores.scan import CORRUPT_FILE_LIST, SaveFileList, Scan, StoreFault, look_at, unreadable
 from fetchsafe.stores.single_file import notes_in
 from fetchsafe.stores.state.records import recorded_commits
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
@@ -110,11 +110,14 @@ class Folder:
         return [scan]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
-        found = [] if self._only else leftovers.as_faults(self._abandoned(), (each.listing for each in listed))
+        found = [] if self._only else leftovers.as_faults(self._abandoned(), (each.file_list for each in listed))
         for each in listed:
-            if each.saved_listing_flaw and each.listing:
-                name, problem = f"{HF_HOME}/trees/{each.commit}.json", Problem(CORRUPT_LISTING, each.saved_listing_flaw)
-                found.append(StoreFault(name, problem, "damage", SaveListing(each.listing)))
+            if each.saved_file_list_flaw and each.file_list:
+                name, problem = (
+                    f"{HF_HOME}/trees/{each.commit}.json",
+                    Problem(CORRUPT_FILE_LIST, each.saved_file_list_flaw),
+                )
+                found.append(StoreFault(name, problem, "damage", SaveFileList(each.file_list)))
         return found
 
     def bytes_at_hand(self, entry: Entry) -> int:
@@ -134,8 +137,8 @@ class Folder:
         while waiting:
             folder, entered = waiting.pop()
             try:
-                with os.scandir(here := disk.under(self._root, folder)) as listing:
-                    items = list(listing)
+                with os.scandir(here := disk.under(self._root, folder)) as found_here:
+                    items = list(found_here)
             except OSError as error:
                 found[folder or "."] = unreadable(error)
                 continue

@@ -32,7 +32,7 @@ def stores_at(path: str, statement: Statement) -> list[Store] | None:
 def whole_cache(cache_dir: str, statement: Statement) -> list[Store]:
     """With a lock file, only what that pins."""
     if statement.lock:
-        repos = [pin.manifest.repo for pin in statement.lock.matching(statement.repo)]
+        repos = [pin.file_list.repo for pin in statement.lock.matching(statement.repo)]
         return [_store(cache_dir, repo, Statement(repo, lock=statement.lock)) for repo in repos if repo.is_on_hub]
     repos = layout.cached_repos(cache_dir)
     return [*(_store(cache_dir, repo, statement, is_named=False) for repo in repos), SharedBlobs(cache_dir, repos)]
@@ -62,10 +62,10 @@ def _store(
     is_named: bool = True,
 ) -> CachedRepo:
     if pin := statement.pin_for(repo):
-        if commit not in (None, pin.manifest.commit):
-            detail = f"{repo} is locked at commit {pin.manifest.commit[:8]}, and this is another"
+        if commit not in (None, pin.file_list.commit):
+            detail = f"{repo} is locked at commit {pin.file_list.commit[:8]}, and this is another"
             raise UsageError(detail, "drop --lock")
-        commit = pin.manifest.commit
+        commit = pin.file_list.commit
     elif statement.repo and not repo.is_same(statement.repo):
         raise UsageError(f"this is the cache's copy of {repo}, not of {statement.repo}", "drop --repo")
     return CachedRepo(cache_dir, repo, commit, only, is_named=is_named)
@@ -187,8 +187,8 @@ class _Repo:
         state = disk.under(self.root, STATE_FOLDER)
         for commit in recorded_commits(state):
             if (record := read_record(state, commit)) and (record.pending or commit in cached):
-                yield from record.manifest.entries.values()
-                if record.manifest.whole:
+                yield from record.file_list.entries.values()
+                if record.file_list.whole:
                     self._unlisted.discard(commit)
         for commit in sorted(self._unlisted):
             if (entries := hf_files.usable_tree(self.root, commit)) is not None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from fetchsafe.core.model import Entry, Manifest, RepoId, is_hash
+from fetchsafe.core.model import Entry, FileList, RepoId, is_hash
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
@@ -13,12 +13,12 @@ from fetchsafe.stores import disk, hf_files, leftovers, writers
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.scan import (
-    CORRUPT_LISTING,
+    CORRUPT_FILE_LIST,
     IN_PROGRESS,
     NO_SNAPSHOT,
     Origin,
     Remedy,
-    SaveListing,
+    SaveFileList,
     Scan,
     SetAside,
     StoreFault,
@@ -32,22 +32,22 @@ from fetchsafe.stores.state.records import NewerRecordError, read_record, record
 from fetchsafe.stores.store import IsCorrupt, Label, Listed
 
 
-def corrupt_listing(root: str, commit: str, why: str, truth: Manifest | None) -> StoreFault:
-    remedy = SaveListing(truth) if truth and truth.whole else WriteNote(hf_files.tree_path(root, commit), None)
-    return StoreFault(f"trees/{commit}.json", Problem(CORRUPT_LISTING, why), "damage", remedy)
+def corrupt_file_list(root: str, commit: str, why: str, truth: FileList | None) -> StoreFault:
+    remedy = SaveFileList(truth) if truth and truth.whole else WriteNote(hf_files.tree_path(root, commit), None)
+    return StoreFault(f"trees/{commit}.json", Problem(CORRUPT_FILE_LIST, why), "damage", remedy)
 
 
 def of_snapshot(root: str, listed: Listed) -> Iterator[StoreFault]:
-    scan, commit, listing = listed.scan, str(listed.commit), listed.listing
-    if listed.saved_listing_flaw:
-        yield corrupt_listing(root, commit, listed.saved_listing_flaw, listing)
+    scan, commit, file_list = listed.scan, str(listed.commit), listed.file_list
+    if listed.saved_file_list_flaw:
+        yield corrupt_file_list(root, commit, listed.saved_file_list_flaw, file_list)
     for name in layout.markers_in(root, commit):
         # A file that someone has added to the snapshot does not make the marker untrue of the repo.
-        if name in (listing.entries if listing else scan.files):
+        if name in (file_list.entries if file_list else scan.files):
             marker = f".no_exist/{commit}/{name}"
             problem = Problem("false-marker", f"it tells loaders that {name} does not exist, and it does")
             yield StoreFault(marker, problem, "damage", WriteNote(disk.under(root, marker), None))
-    if scan.blobs and not (scan.files or scan.flawed or listed.selected or listing):
+    if scan.blobs and not (scan.files or scan.flawed or listed.selected or file_list):
         detail = "it is empty, and may have lost its links; only the repo's file list can show that"
         yield StoreFault(f"snapshots/{commit}", Problem("unproven", detail), "unchecked")
 
@@ -126,8 +126,8 @@ class CachedRepo:
         scans = [self._snapshot(commit) for commit in commits]
         # One may have begun since the first look, and recorded files that were not here yet.
         is_downloading = was_downloading or leftovers.is_downloading(root, self.cache_dir)
-        listings = (scan.origin.listing if isinstance(scan.origin, Origin) else None for scan in scans)
-        unused = frozenset(() if self._commit or is_downloading else self._unused(zip(scans, listings, strict=True)))
+        file_lists = (scan.origin.file_list if isinstance(scan.origin, Origin) else None for scan in scans)
+        unused = frozenset(() if self._commit or is_downloading else self._unused(zip(scans, file_lists, strict=True)))
         blobs = frozenset(() if is_downloading else disk.names_in(layout.blobs_folder(root)))
         partials = () if self._only or is_downloading else self._unfinished()
         adopted = {} if is_downloading else leftovers.adopted_files(root)
@@ -137,7 +137,7 @@ class CachedRepo:
                 is_content_addressed=True,
                 blobs=blobs,
                 unused_blobs=unused,
-                wants_listing=bool(unused)
+                wants_file_list=bool(unused)
                 or self._has_doubtful_marker(commit, scans)
                 or self._is_named_and_unlisted(commit, scan),
                 is_downloading=is_downloading,
@@ -161,12 +161,12 @@ class CachedRepo:
         elif not listed and self._unfinished():
             found.append(StoreFault(".", _ONLY_BEGUN, "unchecked"))
         if not any(each.scan.is_downloading for each in listed):
-            for name in self._unused((each.scan, each.listing) for each in listed):
+            for name in self._unused((each.scan, each.file_list) for each in listed):
                 if stat := disk.stat_of(layout.blob_path(self._root, name)):
                     orphan = Problem("orphan-blob", f"{human_size(stat.size)} that no snapshot uses")
                     found.append(StoreFault(f"blobs/{name}", orphan, "note", size=stat.size))
         everything = leftovers.leftovers_in(self._root, self.cache_dir)
-        return found + leftovers.as_faults(everything, (each.listing for each in listed))
+        return found + leftovers.as_faults(everything, (each.file_list for each in listed))
 
     def bytes_at_hand(self, entry: Entry) -> int:
         blob = look_at(layout.blob_path(self._root, entry.digest.hex))
@@ -202,7 +202,7 @@ class CachedRepo:
         return Scan(folder, files, origin, self._state, self._only, flawed, links, faults=tuple(flaws))
 
     def _saved_origin(self, commit: str) -> tuple[Origin, list[StoreFault]]:
-        """Our record's listing, or failing that hf's, and what is wrong with either."""
+        """Our record's file list, or failing that hf's, and what is wrong with either."""
         origin, flaws = Origin(self._repo, commit, None, Trust.SAVED), []
         name = f"{STATE_FOLDER}/records/{commit}.json"
         try:
@@ -214,30 +214,30 @@ class CachedRepo:
             flaws.append(StoreFault(name, unreadable(error), "unchecked"))
         except ValueError as error:
             removal = WriteNote(record_path(self._state, commit), None)
-            flaws.append(StoreFault(name, Problem(CORRUPT_LISTING, str(error)), "damage", removal))
-        ours = origin.listing if origin.listing and origin.listing.whole else None
+            flaws.append(StoreFault(name, Problem(CORRUPT_FILE_LIST, str(error)), "damage", removal))
+        ours = origin.file_list if origin.file_list and origin.file_list.whole else None
         try:
             entries = hf_files.read_tree(self._root, commit)
         except ValueError as error:
-            return origin, [*flaws, corrupt_listing(self._root, commit, str(error), ours)]
+            return origin, [*flaws, corrupt_file_list(self._root, commit, str(error), ours)]
         except OSError:
             entries = None  # hf writes it for its owner alone
         if entries is None:
             return origin, flaws
         if ours is None:
-            listing = replace(origin.listing or Manifest(self._repo, commit, {}), entries=entries, whole=True)
-            return replace(origin, listing=listing, is_listed_by_hf=True), flaws
+            file_list = replace(origin.file_list or FileList(self._repo, commit, {}), entries=entries, whole=True)
+            return replace(origin, file_list=file_list, is_listed_by_hf=True), flaws
         if not hf_files.same_files(entries, ours.entries):
             why = "this saved file list differs from the one that the Hub gave"
-            flaws.append(corrupt_listing(self._root, commit, why, ours))
+            flaws.append(corrupt_file_list(self._root, commit, why, ours))
         return origin, flaws
 
-    def _unused(self, snapshots: Iterable[tuple[Scan, Manifest | None]]) -> list[str]:
+    def _unused(self, snapshots: Iterable[tuple[Scan, FileList | None]]) -> list[str]:
         used: set[str] = set()
-        for scan, listing in snapshots:
+        for scan, file_list in snapshots:
             used.update(scan.links.values())
-            copies = (scan.files.keys() - scan.links.keys()) & listing.entries.keys() if listing else ()
-            used.update(listing.entries[name].digest.hex for name in copies if listing)
+            copies = (scan.files.keys() - scan.links.keys()) & file_list.entries.keys() if file_list else ()
+            used.update(file_list.entries[name].digest.hex for name in copies if file_list)
         names = (name for name in disk.names_in(disk.under(self._root, "blobs")) if name not in used)
         blobs = (name for name in names if not (writers.is_partial(name) or name.endswith(".lock")))
         return [name for name in blobs if disk.stat_of(layout.blob_path(self._root, name))]
@@ -248,11 +248,11 @@ class CachedRepo:
         return tuple(each for each in partials if not os.path.exists(layout.blob_path(self._root, str(each.key))))
 
     def _is_named_and_unlisted(self, commit: str, scan: Scan) -> bool:
-        """A repo that the user names is compared with a listing, unless a saved part of one has every name here."""
-        listing = scan.origin.listing if isinstance(scan.origin, Origin) else None
-        if not (self.is_named and listing):
+        """A repo that the user names is compared with a file list, unless a saved part of one has every name here."""
+        file_list = scan.origin.file_list if isinstance(scan.origin, Origin) else None
+        if not (self.is_named and file_list):
             return self.is_named
-        return any(name not in listing.entries for name in (*scan.files, *layout.markers_in(self._root, commit)))
+        return any(name not in file_list.entries for name in (*scan.files, *layout.markers_in(self._root, commit)))
 
     def _has_doubtful_marker(self, commit: str, scans: list[Scan]) -> bool:
         """Markers are ordinary, except for a name that a snapshot has."""
@@ -313,5 +313,5 @@ class SharedBlobs:
             root = layout.repo_folder(self.path, repo)
             for commit in filter(is_hash, disk.readable_names_in(os.path.join(root, "snapshots"))):
                 record = usable_record(disk.under(root, STATE_FOLDER), commit)
-                entries = hf_files.usable_tree(root, commit) or (record.manifest.entries if record else {})
+                entries = hf_files.usable_tree(root, commit) or (record.file_list.entries if record else {})
                 yield from ((repo, commit, entry) for entry in entries.values())

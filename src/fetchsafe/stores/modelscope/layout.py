@@ -245,7 +245,7 @@ class ScopeDestination(BareDestination):
         record, fitting = usable_record(self.state, self.commit), []
         for other, partial in found:
             path = disk.under(folder, other)
-            if not os.path.isfile(path) or (record and entry.path + other[len(name) :] in record.manifest.entries):
+            if not os.path.isfile(path) or (record and entry.path + other[len(name) :] in record.file_list.entries):
                 continue
             if partial.end is None or os.path.getsize(path) + partial.start <= partial.end <= entry.size:
                 fitting.append((path, partial))

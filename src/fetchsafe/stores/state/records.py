@@ -1,4 +1,4 @@
-"""Our record of a download: the repo, the commit, its listing, and which of its files were asked for."""
+"""Our record of a download: the repo, the commit, its file list, and which of its files were asked for."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,18 +7,18 @@ from typing import Any
 
 import xxhash
 
-from fetchsafe.core.model import Digest, Entry, Manifest, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.names.paths import is_safe
-from fetchsafe.stores import disk, listing_files, stored_repos
+from fetchsafe.stores import disk, file_list_json, stored_repos
 
 
 @dataclass
 class Record:
     """What one destination knows of one commit."""
 
-    manifest: Manifest
+    file_list: FileList
     endpoint: str | None
-    """Who supplied the listing at first hand. None for one from a lock file or from another tool's notes."""
+    """Who supplied the file list at first hand. None for one from a lock file or from another tool's notes."""
     revisions: list[str] = field(default_factory=list)
     selected: set[str] = field(default_factory=set)
     pending: set[str] = field(default_factory=set)
@@ -29,7 +29,7 @@ class Record:
     stat: disk.Stat | None = field(default=None, compare=False)
     """Of its file, when it was read."""
     folders: frozenset[str] = frozenset()
-    """Of a partial listing, the folders that it has in full."""
+    """Of a partial file list, the folders that it has in full."""
     locked: bool = False
     """Every file of a lock has been fetched, so that offline the selection stands for the repo."""
 
@@ -50,17 +50,17 @@ def recorded_commits(state: str) -> list[str]:
 def read_record(state: str, commit: str) -> Record | None:
     """None if there is none. Raises ValueError if it is corrupt, or from a later release, and OSError if too large."""
     stat = disk.stat_of(path := record_path(state, commit))
-    if (file := listing_files.open_listing(path)) is None:
+    if (file := file_list_json.open_file_list(path)) is None:
         return None
     document: dict[str, Any] = {}
 
     def read() -> Iterator[Entry]:
         file.seek(0)
-        reader, checksum = listing_files.ListingReader(file), xxhash.xxh3_64()
+        reader, checksum = file_list_json.FileListReader(file), xxhash.xxh3_64()
         document.update(reader.head)
         if document["version"] > stored_repos.NEWEST_VERSION:
             raise NewerRecordError("it was written by a newer fetchsafe")
-        listing_files.require_memory_for(len(document["selected"]))
+        file_list_json.require_memory_for(len(document["selected"]))
         latest: list[dict[str, Any]] = []
 
         def batches() -> Iterator[dict[str, Any]]:
@@ -68,7 +68,7 @@ def read_record(state: str, commit: str) -> Record | None:
                 latest.append(batch)
                 yield batch
 
-        for part in listing_files.text_of(reader.head, batches()):
+        for part in file_list_json.text_of(reader.head, batches()):
             checksum.update(part)
             yield from (_entry(name, *facts) for name, facts in (latest.pop().items() if latest else ()))
         checksum.update(b"}")
@@ -77,7 +77,7 @@ def read_record(state: str, commit: str) -> Record | None:
 
     try:
         with file:
-            entries = listing_files.packed(commit, read)
+            entries = file_list_json.packed(commit, read)
         return replace(_parse(document, entries), stat=stat)
     except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
         raise ValueError("it is not a valid record") from None
@@ -97,35 +97,35 @@ def usable_records(state: str) -> list[Record]:
 
 
 def write_record(state: str, record: Record) -> None:
-    manifest = record.manifest
+    file_list = record.file_list
     document = {
-        "version": stored_repos.version_for([manifest.repo]),
-        **stored_repos.fields_of(manifest.repo),
-        "commit": manifest.commit,
+        "version": stored_repos.version_for([file_list.repo]),
+        **stored_repos.fields_of(file_list.repo),
+        "commit": file_list.commit,
         "endpoint": record.endpoint,
-        **stored_repos.origin_fields(manifest.endpoint, manifest.private),
+        **stored_repos.origin_fields(file_list.endpoint, file_list.private),
         "revisions": record.revisions,
         "updated": record.updated,
-        "whole": manifest.whole,
+        "whole": file_list.whole,
         "folders": sorted(record.folders),
         "sound": record.sound,
         **({"locked": True} if record.locked else {}),
         "selected": sorted(record.selected),
         "pending": sorted(record.pending),
     }
-    files = ((e.path, [e.size, str(e.digest), e.pointer_id, e.xet_hash]) for e in manifest.entries.values())
+    files = ((e.path, [e.size, str(e.digest), e.pointer_id, e.xet_hash]) for e in file_list.entries.values())
 
     def parts() -> Iterator[bytes]:
         """The checksum is that of the document without it."""
         checksum = xxhash.xxh3_64()
-        for part in listing_files.text_of(document, listing_files.in_batches(files)):
+        for part in file_list_json.text_of(document, file_list_json.in_batches(files)):
             checksum.update(part)
             yield part
         checksum.update(b"}")
         yield f', "checksum": "{checksum.hexdigest()}"}}'.encode("ascii")
 
-    listing_files.write_listing(record_path(state, manifest.commit), parts(), state)
-    listing_files.offer_for_sharing(manifest.commit, manifest.entries)
+    file_list_json.write_file_list(record_path(state, file_list.commit), parts(), state)
+    file_list_json.offer_for_sharing(file_list.commit, file_list.entries)
 
 
 def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) -> Entry:
@@ -137,10 +137,10 @@ def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) ->
 def _parse(document: dict[str, Any], entries: Mapping[str, Entry]) -> Record:
     endpoint, private = stored_repos.origin_in({"origin": document["endpoint"]} | document)
     repo, commit = stored_repos.repo_in(document), document["commit"]
-    manifest = Manifest(repo, commit, entries, document["whole"], endpoint=endpoint, private=private)
+    file_list = FileList(repo, commit, entries, document["whole"], endpoint=endpoint, private=private)
     selected, pending = ({entries[path].path for path in document.pop(key)} for key in ("selected", "pending"))
     revisions = [str(revision) for revision in document["revisions"]]
     updated = float(document["updated"])
     folders = frozenset(map(str, document.get("folders", ())))
     endpoint, sound, locked = document["endpoint"], document["sound"], document.get("locked") is True
-    return Record(manifest, endpoint, revisions, selected, pending, sound, updated, None, folders, locked)
+    return Record(file_list, endpoint, revisions, selected, pending, sound, updated, None, folders, locked)

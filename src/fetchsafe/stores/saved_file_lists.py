@@ -1,23 +1,23 @@
-"""Finding a listing on disk, in our records or in hf's `trees/`."""
+"""Finding a file list on disk, in our records or in hf's `trees/`."""
 
 import os
 from collections.abc import Callable
 
-from fetchsafe.core.model import Manifest, RepoId, is_hash
+from fetchsafe.core.model import FileList, RepoId, is_hash
 from fetchsafe.names.paths import STATE_FOLDER, is_litter
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.hf_cache.layout import commit_in_ref, repo_folder, snapshot_folder
 from fetchsafe.stores.state.records import Record, usable_record, usable_records
 
 
-def saved_listing(
+def saved_file_list(
     cache_dir: str, folder_state: str | None, repo: RepoId, revision: str, is_enough: Callable[[Record], bool]
 ) -> Record | None:
     """The newest for a revision: a folder's own, or else the cache's."""
 
     def fits(record: Record) -> bool:
-        manifest = record.manifest
-        return repo.is_same(manifest.repo) and is_enough(record) and revision in (manifest.commit, *record.revisions)
+        file_list = record.file_list
+        return repo.is_same(file_list.repo) and is_enough(record) and revision in (file_list.commit, *record.revisions)
 
     if folder_state and (record := next(filter(fits, usable_records(folder_state)), None)):
         return record
@@ -29,7 +29,7 @@ def saved_listing(
         if (record := usable_record(state, commit)) and is_enough(record):
             return record
         if (entries := hf_files.usable_tree(root, commit)) is not None:
-            return Record(Manifest(repo, commit, entries), None)
+            return Record(FileList(repo, commit, entries), None)
         if os.path.isdir(snapshot_folder(root, commit)):
             return None  # any other record is of a commit that the ref has left, or has yet to reach
     return next(filter(fits, usable_records(state)), None)
@@ -46,5 +46,5 @@ def files_at_ref(root: str, revision: str, besides: str) -> dict[str, str]:
 
 def selected_earlier(folder_state: str, repo: RepoId) -> set[str]:
     """The files that a folder holds of this repo, by its records."""
-    records = (record for record in usable_records(folder_state) if repo.is_same(record.manifest.repo))
+    records = (record for record in usable_records(folder_state) if repo.is_same(record.file_list.repo))
     return {path for record in records for path in record.selected}

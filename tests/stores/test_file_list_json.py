@@ -8,8 +8,8 @@ import pytest
 import xxhash
 
 import fetchsafe
-from fetchsafe.core.model import Digest, Entry, Manifest, RepoId
-from fetchsafe.stores import hf_files, listing_files
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId
+from fetchsafe.stores import file_list_json, hf_files
 from fetchsafe.stores.state.records import Record, read_record, write_record
 from tests.support.origins import faults_in
 
@@ -22,7 +22,7 @@ def manifest_of(count):
         path, digest = f'data/模型 "files": {{{number}}}.parquet', hashlib.sha256(b"%d" % number).hexdigest()
         lfs = Entry(path, number, Digest("sha256", digest), digest[:40], digest[::-1])
         entries[path] = lfs if number % 5 else Entry(path, number, Digest("git-sha1", digest[:40]))
-    return Manifest(RepoId("org/data", "dataset"), COMMIT, entries)
+    return FileList(RepoId("org/data", "dataset"), COMMIT, entries)
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_they_are_plain_json_and_read_back_however_they_are_laid_out(home, count
     for path in (record, tree):
         text = json.dumps(json.loads(path.read_bytes()), indent=1, ensure_ascii=False, sort_keys=path == tree)
         path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert read_record(state, COMMIT).manifest == manifest
+    assert read_record(state, COMMIT).file_list == manifest
     assert hf_files.read_tree(str(home), COMMIT) == manifest.entries
 
 
@@ -74,7 +74,7 @@ def test_a_broken_one_is_a_value_error(home, spoil):
 
 def test_a_listing_in_memory_is_shared_only_with_one_that_is_the_same(home):
     state, _, tree = save(home, manifest := manifest_of(2000))
-    ours = read_record(state, COMMIT).manifest.entries
+    ours = read_record(state, COMMIT).file_list.entries
     assert hf_files.read_tree(str(home), COMMIT) is ours
     original, name = tree.read_bytes(), max(manifest.entries)
     for edit in (lambda files: files.pop(name), lambda files: files[name].update(size=1)):
@@ -92,8 +92,8 @@ def test_an_entry_takes_little_memory_and_too_many_are_refused(home, monkeypatch
     finally:
         tracemalloc.stop()
     del entries
-    monkeypatch.setattr(listing_files, "memory_allowance", lambda: 10**6)
-    with pytest.raises(listing_files.TooLargeError, match="too many files"):
+    monkeypatch.setattr(file_list_json, "memory_allowance", lambda: 10**6)
+    with pytest.raises(file_list_json.TooLargeError, match="too many files"):
         hf_files.read_tree(str(home), COMMIT)
 
 
@@ -105,8 +105,8 @@ def test_a_record_past_a_limit_is_unchecked_and_kept(hub, folder, monkeypatch, p
     (record,) = (folder if place == "folder" else path.parents[1]).glob(".fetchsafe/records/*.json")
     before = record.read_bytes()
     # This much memory would hold the entries, but not their check.
-    patch = ("memory_allowance", lambda: 20_000) if limit == "memory" else ("LARGEST_LISTING", len(before) - 1)
-    monkeypatch.setattr(listing_files, *patch)
+    patch = ("memory_allowance", lambda: 20_000) if limit == "memory" else ("LARGEST_FILE_LIST", len(before) - 1)
+    monkeypatch.setattr(file_list_json, *patch)
     for report in fetchsafe.verify(path), fetchsafe.repair(path):
         assert (report.exit_code, list(faults_in(report))) == (3, [f".fetchsafe/records/{record.name}"])
     with pytest.raises(fetchsafe.DiskError):

@@ -18,7 +18,7 @@ from fetchsafe.runtime.threads import memory_allowance
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.json_files import TooMuchError, parse_json
 
-LARGEST_LISTING = GIB
+LARGEST_FILE_LIST = GIB
 _BYTES_PER_ENTRY = 200
 _BYTES_PER_SELECTED = 700
 """About what a check spends on a file that was asked for, besides its entry."""
@@ -35,10 +35,10 @@ _in_use: "weakref.WeakValueDictionary[str, PackedEntries]" = weakref.WeakValueDi
 
 
 class TooLargeError(OSError):
-    """A listing is past a limit. Like one that cannot be read, it is not corrupt for that, and is never removed."""
+    """A file list is past a limit. Like one that cannot be read, it is not corrupt for that, and is never removed."""
 
 
-class ListingReader:
+class FileListReader:
     """`head` has the members before the files, and once `batches` has ended, `tail` has those after them."""
 
     def __init__(self, file: TextIO) -> None:
@@ -110,12 +110,12 @@ def _encoded(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def open_listing(path: str) -> TextIO | None:
+def open_file_list(path: str) -> TextIO | None:
     """None if there is no such regular file. Raises TooLargeError."""
     if (stat := disk.stat_of(path)) is None:
         return None
-    if stat.size > LARGEST_LISTING:
-        raise TooLargeError(errno.EFBIG, f"it is larger than {LARGEST_LISTING:,} bytes")
+    if stat.size > LARGEST_FILE_LIST:
+        raise TooLargeError(errno.EFBIG, f"it is larger than {LARGEST_FILE_LIST:,} bytes")
     try:
         with open(path, "rb") as start:
             encoding = json.detect_encoding(start.read(4))
@@ -125,7 +125,7 @@ def open_listing(path: str) -> TextIO | None:
 
 
 def packed(commit: str, read: Callable[[], Iterable[Entry]]) -> Mapping[str, Entry]:
-    """The entries that `read` gives. A large listing that is in memory already is shared, so nobody may change it."""
+    """The entries that `read` gives. A large file list that is in memory already is shared, so nobody may change it."""
     if twin := _in_use.get(commit):
         count = 0
         for count, entry in enumerate(read(), 1):  # noqa: B007
@@ -164,7 +164,7 @@ def text_of(head: Members, batches: Iterable[Members]) -> Iterator[bytes]:
     yield b"}"
 
 
-def write_listing(path: str, parts: Iterable[bytes], scratch: str) -> None:
+def write_file_list(path: str, parts: Iterable[bytes], scratch: str) -> None:
     """Like `gate.write_whole`, durably, for more than is worth holding at once."""
     temporary, offset = disk.temporary_name(scratch), 0
     try:
