@@ -134,3 +134,16 @@ def test_a_weights_file_with_no_tensor_gets_a_note(folder):
     write_files(folder, {NAME: (8).to_bytes(8, "little") + b"{}      "})
     report = fetchsafe.verify(folder, quick=True)
     assert report.ok and [finding.detail for finding in report.findings] == ["a weights file that holds no tensor"]
+
+
+def test_an_older_snapshots_weights_do_not_make_the_one_that_loads_whole(hub, repo):
+    by_hf(None, hub, repo)
+    repo.commit({"README.md": b"news"})
+    by_hf(None, hub, repo, allow_patterns=["*.json"])
+    assert faults_in(fetchsafe.verify(repo.id)) == {".": "no-weights"}
+
+
+def test_a_bare_folder_with_a_models_config_and_no_weights_is_not_sound(folder):
+    assert faults_in(fetchsafe.verify(write_files(folder, {"config.json": MODEL["config.json"]}), quick=True)) == {
+        ".": "no-weights"
+    }

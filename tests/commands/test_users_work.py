@@ -125,3 +125,10 @@ def test_a_file_that_is_open_for_writing_is_not_checked_and_is_left(repo, folder
         for report in fetchsafe.verify(folder), fetchsafe.verify(folder, quick=True), fetchsafe.repair(folder):
             assert faults_in(report) == {".": "in-progress", TWO: "in-progress"}
         assert (folder / TWO).stat().st_size == 100 * KIB
+
+
+def test_a_git_clone_with_a_commit_of_its_own_is_compared_with_the_branch(hub, repo, folder):
+    by_git(folder, f"{hub.url}/{repo.id}", {n: data for n, data in BASE.items() if n != "README.md"}, "c" * 40)
+    assert fetchsafe.verify(folder).findings == []
+    os.truncate(folder / TWO, 100 * KIB)
+    assert [finding.path for finding in fetchsafe.repair(folder).repaired] == [TWO]

@@ -77,23 +77,28 @@ class CommitSearch:
         return self._completed(self._fits[0].version)
 
     def _noted(self) -> Iterator[Version]:
-        """Of the downloads that saved digests, only the last two count: older ones left files behind, and no more."""
+        """Of the downloads that saved digests, only the last one and our last record count. Others left only files."""
         dated = [origin for origin in self.origins if origin.commit and (origin.digests or origin.file_list)]
         last_record = next((origin for origin in dated if not origin.digests), None)
+        superseded = {id(origin) for origin in dated[1:] if origin is not last_record}
         for origin in self.origins:
-            if origin in dated[1:] and origin is not last_record:
-                continue
-            if origin.file_list:
-                yield self._saved(origin)
-                continue
-            is_gone = False
-            for commit in filter(None, [origin.commit or next(iter(origin.likely_commits), None)]):
-                if file_list := self._file_list(origin, commit, may_be_gone=True):
-                    yield Version(origin, file_list)
-                is_gone = not file_list and self.is_stated
-            branch = origin.repo and (origin.branch or origin.repo.default_branch)
-            if branch and (is_gone or not origin.commit) and (file_list := self._file_list(origin, branch)):
-                yield Version(origin, file_list)
+            if id(origin) not in superseded:
+                yield from [self._saved(origin)] if origin.file_list else self._fetched(origin)
+
+    def _fetched(self, origin: Origin) -> Iterator[Version]:
+        """The noted commit's file list, and the branch's where no commit is noted or the repo lacks that one."""
+        commit = origin.commit or next(iter(origin.likely_commits), None)
+        if commit and (file_list := self._file_list(origin, commit, may_be_gone=True)):
+            yield Version(origin, file_list)
+        elif origin.commit and origin.repo:
+            is_gone = self._obstacle is not None and self._obstacle.kind == "no-revision"
+            if not is_gone or (origin.digests and not self.is_stated):
+                return
+            # The history was rewritten, or it is a commit of the user's own in a git clone, on a branch of theirs.
+            origin = replace(origin, commit=None, branch=origin.repo.default_branch, selects_all=False)
+        if origin.repo and not origin.commit:
+            branch = origin.branch or origin.repo.default_branch
+            yield from (Version(origin, each) for each in [self._file_list(origin, branch)] if each)
 
     def _saved(self, origin: Origin) -> Version:
         """A saved file list, or the endpoint's in its place if ours is only a part or hf's is in doubt."""
@@ -130,7 +135,7 @@ class CommitSearch:
         if not origin.repo or self.context.quick or not self._has_sound_misfit(self._closest(), or_unlisted=True):
             return
         branch = origin.branch or origin.repo.default_branch
-        is_head_tried = any(not each.commit for each in self.origins)
+        is_head_tried = any(not fit.version.origin.commit for fit in self._fits)
         if not is_head_tried and (head := catalog.head(origin.repo, branch)):
             self._try_commit(origin, head, is_outdated=False)
         if origin.commit or not self._has_sound_misfit(self._closest()):
@@ -192,7 +197,7 @@ class CommitSearch:
     def _selection(self, file_list: FileList | None) -> frozenset[str] | None:
         """By the last download that noted one."""
         for origin in self.origins:
-            if origin.selects_all and file_list:
+            if origin.selects_all and file_list and file_list.commit == origin.commit:
                 return frozenset(file_list.entries)
             if origin.selected:
                 return origin.selected.intersection(file_list.entries) if file_list else origin.selected

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fetchsafe.check.diagnosis import aria2_progress
@@ -15,7 +15,7 @@ from fetchsafe.formats.sets import check_sets
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
-from fetchsafe.names.weights import redundant_weights, sets_with
+from fetchsafe.names.weights import find_weight_sets, redundant_weights, sets_with
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
 from fetchsafe.stores.scan import INTERRUPTED_REPAIR, Scan, Trust
@@ -77,19 +77,32 @@ def set_problems(model: Model, inspections: Inspections) -> list[tuple[str, Prob
     ]
 
 
-def expected_of_absent(model: Model, name: str) -> Expected | None:
-    """What an absent file should be: the same version's as the files beside it."""
-    if name in model.expected:
-        return model.expected[name]
-    here = [(other, each) for other, each in model.expected.items() if each.version.entry(name)]
-    siblings = [pair for pair in here if series_of(name) and series_of(pair[0]) == series_of(name)] or here
-    if siblings:
-        best = max((each for _, each in siblings), key=lambda each: each.trust)
-        return (
-            Expected(best.version.file_list.entries[name], best.version, best.trust) if best.version.file_list else None
-        )
-    main = model.main
-    return Expected(entry, main, main.origin.trust) if main and (entry := main.entry(name)) else None
+def expected_of_absent(model: Model, names: Iterable[str]) -> dict[str, Expected]:
+    """What absent files should be. A shard is of the same version as the rest of its set, and as far trusted."""
+    by_set = {series_of(name): each for name, each in sorted(model.expected.items(), key=lambda pair: pair[1].trust)}
+    most_trusted, found = {each.version: each for each in by_set.values()}, {}
+    for name in names:
+        beside = [by_set[series]] if (series := series_of(name)) and series in by_set else []
+        sources = [(each.version, each.trust) for each in (*beside, *most_trusted.values())]
+        for version, trust in (*sources, *((version, version.origin.trust) for version in model.versions)):
+            if entry := version.entry(name):
+                found[name] = model.expected.get(name) or Expected(entry, version, trust)
+                break
+    return found
+
+
+def would_displace_other_weights(model: Model, names: Iterable[str]) -> set[str]:
+    """The absent weights that a loader would take in place of a model that someone has saved under other names."""
+    scan = model.scan
+    extras = {name: stat.size for name, stat in scan.files.items() if name not in model.expected}
+    taken = {
+        each.folder for each in find_weight_sets(extras) if each.role in ("model", "diffusion") and each.is_complete
+    }
+    if not taken or scan.is_content_addressed:
+        return set()
+    begun = {series_of(name) for name in scan.files} - {None}
+    weights = (name for name in names if role_of(name) == "weights" and not is_gguf(name))
+    return {name for name in weights if posixpath.dirname(name) in taken and series_of(name) not in begun}
 
 
 def gap_in(model: Model) -> Problem | None:
@@ -105,13 +118,13 @@ def gap_in(model: Model) -> Problem | None:
 def lacks_weights(model: Model) -> bool:
     """Whether it is a model that should have weights, and has none."""
     scan, main = model.scan, model.main
-    if scan.only or not main or (main.repo and main.repo.type != "model") or main.origin.source:
+    if scan.only or (main and (main.origin.source or (main.repo and main.repo.type != "model"))):
         return False
     if any(role_of(name) == "weights" for name in (*scan.files, *scan.flawed)):
         return False
-    if any(role_of(name) == "weights" for name in scan.left_to_nested):
+    if scan.nested:
         return False
-    if main.file_list and main.file_list.whole:
+    if main and main.file_list and main.file_list.whole:
         return any(role_of(name) == "weights" for name in main.file_list.entries)
     config = _json_in(scan, "config.json")
     return _PIPELINE in scan.files or (
@@ -121,7 +134,7 @@ def lacks_weights(model: Model) -> bool:
 
 def is_all_chosen(model: Model) -> bool:
     """Whether a noted selection accounts for all of the repo's files that are here, so that the rest was left out."""
-    return bool(model.expected) and all(each.required for each in model.expected.values())
+    return bool(model.expected) and all(each.required and each.version.selected for each in model.expected.values())
 
 
 def may_be_unfinished(model: Model) -> bool:

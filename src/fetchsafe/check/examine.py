@@ -21,6 +21,7 @@ from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores.disk import require_spelling
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.hf_cache.layout import commit_in_ref
 from fetchsafe.stores.scan import (
     DANGLING_LINK,
     IN_PROGRESS,
@@ -123,6 +124,9 @@ def _lack_of_files(checked: Checked) -> StoreFault | None:
         is_empty = not any(model.names for model in models)
         detail = "there are no files to check" if is_empty else f"none of the files here belongs to {checked.repo}"
         return StoreFault(".", Problem(NOTHING_THERE, detail), "unchecked")
+    # A cached repo is loaded by its name from one snapshot, whatever the older ones hold.
+    main = commit_in_ref(store.path, store.repo.default_branch) if store.cache_dir and store.repo else None
+    models = [model for model in models if model.main and model.main.commit == main] or models
     if models and states <= {*WITHOUT_FAULT} and states - {"noted"} and all(map(completeness.lacks_weights, models)):
         is_on_purpose = all(map(completeness.is_all_chosen, models))
         return None if is_on_purpose and store.is_named else StoreFault(".", _NO_WEIGHTS, "unchecked")
@@ -240,13 +244,16 @@ class _Judging:
             if absent or (model.scan.is_downloading and not model.scan.only):
                 self.outcomes["."] = Outcome("unproven", running if absent else _MAY_FETCH_MORE)
             return
+        self.expected |= completeness.expected_of_absent(model, absent)
+        displacing = completeness.would_displace_other_weights(model, absent) if absent else set()
         for name, problem in absent.items():
-            if expected := completeness.expected_of_absent(model, name):
-                self.expected[name] = expected
+            expected = self.expected.get(name)
             observed = self._observer.absent(expected, problem)
             is_partly_here = expected is not None and 0 < (observed.cost or 0) < expected.entry.size
             outcome = self._judge(name, observed)
-            self.outcomes[name] = outcome._replace(is_unfinished=problem is completeness.BEGUN or is_partly_here)
+            self.outcomes[name] = outcome._replace(
+                is_unfinished=problem is completeness.BEGUN or is_partly_here, may_be_work=name in displacing
+            )
 
 
 def _without_invented_digests(model: Model, context: Context) -> Model:

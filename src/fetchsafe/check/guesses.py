@@ -58,9 +58,9 @@ class Guesses:
 
     def for_folder(self, scan: Scan) -> Iterator[Origin]:
         """Those that need no network come first. Each has a file list."""
-        weights = [name for name in (*scan.files, *scan.adopted) if scan.covers(name) and role_of(name) == "weights"]
+        weights = [name for name in scan.files if scan.covers(name) and role_of(name) == "weights"]
         if weights:
-            yield from self._by_digest(scan, [name for name in weights if name in scan.files])
+            yield from self._by_digest(scan, weights)
             for repo in self._names(scan):
                 if file_list := self._file_list(repo):
                     yield Origin(repo, trust=Trust.GUESSED, file_list=file_list)

@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
     is_unfinished: bool = False
     """The file is absent because its download never ended."""
     may_be_work: bool = False
-    """The file looks sound and differs, and no repair will compare it."""
+    """Mending it may displace someone's work, and no comparison can tell: it is guessed at, or absent."""
 
 
 def judge(trust: Trust | None, observed: Observed, any_weight_matches: bool) -> Outcome:

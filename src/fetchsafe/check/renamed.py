@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.expected import Expected, Version
+from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.structure import first_damage, inspect_file
-from fetchsafe.core.model import Entry
+from fetchsafe.core.model import Digest, Entry
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores.scan import Scan, Trust
@@ -32,21 +33,18 @@ def renamed_files(
     matches = _by_digest(scan, strays, by_size, context)
     found = {name: Expected(entry, version, trust) for name, entry in matches.items()}
     taken = {entry.digest for entry in matches.values()}
+    lacking_by_size = {size: [e for e in entries if e.digest not in taken] for size, entries in by_size.items()}
     for name in strays:
-        if name in found or not (role_of(name) in ("weights", "data") or name == scan.only):
+        is_large = role_of(name) in ("weights", "data")
+        if name in found or not (is_large or name == scan.only):
             continue
-        namesakes = [entry for entry in by_name[posixpath.basename(name)] if entry.digest not in taken]
+        namesakes = by_name[posixpath.basename(name)]
         # Part of a file list cannot show that the repo has no other file of this name.
-        if len(namesakes) == 1 and file_list.whole:
+        if len(namesakes) == 1 and namesakes[0].digest not in taken and file_list.whole:
             found[name] = Expected(namesakes[0], version, trust)
-        elif role_of(name) in ("weights", "data") and not context.quick:
-            flaw = first_damage(inspect_file(name, scan.path(name), context.monitor))
-            sized = by_size.get((flaw and flaw.expected_size) or scan.files[name].size, [])
-            # A sound file beside the original is someone's variant of it, and a broken one is a second copy.
-            candidates = [entry for entry in sized if entry.digest not in taken] or (sized if flaw else [])
-            if candidates and (not flaw or flaw.kind == "truncated"):
-                is_certain = name == scan.only and len(candidates) == 1
-                found[name] = Expected(candidates[0], version, trust if is_certain else Trust.GUESSED)
+        elif is_large and not context.quick and (sized := _by_size(scan, name, lacking_by_size, by_size, context)):
+            is_certain = name == scan.only and len(sized) == 1
+            found[name] = Expected(sized[0], version, trust if is_certain else Trust.GUESSED)
 
     # A whole file that bears a shard's name, among another model's shards, would load as a part of that model.
     foreign_sets = {series_of(name) for name in strays if name not in matches} - {None}
@@ -59,13 +57,30 @@ def _by_digest(scan: Scan, strays: list[str], by_size: Mapping[int, list[Entry]]
     sized = [name for name in strays if scan.files[name].size and by_size.get(scan.files[name].size)]
     sized = [] if context.quick else sized
     context.fitting(scan, {name: by_size[scan.files[name].size][0] for name in sized})
+    entries: dict[tuple[int, Digest], dict[str, Entry]] = defaultdict(dict)
+    samples: dict[int, dict[str, Entry]] = defaultdict(dict)  # for each size, an entry for each kind of digest
+    for entry in (entry for size in {scan.files[name].size for name in sized} for entry in by_size[size]):
+        entries[entry.size, entry.digest].setdefault(posixpath.basename(entry.path), entry)
+        samples[entry.size].setdefault(entry.digest.algorithm, entry)
     found = {}
     for name in sized:
-        matching = [entry for entry in by_size[scan.files[name].size] if context.fits(scan, name, entry)]
-        namesakes = [entry for entry in matching if posixpath.basename(entry.path) == posixpath.basename(name)]
-        if matching:
-            found[name] = (namesakes or matching)[0]
+        stat = scan.files[name]
+        for sample in samples[stat.size].values():
+            digest = sample.digest._replace(hex=context.hashes.of(Wanted(scan.path(name), stat, sample)).hex or "")
+            if matching := entries.get((stat.size, digest)):
+                found[name] = matching.get(posixpath.basename(name)) or next(iter(matching.values()))
     return found
+
+
+def _by_size(
+    scan: Scan, name: str, lacking: Mapping[int, list[Entry]], every: Mapping[int, list[Entry]], context: Context
+) -> list[Entry]:
+    """The entries that a file may be a damaged copy of: by its size, or if it is cut, by the size in its header."""
+    flaw = first_damage(inspect_file(name, scan.path(name), context.monitor))
+    if flaw is None:  # a sound file beside the original is someone's variant of it
+        return lacking.get(scan.files[name].size, [])
+    size = flaw.expected_size if flaw.kind == "truncated" else None
+    return (lacking.get(size) or every.get(size, [])) if size else []
 
 
 def _other_shards(found: dict[str, Expected], absent: list[Entry]) -> dict[str, Expected]:

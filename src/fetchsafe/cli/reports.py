@@ -263,7 +263,7 @@ def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
 
 
 def _price(finding: Finding) -> str:
-    if finding.bytes_to_fetch is None:
+    if finding.bytes_to_fetch is None or finding.left_in_place:
         return ""
     if finding.bytes_to_fetch:
         return f"; would fetch {human_size(finding.bytes_to_fetch)}"
@@ -361,7 +361,8 @@ def _summary(report: Check, quick: bool) -> Line:
         if _is_unfinished(report.findings):
             return Line(f"A download is unfinished: {share} not here yet{cost}.{not_hashed}")
         if all(f.left_in_place for f in report.findings if f.severity == "damage"):
-            return Line(f"{share} left in place, as someone's work.")
+            left = sum(bool(finding.left_in_place) for finding in report.findings)
+            return Line(f"{counted(left, 'file')} left in place, as someone's work.")
         is_changed = any(f.kind == "mismatch" for f in report.findings if f.severity == "damage")
         return Line(f"{share} damaged{' or changed' * is_changed}{cost}.{not_hashed}")
     if report.status == "broken-upstream":

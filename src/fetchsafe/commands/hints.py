@@ -77,16 +77,15 @@ def after_check(report: Check, query: Query, *, is_repair_tried: bool = False, c
         return repair if damage else f"a repair compares the bytes, and leaves a file that is someone's work: {repair}"
     if report.status == "broken-upstream":
         return "downloading again will not help; try another revision or upload of this model"
-    anonymous = [
-        finding for finding in damage or serious if not finding.repo and (damage or finding.kind == "unproven")
-    ]
-    if anonymous and not (query.repo or (damage and _is_in_known_folder(anonymous[0], report))):
-        return _asking_for_repo(anonymous[0], "repair" if damage else "verify", could_guess)
-    if anonymous and damage:
-        path = disk.under(str(anonymous[0].folder), anonymous[0].path)
-        return f"nothing says where {path} came from: remove it, or use the repair command on it, with --repo URL"
+    if anonymous := next((f for f in damage or serious if not f.repo and (damage or f.kind == "unproven")), None):
+        path = disk.under(str(anonymous.folder), anonymous.path)
+        if damage and anonymous.size is not None and (query.repo or _is_in_known_folder(anonymous, report)):
+            return f"nothing says where {path} came from: remove it, or use the repair command on it, with --repo URL"
+        if not query.repo:
+            return _asking_for_repo(anonymous, "repair" if damage else "verify", could_guess)
     if damage:
-        return "no good copy of the remaining files could be found; the lines above say why"
+        is_outage = report._obstacle is not None or any(f.kind in ("connection", "server") for f in serious)
+        return "run it again when the server answers" if is_outage else "no good copy of the remaining files was found"
     kinds = {finding.kind for finding in serious}
     if hint := next((hint for kind, hint in _by_kind(report, query).items() if kind in kinds), None):
         return hint
@@ -96,7 +95,11 @@ def after_check(report: Check, query: Query, *, is_repair_tried: bool = False, c
 
 
 def _is_in_known_folder(finding: Finding, report: Check) -> bool:
-    return any(target.repo and str(finding.folder).startswith(target.path) for target in report.targets)
+    """Whether the finding's own folder, or its cached repo, is known to be some repo's."""
+    folder, known = str(finding.folder), [target.path for target in report.targets if target.repo]
+    return any(
+        disk.is_inside(path, folder) or (is_cached_repo(path) and disk.is_inside(folder, path)) for path in known
+    )
 
 
 def _by_kind(report: Check, query: Query) -> dict[str, str]:

@@ -71,7 +71,8 @@ class _Repairing:
         """What each check found wrong, by the first that did."""
 
     def run(self) -> Repair:
-        report, mends = self._report(), self._plans()
+        mends = self._plans()
+        report = self._report()
         _price(report, mends)
         if not self._consent.to_fetch(report.bytes_to_fetch):
             return self._with_hint(report, was_tried=False)
