@@ -1,7 +1,13 @@
-"""The public functions. Arguments mean what the flags of the same names mean; docs/python.md has the details."""
+"""The public functions. Arguments mean what the flags of the same names mean; docs/python.md has the details.
+
+A blocking function and its async twin gather their arguments in `_Arguments`, and hand them to one private function at
+the end of this file. Each imports its command late, since start-up is most of a rerun's time.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from fetchsafe.commands.arguments import (
     Paths,
@@ -13,7 +19,6 @@ from fetchsafe.commands.arguments import (
     read_repo,
     selection_of,
 )
-from fetchsafe.commands.calls import InThread, OnLoop, awaitable, blocking
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.events import OnEvent
@@ -21,14 +26,16 @@ from fetchsafe.core.report import Check, Download, Explanation, Finding, Fleet, 
 from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.settings import Settings, StrPath, absolute
-from fetchsafe.session import Session, open_session
+from fetchsafe.session import Session, open_session, run_in_session
 from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
 
+R = TypeVar("R")
+
 Guess = bool | Callable[[str], bool | Awaitable[bool]] | None
-"""Whether names guessed from folders may be sent. A function is given the first such name. None is as configured."""
+"""Whether repo names guessed from folders may be sent. A function is given the first; with None, the config decides."""
 
 
-def _get(
+def get(
     repo: str,
     files: Texts = None,
     *,
@@ -54,31 +61,46 @@ def _get(
     limit_rate: int | str | None = None,
     retry_for: float | str | None = None,
     progress: OnEvent | None = None,
-) -> OnLoop[Download]:
-    """Download, resume and verify. Returns only if every selected file is proven, and raises FetchsafeError if not."""
-    from fetchsafe.commands.get import Request, fetch
-
-    settings = Settings.load(endpoint, token, offline, cache_dir, mirrors, connections, limit_rate, retry_for=retry_for)
-    selection = selection_of(files, include, exclude, weights, variant)
-
-    def request(session: Session) -> Request:
-        repo_id, wanted, chosen = read_repo(session, repo, repo_type, revision, selection)
-        locked = None
-        if lock is not None:
-            pin = locked_at(read_lock(absolute(lock)), repo_id, wanted)
-            locked, wanted, repo_id = pin.file_list, pin.revision, pin.file_list.repo
-        folder = None if local_dir is None else absolute(local_dir)
-        path = output_path(output, local_dir)
-        options = force_download, dry_run, allow_broken_upstream, space_check
-        return Request(repo_id, wanted or repo_id.default_branch, chosen, folder, *options, locked, path)
-
-    async def work(session: Session) -> Download:
-        return await fetch(session, await in_thread(lambda: request(session)))
-
-    return OnLoop(settings, progress, work)
+) -> Download:
+    """Download, resume and verify. Returns only if every selected file is verified; else raises FetchsafeError."""
+    given = _Arguments(**locals())
+    with open_session(given.settings(), progress) as session:
+        return session.loop.call(_get, given, session)
 
 
-def _verify(
+async def aget(
+    repo: str,
+    files: Texts = None,
+    *,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    include: Texts = None,
+    exclude: Texts = None,
+    weights: str | None = None,
+    variant: str | None = None,
+    lock: StrPath | None = None,
+    cache_dir: StrPath | None = None,
+    local_dir: StrPath | None = None,
+    output: StrPath | None = None,
+    force_download: bool = False,
+    dry_run: bool = False,
+    allow_broken_upstream: bool = False,
+    space_check: bool = True,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    mirrors: Sequence[str] | None = None,
+    offline: bool = False,
+    connections: int | None = None,
+    limit_rate: int | str | None = None,
+    retry_for: float | str | None = None,
+    progress: OnEvent | None = None,
+) -> Download:
+    """`get` for asyncio and trio."""
+    given = _Arguments(**locals())
+    return await run_in_session(given.settings(), progress, partial(_get, given))
+
+
+def verify(
     target: Paths = None,
     *,
     repo: str | None = None,
@@ -93,21 +115,35 @@ def _verify(
     endpoint: str | None = None,
     offline: bool = False,
     progress: OnEvent | None = None,
-) -> InThread[Check]:
+) -> Check:
     """Check folders, files or cached repos. Damage is a finding in the result, not an exception."""
-    from fetchsafe.commands.verify import verify_query
-
-    names = as_tuple(target)
-    if not names and lock is None:
-        raise UsageError("name a folder, a file or a cached repo", "to check the whole cache: fetchsafe audit")
-    query = Query(
-        names, repo, revision, repo_type, lock, cache_dir, endpoint, quick, read_rate=read_rate_of(limit_rate)
-    )
-    settings = Settings.load(endpoint, token, offline, cache_dir, guess=_as_setting(guess))
-    return InThread(settings, progress, lambda session: verify_query(session, _guessing(session, query, guess)))
+    given = _Arguments(**locals())
+    with open_session(given.settings(), progress) as session:
+        return _verify(given, session)
 
 
-def _audit(
+async def averify(
+    target: Paths = None,
+    *,
+    repo: str | None = None,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    lock: StrPath | None = None,
+    quick: bool = False,
+    guess: Guess = None,
+    limit_rate: int | str | None = None,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    offline: bool = False,
+    progress: OnEvent | None = None,
+) -> Check:
+    """`verify` for asyncio and trio."""
+    given = _Arguments(**locals())
+    return await run_in_session(given.settings(), progress, partial(_check_in_thread, _verify, given))
+
+
+def audit(
     cache_dir: StrPath | None = None,
     *,
     all: bool = False,
@@ -118,16 +154,31 @@ def _audit(
     endpoint: str | None = None,
     offline: bool = False,
     progress: OnEvent | None = None,
-) -> InThread[Check]:
+) -> Check:
     """Check every repo and revision in the cache, and with `all`, other apps' stores too."""
-    from fetchsafe.commands.verify import verify_query
-
-    query = Query(cache_dir=cache_dir, endpoint=endpoint, quick=quick, all=all, read_rate=read_rate_of(limit_rate))
-    settings = Settings.load(endpoint, token, offline, cache_dir, guess=_as_setting(guess))
-    return InThread(settings, progress, lambda session: verify_query(session, _guessing(session, query, guess)))
+    given = _Arguments(**locals())
+    with open_session(given.settings(), progress) as session:
+        return _check(given, session)
 
 
-def _repair(
+async def aaudit(
+    cache_dir: StrPath | None = None,
+    *,
+    all: bool = False,
+    quick: bool = False,
+    guess: Guess = None,
+    limit_rate: int | str | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    offline: bool = False,
+    progress: OnEvent | None = None,
+) -> Check:
+    """`audit` for asyncio and trio."""
+    given = _Arguments(**locals())
+    return await run_in_session(given.settings(), progress, partial(_check_in_thread, _check, given))
+
+
+def repair(
     target: Paths = None,
     *,
     repo: str | None = None,
@@ -150,60 +201,40 @@ def _repair(
     limit_rate: int | str | None = None,
     retry_for: float | str | None = None,
     progress: OnEvent | None = None,
-) -> InThread[Repair]:
+) -> Repair:
     """Mend what `verify` finds; with no target, what `audit` finds. `confirm` is given the bytes to fetch first."""
-    from fetchsafe.commands.repair import Consent, repair_query, undo_query
-
-    names = as_tuple(target)
-    if all and (names or repo or revision or lock):
-        raise UsageError("--all finds the models by itself", "drop --all, or the target, --repo, --revision and --lock")
-    if not names and lock is None and (repo or revision):
-        raise UsageError(
-            "--repo and --revision describe a folder, and none is named", "name the folder too, before --repo"
-        )
-    if undo and (repo or revision or lock or replace_changed is True):
-        raise UsageError("--undo puts back what was replaced", "drop --repo, --revision, --lock and --replace-changed")
-    settings = Settings.load(
-        endpoint,
-        token,
-        offline,
-        cache_dir,
-        mirrors,
-        connections,
-        limit_rate,
-        retry_for=retry_for,
-        guess=_as_setting(guess),
-    )
-    query = Query(names, repo, revision, repo_type, lock, cache_dir, endpoint, all=all)
-
-    def work(session: Session) -> Repair:
-        def go_ahead(cost: int) -> bool:
-            return not dry_run and (not confirm or session.loop.awaited(confirm(cost)))
-
-        def may_replace(left: list[Finding]) -> bool:
-            return callable(replace_changed) and session.loop.awaited(replace_changed(left))
-
-        if undo:
-            return undo_query(session, query, dry_run=dry_run)
-        consent = Consent(go_ahead, may_replace, replaces_changed=replace_changed is True)
-        return repair_query(session, _guessing(session, query, guess), consent, check_space=space_check)
-
-    return InThread(settings, progress, work)
+    given = _Arguments(**locals())
+    with open_session(given.settings(), progress) as session:
+        return _repair(given, session)
 
 
-def _as_setting(guess: Guess) -> bool | None:
-    return None if callable(guess) else guess
-
-
-def _guessing(session: Session, query: Query, guess: Guess) -> Query:
-    ask = (lambda name: session.loop.awaited(guess(name))) if callable(guess) else None
-    return replace(query, guess=guess is True, ask_to_guess=ask)
-
-
-get, aget = blocking(_get), awaitable(_get)
-verify, averify = blocking(_verify), awaitable(_verify)
-audit, aaudit = blocking(_audit), awaitable(_audit)
-repair, arepair = blocking(_repair), awaitable(_repair)
+async def arepair(
+    target: Paths = None,
+    *,
+    repo: str | None = None,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    lock: StrPath | None = None,
+    all: bool = False,
+    guess: Guess = None,
+    replace_changed: bool | Callable[[list[Finding]], bool | Awaitable[bool]] = False,
+    undo: bool = False,
+    dry_run: bool = False,
+    confirm: Callable[[int], bool | Awaitable[bool]] | None = None,
+    space_check: bool = True,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    mirrors: Sequence[str] | None = None,
+    offline: bool = False,
+    connections: int | None = None,
+    limit_rate: int | str | None = None,
+    retry_for: float | str | None = None,
+    progress: OnEvent | None = None,
+) -> Repair:
+    """`repair` for asyncio and trio."""
+    given = _Arguments(**locals())
+    return await run_in_session(given.settings(), progress, partial(_check_in_thread, _repair, given))
 
 
 def explain(
@@ -220,20 +251,28 @@ def explain(
     offline: bool = False,
     progress: OnEvent | None = None,
 ) -> Explanation:
-    """`log` is the text of a loader's error. Checks the files that it names, and says whether they are the cause."""
+    """Check the files that a loader's error names, and say whether they are its cause. `log` is the error's text."""
     from fetchsafe.diagnose.explain import explain_query
     from fetchsafe.diagnose.logs import MAX_LOG_BYTES
 
+    given = _Arguments(
+        target=path,
+        repo=repo,
+        revision=revision,
+        repo_type=repo_type,
+        guess=guess,
+        cache_dir=cache_dir,
+        token=token,
+        endpoint=endpoint,
+        offline=offline,
+    )
     data = log.encode("utf-8", "replace") if isinstance(log, str) else log
     if len(data) > MAX_LOG_BYTES:
         raise UsageError(
             f"the log is over {MAX_LOG_BYTES >> 20} MiB", "pass its end: tail -c 50M LOG | fetchsafe explain"
         )
-    query = Query(as_tuple(path), repo, revision, repo_type, None, cache_dir, endpoint)
-    with open_session(
-        Settings.load(endpoint, token, offline, cache_dir, guess=_as_setting(guess)), progress
-    ) as session:
-        return explain_query(session, _guessing(session, query, guess), data)
+    with open_session(given.settings(), progress) as session:
+        return explain_query(session, given.query(session), data)
 
 
 def fleet(
@@ -257,7 +296,7 @@ def fleet(
     offline: bool = False,
     progress: OnEvent | None = None,
 ) -> Fleet:
-    """Put one commit of each repo on every node of a running Ray cluster. Returns only if every node is proven."""
+    """Put one commit of each repo on every node of a running Ray cluster. Returns only if all are verified."""
     require_extra("ray", "ray")
     from fetchsafe.cluster.command import run_fleet
     from fetchsafe.cluster.jobs import Order
@@ -273,7 +312,7 @@ def fleet(
 def install(
     *, mirrors: Sequence[str] | None = None, connections: int | None = None, limit_rate: int | str | None = None
 ) -> None:
-    """From now on, every file that huggingface_hub hands out in this process is fetched by us, proven or healed."""
+    """From now on, fetchsafe downloads, verifies and repairs each file that huggingface_hub returns in this process."""
     from fetchsafe.guard.installing import guard_this_process
 
     guard_this_process(Settings.load(mirrors=mirrors, connections=connections, limit_rate=limit_rate))
@@ -305,3 +344,145 @@ def lock(
     with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
         wishes = [read_repo(session, text, repo_type, revision, selection) for text in as_tuple(repos)]
         return lock_repos(session, absolute(lock), wishes, update=update)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class _Arguments:
+    """What a public function was given. A default here stands for an argument that the function does not have."""
+
+    # What to work on
+    target: Paths = None
+    repo: str | None = None
+    revision: str | None = None
+    repo_type: str | None = None
+    lock: StrPath | None = None
+    all: bool = False
+    # Downloading
+    files: Texts = None
+    include: Texts = None
+    exclude: Texts = None
+    weights: str | None = None
+    variant: str | None = None
+    local_dir: StrPath | None = None
+    output: StrPath | None = None
+    force_download: bool = False
+    allow_broken_upstream: bool = False
+    space_check: bool = True
+    dry_run: bool = False
+    # Checking and repairing
+    quick: bool = False
+    guess: Guess = None
+    replace_changed: bool | Callable[[list[Finding]], bool | Awaitable[bool]] = False
+    undo: bool = False
+    confirm: Callable[[int], bool | Awaitable[bool]] | None = None
+    # Settings
+    cache_dir: StrPath | None = None
+    token: str | bool | None = None
+    endpoint: str | None = None
+    mirrors: Sequence[str] | None = None
+    offline: bool = False
+    connections: int | None = None
+    limit_rate: int | str | None = None
+    retry_for: float | str | None = None
+    progress: OnEvent | None = None
+
+    def settings(self) -> Settings:
+        return Settings.load(
+            self.endpoint,
+            self.token,
+            self.offline,
+            self.cache_dir,
+            self.mirrors,
+            self.connections,
+            self.limit_rate,
+            retry_for=self.retry_for,
+            guess=None if callable(self.guess) else self.guess,
+        )
+
+    def query(self, session: Session) -> Query:
+        """What to check. Call this once, since `target` may be an iterator."""
+        guess = self.guess
+        return Query(
+            as_tuple(self.target),
+            self.repo,
+            self.revision,
+            self.repo_type,
+            self.lock,
+            self.cache_dir,
+            self.endpoint,
+            self.quick,
+            self.all,
+            guess=guess is True,
+            ask_to_guess=(lambda name: session.loop.awaited(guess(name))) if callable(guess) else None,
+        )
+
+
+async def _get(given: _Arguments, session: Session) -> Download:
+    """A download is a coroutine, so any number of `aget` calls can run at once without a thread each."""
+    from fetchsafe.commands.get import Request, fetch
+
+    def request() -> Request:
+        assert given.repo is not None
+        selection = selection_of(given.files, given.include, given.exclude, given.weights, given.variant)
+        repo, revision, selection = read_repo(session, given.repo, given.repo_type, given.revision, selection)
+        locked = None
+        if given.lock is not None:
+            pin = locked_at(read_lock(absolute(given.lock)), repo, revision)
+            locked, revision, repo = pin.file_list, pin.revision, pin.file_list.repo
+        folder = None if given.local_dir is None else absolute(given.local_dir)
+        output = output_path(given.output, given.local_dir)
+        options = given.force_download, given.dry_run, given.allow_broken_upstream, given.space_check
+        return Request(repo, revision or repo.default_branch, selection, folder, *options, locked, output)
+
+    return await fetch(session, await in_thread(request))
+
+
+async def _check_in_thread(command: Callable[[_Arguments, Session], R], given: _Arguments, session: Session) -> R:
+    """A check is blocking code, bound by the disk, so an async caller runs it in a worker thread."""
+    from fetchsafe.runtime.workers import workers
+
+    return await workers().run("check", partial(command, given, session))
+
+
+def _verify(given: _Arguments, session: Session) -> Check:
+    names = as_tuple(given.target)
+    if not names and given.lock is None:
+        raise UsageError("name a folder, a file or a cached repo", "to check the whole cache: fetchsafe audit")
+    return _check(replace(given, target=names), session)
+
+
+def _check(given: _Arguments, session: Session) -> Check:
+    """Check the target, or with none the cache."""
+    from fetchsafe.commands.verify import verify_query
+
+    return verify_query(session, replace(given.query(session), read_rate=read_rate_of(given.limit_rate)))
+
+
+def _repair(given: _Arguments, session: Session) -> Repair:
+    from fetchsafe.commands.repair import Consent, repair_query, undo_query
+
+    query, confirm, replace_changed = given.query(session), given.confirm, given.replace_changed
+    _refuse_conflicting_repair_arguments(given, has_target=bool(query.names))
+    if given.undo:
+        return undo_query(session, replace(query, guess=False, ask_to_guess=None), dry_run=given.dry_run)
+
+    def go_ahead(cost: int) -> bool:
+        return not given.dry_run and (not confirm or session.loop.awaited(confirm(cost)))
+
+    def may_replace(left: list[Finding]) -> bool:
+        return callable(replace_changed) and session.loop.awaited(replace_changed(left))
+
+    consent = Consent(go_ahead, may_replace, replaces_changed=replace_changed is True)
+    return repair_query(session, query, consent, check_space=given.space_check)
+
+
+def _refuse_conflicting_repair_arguments(given: _Arguments, *, has_target: bool) -> None:
+    names_repo = given.repo or given.revision
+    if given.all and (has_target or names_repo or given.lock):
+        raise UsageError("--all finds the models by itself", "drop --all, or the target, --repo, --revision and --lock")
+    if names_repo and not has_target and given.lock is None:
+        raise UsageError(
+            "--repo and --revision describe a folder, and none is named", "name the folder too, before --repo"
+        )
+    if given.undo and (names_repo or given.lock or given.replace_changed is True):
+        raise UsageError("--undo puts back what was replaced", "drop --repo, --revision, --lock and --replace-changed")

@@ -1,8 +1,8 @@
-"""What one call of the API works with."""
+"""A session is what one command works with. Blocking callers use `open_session`, and async ones `run_in_session`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from fetchsafe.catalog import Catalog
 from fetchsafe.check.hashes import Hashes
@@ -19,6 +19,8 @@ from fetchsafe.stores.mirror_folder import MirrorFolder
 
 if TYPE_CHECKING:
     from fetchsafe.sources.site import Network
+
+R = TypeVar("R")
 
 
 class BlockingCatalog:
@@ -73,9 +75,9 @@ class BlockingCatalog:
 
 
 class Session:
-    """The settings, the progress channel, the catalog and the digests found so far.
+    """One command's settings, progress channel, event loop, catalog and computed digests.
 
-    Sessions that are given one `network` share its connections and file lists, and it outlives them.
+    Sessions that are given one `network` share its connections and file lists. Whoever made it closes it.
     """
 
     def __init__(self, settings: Settings, monitor: Monitor, loop: Loop, network: "Network | None" = None) -> None:
@@ -87,15 +89,15 @@ class Session:
         self.async_catalog = Catalog(settings, monitor, network)
         self.catalog = BlockingCatalog(self.async_catalog, loop, settings)
         self.set_aside: list[tuple[str, str]] = []
-        """Names of files, and where they were moved to."""
+        """The files that were set aside, each with its new path. If the command fails, a warning names them."""
 
     @contextlib.contextmanager
     def with_own_errors(self) -> Iterator[None]:
-        """Foreign exceptions end here: callers see only our own, and their callback's."""
+        """Turn faults and OS errors into FetchsafeError. An exception from the user's callback passes unchanged."""
         try:
             with one_batch():
                 yield
-            self.set_aside.clear()  # the report tells of them
+            self.set_aside.clear()  # the command's report names them
         except Fault as fault:
             raise fault.as_error() from None
         except OSError as error:
@@ -113,7 +115,7 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(settings: Settings, progress: OnEvent | None) -> Iterator[Session]:
-    """For blocking code. No event loop is started until one is needed."""
+    """A session for a blocking caller. No event loop is started until one is needed."""
     monitor = Monitor(progress and (lambda event: loop.awaited(progress(event))))
     loop = Loop(monitor, settings.tuning.wind_down)
     session = Session(settings, monitor, loop)
@@ -122,3 +124,52 @@ def open_session(settings: Settings, progress: OnEvent | None) -> Iterator[Sessi
             yield session
     finally:
         loop.close(session.async_catalog.close)
+
+
+async def run_in_session(
+    settings: Settings,
+    progress: OnEvent | None,
+    work: Callable[[Session], Awaitable[R]],
+    network: "Network | None" = None,
+) -> R:
+    """Run `work` in a session on the caller's event loop. If cancelled, return only once its threads have stopped.
+
+    `work` has a task of its own, since asyncio's `Task.cancel` would break off the calling task's wait for a thread.
+    """
+    import anyio
+    from anyio.from_thread import BlockingPortal
+
+    results: list[R] = []
+    errors: list[Exception] = []  # kept out of the task group, which would wrap them
+    ended, portal = anyio.Event(), BlockingPortal()
+    monitor = Monitor(progress, portal)
+    session = Session(settings, monitor, Loop(monitor, settings.tuning.wind_down, portal), network)
+
+    async def run() -> None:
+        try:
+            with session.with_own_errors():
+                results.append(await work(session))
+        except Exception as error:
+            errors.append(error)
+        finally:
+            ended.set()
+            monitor.wake()
+
+    try:
+        async with portal, anyio.create_task_group() as group:
+            group.start_soon(run)
+            try:
+                await monitor.deliver_on_loop(ended.is_set)
+                await ended.wait()
+            except Exception as callback_error:
+                errors.insert(0, callback_error)
+            finally:
+                monitor.stop.set()
+                await portal.stop(cancel_remaining=True)
+    finally:
+        session.async_catalog.close()
+        with anyio.move_on_after(settings.tuning.wind_down, shield=True):
+            await monitor.deliver_on_loop(lambda: True)  # the warnings on files set aside before a cancellation
+    if errors:
+        raise errors[0]
+    return results[0]

@@ -15,13 +15,13 @@ import anyio
 import pytest
 
 import fetchsafe
-from fetchsafe.commands.async_session import run_in_session
 from fetchsafe.commands.get import Request, fetch
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.download.engine import Engine
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.session import run_in_session
 from fetchsafe.sources.hub import byte_source
 from fetchsafe.sources.site import Network
 from mock_hub import TOKEN, faults
@@ -35,7 +35,7 @@ def run(request):
     return partial(anyio.run, backend=request.param)
 
 
-def test_get_check_and_repair_with_async_callbacks(rig, run):
+def test_the_async_functions_await_async_callbacks_on_the_callers_loop(rig, run):
     events, costs = [], []
 
     async def progress(event):
@@ -61,7 +61,7 @@ def test_get_check_and_repair_with_async_callbacks(rig, run):
     assert "hashing" in {getattr(event, "phase", None) for event, _ in events}
 
 
-def test_a_blocking_call_awaits_an_async_callback_too(rig):
+def test_a_blocking_get_awaits_an_async_progress_callback(rig):
     events = []
 
     async def progress(event):
@@ -73,7 +73,7 @@ def test_a_blocking_call_awaits_an_async_callback_too(rig):
 
 @pytest.mark.parametrize("function", [fetchsafe.aget, fetchsafe.arepair])
 @pytest.mark.parametrize("how", ["scope", "trio", "task", "callback"])
-def test_stopping_keeps_what_has_arrived_and_lets_go_of_everything(rig, function, how):
+def test_a_cancelled_async_call_keeps_its_partial_and_releases_its_claims(rig, function, how):
     rig.publish({BIG: rig.files[BIG]})
     rig.keep_connections()
     if function is fetchsafe.arepair:
@@ -107,7 +107,7 @@ def test_stopping_keeps_what_has_arrived_and_lets_go_of_everything(rig, function
     assert rig.succeeds().bytes_fetched == size_of(rig.files) - 600_000
 
 
-def test_a_question_that_is_cancelled_ends_the_repair(rig):
+def test_a_cancelled_confirm_callback_ends_the_repair(rig):
     (rig.succeeds().path / BIG).unlink()
 
     async def confirm(_):
@@ -125,7 +125,7 @@ def test_a_question_that_is_cancelled_ends_the_repair(rig):
     assert not (rig.folder / BIG).exists()
 
 
-def test_gets_that_share_a_network_overlap_and_keep_their_own_token_and_fate(rig, run, tmp_path):
+def test_gets_that_share_a_network_keep_their_own_tokens_and_fail_or_cancel_alone(rig, run, tmp_path):
     rig.keep_connections()
     rig.repo.gated, resume, downloads = True, threading.Event(), []
     rig.hub.inject(faults.stall(at=100_000, until=resume), file=BIG)
@@ -213,15 +213,16 @@ def test_results_errors_and_functions_can_be_pickled(rig):
     assert vars(pickle.loads(pickle.dumps(fault))) == vars(fault)
 
 
-def test_each_async_function_has_the_signature_of_its_blocking_one():
-    for name in ("get", "verify", "audit", "repair"):
-        blocking, awaitable = getattr(fetchsafe, name), getattr(fetchsafe, f"a{name}")
-        assert inspect.signature(blocking) == inspect.signature(awaitable)
-        assert issubclass(inspect.signature(blocking).return_annotation, fetchsafe.Report)
-        assert inspect.iscoroutinefunction(awaitable)
+@pytest.mark.parametrize("name", ["get", "verify", "audit", "repair"])
+def test_each_async_function_is_written_out_with_the_signature_of_its_blocking_twin(name):
+    blocking, awaitable = getattr(fetchsafe, name), getattr(fetchsafe, f"a{name}")
+    assert inspect.signature(blocking) == inspect.signature(awaitable)
+    assert issubclass(inspect.signature(blocking).return_annotation, fetchsafe.Report)
+    assert inspect.getsource(blocking).startswith(f"def {name}(")
+    assert inspect.getsource(awaitable).startswith(f"async def a{name}(")
 
 
-def test_a_check_that_needs_no_network_imports_none(rig):
+def test_an_offline_check_imports_no_event_loop_and_no_network_library(rig):
     code = "import sys, fetchsafe; assert fetchsafe.verify(sys.argv[1], offline=True).ok; print(*sys.modules)"
     command = [sys.executable, "-c", code, rig.succeeds().path]
     modules = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout.split()

@@ -193,6 +193,8 @@ class Check(Report):
     """What the targets' counts have more than once, since they share it."""
     _has_unnamed: bool = field(default=False, repr=False)
     """Whether a target was found in a larger store, so that the user has yet to be told its name."""
+    _unchecked_hint: str = field(default="", repr=False, compare=False)
+    """What to do about the files for which a server gave no digests."""
     _obstacle: Fault | None = field(default=None, repr=False, compare=False)
     """Why a server gave no digests for files that were left without any."""
 

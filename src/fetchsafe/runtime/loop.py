@@ -1,4 +1,8 @@
-"""The way from blocking code to an event loop. anyio is imported only once a coroutine is run."""
+"""The way between threads and the event loop.
+
+A thread runs a coroutine with `Loop.call`, and a coroutine runs blocking work with `in_thread`. anyio is imported only
+once a coroutine is run, so a command that needs no network does not pay for it.
+"""
 
 import contextlib
 import threading
@@ -17,17 +21,17 @@ T = TypeVar("T")
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """For the steps of a command that read or write the disk. `work` must not wait for another such step."""
+    """Run a command's disk work in a worker thread. `work` must not wait for another `in_thread`: threads are few."""
     from fetchsafe.runtime.workers import workers
 
     return await workers().run("command", work)
 
 
 class Loop:
-    """Runs coroutines for any thread but the loop's own.
+    """Lets any thread but the event loop's own run coroutines on that loop.
 
-    The loop is an async caller's, or else one in a thread of ours. So a blocking call works inside another loop, as in
-    Jupyter, and Ctrl-C never lands in the middle of a task.
+    With a `portal`, the loop is an async caller's. Without one, a loop is started in a new thread at first use. So a
+    blocking call works inside another loop, as in Jupyter, and Ctrl-C never lands in the middle of a task.
     """
 
     def __init__(self, monitor: Monitor, wind_down: float, portal: "BlockingPortal | None" = None) -> None:
@@ -36,8 +40,8 @@ class Loop:
         self._starting = threading.Lock()
 
     def start(self, function: Callable[[], Awaitable[T]]) -> "Future[T]":
-        """Without waiting for it. It takes no thread of its own."""
-        portal = self._running()
+        """Start a coroutine, and return without waiting for it."""
+        portal = self._ensure_started()
         try:
             return portal.start_task_soon(function)
         except RuntimeError:
@@ -45,13 +49,13 @@ class Loop:
 
     @staticmethod
     def result_within(future: "Future[T]", seconds: float) -> T | None:
-        """Of something that was started. None if it is late, and is cancelled."""
+        """The result of a started coroutine. If it takes longer than `seconds`, cancel it and return None."""
         from concurrent.futures import wait
 
         return None if not wait([future], seconds).done and future.cancel() else _result(future)
 
     def call(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T:
-        """Progress is delivered meanwhile. If that fails or is interrupted, the coroutine is cancelled."""
+        """Run a coroutine to its end, and deliver progress meanwhile. Ctrl-C or a failed callback cancels it."""
         monitor, ended = self._monitor, threading.Event()
 
         async def run() -> T:
@@ -73,7 +77,7 @@ class Loop:
         return _result(future)
 
     def awaited(self, value: T | Awaitable[T]) -> T:
-        """What a caller's function returned, or if that function is async, its result."""
+        """The result of a user's callback: `value` itself, or if the callback was async, what awaiting it gives."""
         if not isinstance(value, Awaitable):
             return value
 
@@ -86,32 +90,32 @@ class Loop:
             result: T = self.start(wait).result()
         except CancelledError:
             self._monitor.check()
-            raise  # something that the caller's function waited for was cancelled, and not this command
+            raise  # the command was not cancelled, but something that the callback awaited was
         return result
 
     def shared_with(self, monitor: Monitor) -> "Loop":
-        """The same event loop, for another command. Only this one can close it."""
-        return Loop(monitor, self._wind_down, self._running())
+        """A handle on the same event loop for another command. Closing that handle leaves the loop running."""
+        return Loop(monitor, self._wind_down, self._ensure_started())
 
     def close(self, last: Callable[[], None]) -> None:
-        """End a loop of our own, once `last` has run on it."""
+        """If this object started the event loop, run `last` on it and then end it."""
         if self._thread and (portal := self._portal):
 
             async def stop() -> None:
                 last()
                 await portal.stop(cancel_remaining=True)
 
-            # From another thread, since handing a task to a loop that is stuck would block this one.
+            # Handing a task to a stuck loop blocks, so a spare thread does it.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=portal.start_task_soon, args=(stop,), daemon=True).start()
                 self._thread.join(self._wind_down)
 
-    def _running(self) -> "BlockingPortal":
+    def _ensure_started(self) -> "BlockingPortal":
         with self._starting:
-            self._portal = self._portal or self._open()
+            self._portal = self._portal or self._start_loop_thread()
             return self._portal
 
-    def _open(self) -> "BlockingPortal":
+    def _start_loop_thread(self) -> "BlockingPortal":
         import asyncio
         from concurrent.futures import Future
 
