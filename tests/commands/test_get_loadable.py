@@ -53,6 +53,42 @@ def test_the_ref_stays_until_the_new_snapshot_has_what_the_old_one_had(repo, cac
     assert ref_of(cache, repo) == repo.head
 
 
+REPLACEMENTS = {
+    "weights": ("pytorch_model.onnx", "new.safetensors", safetensors_bytes()),
+    "tokenizer": ("vocab.txt", "tokenizer.json", b"{}"),
+}
+
+
+@pytest.mark.parametrize("kind", REPLACEMENTS)
+@pytest.mark.parametrize("successor", ["added", "unfetched", "unlisted"])
+def test_the_ref_stays_until_a_dropped_files_successor_is_fetched(hub, cache, kind, successor):
+    old_name, new_name, data = REPLACEMENTS[kind]
+    hub.page_size = 1 if successor == "unlisted" else 1000
+    files = {
+        old_name: b"old",
+        "onnx/model.safetensors": safetensors_bytes(seed=2),
+        "config.json": b"{}",
+        "README.md": b"old",
+    }
+    repo = hub.add_repo("org/model", files | ({new_name: data} if successor == "unfetched" else {}))
+    old = fetchsafe.get("org/model", list(files), allow_broken_upstream=True).commit
+    repo.commit({"README.md": b"new", old_name: None, new_name: data})
+    assert notes_in(fetchsafe.get("org/model", "README.md")) == {"ref-kept"}
+    assert ref_of(cache, repo) == old
+    fetchsafe.get("org/model", None if successor == "unlisted" else new_name)
+    assert ref_of(cache, repo) == repo.head
+
+
+def test_a_folder_keeps_a_dropped_tokenizer_until_its_successor_is_fetched(hub, folder):
+    repo = hub.add_repo("org/model", {"vocab.txt": b"old", "README.md": b"old"})
+    fetchsafe.get("org/model", local_dir=folder)
+    repo.commit({"vocab.txt": None, "tokenizer.json": b"{}"})
+    fetchsafe.get("org/model", "README.md", local_dir=folder)
+    assert_holds(folder, {"vocab.txt": b"old", "README.md": b"old"})
+    fetchsafe.get("org/model", local_dir=folder)
+    assert_holds(folder, {"tokenizer.json": b"{}", "README.md": b"old"})
+
+
 def test_a_damaged_blob_is_not_linked_into_the_new_snapshot(repo, cache):
     old = fetchsafe.get("org/model")
     flip(old.path / WEIGHTS)
@@ -116,7 +152,7 @@ def test_one_bad_file_on_a_mirror_disk_stops_no_other_offline(repo, folder, tmp_
     assert_holds(folder, good)
 
 
-@pytest.mark.parametrize("output", ["new/", "there"])
+@pytest.mark.parametrize("output", ["new/", "new/.", "there"])
 def test_output_saves_in_a_folder_under_the_files_own_name(repo, cli, tmp_path, output):
     (tmp_path / "there").mkdir()
     result = cli("get", "org/model", "sub/empty", "--output", output)

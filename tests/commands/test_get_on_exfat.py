@@ -64,6 +64,26 @@ def test_names_that_differ_in_case_never_displace_each_other(hub, exfat, place):
     assert_holds(path.parent, {"A.txt": b"upper"})
 
 
+def test_a_file_that_is_in_the_way_by_case_is_named_as_the_one_to_move(hub, exfat, tmp_path):
+    hub.add_repo("org/model", {"A.txt": b"upper", "a.txt": b"lower"})
+    fetchsafe.get("org/model", "A.txt", local_dir=exfat)
+    fetchsafe.lock("org/model", include="a.txt", lock=tmp_path / "lock")
+    for choice in ({"exclude": "A.txt"}, {"lock": tmp_path / "lock"}):
+        with pytest.raises(fetchsafe.ListingError, match=r"'A\.txt', which is in .* already") as refusal:
+            fetchsafe.get("org/model", local_dir=exfat, **choice)
+        assert refusal.value.hint.startswith("move 'A.txt' away")
+    assert_holds(exfat, {"A.txt": b"upper"})
+
+
+def test_a_file_of_another_spelling_is_set_aside_where_a_lock_cannot_show_a_rename(hub, exfat, tmp_path):
+    repo = hub.add_repo("org/model", {"A.txt": b"upper", "a.txt": b"lower"})
+    fetchsafe.get("org/model", "A.txt", local_dir=exfat)
+    repo.commit({"README.md": b"new"})
+    fetchsafe.lock("org/model", include="a.txt", lock=tmp_path / "lock")
+    (note,) = fetchsafe.get("org/model", local_dir=exfat, lock=tmp_path / "lock").findings
+    assert (exfat / note.moved_to).read_bytes() == b"upper"
+
+
 @pytest.mark.parametrize("name", ["a_<old>.dat", "why?[1]/a.dat", "x" * 256])
 def test_a_refused_name_is_blamed_before_any_fetch_and_the_hint_works(hub, cli, exfat, name):
     hub.add_repo("org/model", {name: b"refused", "é" * 200: b"fine"})

@@ -48,7 +48,8 @@ def output_path(output: StrPath | None, local_dir: StrPath | None) -> str | None
             f"--output saves a regular file, and {'standard output' if text == '-' else text} is not one",
             "leave out --output, and read the verified file from the path that is printed",
         )
-    return os.path.join(path, "") if text.endswith(("/", os.sep)) or os.path.isdir(path) else path
+    is_folder = os.path.basename(text) in ("", os.curdir, os.pardir) or os.path.isdir(path)
+    return os.path.join(path, "") if is_folder else path
 
 
 def locked_at(lock: Lock, repo: RepoId, revision: str | None) -> LockedRepo:

@@ -13,6 +13,7 @@ from fetchsafe.core.errors import (
     BrokenUpstreamError,
     DiskError,
     FetchsafeError,
+    ListingError,
     NetworkError,
     NotFoundError,
     UsageError,
@@ -21,8 +22,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import FileList, RepoId, is_hash
 from fetchsafe.core.report import Download, Finding, described
 from fetchsafe.core.units import MIB, counted, human_size
-from fetchsafe.download import offline, upstream
-from fetchsafe.download import recording as refs
+from fetchsafe.download import offline, refs, upstream
 from fetchsafe.download.execute import Transferred, carry_out, describe, require_space
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.plan import Plan, Planner
@@ -30,6 +30,7 @@ from fetchsafe.download.recheck import no_longer_right, unreadable_files
 from fetchsafe.download.recording import Recording
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import folded, refuse_unwritable
+from fetchsafe.names.roles import is_needed_to_load
 from fetchsafe.names.selection import Selection, excluded_by, select
 from fetchsafe.names.weights import auto_saving
 from fetchsafe.runtime.loop import in_thread
@@ -176,13 +177,13 @@ def _plan(session: Session, request: Request, found: Found) -> _Attempt:
                 f"--output takes one file, and {len(paths):,} are selected", "name one, or use --local-dir"
             )
         destination = FileDestination(_output_file(request.output, paths[0]), file_list.repo, file_list.commit)
-    _refuse_collisions(request, destination, file_list, paths)
     recording = Recording(destination, file_list, found.record, found.listed.folders)
-    planner = Planner(session, destination, recording.earlier_file_lists, LocalCopies(session.settings))
+    _refuse_collisions(request, destination, file_list, paths, recording)
+    planner = Planner(session, destination, recording.earlier_file_lists, LocalCopies(session.settings), file_list)
     was_there = os.path.isdir(destination.state)
     read_only = None if request.dry_run else _prepare(destination, found.access)
     if not (request.dry_run or was_there):  # an empty disk does not show whether it folds case
-        _refuse_collisions(request, destination, file_list, paths)
+        _refuse_collisions(request, destination, file_list, paths, recording)
     plan = planner.plan([file_list.entries[path] for path in paths], trust_stamps=True, force=request.force)
     if plan.denied:
         name = min(plan.denied)
@@ -203,16 +204,23 @@ def _output_file(output: str, name: str) -> str:
     return path
 
 
-def _refuse_collisions(request: Request, destination: Destination, file_list: FileList, paths: list[str]) -> None:
-    """Among the selected names, and with the repo's other files that are here already."""
+def _refuse_collisions(
+    request: Request, destination: Destination, file_list: FileList, paths: list[str], recording: Recording
+) -> None:
+    """Refuse names that the disk cannot tell apart from each other, or from the commit's files that are here."""
     if request.output:
         return
-    here: list[str] = []
-    if folds_case := destination.folds_case():
-        selected, spellings = {folded(path): path for path in paths}, Spellings(destination.folder)
-        rivals = (path for path in file_list.entries if selected.get(folded(path), path) != path)
-        here = sorted({path for path in rivals if spellings.on_disk(path) == path}.difference(paths))
-    refuse_unwritable([*here, *paths], folds_case=folds_case, windows=disk.WINDOWS)
+    folds_case = destination.folds_case()
+    refuse_unwritable(paths, folds_case=folds_case, windows=disk.WINDOWS)
+    if not folds_case:
+        return
+    selected, spellings = {folded(path): path for path in paths}, Spellings(destination.folder)
+    for other in (*file_list.entries, *recording.known_names):  # a lock lists only a part of the commit
+        if (path := selected.get(folded(other), other)) != other and spellings.on_disk(other) == other:
+            raise ListingError(
+                f"{path!r} would collide with {other!r}, which is in {disk.plain_path(destination.folder)} already",
+                f"move {other!r} away, or use a disk that tells upper case from lower",
+            )
 
 
 async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> tuple[Download, Transferred]:
@@ -233,9 +241,19 @@ async def _carry_out(session: Session, request: Request, attempt: _Attempt) -> t
         outcome = await carry_out(session, destination, found.file_list, plan, found.access, request.check_space)
         ref_kept = None
         if isinstance(destination, CacheDestination) and not outcome.faults:
-            ref_kept = await refs.carry_over(session, destination, found, request.revision)
+            ref_kept = await refs.prepare_to_move(
+                session, destination, found, request.revision, is_whole_model=_is_whole_model(request, attempt.paths)
+            )
     await in_thread(partial(_conclude, session, request, attempt, outcome, ref_kept))
     return _download(request, destination, outcome, "verified"), outcome
+
+
+def _is_whole_model(request: Request, paths: list[str]) -> bool:
+    """Whether the request takes all that a loader wants: by choosing no files itself, or all that a lock has."""
+    if request.locked and set(filter(is_needed_to_load, request.locked.entries)).issubset(paths):
+        return True
+    selection = request.selection
+    return not (selection.files or selection.include or selection.exclude) and selection.weights in (None, "auto")
 
 
 def _begin(request: Request, attempt: _Attempt, run: contextlib.ExitStack) -> None:

@@ -23,6 +23,7 @@ from fetchsafe.stores import aside, disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.scan import unreadable
+from fetchsafe.stores.spelling import Spellings
 from fetchsafe.stores.state.partial import partials_in, written_parts
 
 _MOST_NOTED_COMMITS = 8
@@ -74,8 +75,15 @@ class Planner:
     """Makes one plan for one destination."""
 
     def __init__(
-        self, session: Session, destination: Destination, earlier: Sequence[FileList], local_copies: LocalCopies
+        self,
+        session: Session,
+        destination: Destination,
+        earlier: Sequence[FileList],
+        local_copies: LocalCopies,
+        file_list: FileList | None = None,
     ) -> None:
+        self._file_list = file_list
+        self._spellings = Spellings(destination.folder)
         self._session, self._destination, self._earlier, self._local_copies = (
             session,
             destination,
@@ -309,14 +317,22 @@ class Planner:
                 Wanted(path, stat, version)
             )
 
-        if any(
-            is_here(file_list.entries[entry.path]) for file_list in self._earlier if entry.path in file_list.entries
-        ):
+        name = self._name_on_disk(entry)
+        if name != entry.path and not self._is_dropped(name):
+            return False  # it may be another file of this commit
+        if any(is_here(file_list.entries[name]) for file_list in self._earlier if name in file_list.entries):
             return True
         commit, etag = destination.noted_version(entry) or ("", "")
         if not (is_hash(etag) and etag != entry.digest.hex and self._is_own_commit(commit)):
             return False
         return is_here(Entry(entry.path, stat.size, Digest.of(etag, lfs=len(etag) == 64)))
+
+    def _name_on_disk(self, entry: Entry) -> str:
+        """On a disk that folds case, the entry's name may lead to a file that is spelt otherwise."""
+        return (self._spellings.on_disk(entry.path) if self._destination.folds_case() else None) or entry.path
+
+    def _is_dropped(self, name: str) -> bool:
+        return bool(self._file_list and self._file_list.whole and name not in self._file_list.entries)
 
     def _is_own_commit(self, commit: str) -> bool:
         if commit not in self._noted_commits and len(self._noted_commits) < _MOST_NOTED_COMMITS:

@@ -4,32 +4,22 @@ import contextlib
 import os
 import posixpath
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
-from fetchsafe.catalog import Found
 from fetchsafe.check.findings import Location
 from fetchsafe.core.errors import DiskError
-from fetchsafe.core.model import Entry, FileList
+from fetchsafe.core.model import FileList
 from fetchsafe.core.report import Finding
-from fetchsafe.core.units import counted
-from fetchsafe.download.execute import carry_out
-from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.plan import Plan, Planner
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import folded
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import SHADOWING, SHADOWING_DETAIL, is_needed_to_load, loaded_in_place_of, role_of
 from fetchsafe.names.selection import Selection, excluded_by
 from fetchsafe.names.shards import series_of
-from fetchsafe.runtime.loop import in_thread
-from fetchsafe.session import Session
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.hf_cache.destination import CacheDestination
-from fetchsafe.stores.hf_cache.layout import blob_linked_by
-from fetchsafe.stores.saved_file_lists import files_at_ref
 from fetchsafe.stores.state.claims import Claims
 from fetchsafe.stores.state.records import (
     NewerRecordError,
@@ -61,8 +51,8 @@ class OldFiles:
     def note(self, name: str, kind: str, detail: str, moved_to: str | None = None) -> None:
         self.findings.append(self._location.finding(name, Problem(kind, detail), "note", moved_to=moved_to))
 
-    def clear(self, names: set[str], why: str) -> set[str]:
-        """Sets aside all that may go, and returns those."""
+    def clear(self, names: set[str], why: str, listed_before: Collection[str] = ()) -> set[str]:
+        """Set aside those of `names` that may go, and return them. `listed_before` has the names of their commit."""
         destination, going = self._destination, names - excluded_by(self._selection, names)
         for name in sorted(filter(self._is_here, going)):
             if self._is_respelt(name):
@@ -71,6 +61,9 @@ class OldFiles:
             if role_of(name) in ("weights", "index") and not self._has_successor(name):
                 going.remove(name)
                 self.note(name, "mixed-commits", "from an earlier commit, and kept until newer weights are fetched")
+            elif role_of(name) == "config" and (successor := self._awaited_config(name, listed_before)):
+                going.remove(name)
+                self.note(name, "mixed-commits", f"from an earlier commit, and kept until {successor} is fetched")
             elif disk.is_inside(os.path.dirname(path), destination.root):
                 with contextlib.suppress(FileNotFoundError):  # another process was quicker
                     self.note(name, "dropped", why, destination.set_aside(path, name))
@@ -113,6 +106,12 @@ class OldFiles:
         listed, here = self._folders_with_weights
         folder = posixpath.dirname(name)
         return folder in here if folder in listed else bool(here) or not listed
+
+    def _awaited_config(self, dropped: str, listed_before: Collection[str]) -> str | None:
+        """A config or tokenizer file that the repo has added beside the dropped one, and that is not here yet."""
+        added = (name for name in self._file_list.entries if name not in listed_before and role_of(name) == "config")
+        beside = (name for name in added if posixpath.dirname(name) == posixpath.dirname(dropped))
+        return min((name for name in beside if not self._is_here(name)), default=None)
 
     @cached_property
     def _folders_with_weights(self) -> tuple[set[str], set[str]]:
@@ -177,6 +176,11 @@ class Recording:
     @property
     def earlier_file_lists(self) -> list[FileList]:
         return [record.file_list for record in self._earlier]
+
+    @property
+    def known_names(self) -> Collection[str]:
+        """The names that earlier downloads found this commit to have."""
+        return self._saved.file_list.entries if self._saved else ()
 
     @property
     def sound(self) -> str | None:
@@ -299,7 +303,7 @@ class Recording:
             dropped = {path for path in old.selected if path not in file_list.entries} - protected
             # A lock file cannot say what the repo has dropped, but it must say what loads.
             dropped = dropped if file_list.whole else set(filter(is_needed_to_load, dropped))
-            gone = old_files.clear(dropped, why)
+            gone = old_files.clear(dropped, why, old.file_list.entries)
             protected |= dropped - gone  # one note is enough
             for path in sorted((old.selected & record.selected) - verified) if age == 0 else []:
                 if self._is_still_old(path, old, file_list):
@@ -328,53 +332,3 @@ def unselect(destination: Destination, path: str) -> None:
 
 def _without(record: Record, paths: set[str]) -> Record:
     return replace(record, selected=record.selected - paths, pending=record.pending - paths)
-
-
-async def carry_over(session: Session, destination: CacheDestination, found: Found, revision: str) -> Problem | None:
-    """Link what has not changed since the ref's commit. Returns why the ref must stay where it is, if it must."""
-    old_files = await in_thread(partial(files_at_ref, destination.root, revision, destination.commit))
-    if not old_files:
-        return None
-    plan = await in_thread(partial(_plan_unchanged, session, destination, found, old_files))
-    await carry_out(session, destination, found.file_list, plan, found.access, True)
-    return await in_thread(partial(_obstacle, destination, found, revision, old_files))
-
-
-def _plan_unchanged(session: Session, destination: CacheDestination, found: Found, old_files: dict[str, str]) -> Plan:
-    """The files are verified like any other, and nothing is fetched for them."""
-    entries = found.file_list.entries
-    absent = [entries[name] for name in old_files if name in entries and not _is_here(destination, name)]
-    unchanged = [entry for entry in absent if _may_be(entry, old_files[entry.path])]
-    plan = Planner(session, destination, [], LocalCopies(session.settings)).plan(
-        unchanged, trust_stamps=True, force=False
-    )
-    plan.tasks = [task for task in plan.tasks if not task.entry.size or any(seed.is_proven for seed in task.seeds)]
-    return plan
-
-
-def _may_be(entry: Entry, old_path: str) -> bool:
-    if os.path.islink(old_path):
-        return blob_linked_by(old_path) == entry.digest.hex
-    return (stat := disk.stat_of(old_path)) is not None and stat.size == entry.size
-
-
-def _obstacle(destination: CacheDestination, found: Found, revision: str, old_files: dict[str, str]) -> Problem | None:
-    file_list = found.file_list
-    listed = file_list.entries.keys() | found.listed.masked.keys()
-    lacking = {name for name in old_files.keys() & listed if not _is_here(destination, name)}
-    if any(map(_is_weights, old_files)) and not any(_is_weights(name) for name, _ in disk.walk(destination.folder)):
-        # The weights may have been renamed, and a partial file list cannot show that the repo has none.
-        lacking |= set(filter(_is_weights, listed if file_list.whole else old_files))
-    if not lacking:
-        return None
-    what = f"{counted(len(lacking), 'file')}{', such as' if len(lacking) > 1 else ':'} {min(lacking)}"
-    detail = f"{revision} stays at its earlier commit for loading offline, since this snapshot lacks {what}"
-    return Problem("ref-kept", detail)
-
-
-def _is_weights(name: str) -> bool:
-    return role_of(name) == "weights"
-
-
-def _is_here(destination: CacheDestination, name: str) -> bool:
-    return os.path.isfile(disk.under(destination.folder, name))

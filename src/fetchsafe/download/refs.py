@@ -1,0 +1,99 @@
+"""Moves a cached repo's ref, such as `refs/main`, only to a snapshot that loads as the old one did."""
+
+import os
+import posixpath
+from collections.abc import Collection
+from functools import partial
+
+from fetchsafe.catalog import Found
+from fetchsafe.core.model import Entry
+from fetchsafe.core.units import counted
+from fetchsafe.download.execute import carry_out
+from fetchsafe.download.local_copies import LocalCopies
+from fetchsafe.download.plan import Plan, Planner
+from fetchsafe.formats.base import Problem
+from fetchsafe.names.roles import role_of
+from fetchsafe.runtime.loop import in_thread
+from fetchsafe.session import Session
+from fetchsafe.stores import disk
+from fetchsafe.stores.hf_cache.destination import CacheDestination
+from fetchsafe.stores.hf_cache.layout import blob_linked_by
+from fetchsafe.stores.saved_file_lists import files_at_ref, saved_file_list
+
+# The roles of files that can take each other's place: an index and its shards may replace a single file of weights.
+_KINDS = (("weights", "index"), ("config",))
+
+
+async def prepare_to_move(
+    session: Session, cache: CacheDestination, found: Found, revision: str, *, is_whole_model: bool
+) -> Problem | None:
+    """Link the files that have not changed since the ref's commit. Returns why the ref must stay, if it must.
+
+    `is_whole_model` says that the download took a whole model, and not just some files of it.
+    """
+    old_files = await in_thread(partial(files_at_ref, cache.root, revision, cache.commit))
+    if not old_files:
+        return None
+    plan = await in_thread(partial(_plan_unchanged_files, session, cache, found, old_files))
+    await carry_out(session, cache, found.file_list, plan, found.access, True)
+    lacking = await in_thread(partial(_lacking_to_load, cache, found, revision, old_files, is_whole_model))
+    if not lacking:
+        return None
+    what = f"{counted(len(lacking), 'file')}{', such as' if len(lacking) > 1 else ':'} {min(lacking)}"
+    detail = f"{revision} stays at its earlier commit for loading offline, since this snapshot lacks {what}"
+    return Problem("ref-kept", detail)
+
+
+def _plan_unchanged_files(session: Session, cache: CacheDestination, found: Found, old_files: dict[str, str]) -> Plan:
+    """The files are verified like any other, and nothing is fetched for them."""
+    entries = found.file_list.entries
+    absent = [
+        entries[name] for name in old_files if name in entries and not os.path.isfile(cache.visible(entries[name]))
+    ]
+    unchanged = [entry for entry in absent if _may_hold(old_files[entry.path], entry)]
+    plan = Planner(session, cache, [], LocalCopies(session.settings)).plan(unchanged, trust_stamps=True, force=False)
+    plan.tasks = [task for task in plan.tasks if not task.entry.size or any(seed.is_proven for seed in task.seeds)]
+    return plan
+
+
+def _may_hold(path: str, entry: Entry) -> bool:
+    if os.path.islink(path):
+        return blob_linked_by(path) == entry.digest.hex
+    return (stat := disk.stat_of(path)) is not None and stat.size == entry.size
+
+
+def _lacking_to_load(
+    cache: CacheDestination, found: Found, revision: str, old_files: Collection[str], is_whole_model: bool
+) -> set[str]:
+    """The files without which the new snapshot may not load as the old one did."""
+    listed = found.file_list.entries.keys() | found.listed.masked.keys()
+    here = {name for name, item in disk.walk(cache.folder) if os.path.isfile(item.path)}
+    wanted = listed.intersection(old_files)
+    for roles in _KINDS:
+        if not (dropped := _with_role(roles, old_files) - listed):
+            continue
+        if is_whole_model and _with_role(roles[:1], here):
+            continue
+        if found.file_list.whole:
+            wanted |= _successors(dropped, _with_role(roles, listed), _listed_at_ref(cache, revision) or old_files)
+            wanted |= set() if _with_role(roles[:1], here) else _with_role(roles, listed)
+        else:  # a part of a file list cannot show what has replaced them
+            wanted |= dropped
+    return wanted - here
+
+
+def _successors(dropped: set[str], candidates: set[str], listed_before: Collection[str]) -> set[str]:
+    """The files that may have replaced the dropped ones: those that the commit added, or else their neighbours."""
+    folders = set(map(posixpath.dirname, dropped))
+    added = candidates.difference(listed_before)
+    return added or {name for name in candidates if posixpath.dirname(name) in folders}
+
+
+def _listed_at_ref(cache: CacheDestination, revision: str) -> Collection[str] | None:
+    """All the names of the ref's commit, if its file list was saved."""
+    record = saved_file_list(cache.cache_dir, None, cache.repo, revision, lambda record: record.file_list.whole)
+    return record.file_list.entries if record else None
+
+
+def _with_role(roles: Collection[str], names: Collection[str]) -> set[str]:
+    return {name for name in names if role_of(name) in roles}
