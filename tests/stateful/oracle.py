@@ -188,7 +188,7 @@ def _due_for_mending(command, history, place):
     else:
         return {}
     right = {f"{place}/{name}": data for name, data in right.items()}
-    damaged = {path: data for path, data in right.items() if is_plain_damage(disk.read(path), data)}
+    damaged = {path: data for path, data in right.items() if is_plain_damage(path, disk.read(path), data)}
     if command.asked.replace_changed:  # weights of another size may be another model
         damaged |= {path: data for path, data in right.items() if _may_be_edit_of(path, disk.read(path), data)}
     if place == OLLAMA:

@@ -49,8 +49,10 @@ def passes_the_test(data, right):
     return True
 
 
-def is_plain_damage(data, right):
+def is_plain_damage(name, data, right):
     """Whether only a fault can have made `data` of `right`, or what made it cannot be told from one."""
+    if name.endswith(".md") and data in (PAGE, ERROR):
+        return False  # any text is well-formed Markdown, so this may be mended or left as an edit
     if data in (None, PAGE, ERROR, pointer_to(right)) or _is_part(data, right):
         return True
     return bool(tensor_span(data)) and passes_the_test(data, right)

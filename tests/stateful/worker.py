@@ -63,7 +63,7 @@ def loaded_modules():
 def _imported_late():
     """Another user may not be allowed to read this Python or this checkout."""
     [root] = importlib.import_module("fetchsafe").__path__
-    for package in ("check", "commands", "formats", "sources", "stores", "transfer", "ui"):
+    for package in ("check", "cli", "commands", "download", "formats", "sources", "stores"):
         yield from (each.name for each in pkgutil.walk_packages([f"{root}/{package}"], f"fetchsafe.{package}."))
     yield from ("anyio._backends._asyncio", "encodings.idna", "encodings.utf_8_sig", "psutil")
 
