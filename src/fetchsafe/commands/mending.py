@@ -46,6 +46,7 @@ Place = tuple[str | None, str]
 """A file as a finding names it: the folder, and the name in it."""
 
 HELD_BACK = "other weights of this model are someone's work"
+WOULD_DISPLACE = "other weights here would no longer load"
 _NO_REPO = Fault("no-source", "the repo or commit that it came from is not known", final=True, error=NotFoundError)
 
 
@@ -174,10 +175,15 @@ class Mender:
                 attempt = (folder, name), model.expected[name].entry.digest, model.expected[name].version.repo
                 names += [] if attempt in self._tried else [name]
                 self._tried.add(attempt)
+        may_be_work = {name for name, outcome in judged.outcomes.items() if outcome.may_be_work}
+        absent = may_be_work.difference(model.scan.files)
+        displacing = set() if self.replaces_changed else absent.intersection(names)
+        self.left |= {(folder, name): WOULD_DISPLACE for name in displacing}
         # Sound weights that differ from a guess are left without a test, and count as someone's work all the same.
-        is_work = (name for name, each in judged.outcomes.items() if each.may_be_work and role_of(name) == "weights")
-        held = self._held_back(model, names, set(map(model.weights_group, is_work)), note=False)
-        return [name for name in names if name not in held]
+        guessed = (name for name in may_be_work - absent if role_of(name) == "weights")
+        held = self._held_back(model, names, set(map(model.weights_group, guessed)), note=False)
+        self._held_back(model, [name for name in names if name not in displacing])
+        return [name for name in names if name not in held and name not in displacing]
 
     def _held_back(self, model: Model, names: list[str], groups: set[str] | None = None, note: bool = True) -> set[str]:
         """Those of `names` that are weights of a model in which other weights are someone's work."""
@@ -185,7 +191,7 @@ class Mender:
         left = (name for place, name in self.left if place == folder and role_of(name) == "weights")
         groups = {*(groups or ()), *map(model.weights_group, left)}
         held = {name for name in names if groups and role_of(name) == "weights" and model.weights_group(name) in groups}
-        self.left |= {(folder, name): HELD_BACK for name in held if note}
+        self.left = {(folder, name): HELD_BACK for name in held if note} | self.left
         return held
 
     def _local_copies(self, store: Store) -> LocalCopies:
@@ -209,7 +215,12 @@ class Mender:
 
         def is_tested(name: str) -> bool:
             remedy, is_guess = judged.outcomes[name].remedy, model.expected[name].trust is Trust.GUESSED
-            return isinstance(remedy, Fetch) and remedy.is_tested and (is_guess or not self.replaces_changed)
+            # A link that is to be made leads to a blob, which may have been edited through another snapshot.
+            may_share_an_edit = bool(store.cache_dir) and role_of(name) != "weights"
+            is_wanted = (isinstance(remedy, Fetch) and remedy.is_tested) or (
+                may_share_an_edit and name not in model.scan.files
+            )
+            return is_wanted and (is_guess or not self.replaces_changed)
 
         # Renamed files come first: they are tested one by one, and may hold the others back.
         parts: list[tuple[Destination, dict[str, Entry]]] = [
@@ -222,6 +233,7 @@ class Mender:
         for destination, part in parts:
             mend = Mend(store, model, version, file_list, destination, part, frozenset(filter(is_tested, part)), Plan())
             mend = replace(mend, plan=self._plan(mend))
+            self.left |= {mend.place_of(path): why for path, why in mend.plan.left.items()}
             if any(task.to_fetch for task in mend.plan.tasks) and (obstacle := self._obstacle(mend)):
                 self.note_obstacle(store, version.repo, obstacle)
                 mend = replace(mend, obstacle=obstacle)

@@ -16,8 +16,18 @@ from fetchsafe.core.report import FileState
 from fetchsafe.core.units import MIB
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.mirror_folders import MirrorFolders, Offer
-from fetchsafe.download.task import EDITED, Need, OldFile, Seed, Task, can_mend_in_place, least_space
-from fetchsafe.formats.base import Problem
+from fetchsafe.download.task import (
+    EDITED,
+    RESIZED,
+    REWRITTEN,
+    Need,
+    OldFile,
+    Seed,
+    Task,
+    can_mend_in_place,
+    least_space,
+)
+from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.session import Session
 from fetchsafe.stores import aside, disk, gate
 from fetchsafe.stores.destination import Destination
@@ -66,6 +76,13 @@ class Plan:
             else:
                 copied.append(task)
         return lacking + least_space(copied)
+
+    @property
+    def left(self) -> dict[str, str]:
+        """The tested files that are known to stay as they are without a comparison, each with the reason."""
+        return {
+            entry.path: need.left for task in self.tasks for need in task.needs if need.left for entry in need.entries
+        }
 
     def likely_cost(self, task: Task) -> int:
         return task.entry.size if task.to_fetch and task.entry.digest in self.long_shots else task.to_fetch
@@ -273,27 +290,45 @@ class Planner:
                 self._offer_for_adoption(task.seeds[-1], stat)
 
     def _prepare_comparison(self, need: Need, wanted: Wanted, diagnosis: Diagnosis) -> None:
-        """Decide the test where that takes no right bytes. An untested file is compared only on a tight disk."""
+        """Say how the old file is to be compared with the right bytes, or settle it now where none are needed.
+
+        A file that is not tested is compared only to mend it in place, on a disk with no room for a copy.
+        """
         path, stat, entry = wanted
-        disk.File(path).close()
-        is_stand_in = diagnosis.problem.kind in STAND_INS
-        has_rotted = self._destination.is_unchanged(entry, path, stat)
-        limit = _MOST_REWRITTEN_IN_PLACE
-        if is_stand_in or has_rotted:
+        disk.File(path).close()  # raises if it cannot be read
+        if diagnosis.problem.kind in STAND_INS:
+            need.passed = stat
+            return
+        limit, why_left = _MOST_REWRITTEN_IN_PLACE, REWRITTEN
+        if self._destination.is_unchanged(entry, path, stat):  # nobody has written it, so it has rotted
             need.passed = stat
         elif need.is_tested:
-            limit = 0 if self._is_well_formed_text(wanted) else most_damage(min(stat.size, entry.size))
-        if not limit and stat.size >= entry.size:
-            need.left = EDITED
-        elif not is_stand_in:
-            is_located = diagnosis.is_incomplete and diagnosis.keep and not diagnosis.is_long_shot
-            growth = 0 if need.is_tested else max(entry.size - stat.size, 0)
-            lacking = entry.size - diagnosis.keep.total if is_located else growth
-            can_be_written = stat.size > aside.SMALL and gate.can_be_written_in_place(path)
-            need.old = OldFile(limit, diagnosis.keep, lacking, can_be_written)
+            limit = most_damage(min(stat.size, entry.size))
+            inspection = inspect_file(entry.path, path, self._session.monitor)
+            if reason := self._why_written_on_purpose(wanted, inspection):
+                if stat.size >= entry.size:
+                    need.left = reason
+                    return
+                limit, why_left = 0, reason  # unless it proves to be the right file, cut short
+            elif stat.size > entry.size and not inspection.format:
+                limit, why_left = 0, RESIZED  # unless it proves to be the right file, with bytes appended
+        is_located = diagnosis.is_incomplete and diagnosis.keep and not diagnosis.is_long_shot
+        growth = 0 if need.is_tested else max(entry.size - stat.size, 0)
+        lacking = entry.size - diagnosis.keep.total if is_located else growth
+        can_be_written = stat.size > aside.SMALL and gate.can_be_written_in_place(path)
+        need.old = OldFile(limit, diagnosis.keep, lacking, can_be_written, why_left)
 
-    def _is_well_formed_text(self, wanted: Wanted) -> bool:
-        """UTF-8 without zeros, which parses if its format has a syntax."""
+    def _why_written_on_purpose(self, wanted: Wanted, inspection: Inspection) -> str | None:
+        """Faults seldom leave well-formed text, or a file of another length whose own structure fits that length."""
+        if first_damage(inspection):
+            return None
+        if self._is_text(wanted):
+            return EDITED
+        has_surplus = any(problem.kind == "surplus" for problem in inspection.problems)
+        return RESIZED if inspection.format and wanted.stat.size != wanted.entry.size and not has_surplus else None
+
+    def _is_text(self, wanted: Wanted) -> bool:
+        """Whether the file is UTF-8 without zeros."""
         decoder = codecs.getincrementaldecoder("utf-8")()
         with disk.File(wanted.path) as file:
             for offset in range(0, wanted.stat.size, BLOCK):
@@ -304,7 +339,7 @@ class Planner:
                         return False
                 except UnicodeDecodeError:
                     return False
-        return first_damage(inspect_file(wanted.entry.path, wanted.path, self._session.monitor)) is None
+        return True
 
     def _is_earlier_version(self, wanted: Wanted) -> bool:
         """Whether this very repo has these bytes at another commit. Any other whole file may be someone's model."""

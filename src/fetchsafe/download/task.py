@@ -15,6 +15,7 @@ from fetchsafe.stores.disk import Stat
 
 REWRITTEN = "more of it differs from the repo's file than damage would explain"
 EDITED = "it is well-formed text that differs from the repo's file"
+RESIZED = "it has another length than the repo's file, and looks as if it was written that way"
 CHANGED_MEANWHILE = "another program has changed it, or has it open for writing"
 
 
@@ -30,6 +31,8 @@ class OldFile:
     """The bytes that are known to be missing, which is about the space that a comparison takes."""
     can_be_written: bool
     """Whether it may be mended in place."""
+    why_left: str
+    """What to tell the user if more than `limit` bytes differ."""
     agrees: RangeSet | None = None
     """The parts that are right, once the digest has proven them."""
     short: dict[int, bytes] = field(default_factory=dict)

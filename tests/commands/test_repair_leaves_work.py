@@ -1,0 +1,69 @@
+"""Work that differs from the repo's files in few bytes, or under other names, survives a plain `repair`."""
+
+import json
+import sys
+
+import pytest
+
+import fetchsafe
+from tests.support.builders import KIB, random_bytes, shard_name, sharded_model
+from tests.support.folders import assert_holds, write_files
+
+WEIGHTS = "model.safetensors"
+ROWS = random_bytes(600 * KIB)
+
+
+def embedding(size):
+    header = json.dumps({"wte": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode().ljust(120)
+    return len(header).to_bytes(8, "little") + header + ROWS[:size]
+
+
+FILES = {WEIGHTS: embedding(500 * KIB), "table.dat": ROWS[: 100 * KIB], "config.json": b"{}"}
+
+
+@pytest.fixture
+def repo(hub):
+    return hub.add_repo("org/model", FILES)
+
+
+def left_in(report):
+    return {finding.path for finding in report.findings if finding.left_in_place}
+
+
+@pytest.mark.parametrize(
+    "work",
+    [{WEIGHTS: embedding(600 * KIB)}, {WEIGHTS: embedding(400 * KIB)}, {"table.dat": b"\xff\xfe" + ROWS[2:]}],
+    ids=["more rows", "fewer rows", "unknown format"],
+)
+def test_a_file_that_was_written_at_another_length_is_left(repo, folder, work):
+    fetchsafe.get("org/model", local_dir=folder)
+    assert left_in(fetchsafe.repair(write_files(folder, work))) == work.keys()
+    assert_holds(folder, FILES | work)
+
+
+def test_a_dry_run_says_that_an_edited_config_would_be_left(repo, folder):
+    fetchsafe.get("org/model", local_dir=folder)
+    write_files(folder, {"config.json": b'{"rope_scaling": 2}'})
+    assert left_in(fetchsafe.repair(folder, dry_run=True)) == {"config.json"}
+
+
+def test_base_weights_are_not_added_beside_a_fine_tune_under_other_names(repo, folder):
+    fetchsafe.get("org/model", local_dir=folder)
+    (folder / WEIGHTS).unlink()
+    write_files(folder, {name: data for name, data in sharded_model(seed=9).items() if name.startswith("model")})
+    assert (folder / shard_name(1)).exists()
+    assert left_in(fetchsafe.repair(folder)) == {WEIGHTS}
+    assert not (folder / WEIGHTS).exists()
+    fetchsafe.repair(folder, replace_changed=True)
+    assert (folder / WEIGHTS).read_bytes() == FILES[WEIGHTS]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks")
+def test_an_edited_blob_is_not_restored_for_another_snapshot_that_lacks_its_link(repo):
+    old = fetchsafe.get("org/model").path
+    repo.commit({"README.md": b"new"})
+    new = fetchsafe.get("org/model").path
+    (old / "config.json").write_bytes(b'{"rope_scaling": 2}')
+    (new / "config.json").unlink()
+    fetchsafe.repair("org/model")
+    assert (old / "config.json").read_bytes() == b'{"rope_scaling": 2}'
