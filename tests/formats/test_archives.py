@@ -10,7 +10,7 @@ from fetchsafe.formats import zip_archive
 from tests.formats.specimens import damage, filler, notes, tar_file, zip_file
 
 
-def test_zip64_records_and_a_comment(monkeypatch):
+def test_a_zip_with_zip64_records_and_a_comment_is_read(monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -23,7 +23,7 @@ def test_zip64_records_and_a_comment(monkeypatch):
     assert damage("a.zip", data[:-1]) == ["truncated"]
 
 
-def test_each_entry_needs_its_local_header():
+def test_a_zip_entry_without_its_local_header_is_damage():
     data = zip_file({"a": b"1", "b": b"2"})
     second = data.index(b"PK\3\4", 1)
     assert damage("a.zip", data[:second] + bytes(30) + data[second + 30 :]) == ["zeroed"]
@@ -34,11 +34,11 @@ def test_a_self_extracting_archive_is_a_note():
     assert notes("a.zip", b"MZ program" + zip_file({"a": b"1"}), deep=True) == ["surplus"]
 
 
-def test_a_compression_that_is_not_read_is_a_note():
+def test_an_unsupported_zip_compression_is_a_note():
     assert notes("a.zip", zip_file({"a": b"1"}, zipfile.ZIP_BZIP2), deep=True) == ["oddity"]
 
 
-def test_a_deep_check_inflates_in_little_memory():
+def test_a_deep_check_inflates_a_zip_in_little_memory():
     data = zip_file({"zeros": bytes(20_000_000)}, zipfile.ZIP_DEFLATED)
     tracemalloc.start()
     try:
@@ -49,7 +49,7 @@ def test_a_deep_check_inflates_in_little_memory():
     assert damage("a.zip", data[:100] + filler(50) + data[150:], deep=True) != []
 
 
-def test_too_many_entries_is_a_note(monkeypatch):
+def test_a_zip_with_too_many_entries_is_a_note(monkeypatch):
     monkeypatch.setattr(zip_archive, "MAX_ENTRIES", 1)
     assert notes("a.zip", zip_file({"a": b"", "b": b""})) == ["too-large"]
 
@@ -64,7 +64,7 @@ def test_a_tar_fails_unless_cut_between_members(format_):
     assert damage("a.tar", data[:1540] + b"X" + data[1541:]) == ["malformed"]
 
 
-def test_a_pax_size_overrides_the_headers():
+def test_a_pax_size_overrides_the_size_in_a_tar_header():
     member = tarfile.TarInfo("big")
     member.pax_headers = {"size": "1024"}
     data = member.tobuf(tarfile.PAX_FORMAT) + filler(1024) + bytes(1024)

@@ -16,7 +16,7 @@ TOTAL = 4 * PIECE + 100
 
 
 @pytest.mark.parametrize("order", "<>")
-def test_whole_pieces_and_chunks_are_held(order):
+def test_a_control_file_gives_its_whole_pieces_and_chunks_as_held(order):
     control = aria2_control(TOTAL, PIECE, bytes([0b1000_1111]), [(1, PIECE, bytes([0b1001_1111]))], order)
     total, held = held_ranges(control)
     assert total == TOTAL
@@ -43,7 +43,7 @@ def test_a_senseless_control_file_is_unreadable(control):
 
 
 @pytest.mark.skipif(not shutil.which("aria2c"), reason="needs aria2c")
-def test_what_the_real_aria2c_leaves_behind(tmp_path):
+def test_the_control_file_of_a_real_aria2c_names_the_bytes_on_disk(tmp_path):
     content, sent = random.Random(0).randbytes(5 * MIB + 17), 2 * MIB + 100 * KIB
 
     class HangsUp(BaseHTTPRequestHandler):

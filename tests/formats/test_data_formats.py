@@ -18,7 +18,7 @@ def table():
     return pytest.importorskip("pyarrow").table({"n": list(range(100)), "s": ["a", "bc"] * 50})
 
 
-def test_real_parquet(table):
+def test_a_real_parquet_file_passes_whole_and_fails_when_cut(table):
     buffer = io.BytesIO()
     pytest.importorskip("pyarrow.parquet").write_table(table, buffer)
     data = buffer.getvalue()
@@ -27,7 +27,7 @@ def test_real_parquet(table):
     assert damage("a.parquet", data[:-8] + struct.pack("<I", len(data) - 11) + b"PAR1") == ["malformed"]
 
 
-def test_a_real_arrow_file(table):
+def test_a_real_arrow_file_passes_whole_and_fails_when_cut(table):
     buffer = io.BytesIO()
     with pytest.importorskip("pyarrow.ipc").new_file(buffer, table.schema) as writer:
         writer.write_table(table)
@@ -61,14 +61,14 @@ def test_a_real_arrow_stream_fails_unless_cut_between_messages(table, legacy):
         ({"names": ["a"], "formats": ["u1"], "offsets": [3], "itemsize": 9}, (2,)),
     ],
 )
-def test_real_npy(dtype, shape, version):
+def test_a_real_npy_file_passes_whole_and_fails_when_cut(dtype, shape, version):
     numpy, buffer = pytest.importorskip("numpy"), io.BytesIO()
     numpy.lib.format.write_array(buffer, numpy.zeros(shape, dtype), version)
     assert_whole_passes_and_cuts_fail("a.npy", buffer.getvalue())
     assert notes("a.npy", buffer.getvalue() + b"x") == ["surplus"]
 
 
-def test_an_object_array_has_no_size_rule():
+def test_an_npy_array_of_objects_is_not_checked_for_size():
     numpy, buffer = pytest.importorskip("numpy"), io.BytesIO()
     numpy.save(buffer, numpy.array([None] * 1000))
     assert notes("a.npy", buffer.getvalue()) == []
@@ -83,7 +83,7 @@ def test_a_senseless_npy_header_is_damage(header):
 
 @pytest.mark.parametrize("arrays", [0, 2])
 @pytest.mark.parametrize("writer", ["savez", "savez_compressed"])
-def test_real_npz(writer, arrays):
+def test_a_real_npz_file_passes_whole_and_fails_when_cut(writer, arrays):
     numpy, buffer = pytest.importorskip("numpy"), io.BytesIO()
     getattr(numpy, writer)(buffer, *[numpy.arange(50)] * arrays)
     assert_whole_passes_and_cuts_fail("a.npz", buffer.getvalue())
@@ -91,7 +91,7 @@ def test_real_npz(writer, arrays):
 
 @pytest.mark.parametrize("user_block", [0, 512, 8192])
 @pytest.mark.parametrize("version", ["earliest", "latest"])
-def test_real_hdf5(tmp_path, version, user_block):
+def test_a_real_hdf5_file_passes_whole_and_fails_when_cut(tmp_path, version, user_block):
     path = tmp_path / "a.h5"
     with pytest.importorskip("h5py").File(path, "w", libver=version, userblock_size=user_block) as file:
         file["values"] = list(range(500))

@@ -14,21 +14,21 @@ OPEN_ENDED = {"tokenizer.model", "stream.arrow", "shard.tar", "shard.tar.gz"}
 
 
 @pytest.mark.parametrize("name", SOUND)
-def test_a_sound_file_is_recognised_and_silent(name):
+def test_a_sound_file_is_recognised_and_has_no_problem(name):
     found = look(name, SOUND[name], deep=True)
     assert found.format is not None
     assert found.problems == []
 
 
 @pytest.mark.parametrize("name", sorted(SOUND.keys() - OPEN_ENDED))
-def test_every_cut_is_called_a_cut(name):
+def test_a_cut_file_of_any_format_is_reported_as_truncated(name):
     data = SOUND[name]
     wrong = {size: kinds for size in range(1, len(data)) if (kinds := damage(name, data[:size])) != ["truncated"]}
     assert wrong == {}
 
 
 @pytest.mark.parametrize("name", SOUND)
-def test_altered_bytes_never_raise(name):
+def test_a_format_check_never_raises_on_altered_bytes(name):
     generator = random.Random(name)
     for _ in range(300):
         data = bytearray(SOUND[name])
@@ -55,7 +55,7 @@ def test_a_read_error_passes_through():
 
 
 @pytest.mark.parametrize("name", STRICT_NAMES)
-def test_stand_ins_are_named(name):
+def test_a_stand_in_for_a_file_is_reported_by_its_kind(name):
     assert damage(name, POINTER) == ["lfs-pointer"]
     assert damage(name, PAGE) == ["web-page"]
     assert damage(name, b"Entry not found") == ["error-body"]
@@ -96,7 +96,7 @@ def test_a_pointer_is_damage_under_any_name(name):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_healthy_lookalikes_are_silent(name, data):
+def test_a_healthy_file_that_resembles_a_stand_in_has_no_problem(name, data):
     assert look(name, data).problems == []
 
 
@@ -107,12 +107,12 @@ def test_a_blank_raw_array_is_a_note_and_a_blank_model_is_damage():
     assert damage("openvino_model.bin", bytes(5_000_000)) == ["zeroed"]
 
 
-def test_content_decides_under_a_name_that_promises_nothing():
+def test_content_decides_the_format_where_the_suffix_requires_none():
     assert damage("checkpoint", SOUND["pytorch_model.bin"][:-30]) == ["truncated"]
     assert look("pytorch_model.bin", SOUND["model.safetensors"]).format == "safetensors"
 
 
-def test_another_format_under_a_promising_name_is_damage():
+def test_another_format_than_the_suffix_requires_is_damage():
     (problem,) = look("model.safetensors", SOUND["pytorch_model.bin"]).problems
     assert (problem.kind, problem.detail) == ("malformed", "zip data under a .safetensors name")
 
@@ -120,7 +120,7 @@ def test_another_format_under_a_promising_name_is_damage():
 @pytest.mark.parametrize(
     "start", [b"", framed({"a": {"dtype": "U8", "shape": [2**40], "data_offsets": [0, 2**40]}})], ids=["zeros", "sound"]
 )
-def test_a_huge_file_costs_few_bytes(start):
+def test_checking_a_huge_file_reads_few_bytes(start):
     lengths = []
 
     def read_at(offset, length):
@@ -156,7 +156,7 @@ def test_real_samples_pass_whole_and_fail_when_cut():
         ("other", "README.md trainer_state.json training_args.bin a/._model.safetensors bin index.json"),
     ],
 )
-def test_roles(role, names):
+def test_a_files_role_follows_from_its_name(role, names):
     assert {name: role_of(name) for name in names.split()} == dict.fromkeys(names.split(), role)
 
 

@@ -36,14 +36,14 @@ def test_every_type_of_the_real_writer_passes_whole_and_fails_when_cut(tmp_path)
         assert (problem.kind, problem.expected_size) == ("truncated", len(data)), type_
 
 
-def test_a_real_big_endian_file(tmp_path):
+def test_a_real_big_endian_gguf_is_read(tmp_path):
     write(tmp_path / NAME, [pytest.importorskip("gguf").GGMLQuantizationType.F32], big_endian=True)
     data = (tmp_path / NAME).read_bytes()
     assert notes(NAME, data) == ["oddity"]
     assert damage(NAME, data[:-1]) == ["truncated"]
 
 
-def test_real_splits_say_where_they_belong(tmp_path):
+def test_real_gguf_parts_give_their_place_in_the_set(tmp_path):
     type_ = pytest.importorskip("gguf").GGMLQuantizationType.F16
     write(tmp_path / NAME, [type_] * 3, split_max_tensors=2, small_first_shard=True)
     found = [look(path.name, path.read_bytes()) for path in sorted(tmp_path.iterdir())]
@@ -67,7 +67,7 @@ def test_type_43_takes_a_byte_for_each_element():
     assert damage(NAME, data[:-1]) == ["truncated"]
 
 
-def test_final_padding_is_optional():
+def test_a_gguf_need_not_end_with_padding():
     data = gguf_file([("a", [3], 0, 12)])
     assert notes(NAME, data) == notes(NAME, data[:-20]) == []
     assert damage(NAME, data[:-21]) == ["truncated"]
@@ -91,7 +91,7 @@ def test_final_padding_is_optional():
     ],
     ids=["v1", "v4", "new type", "fork", "lone fork", "rank", "long name", "rows", "gap", "nested"],
 )
-def test_what_some_readers_take_is_a_note(data):
+def test_a_gguf_that_only_some_readers_accept_is_a_note(data):
     assert notes(NAME, data) == ["oddity"]
 
 
@@ -107,7 +107,7 @@ def test_what_some_readers_take_is_a_note(data):
     ],
     ids=["overlap", "repeat", "alignment", "value type", "length", "magic"],
 )
-def test_what_no_reader_takes_is_damage(data):
+def test_a_gguf_that_no_reader_accepts_is_damage(data):
     assert damage(NAME, data) == ["malformed"]
 
 
@@ -120,7 +120,7 @@ def test_a_corrupt_count_is_damage_and_not_a_limit():
     assert damage(NAME, data[:8] + struct.pack("<Q", 300_000) + data[16:]) != []
 
 
-def test_limits_give_notes(monkeypatch):
+def test_a_gguf_past_the_checks_limits_is_a_note(monkeypatch):
     assert "too-large" in notes(NAME, gguf_file(keys=[("deep", 9, struct.pack("<IQ", 9, 1) * 100)]))
     monkeypatch.setattr(checker, "MAX_ENTRIES", 1)
     assert notes(NAME, gguf_file()) == ["too-large"]

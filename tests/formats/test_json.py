@@ -20,7 +20,7 @@ documents = st.recursive(
 
 @settings(max_examples=300)
 @given(documents, st.integers(0, 200), st.integers(0, 1), st.text(',"\\[]{}:0', max_size=1), st.integers(1, 9))
-def test_reading_in_pieces_agrees_with_reading_whole(document, offset, removed, inserted, step):
+def test_parsing_json_in_pieces_agrees_with_parsing_it_whole(document, offset, removed, inserted, step):
     text = json.dumps([document, document], ensure_ascii=False)
     offset %= len(text) + 1
     data = (text[:offset] + inserted + text[offset + removed :]).encode()
@@ -34,7 +34,7 @@ def test_reading_in_pieces_agrees_with_reading_whole(document, offset, removed, 
 
 
 @pytest.mark.parametrize("text", [b"[,1]", b'{,"a":1}', b"[1,,2]", b"[1,]", b"[1],2", b'{"a",1}', b"[[1,2},3]", b",1"])
-def test_a_fault_at_a_split_is_seen(text):
+def test_a_json_fault_where_two_pieces_meet_is_found(text):
     assert json_file.syntax_problem(bytes([byte]) for byte in text).damage
 
 
@@ -60,7 +60,7 @@ def test_a_hole_far_into_a_file_is_located():
 @pytest.mark.parametrize(
     "text", [b'{"a": NaN, "a": Infinity}', b"3", b'{\r\n"a": 1\r\n}\r\n', b"[" + b"9" * 5000 + b"]"], ids=range(4)
 )
-def test_what_python_reads_is_healthy(text):
+def test_json_that_python_reads_is_healthy(text):
     assert notes("config.json", text) == []
 
 
@@ -73,7 +73,7 @@ def test_another_encoding_is_a_note_and_a_cut_still_shows(encoding):
 
 
 @pytest.mark.parametrize("text", [b'{"url": "a//b", // why\n /* x */ "b": [1,],\n}', b'{"a": 1}\n{"a": 2}\n'])
-def test_a_relative_of_json_is_a_note(text):
+def test_json_with_comments_or_json_lines_is_a_note(text):
     assert notes("config.json", text) == ["oddity"]
 
 
@@ -86,7 +86,7 @@ def test_a_fault_is_damage_only_where_a_loader_needs_the_file(text, kind):
     assert notes("results.json", text) == [kind]
 
 
-def test_limits_give_notes(monkeypatch):
+def test_json_past_the_checks_limits_is_a_note(monkeypatch):
     assert notes("config.json", b"[" * 300_000 + b"0," * 200_000) == ["too-large"]
     monkeypatch.setattr(json_file, "MAX_TOKEN", 1000)
     assert notes("config.json", b'"' + b"a" * 600_000 + b'"') == ["too-large"]

@@ -17,7 +17,7 @@ def real_model():
     return make.make_model(make.make_graph([choice], "main", [], [], [tensor("w"), tensor("v")]))
 
 
-def test_a_real_model_passes_whole_and_fails_at_every_cut():
+def test_a_real_onnx_model_passes_whole_and_fails_at_every_cut():
     data = real_model().SerializeToString()
     assert notes(NAME, data) == []
     assert all(damage(NAME, data[:size]) == ["truncated"] for size in range(1, len(data)))
@@ -58,7 +58,7 @@ def test_a_packed_number_may_not_run_past_its_field():
     assert damage(NAME, onnx_file() + field(7, field(5, tensor))) == ["malformed"]
 
 
-def test_deep_nesting_is_a_note():
+def test_deeply_nested_onnx_graphs_are_a_note():
     assert notes(NAME, onnx_file(nesting=400)) == ["too-large"]
 
 

@@ -36,7 +36,7 @@ def judge(inspections, present, listed=None, selected=None):
         ([*SHARDS, "consolidated.safetensors", "model-00001-of-00009.safetensors"], None, None, []),
     ],
 )
-def test_an_index_against_the_disk_the_repo_and_the_selection(present, listed, selected, expected):
+def test_an_indexs_shards_are_judged_by_the_disk_the_file_list_and_the_selection(present, listed, selected, expected):
     assert judge({INDEX: index_of(*SHARDS)}, present, listed, selected) == expected
 
 
@@ -46,7 +46,7 @@ def test_shards_lie_relative_to_their_index():
 
 
 @pytest.mark.parametrize("name", ["../x", "a/../../x", "/etc/x", "..\\x", "C:x", "\\\\host\\x", "a\0b", "", "."])
-def test_a_name_that_leaves_the_repo_is_the_namers_fault(name):
+def test_a_path_that_leaves_the_repo_is_reported_on_the_file_that_names_it(name):
     assert judge({INDEX: index_of(name)}, []) == [(INDEX, "unsafe-path", True)]
     assert judge({"m.onnx": Inspection(external_data={name: 1})}, []) == [("m.onnx", "unsafe-path", True)]
 
@@ -79,19 +79,19 @@ def test_an_absent_tensor_is_a_note_unless_the_shard_is_at_fault():
         (["train-00001-of-00005.parquet", "sparse-2of4.safetensors", "._" + A, "run-1-of-2/m.pt"], []),
     ],
 )
-def test_numbered_shards_without_an_index(present, absent):
+def test_numbered_shards_without_an_index_are_judged_by_their_numbers(present, absent):
     assert judge({}, present) == [(path, "missing", True) for path in absent]
     assert judge({}, present, selected=present) == []
 
 
-def test_the_listing_says_where_a_numbering_starts_and_ends():
+def test_the_file_list_says_where_a_shard_numbering_starts_and_ends():
     listed = [f"m-{number}-of-2.pt" for number in range(3)]
     assert judge({}, listed[1:2], listed) == [(listed[0], "missing", True), (listed[2], "missing", True)]
     assert judge({}, [B, C], [B, C]) == [(B, "broken-set", True)]
     assert judge({}, [], [A, B]) == []
 
 
-def test_an_unreadable_index_leaves_the_numbering_to_judge():
+def test_shards_of_an_unreadable_index_are_judged_by_their_numbers():
     assert judge({INDEX: Inspection("index", [Problem("truncated", "")])}, [A, B]) == [(C, "missing", True)]
 
 
@@ -99,7 +99,7 @@ def test_an_absurd_numbering_is_a_note():
     assert judge({}, ["m-1-of-999999999.pt"]) == [("m-1-of-999999999.pt", "too-large", False)]
 
 
-def test_gguf_splits():
+def test_gguf_parts_must_agree_with_their_names_and_each_other():
     first, second = "q4-00001-of-00002.gguf", "q4-00002-of-00002.gguf"
     parts = {first: Inspection(split=Split(0, 2, 0, 5)), second: Inspection(split=Split(1, 2, 5, 5))}
     assert judge(parts, [], [*parts, "q8-00001-of-00002.gguf", "q8-00002-of-00002.gguf"]) == []
@@ -110,7 +110,7 @@ def test_gguf_splits():
     assert judge({"renamed.gguf": parts[first]}, []) == [("renamed.gguf", "oddity", False)]
 
 
-def test_onnx_external_data():
+def test_onnx_external_data_must_be_present_and_long_enough():
     model, data = "onnx/model.onnx", "onnx/model.onnx_data"
     inspections = {model: Inspection(external_data={"model.onnx_data": 100})}
     assert judge(inspections, {data: 100}) == judge(inspections, {data: 101}) == []
@@ -121,7 +121,7 @@ def test_onnx_external_data():
     assert judge(inspections | {data: Inspection(problems=[Problem("lfs-pointer", "")])}, {data: 99}) == []
 
 
-def test_shared_data_is_reported_once_at_the_greatest_need():
+def test_external_data_of_two_models_is_reported_once_with_the_larger_size():
     inspections = {f"{need}.onnx": Inspection(external_data={"w": need}) for need in (50, 90)}
     ((path, problem),) = check_sets(inspections, {"50.onnx": 1, "90.onnx": 1, "w": 10}, None, None)
     assert (path, problem.detail, problem.expected_size) == ("w", "10 of 90 B", 90)

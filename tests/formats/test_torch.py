@@ -80,7 +80,7 @@ def test_each_storage_of_a_real_checkpoint_is_required_at_its_size(torch, protoc
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_real_torchscript_and_whole_modules(torch):
+def test_real_torchscript_and_whole_pickled_modules_are_sound(torch):
     scale, buffer = torch.ones(2), io.BytesIO()
     torch.jit.save(torch.jit.trace(lambda x: x * scale, torch.ones(2)), buffer)
     assert notes("traced.pt", buffer.getvalue(), deep=True) == []
@@ -127,7 +127,7 @@ def test_a_pickle_without_its_stop_is_damage(method):
     ]
 
 
-def test_bytes_around_the_archive():
+def test_bytes_before_a_checkpoint_are_damage_and_after_it_a_note():
     data = SOUND[NAME]
     assert damage(NAME, b"junk" + data) == ["malformed"]
     assert damage(NAME, data[:200] + data) == ["surplus"]
@@ -140,7 +140,7 @@ def test_an_unknown_storage_class_is_a_note():
     assert notes(NAME, zip_file(records)) == notes(NAME, torch_legacy_file(b"NewStorage")) == ["oddity"]
 
 
-def test_a_legacy_count_must_agree_with_its_id():
+def test_a_legacy_storages_length_must_agree_with_its_pickle():
     data = torch_legacy_file()
     assert damage(NAME, data.replace(struct.pack("<q", 6), struct.pack("<q", 5))) == ["malformed"]
     assert look(NAME, data[:-5]).problems[0].expected_size == len(data)

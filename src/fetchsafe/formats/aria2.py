@@ -46,6 +46,7 @@ def _read(cursor: Cursor, order: str) -> tuple[int, RangeSet]:
 
 
 def _runs(bitfield: bytes, start: int, length: int, unit: int) -> Iterator[Span]:
+    """The spans that a bitfield marks as held. Each bit stands for `unit` bytes, counted from `start`."""
     count = -(-length // unit)
     if len(bitfield) != -(-count // 8):
         raise ValueError("a bitfield of the wrong length")

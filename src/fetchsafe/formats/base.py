@@ -34,7 +34,7 @@ class Inspection:
     """What a check learned about one file."""
 
     format: str | None = None
-    """None when the content is of no format that we know."""
+    """None when the content is of no known format."""
     problems: list[Problem] = field(default_factory=list)
     tensors: frozenset[str] | None = None
     """The tensor names in a weights file, where all of them could be read."""

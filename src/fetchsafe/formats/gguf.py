@@ -71,7 +71,7 @@ class _Tensor(NamedTuple):
 
 
 def _up_to_the_limit(count: int) -> Iterator[int]:
-    """A count that is merely corrupt leads into rubbish, and so shows as damage, long before the limit."""
+    """Count up to `count`, and raise Stop at the limit. A corrupt count shows as damage long before that."""
     yield from range(min(count, MAX_ENTRIES))
     if count > MAX_ENTRIES:
         raise Stop(too_large(f"a header of {count:,} entries"))
@@ -149,7 +149,7 @@ class _Header:
             raise Stop(malformed(f"unknown value type {type_} in the header", self.cursor.position))
 
     def skip_strings(self, count: int) -> None:
-        """Vocabularies hold most of a million strings, so those that lie in the buffer are stepped over in place."""
+        """Skip `count` strings. A vocabulary has up to a million, so those in the buffer are skipped in place."""
         cursor, width, unpack_from = self.cursor, self.length_layout.size, self.length_layout.unpack_from
         while count:
             cursor.skip(self.length())
@@ -228,7 +228,7 @@ def _check(file: FileBytes, found: Inspection, notes: dict[str, str]) -> None:
 
 
 def layout(file: FileBytes) -> Layout:
-    """Raises Stop. A tensor reaches up to the next, so its type need not be known."""
+    """Where the header ends and each tensor lies. Raises Stop. A tensor reaches to the next, whatever its type."""
     header = _open(file, {})
     tensor_count, key_count = header.length(), header.length()
     alignment = header.keys(key_count).get(b"general.alignment", _DEFAULT_ALIGNMENT)
@@ -240,6 +240,7 @@ def layout(file: FileBytes) -> Layout:
 
 
 def _open(file: FileBytes, notes: dict[str, str]) -> _Header:
+    """Read the magic and the version, and return a reader for the rest of the header."""
     if not b"GGUF".startswith(file.head[:4]):
         raise Stop(malformed("no GGUF header", 0))
     field = file.exactly(4, 4, "the header")
@@ -261,12 +262,12 @@ def _aligned(offset: int, alignment: int) -> int:
 
 
 def _without_doubtful_lengths(tensors: list[_Tensor], alignment: int, notes: dict[str, str]) -> list[_Tensor]:
-    """Keeps the lengths of a disputed type only where the file's own offsets bear them out."""
+    """The tensors, without the lengths of each disputed type whose block size the file's offsets do not confirm."""
     evidence: dict[int, set[bool]] = defaultdict(set)
     for tensor, following in pairwise(tensors):
         if tensor.type in _DISPUTED_TYPES and tensor.length:
             evidence[tensor.type].add(_aligned(tensor.offset + tensor.length, alignment) == following.offset)
-    # MXFP4 is common enough to be believed until it is contradicted.
+    # MXFP4 is common, so its block size is assumed unless the offsets contradict it.
     evidence[_MXFP4].add(True)
     doubtful = {type_ for type_ in _DISPUTED_TYPES if evidence[type_] != {True}}
     tensors = [tensor._replace(length=None) if tensor.type in doubtful else tensor for tensor in tensors]
@@ -286,6 +287,7 @@ def _check_spacing(tensors: list[_Tensor], alignment: int, notes: dict[str, str]
 
 
 def _check_extent(size: int, data_start: int, tensors: list[_Tensor], alignment: int) -> None:
+    """Raise Stop if the file ends before its last tensor does, or goes on after it."""
     # A tensor of unknown length has at least its first byte.
     ends = [tensor.offset + (1 if tensor.length is None else tensor.length) for tensor in tensors if tensor.length != 0]
     whole = data_start + _aligned(max(ends, default=0), alignment)

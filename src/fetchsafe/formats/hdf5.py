@@ -10,7 +10,7 @@ _LAYOUTS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
 
 
 def find_superblock(file: FileBytes) -> int | None:
-    """A user block of 512 bytes, or of any double of that, may come first."""
+    """The superblock's offset. A user block of 512 bytes, or that times a power of two, may come before it."""
     position = 0
     while position < file.size:
         if file.read(position, len(MAGIC)) == MAGIC:

@@ -1,8 +1,4 @@
-"""Checks JSON files: configs, tokenizers, shard indexes, and those that no loader needs.
-
-The text is split at commas outside strings. Each piece is made a document of its own by reopening, in front of it, the
-containers that are open where it starts, and closing behind it those that are open where it ends.
-"""
+"""Checks JSON files: configs, tokenizers, shard indexes, and those that no loader needs."""
 
 import codecs
 import json
@@ -26,6 +22,59 @@ _LITERALS = ("true", "false", "null", "NaN", "Infinity", "-Infinity")
 _PARTIAL_TOKEN = r"\.|[eE][-+]?|\\?u[0-9a-fA-F]{0,4}(?:\\(?:u[0-9a-fA-F]{0,4})?)?"
 # Numbers are not converted: that is quicker, and no length of digits is refused.
 _DECODER = json.JSONDecoder(parse_int=len, parse_float=len)
+MAX_SIZE = 512 * MIB
+MAX_UNNEEDED_SIZE = 8 * MIB
+MAX_DIALECT_SIZE = 1 * MIB
+_ENCODING_NAMES = {"utf-8-sig": "UTF-8 with a byte-order mark"}
+_STRING = rb'("[^"\\]*(?:\\.[^"\\]*)*"?)'
+_COMMENT = _STRING + rb"|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
+_TRAILING_COMMA = _STRING + rb"|,(?=\s*[\]}])"
+_CHECKPOINT_MARKS = (".safetensors.", ".bin.")
+
+
+def check(file: FileBytes, found: Inspection) -> None:
+    """Check a JSON file's syntax. A fault is damage only in a file that a loader needs."""
+    needed = role_of(file.name) != "other"
+    if not needed and file.size > MAX_UNNEEDED_SIZE:
+        # A data set's JSON can run to gigabytes, and a fault in it would only be a note.
+        found.format = None
+        return
+    if file.size > MAX_SIZE:
+        raise Stop(too_large(f"JSON of over {human_size(MAX_SIZE)}"))
+    if (encoding := json.detect_encoding(file.head)) != "utf-8":
+        found.problems.append(oddity(f"{_ENCODING_NAMES.get(encoding, encoding.upper())}, which loaders may refuse"))
+    problem = syntax_problem(utf8_chunks(file))
+    if problem is None:
+        return
+    if problem.kind in ("malformed", "surplus") and file.size <= MAX_DIALECT_SIZE:
+        problem = _dialect(file) or problem
+    found.problems.append(problem if needed else replace(problem, damage=False))
+
+
+def check_shard_index(file: FileBytes, found: Inspection) -> None:
+    """Check a shard index as JSON, and put its `weight_map` in `found`."""
+    check(file, found)
+    if any(problem.kind != "oddity" for problem in found.problems):
+        return
+    if file.size > MAX_LOADED_BYTES or not is_loadable(text := b"".join(utf8_chunks(file))):
+        raise Stop(too_large("an index with too many entries"))
+    try:
+        index = json.loads(text, parse_int=len)
+    except (ValueError, RecursionError):
+        return  # comments or JSON Lines, already noted
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(weight_map, dict):
+        if any(mark in base_name(file.name) for mark in _CHECKPOINT_MARKS):
+            raise Stop(malformed("a shard index without a weight_map"))
+        found.format = "json"
+        return
+    if not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise Stop(oddity("a weight_map whose values are not all file names"))
+    # The parser makes a new string for each mention of a shard.
+    shards: dict[str, str] = {}
+    for tensor, shard in weight_map.items():
+        weight_map[tensor] = shards.setdefault(shard, shard)
+    found.weight_map = weight_map
 
 
 def is_loadable(text: bytes) -> bool:
@@ -35,8 +84,41 @@ def is_loadable(text: bytes) -> bool:
     return len(text) <= MAX_LOADED_BYTES and sum(map(text.count, (b",", b"[", b"{"))) <= MAX_LOADED_VALUES
 
 
+def utf8_chunks(file: FileBytes) -> Iterator[bytes]:
+    """The file's text as UTF-8 without a byte-order mark. The encoding is detected as `json.loads` does."""
+    encoding = json.detect_encoding(file.head)
+    chunks = file.chunks(len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0, file.size)
+    if encoding.startswith("utf-8"):
+        yield from chunks
+        return
+    try:
+        yield from (text.encode() for text in codecs.iterdecode(chunks, encoding))
+    except UnicodeError:
+        raise Stop(malformed(f"invalid {encoding.upper()}")) from None
+
+
+def _dialect(file: FileBytes) -> Problem | None:
+    """A note, if the text is valid as JSON with comments or as JSON Lines, which people write on purpose."""
+    try:
+        text = b"".join(utf8_chunks(file))
+    except Stop:
+        return None
+    plain = re.sub(_COMMENT, rb"\1", text)
+    if plain != text and syntax_problem([re.sub(_TRAILING_COMMA, rb"\1", plain)]) is None:
+        return oddity("JSON with comments, which loaders may refuse")
+    lines = [line for line in text.splitlines() if line.strip()]
+    # Two equal lines are more likely one download appended to another.
+    if len(set(lines)) > 1 and not any(syntax_problem([line]) for line in lines):
+        return oddity("JSON Lines under a .json name")
+    return None
+
+
 def syntax_problem(chunks: Iterable[bytes]) -> Problem | None:
-    """The first fault in UTF-8 JSON as Python reads it, where NaN and Infinity are values."""
+    """The first fault in UTF-8 JSON as Python reads it, where NaN and Infinity are values.
+
+    To bound memory, the text is split at commas outside strings. Each piece is parsed as a document of its own, with
+    the containers that are open at its start reopened in front of it, and those open at its end closed behind it.
+    """
     pending, offset, open_before, split_from = b"", 0, b"", 0
     try:
         for chunk in chunks:
@@ -90,6 +172,7 @@ def _too_deep() -> Stop:
 
 
 def _parse(open_before: bytes, piece: bytes, closing: bytes, offset: int) -> None:
+    """Parse one piece, which lies at `offset` in the file. Raises Stop."""
     opening = open_before.replace(b"{", b'{"":') + b"0" if open_before else b""
     try:
         _DECODER.decode((opening + piece + closing).decode())
@@ -108,6 +191,7 @@ def _parse(open_before: bytes, piece: bytes, closing: bytes, offset: int) -> Non
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:
+    """Whether the parser failed only because the text ended."""
     rest = error.doc[error.pos :]
     if error.msg.startswith("Extra data"):
         return False
@@ -125,88 +209,3 @@ def _rejection(error: json.JSONDecodeError, at: int) -> Problem:
     if error.msg.startswith("Extra data"):
         return Problem("surplus", f"more text after the JSON ends, at offset {at:,}", offset=at)
     return malformed(f"invalid JSON at offset {at:,}", at)
-
-
-MAX_SIZE = 512 * MIB
-MAX_UNNEEDED_SIZE = 8 * MIB
-MAX_DIALECT_SIZE = 1 * MIB
-
-_ENCODING_NAMES = {"utf-8-sig": "UTF-8 with a byte-order mark"}
-_STRING = rb'("[^"\\]*(?:\\.[^"\\]*)*"?)'
-_COMMENT = _STRING + rb"|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
-_TRAILING_COMMA = _STRING + rb"|,(?=\s*[\]}])"
-
-
-def check(file: FileBytes, found: Inspection) -> None:
-    needed = role_of(file.name) != "other"
-    if not needed and file.size > MAX_UNNEEDED_SIZE:
-        # A data set's JSON can run to gigabytes, and a fault in it would only be a note.
-        found.format = None
-        return
-    if file.size > MAX_SIZE:
-        raise Stop(too_large(f"JSON of over {human_size(MAX_SIZE)}"))
-    if (encoding := json.detect_encoding(file.head)) != "utf-8":
-        found.problems.append(oddity(f"{_ENCODING_NAMES.get(encoding, encoding.upper())}, which loaders may refuse"))
-    problem = syntax_problem(utf8_chunks(file))
-    if problem is None:
-        return
-    if problem.kind in ("malformed", "surplus") and file.size <= MAX_DIALECT_SIZE:
-        problem = _dialect(file) or problem
-    found.problems.append(problem if needed else replace(problem, damage=False))
-
-
-def utf8_chunks(file: FileBytes) -> Iterator[bytes]:
-    """The file as UTF-8 without a mark. It may be too large for `json.loads`, but is decoded by the same rule."""
-    encoding = json.detect_encoding(file.head)
-    chunks = file.chunks(len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0, file.size)
-    if encoding.startswith("utf-8"):
-        yield from chunks
-        return
-    try:
-        yield from (text.encode() for text in codecs.iterdecode(chunks, encoding))
-    except UnicodeError:
-        raise Stop(malformed(f"invalid {encoding.upper()}")) from None
-
-
-def _dialect(file: FileBytes) -> Problem | None:
-    """A note, if the text is whole in a relative of JSON that people write on purpose."""
-    try:
-        text = b"".join(utf8_chunks(file))
-    except Stop:
-        return None
-    plain = re.sub(_COMMENT, rb"\1", text)
-    if plain != text and syntax_problem([re.sub(_TRAILING_COMMA, rb"\1", plain)]) is None:
-        return oddity("JSON with comments, which loaders may refuse")
-    lines = [line for line in text.splitlines() if line.strip()]
-    # Two equal lines are more likely one download appended to another.
-    if len(set(lines)) > 1 and not any(syntax_problem([line]) for line in lines):
-        return oddity("JSON Lines under a .json name")
-    return None
-
-
-_CHECKPOINT_MARKS = (".safetensors.", ".bin.")
-
-
-def check_shard_index(file: FileBytes, found: Inspection) -> None:
-    check(file, found)
-    if any(problem.kind != "oddity" for problem in found.problems):
-        return
-    if file.size > MAX_LOADED_BYTES or not is_loadable(text := b"".join(utf8_chunks(file))):
-        raise Stop(too_large("an index with too many entries"))
-    try:
-        index = json.loads(text, parse_int=len)
-    except (ValueError, RecursionError):
-        return  # comments or JSON Lines, already noted
-    weight_map = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(weight_map, dict):
-        if any(mark in base_name(file.name) for mark in _CHECKPOINT_MARKS):
-            raise Stop(malformed("a shard index without a weight_map"))
-        found.format = "json"
-        return
-    if not all(isinstance(shard, str) for shard in weight_map.values()):
-        raise Stop(oddity("a weight_map whose values are not all file names"))
-    # The parser makes a new string for each mention of a shard.
-    shards: dict[str, str] = {}
-    for tensor, shard in weight_map.items():
-        weight_map[tensor] = shards.setdefault(shard, shard)
-    found.weight_map = weight_map

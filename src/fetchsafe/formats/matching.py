@@ -1,4 +1,4 @@
-"""Which parts of an old file a new one probably has, and which samples would show it."""
+"""For an update: which parts of an old file a new version probably shares, and which samples would confirm it."""
 
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
@@ -13,7 +13,7 @@ from fetchsafe.formats.reading import FileBytes, Stop
 _EDGE = 512
 _LONGEST_SAMPLE = 64 * KIB
 _LARGE_SHARE = 24
-# Odd, so that the last sample is the very end, where an archive has its index.
+# The count is odd, so that the last sample is the very end, where an archive has its index.
 _PREFIX_PARTS = 31
 # Each gap between two runs costs a request.
 _MOST_RUNS = 2048
@@ -28,7 +28,7 @@ class Match(NamedTuple):
 
 
 def layout_of(read_at: ReadAt, size: int) -> Layout | None:
-    """None unless it has a GGUF or safetensors header that can be read."""
+    """A GGUF or safetensors file's layout. None for another format, or an unreadable header."""
     file = FileBytes("", read_at, size)
     try:
         return gguf.layout(file) if file.head.startswith(b"GGUF") else safetensors.layout(file)
@@ -37,7 +37,7 @@ def layout_of(read_at: ReadAt, size: int) -> Layout | None:
 
 
 def same_tensors(old: Layout, new: Layout, old_size: int, size: int) -> list[Match]:
-    """In order, apart from each other, and inside both files, whatever their headers claim."""
+    """The tensors of equal name, type and shape: in order, disjoint and inside both files, whatever headers claim."""
     matches, position = [], new.header_end
     for key, (start, end) in sorted(new.tensors.items(), key=lambda item: item[1]):
         old_start, old_end = old.tensors.get(key, (0, 0))
@@ -49,12 +49,16 @@ def same_tensors(old: Layout, new: Layout, old_size: int, size: int) -> list[Mat
 
 
 def as_prefix(old_size: int, size: int) -> list[Match]:
+    """Matches for a file that may only have grown or shrunk: the common length in equal parts, none shifted."""
     edges = (min(old_size, size) * part // _PREFIX_PARTS for part in range(_PREFIX_PARTS + 1))
     return [Match(start, end, 0) for start, end in pairwise(edges) if start < end]
 
 
 def samples_for(matches: list[Match], most: int, most_bytes: int) -> list[Span]:
-    """Spans that touch every match, or an even choice of them. One takes in the end of a match and the next's start."""
+    """The spans to sample: enough to touch every match, or an even choice of them that keeps to the limits.
+
+    Where it can, one span takes in both the end of a match and the start of the next.
+    """
     spans: list[Span] = []
     is_open = False
     for start, end, _ in matches:
@@ -73,7 +77,7 @@ def samples_for(matches: list[Match], most: int, most_bytes: int) -> list[Span]:
 
 
 def middles_of_largest(matches: list[Match], size: int) -> list[Span]:
-    """An embedding's outer rows are often tokens that training never touches, so its edges prove little."""
+    """A sample from the middle of each large match. An embedding's outer rows often stay the same in training."""
     middles = ((start + end) // 2 for start, end, _ in matches if end - start > max(size // _LARGE_SHARE, 2 * _EDGE))
     return [(middle, middle + _EDGE) for middle in middles]
 
@@ -91,7 +95,7 @@ def compare(matches: list[Match], samples: dict[Span, bytes], read_old: ReadAt) 
 
 
 def agreeing_runs(matches: list[Match], agrees: dict[int, bool]) -> list[Match]:
-    """The longest, joined where they touch. A match without a sample counts only if no sample differs."""
+    """The longest runs of agreeing matches. A match without a sample agrees only if no sample differs."""
     by_default = bool(agrees) and all(agrees.values())
     runs: list[Match] = []
     for index, match in enumerate(matches):

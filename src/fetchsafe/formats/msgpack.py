@@ -19,7 +19,7 @@ _CONTAINERS = {0xDC: (2, 1), 0xDD: (4, 1), 0xDE: (2, 2), 0xDF: (4, 2)}
 
 
 def check(file: FileBytes, found: Inspection) -> None:
-    # Under other names, a file may be a stream of values, or hold runs of the integer 0.
+    # Unless its name says Flax, a file may be a stream of values, or hold runs of the integer 0.
     is_flax = "flax" in base_name(file.name)
     cursor = Cursor(file, "a value")
     pending = 1

@@ -58,7 +58,7 @@ def _elements(shape: object) -> int:
 
 
 def _item_size(descr: object, depth: int) -> int | None:
-    """None for objects, which are pickled, and for types that are not known."""
+    """The bytes of one element of a dtype. None for objects, which are pickled, and for unknown types."""
     if isinstance(descr, str):
         match = re.fullmatch(r"[<>|=]?([biufcmMSaUV])([0-9]{1,10})(?:\[\w+\])?", descr)
         return int(match[2]) * (4 if match[1] == "U" else 1) if match else None

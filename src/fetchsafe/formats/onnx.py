@@ -47,6 +47,7 @@ def check(file: FileBytes, found: Inspection) -> None:
 
 
 def _descend(walker: Walker, message: str, end: int, external: dict[str, int], depth: int) -> None:
+    """Walk a message of the type `message`, and note in `external` each file that its tensors point into."""
     if depth > MAX_DEPTH:
         raise Stop(too_large(f"messages nested over {MAX_DEPTH} deep"))
     if message == "tensor":
@@ -76,12 +77,15 @@ def _tensor(walker: Walker, end: int, external: dict[str, int]) -> None:
             key, text = _entry(walker, value)
             if key in ("location", "offset", "length"):
                 entries[key] = text
-    if not is_external:
-        return
+    if is_external:
+        _note_external(entries, elements * width, external)
+
+
+def _note_external(entries: dict[str, str], size_by_shape: int, external: dict[str, int]) -> None:
+    """Raise the size that the tensor's external file must reach. `entries` are its location, offset and length."""
     if not (location := entries.get("location")):
         raise Stop(malformed("an external tensor without a location"))
-    # Without a length, a tensor takes what its shape needs.
-    reach = _number(entries.get("offset")) + (_number(entries.get("length")) or elements * width)
+    reach = _number(entries.get("offset")) + (_number(entries.get("length")) or size_by_shape)
     external[location] = max(external.get(location, 0), reach)
     if len(external) > MAX_EXTERNAL_FILES:
         raise Stop(too_large(f"over {MAX_EXTERNAL_FILES:,} external files"))

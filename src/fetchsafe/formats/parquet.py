@@ -11,6 +11,6 @@ def check(file: FileBytes, found: Inspection) -> None:
     if not magic.startswith(file.head[:4]):
         raise Stop(malformed("no Parquet header", 0))
     start = footer_start(file, magic, header_length=len(magic))
-    # In Thrift a zero closes a structure, and a footer has fields that it must hold.
+    # In Thrift a zero closes a structure, so a footer that starts with one lacks its required fields.
     if file.read(start, 1) == b"\0":
         raise Stop(file.unreadable(start, "the footer"))

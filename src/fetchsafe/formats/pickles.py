@@ -110,7 +110,7 @@ class _Machine:
         self.storages: dict[str, Storage] = {}
 
     def run(self) -> object:
-        """The opcodes that fill a checkpoint are handled here, and the rest in `step`."""
+        """Follow the opcodes up to STOP. For speed, the commonest are handled here, and the rest in `step`."""
         cursor, stack = self.cursor, self.stack
         for _ in range(MAX_OPCODES):
             opcode = cursor.byte()
@@ -145,6 +145,7 @@ class _Machine:
         raise Stop(too_large(f"a pickle of over {MAX_OPCODES:,} opcodes"))
 
     def step(self, opcode: int) -> None:
+        """Follow one of the rarer binary opcodes."""
         cursor, stack = self.cursor, self.stack
         if opcode == _MEMOIZE:
             self.put(self.memoized)
@@ -175,6 +176,7 @@ class _Machine:
             self.step_with_line(opcode)
 
     def step_with_line(self, opcode: int) -> None:
+        """Follow an opcode whose argument is a line of text."""
         stack = self.stack
         if opcode in (_GLOBAL, _INST):
             _module, name = self.line(), self.line()
@@ -231,6 +233,7 @@ class _Machine:
         return self.pop(len(self.stack) - self.marks.pop())
 
     def record(self, persistent_id: object) -> None:
+        """Note the storage that a persistent id names, if it names one."""
         match persistent_id:
             case ("storage", str(class_name), str(key), _, int(elements)):
                 self.storages.setdefault(key, Storage(class_name, elements))

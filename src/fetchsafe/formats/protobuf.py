@@ -45,6 +45,7 @@ class Walker:
             cursor.position = following
 
     def spend(self) -> None:
+        """Count one field against the limit."""
         self._fields_left -= 1
         if self._fields_left < 0:
             raise Stop(too_large(f"over {MAX_FIELDS:,} fields"))

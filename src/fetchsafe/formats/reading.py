@@ -8,6 +8,9 @@ from fetchsafe.core.units import KIB, MIB, human_size, part_of
 from fetchsafe.formats.base import Problem, ReadAt
 
 MAX_QUOTED = 80
+HEAD_SIZE = 4 * KIB
+CHUNK_SIZE = 256 * KIB
+_ZERO_RUN = 16
 
 
 class Stop(Exception):
@@ -19,7 +22,7 @@ class Stop(Exception):
 
 
 def shown(text: str | bytes) -> str:
-    """Text from a file, made short and free of control characters."""
+    """Text from a file, shortened and stripped of control characters for use in a message."""
     if isinstance(text, bytes):
         text = text[: 4 * MAX_QUOTED + 4].decode(errors="replace")
     if len(text) > MAX_QUOTED:
@@ -28,17 +31,17 @@ def shown(text: str | bytes) -> str:
 
 
 def first_of(names: list[str]) -> str:
-    """`a`, or `a and 3 more`."""
+    """The first name and a count of the others: `a`, or `a and 3 more`."""
     return shown(names[0]) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
 def short_of(size: int, expected: int, loss: str = "") -> Problem:
-    """A cut file whose whole size is known."""
+    """The problem of a cut file whose whole size is known."""
     return Problem("truncated", part_of(size, expected) + (f", {loss}" if loss else ""), expected_size=expected)
 
 
 def cut(size: int, where: str) -> Problem:
-    """A cut file whose whole size is not known."""
+    """The problem of a cut file whose whole size is not known."""
     return Problem("truncated", f"ends after {human_size(size)}, {where}")
 
 
@@ -55,16 +58,13 @@ def zeroed(place: str, offset: int | None = None) -> Problem:
 
 
 def oddity(detail: str) -> Problem:
+    """A note on something unusual that is not damage."""
     return Problem("oddity", detail, damage=False)
 
 
 def too_large(what: str) -> Problem:
+    """A note that the check stopped at one of its own limits."""
     return Problem("too-large", f"not fully checked: {what}", damage=False)
-
-
-HEAD_SIZE = 4 * KIB
-CHUNK_SIZE = 256 * KIB
-_ZERO_RUN = 16
 
 
 def all_zero(data: bytes) -> bool:
@@ -94,6 +94,7 @@ class FileBytes:
         )
 
     def exactly(self, offset: int, length: int, part: str) -> bytes:
+        """Read `length` bytes, or raise Stop with the problem that the file is cut inside `part`."""
         data = self.read(offset, length) if offset + length <= self.size else b""
         if len(data) != length:
             raise Stop(cut(self.size, f"inside {part}"))
@@ -105,13 +106,13 @@ class FileBytes:
             yield self.head[offset : offset + length] if end <= len(self.head) else self.read(offset, length)
 
     def unreadable(self, offset: int, part: str) -> Problem:
-        """Tells a hole from other rubbish where `part` should be."""
+        """The problem of a `part` that cannot be parsed: `zeroed` if zeros stand at `offset`, else `malformed`."""
         if all_zero(self.read(offset, _ZERO_RUN)):
             return zeroed(f"{part} at offset {offset:,}", offset)
         return malformed(f"{part} at offset {offset:,} is unreadable", offset)
 
     def without_ending(self, part: str) -> Problem:
-        """Tells a preallocated file from a cut one, for formats that close with `part`."""
+        """The problem of a file that lacks its closing `part`: `zeroed` if it ends in zeros, else `truncated`."""
         if self.size > HEAD_SIZE // 16 and all_zero(self.read(max(0, self.size - 64), 64)):
             return zeroed(part)
         return cut(self.size, f"before the end of {part}")
@@ -132,6 +133,7 @@ class Cursor:
         self._read_size = HEAD_SIZE
 
     def overrun(self) -> Stop:
+        """The Stop to raise for a read past the end of the cursor's span."""
         if self.end < self.file.size:
             return Stop(malformed(f"{self.part} runs past its end", self.position))
         return Stop(cut(self.file.size, f"inside {self.part}"))
@@ -174,6 +176,7 @@ class Cursor:
 
 
 def footer_start(file: FileBytes, magic: bytes, header_length: int) -> int:
+    """Where the footer starts, in a file that ends with a footer, its 4-byte length and `magic`."""
     footer_end = file.size - len(magic) - 4
     ending = file.read(footer_end, 4 + len(magic))
     if footer_end < header_length or ending[4:] != magic:

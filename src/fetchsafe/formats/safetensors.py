@@ -1,4 +1,4 @@
-"""Checks a safetensors file by the library's rules: a length, a JSON header, and tensors that cover the rest."""
+"""Checks a safetensors file by its library's rules: a length, a JSON header, and tensors that cover the rest."""
 
 import json
 import math
@@ -56,7 +56,7 @@ class _Tensor(NamedTuple):
 
 def check(file: FileBytes, found: Inspection) -> None:
     length = int.from_bytes(file.exactly(0, 8, "the header"), "little")
-    tensors = _tensors(_header(file, length), found)
+    tensors = _tensors(_parse_header(_read_header(file, length)), found)
     end = 8 + length + _data_length(tensors)
     found.tensors = frozenset(tensor.name for tensor in tensors)
     found.edges = (8 + length, *(8 + length + tensor.end for tensor in tensors))
@@ -71,13 +71,14 @@ def check(file: FileBytes, found: Inspection) -> None:
 
 
 def layout(file: FileBytes) -> Layout:
-    """Raises Stop."""
+    """Where the header ends and each tensor lies. Raises Stop if the header is unreadable."""
     start = 8 + int.from_bytes(file.exactly(0, 8, "the header"), "little")
-    entries = (_tensor(name, entry) for name, entry in _header(file, start - 8) if name != _METADATA)
+    header = _parse_header(_read_header(file, start - 8))
+    entries = (_tensor(name, entry) for name, entry in header if name != _METADATA)
     return Layout(start, {(t.name, t.dtype, tuple(t.shape)): (start + t.begin, start + t.end) for t in entries})
 
 
-def _header(file: FileBytes, length: int) -> _Pairs:
+def _read_header(file: FileBytes, length: int) -> bytes:
     if length == 0:
         raise Stop(zeroed("the header", 0))
     if length > MAX_HEADER:
@@ -92,6 +93,10 @@ def _header(file: FileBytes, length: int) -> _Pairs:
         if length - hole < 8 and not text[hole:].strip(b"\0"):
             raise Stop(malformed("the header is padded with NULs, not spaces", 8 + hole))
         raise Stop(zeroed(f"the header at offset {8 + hole:,}", 8 + hole))
+    return text
+
+
+def _parse_header(text: bytes) -> _Pairs:
     if not is_loadable(text):
         raise Stop(too_large("a header with too many entries"))
     try:
@@ -108,7 +113,7 @@ def _header(file: FileBytes, length: int) -> _Pairs:
 
 
 def _integer(text: str) -> int | float:
-    """The library reads `-0`, and whatever outgrows 64 bits, as a float."""
+    """The safetensors library reads `-0`, and whatever outgrows 64 bits, as a float."""
     return int(text) if len(text) <= 20 and text[0] != "-" else _finite(text)
 
 
@@ -175,6 +180,7 @@ def _depth(entry: _Pairs) -> int:
 
 
 def _data_length(tensors: list[_Tensor]) -> int:
+    """The length of all tensors. Raises Stop if they overlap, leave a gap, or do not fit their shapes."""
     position = 0
     for begin, end, name, dtype, shape in tensors:
         if begin != position:

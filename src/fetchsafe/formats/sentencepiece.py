@@ -21,7 +21,7 @@ def check(file: FileBytes, found: Inspection) -> None:
 
 
 def _skip_short_pieces(cursor: Cursor) -> None:
-    """Nearly all of the file is pieces whose length fits one byte, which need none of the general walk's care."""
+    """Skip the pieces whose length fits one byte. They are nearly all of the file, and `Walker` is slower."""
     while True:
         buffer, start = cursor.window(256)
         index, last = start, len(buffer) - 130

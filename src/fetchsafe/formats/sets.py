@@ -14,7 +14,7 @@ MAX_NUMBERED_PARTS = 10_000
 
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:")
 
-_Finding = tuple[str, Problem]
+_PathProblem = tuple[str, Problem]
 
 
 def check_sets(
@@ -28,15 +28,15 @@ def check_sets(
     `sizes` has every file on disk, `listed` every file in the repo if that is known, and `selected` the recorded
     selection if there is one. The caller reports selected files that are absent.
     """
-    tree = _Tree(inspections, sizes, listed, has_selection=selected is not None)
-    findings: dict[tuple[str, str], _Finding] = {}
+    files = _Files(inspections, sizes, listed, has_selection=selected is not None)
+    findings: dict[tuple[str, str], _PathProblem] = {}
     for rule in (_indexes, _numbered_shards, _external_data):
-        for path, problem in rule(tree):
+        for path, problem in rule(files):
             findings.setdefault((path, problem.kind), (path, problem))
     return list(findings.values())
 
 
-class _Tree:
+class _Files:
     """The files on disk and in the file list, as the rules for sets need them."""
 
     def __init__(
@@ -62,15 +62,17 @@ class _Tree:
     def is_damaged(self, path: str) -> bool:
         return path in self.inspections and any(problem.damage for problem in self.inspections[path].problems)
 
-    def missing(self, members: Iterable[str], detail: str) -> Iterator[_Finding]:
-        """The absent members of a set that is partly present."""
+    def missing(self, members: Iterable[str], detail: str) -> Iterator[_PathProblem]:
+        """A problem for each member that is not on disk. With a recorded selection, the caller reports those."""
         if not self.has_selection:
             for member in members:
                 if member not in self.sizes and (self.listed is None or member in self.listed):
                     yield member, Problem("missing", detail)
 
-    def unpublished(self, owner: str, members: list[str], verb: str, *, can_be_stale: bool) -> Iterator[_Finding]:
-        """The fault of `owner`, if its set has members that are neither in the repo nor on disk."""
+    def absent_from_repo(
+        self, owner: str, members: list[str], verb: str, *, can_be_stale: bool
+    ) -> Iterator[_PathProblem]:
+        """The problem of the file `owner`, if it refers to members that are neither in the repo nor on disk."""
         if self.listed is None:
             return
         if lacking := [member for member in members if member not in self.listed and member not in self.sizes]:
@@ -79,61 +81,69 @@ class _Tree:
             yield owner, Problem("stale-index" if stale else "broken-set", detail, damage=not stale)
 
 
-def _indexes(tree: _Tree) -> Iterator[_Finding]:
-    for index, shards in tree.shards.items():
+def _indexes(files: _Files) -> Iterator[_PathProblem]:
+    for index, shards in files.shards.items():
         yield from _unsafe(index, shards)
         members = sorted({path for path in shards.values() if path})
-        yield from tree.unpublished(index, members, "names", can_be_stale=True)
-        if any(member in tree.sizes for member in members):
-            yield from tree.missing(members, f"a shard that {shown(_file_name(index))} names")
-            yield from _absent_tensors(tree, index)
-        elif members and tree.listed is None and _folder(index) in tree.weight_folders:
+        yield from files.absent_from_repo(index, members, "names", can_be_stale=True)
+        if any(member in files.sizes for member in members):
+            yield from files.missing(members, f"a shard that {shown(_file_name(index))} names")
+            yield from _absent_tensors(files, index)
+        elif members and files.listed is None and _folder(index) in files.weight_folders:
             detail = f"names {counted(len(members), 'shard')}, but the weights beside it are others"
             yield index, Problem("stale-index", detail, damage=False)
 
 
-def _absent_tensors(tree: _Tree, index: str) -> Iterator[_Finding]:
+def _absent_tensors(files: _Files, index: str) -> Iterator[_PathProblem]:
     held = {
         name: tensors
-        for name, path in tree.shards[index].items()
-        if path and path in tree.inspections and not tree.is_damaged(path)
-        if (tensors := tree.inspections[path].tensors) is not None
+        for name, path in files.shards[index].items()
+        if path and path in files.inspections and not files.is_damaged(path)
+        if (tensors := files.inspections[path].tensors) is not None
     }
-    weight_map = tree.inspections[index].weight_map or {}
+    weight_map = files.inspections[index].weight_map or {}
     if absent := [tensor for tensor, name in weight_map.items() if name in held and tensor not in held[name]]:
         detail = f"names tensor {first_of(absent)}, not found in {shown(weight_map[absent[0]])}"
         yield index, Problem("stale-index", detail, damage=False)
 
 
-def _numbered_shards(tree: _Tree) -> Iterator[_Finding]:
-    indexed = {path for shards in tree.shards.values() for path in shards.values() if path}
-    in_use = _group(path for path in indexed if path in tree.sizes)
+def _numbered_shards(files: _Files) -> Iterator[_PathProblem]:
+    """The problems of sets that are named like `model-00001-of-00003` and that no index in use describes."""
+    indexed = {path for shards in files.shards.values() for path in shards.values() if path}
+    in_use = _group(path for path in indexed if path in files.sizes)
     superseding = {(series.prefix, series.suffix) for series in in_use}
-    on_disk = (path for path in tree.sizes if "of" in path and role_of(path) == "weights")
-    for series, known in _group({*tree.weights, *on_disk}).items():
-        present = [known[number] for number in sorted(known) if known[number] in tree.sizes]
+    on_disk = (path for path in files.sizes if "of" in path and role_of(path) == "weights")
+    for series, known in _group({*files.weights, *on_disk}).items():
+        present = [known[number] for number in sorted(known) if known[number] in files.sizes]
         if not present or series in in_use:
             continue
         total = int(series.total)
         if total > MAX_NUMBERED_PARTS:
             yield present[0], too_large(f"a set of {total:,} parts")
             continue
-        width = min(len(path) for path in known.values()) - len(series.member(0, 1)) + 1
-        # Sets count from 1, or from 0; some of the latter end at the total, as only an index can tell.
-        numbers = range(total) if 0 in known else range(1, total + 1)
-        names = {number: series.member(number, width) for number in numbers} | known
-        members = [names[number] for number in sorted(names)]
-        # Remains of an earlier sharding, beside the one that an index names, are nothing that a loader opens.
+        members = _members_of(series, known)
+        # Where an index names another sharding of the same weights, no loader opens this one.
         leftover = (series.prefix, series.suffix) in superseding
         if not leftover:
-            yield from tree.unpublished(present[0], members, "belongs with", can_be_stale=True)
-        if not leftover or tree.listed is not None:
-            yield from tree.missing(members, f"one of a set of {counted(len(members), 'part')}")
-        yield from _gguf_split(tree, members)
-    yield from _renamed_splits(tree)
+            yield from files.absent_from_repo(present[0], members, "belongs with", can_be_stale=True)
+        if not leftover or files.listed is not None:
+            yield from files.missing(members, f"one of a set of {counted(len(members), 'part')}")
+        yield from _gguf_split(files, members)
+    yield from _renamed_splits(files)
+
+
+def _members_of(series: Series, known: dict[int, str]) -> list[str]:
+    """The paths of all shards of a series, in order, given some by their numbers."""
+    total = int(series.total)
+    width = min(len(path) for path in known.values()) - len(series.member(0, 1)) + 1
+    # Most sets count from 1. Some that count from 0 also have a shard numbered `total`, which only an index can tell.
+    numbers = range(total) if 0 in known else range(1, total + 1)
+    names = {number: series.member(number, width) for number in numbers} | known
+    return [names[number] for number in sorted(names)]
 
 
 def _group(paths: Iterable[str]) -> dict[Series, dict[int, str]]:
+    """The numbered shards among `paths`, by series and number. A lone name that may be no shard is left out."""
     groups: dict[Series, dict[int, str]] = defaultdict(dict)
     certain = set()
     for path in sorted(paths):
@@ -144,10 +154,11 @@ def _group(paths: Iterable[str]) -> dict[Series, dict[int, str]]:
     return {series: known for series, known in groups.items() if len(known) > 1 or series in certain}
 
 
-def _gguf_split(tree: _Tree, members: list[str]) -> Iterator[_Finding]:
+def _gguf_split(files: _Files, members: list[str]) -> Iterator[_PathProblem]:
+    """The problems of GGUF parts whose headers disagree with their names, or on the number of tensors."""
     splits = []
     for place, path in enumerate(members):
-        split = tree.inspections[path].split if path in tree.inspections else None
+        split = files.inspections[path].split if path in files.inspections else None
         if split and (split.number, split.count) == (place, len(members)):
             splits.append(split)
         elif split:
@@ -158,32 +169,32 @@ def _gguf_split(tree: _Tree, members: list[str]) -> Iterator[_Finding]:
             yield members[0], Problem("broken-set", f"the parts hold {counted(held, 'tensor')}, not {declared:,}")
 
 
-def _renamed_splits(tree: _Tree) -> Iterator[_Finding]:
-    for path, inspection in tree.inspections.items():
+def _renamed_splits(files: _Files) -> Iterator[_PathProblem]:
+    for path, inspection in files.inspections.items():
         if (split := inspection.split) and not parse_shard(path):
             yield path, oddity(f"part {split.number + 1} of {split.count}, under a name that does not lead to the rest")
 
 
-def _external_data(tree: _Tree) -> Iterator[_Finding]:
+def _external_data(files: _Files) -> Iterator[_PathProblem]:
     needed: dict[str, int] = {}
-    for model, inspection in tree.inspections.items():
+    for model, inspection in files.inspections.items():
         if not inspection.external_data:
             continue
         paths = {name: _resolve(model, name) for name in inspection.external_data}
         yield from _unsafe(model, paths)
         members = sorted({path for path in paths.values() if path})
-        # Other weights beside it do not help: a model cannot load without its own data.
-        yield from tree.unpublished(model, members, "keeps its weights in", can_be_stale=False)
-        yield from tree.missing(members, f"holds the weights of {shown(_file_name(model))}")
+        # An ONNX model cannot load without its own data, whatever other weights lie beside it.
+        yield from files.absent_from_repo(model, members, "keeps its weights in", can_be_stale=False)
+        yield from files.missing(members, f"holds the weights of {shown(_file_name(model))}")
         for name, path in paths.items():
             if path:
                 needed[path] = max(needed.get(path, 0), inspection.external_data[name])
     for path, end in needed.items():
-        if tree.sizes.get(path, end) < end and not tree.is_damaged(path):
-            yield path, Problem("truncated", part_of(tree.sizes[path], end), expected_size=end)
+        if files.sizes.get(path, end) < end and not files.is_damaged(path):
+            yield path, Problem("truncated", part_of(files.sizes[path], end), expected_size=end)
 
 
-def _unsafe(owner: str, paths: Mapping[str, str | None]) -> Iterator[_Finding]:
+def _unsafe(owner: str, paths: Mapping[str, str | None]) -> Iterator[_PathProblem]:
     if names := [name or '""' for name, path in paths.items() if path is None]:
         yield owner, Problem("unsafe-path", f"names {first_of(names)}, not a file inside the repo")
 

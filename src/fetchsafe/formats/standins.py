@@ -15,7 +15,7 @@ _ERROR_KEYS = frozenset(
     | {"reason", "request_id", "requestid", "status", "statuscode", "success", "timestamp", "type"}
 )
 
-# Left for `re` to compile on first use, since most runs meet no stand-in.
+# These patterns are left for `re` to compile on first use, since most runs meet no stand-in.
 _PROLOGUE = r"(?s)(?:<\?xml.*?\?>|<!--.*?-->)\s*"
 _PAGE = r"(?i)<(?:!doctype\s+html|html|head|body|title|meta|script|h1|center)[\s>]"
 _BARE_MESSAGE = (
@@ -39,7 +39,7 @@ def lfs_pointer(head: bytes) -> tuple[str, int] | None:
 
 
 def identify(head: bytes, size: int | None) -> Problem | None:
-    """Names a stand-in from a file's first bytes. Whether the file may truly be one is for the caller to say."""
+    """The stand-in that a file's first bytes show, or None. The caller decides whether that is a fault there."""
     if not head:
         return None if size else Problem("empty", "an empty file")
     head = head[:HEAD_SIZE]
@@ -102,5 +102,6 @@ def _error_body(message: str) -> Problem:
 
 
 def _repeatable(text: str) -> str:
-    # Servers echo tokens and signed queries, and once clipped they would slip past any later redaction.
+    """A server's text with tokens and signed queries removed, shortened for a message."""
+    # Secrets are removed before clipping, since a clipped one would slip past any later redaction.
     return shown(re.sub(r"\bhf_\w{8,}|(?<=Bearer )\S+|(?<=\?)\S+", "...", " ".join(text.split())))

@@ -1,4 +1,4 @@
-"""Checks PyTorch's formats: the zip, the one before 1.6, and distributed checkpoints."""
+"""Checks PyTorch's three formats: the zip, the legacy one from before 1.6, and distributed checkpoints."""
 
 import re
 from dataclasses import replace
@@ -23,11 +23,15 @@ from fetchsafe.names.roles import is_torch_name
 
 MAX_INFLATED_PICKLE = 32 * MIB
 
-# Each pickle, and the folder that its keys point into. TorchScript has the second.
+# Each pickle in a zip, and the folder that its storage keys point into. Only TorchScript has constants.pkl.
 _PICKLES = {"data.pkl": "data", "constants.pkl": "constants"}
+MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+_COUNT_WIDTH = 8
+MAX_DISTCP_ITEMS = 20_000
 
 
 def check_zip(file: FileBytes, found: Inspection) -> None:
+    """Check any zip, and if it is a PyTorch checkpoint, its records too."""
     torch_name = is_torch_name(file.name)
     root, slash, first = zip_archive.first_name(file.head).partition("/")
     if slash and (torch_name or first == "data.pkl"):
@@ -36,25 +40,31 @@ def check_zip(file: FileBytes, found: Inspection) -> None:
     root = entries[0].name.partition("/")[0] if entries else ""
     records = {entry.name[len(root) + 1 :]: entry for entry in entries if entry.name.startswith(root + "/")}
     has_version, has_pickle = "version" in records or ".data/version" in records, "data.pkl" in records
-    # Under another name, it takes both to tell a checkpoint from somebody's zipped folder.
+    # Without a PyTorch file name, it takes both records to tell a checkpoint from a zipped folder.
     is_torch = (has_version or has_pickle) if torch_name else (has_version and has_pickle)
     found.format, found.zip_root = ("torch-zip", root) if is_torch else ("zip", None)
     if file.deep:
         zip_archive.check_crcs(file, entries, found)
-    if not is_torch:
-        return
+    if is_torch:
+        _check_checkpoint(file, records, root, found, has_version=has_version)
+
+
+def _check_checkpoint(
+    file: FileBytes, records: dict[str, ZipMember], root: str, found: Inspection, *, has_version: bool
+) -> None:
+    """Check that a PyTorch zip has its version, its pickle, and each storage that a pickle names."""
     if not file.head.startswith(zip_archive.LOCAL_MAGIC):
         found.problems = [problem for problem in found.problems if problem.kind != "surplus"]
         raise Stop(malformed("other bytes before the PyTorch archive", 0))
     if not has_version:
         found.problems.append(malformed(f"record {shown(root)}/version is missing"))
     # Exported programs and packages have no data.pkl, and no numbered storages either.
-    if not has_pickle and any(re.fullmatch(r"data/[0-9]+", name) for name in records):
+    if "data.pkl" not in records and any(re.fullmatch(r"data/[0-9]+", name) for name in records):
         found.problems.append(malformed(f"record {shown(root)}/data.pkl is missing"))
     for name, folder in _PICKLES.items():
         if name in records:
             storages = _storages(file, records[name])
-            _check_records({f"{folder}/{key}": storage for key, storage in storages.items()}, records, root, found)
+            _check_storages({f"{folder}/{key}": storage for key, storage in storages.items()}, records, root, found)
 
 
 def _storages(file: FileBytes, entry: ZipMember) -> dict[str, pickles.Storage]:
@@ -74,7 +84,7 @@ def _storages(file: FileBytes, entry: ZipMember) -> dict[str, pickles.Storage]:
         raise Stop(invalid if stop.problem.damage else stop.problem) from None
 
 
-def _check_records(
+def _check_storages(
     storages: dict[str, pickles.Storage], records: dict[str, ZipMember], root: str, found: Inspection
 ) -> None:
     if absent := [name for name in storages if name not in records]:
@@ -91,12 +101,8 @@ def _check_records(
         found.problems.append(oddity(f"unknown storage class {first_of(unknown)}, whose sizes are not checked"))
 
 
-MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
-
-_COUNT_WIDTH = 8
-
-
 def check_legacy(file: FileBytes, found: Inspection) -> None:
+    """Check a legacy checkpoint: five pickles, then each storage after its element count."""
     cursor = Cursor(file, "the checkpoint's pickle")
     if pickles.walk(cursor).value != MAGIC_NUMBER:
         found.format = None
@@ -122,13 +128,10 @@ def check_legacy(file: FileBytes, found: Inspection) -> None:
         found.problems.append(surplus(file.size, end, damage=False))
 
 
-MAX_ITEMS = 20_000
-
-
 def check_distcp(file: FileBytes, found: Inspection) -> None:
-    """Goes backwards, since only a zip's end says where it starts."""
+    """Check a `.distcp` file, a run of zips. It goes backwards, since only a zip's end says where it starts."""
     end = file.size
-    for _ in range(MAX_ITEMS):
+    for _ in range(MAX_DISTCP_ITEMS):
         start = zip_archive.start_of_last_archive(file.window(0, end))
         if start is None:
             if end == file.size:
@@ -149,4 +152,4 @@ def check_distcp(file: FileBytes, found: Inspection) -> None:
             found.problems = [problem]
         if not (end := start):
             return
-    raise Stop(too_large(f"over {MAX_ITEMS:,} items"))
+    raise Stop(too_large(f"over {MAX_DISTCP_ITEMS:,} items"))

@@ -61,7 +61,7 @@ class Directory(NamedTuple):
     length: int
     entries: int
     shift: int
-    """How far everything lies behind its recorded offset."""
+    """How many bytes precede the archive, and so must be added to each offset that it records."""
     archive_end: int
 
 
@@ -87,9 +87,10 @@ def first_name(head: bytes) -> str:
 
 
 def read_entries(file: FileBytes, found: Inspection) -> list[ZipMember]:
+    """Read the directory, and check each entry against its local header. Raises Stop."""
     directory = _directory(file)
     if directory.shift:
-        # A self-extracting archive starts with a program; a download appended to a partial one, with a zip.
+        # A self-extracting archive starts with a program. A zip there means that a download was appended to a partial.
         damage = file.head.startswith(LOCAL_MAGIC)
         found.problems.append(Problem("surplus", f"{human_size(directory.shift)} before the archive", damage, offset=0))
     if directory.archive_end < file.size:
@@ -173,7 +174,7 @@ def _entry(file: FileBytes, cursor: Cursor, directory: Directory) -> ZipMember:
 
 
 def _widened(values: list[int], extra: bytes) -> list[int]:
-    """Replaces the values that outgrew 32 bits from the zip64 field."""
+    """`values`, with each that outgrew 32 bits taken from the zip64 extra field."""
     position = 0
     while _SEE_ZIP64 in values and position + _EXTRA.size <= len(extra):
         tag, length = _EXTRA.unpack_from(extra, position)
@@ -187,7 +188,7 @@ def _widened(values: list[int], extra: bytes) -> list[int]:
 
 
 def contents(file: FileBytes, entry: ZipMember) -> Iterator[bytes]:
-    """A readable entry's bytes, in bounded pieces."""
+    """The decompressed bytes of a readable entry, in bounded pieces."""
     chunks = file.chunks(entry.start, entry.start + entry.stored_size)
     if entry.method == STORED or not entry.stored_size:
         yield from chunks
