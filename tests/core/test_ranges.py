@@ -12,7 +12,7 @@ def members(ranges):
 
 
 @given(st.lists(st.tuples(st.booleans(), spans)))
-def test_it_behaves_as_a_set_of_offsets_in_the_fewest_spans(steps):
+def test_a_range_set_behaves_as_a_set_of_offsets_in_the_fewest_spans(steps):
     ranges, model = RangeSet(), set()
     for adding, span in steps:
         (ranges.add if adding else ranges.remove)(*span)

@@ -28,7 +28,7 @@ def test_unicode_with_a_mark_is_read(decode, encoding, text):
         for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
     ],
 )
-def test_hashes_and_short_ascii_lines_come_out_right(decode, encoding):
+def test_hashes_and_short_ascii_lines_are_decoded_in_any_unicode_encoding(decode, encoding):
     hashes = [random.Random(seed).randbytes(20).hex() for seed in range(20)]
     # Ten signs are too few for a guess at a wide encoding that has no mark.
     like_escapes = [] if decode is decode_user_text and encoding.endswith("e") else ["org/m~{x~}", "a+b +AGE-"]
@@ -95,5 +95,5 @@ def test_bash_reads_back_each_word():
         ('a"\n', '"a$([char]34)$([char]10)"'),
     ],
 )
-def test_windows_quoting(word, quoted):
+def test_words_are_quoted_for_cmd_and_powershell(word, quoted):
     assert shell_word(word, windows=True) == quoted

@@ -35,7 +35,7 @@ def test_flags_beat_the_environment_which_beats_the_file(monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_the_file_is_read_however_it_was_saved(monkeypatch, encoding, line_end):
+def test_the_config_is_read_in_any_encoding_and_with_any_line_ends(monkeypatch, encoding, line_end):
     monkeypatch.delenv("HF_ENDPOINT")
     write_config(SAMPLE.replace("\n", line_end), encoding)
     mirrors = ("https://a.invalid", "https://b.invalid/hf")
@@ -79,7 +79,7 @@ def test_a_command_uses_the_file_that_the_environment_names(hub, cli, tmp_path, 
         pytest.param("#" * 70_000, ["larger than 64 KiB"], id="large"),
     ],
 )
-def test_a_mistake_is_named_with_the_file(hub, cli, text, words):
+def test_a_mistake_in_the_config_is_reported_with_its_path(hub, cli, text, words):
     write_config(text)
     result = cli("get", "org/model")
     assert result.code == 2
@@ -89,6 +89,6 @@ def test_a_mistake_is_named_with_the_file(hub, cli, text, words):
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-le"])
-def test_chinese_comments_change_nothing(encoding):
+def test_a_config_with_chinese_comments_is_read(encoding):
     write_config("# 镜像设置：请勿修改\r\nconnections = 4  # 连接数\r\n", encoding)
     assert Settings.load().connections == 4

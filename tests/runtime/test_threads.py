@@ -13,7 +13,7 @@ def one_core(monkeypatch):
     monkeypatch.setattr(threads, "usable_cores", lambda: 1)
 
 
-def test_work_begins_while_more_is_found_and_the_largest_that_waits_is_next():
+def test_jobs_start_while_more_are_found_and_the_largest_waiting_job_goes_first():
     begun, all_found, done = threading.Event(), threading.Event(), []
 
     def jobs():
@@ -26,7 +26,7 @@ def test_work_begins_while_more_is_found_and_the_largest_that_waits_is_next():
     assert done == [4, 3, 2]
 
 
-def test_a_failure_to_find_more_drops_what_waits_and_ends_the_threads():
+def test_an_error_while_finding_jobs_drops_the_waiting_ones_and_ends_the_threads():
     begun, has_failed, workers, done = threading.Event(), threading.Event(), [], []
 
     def jobs():
@@ -42,7 +42,7 @@ def test_a_failure_to_find_more_drops_what_waits_and_ends_the_threads():
     assert done == []
 
 
-def test_with_no_thread_to_be_had_the_caller_does_the_work(monkeypatch):
+def test_the_caller_does_the_jobs_if_the_system_grants_no_thread(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
@@ -50,3 +50,8 @@ def test_with_no_thread_to_be_had_the_caller_does_the_work(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     on_all_cores(((size, partial(done.append, size)) for size in (1, 2)), lambda: None)
     assert done == [2, 1]
+
+
+def test_a_jobs_exception_is_raised_in_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        on_all_cores([(1, lambda: 1 / 0)], lambda: None)

@@ -19,7 +19,7 @@ class Progress:
     """How far a phase has got, in bytes and in files."""
 
     phase: Literal["listing", "hashing", "downloading"]
-    """`file_list`: the endpoint is being asked and nothing has been counted yet, so every number is 0."""
+    """In the phase `listing`, the endpoint is being asked for the file list, and every number is 0."""
     done: int
     total: int
     files_done: int

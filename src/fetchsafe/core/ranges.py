@@ -7,6 +7,8 @@ Span = tuple[int, int]
 
 
 class RangeSet:
+    """A set of byte offsets. `total` is their number, and iterating gives the spans."""
+
     __slots__ = ("_edges", "total")
 
     def __init__(self, spans: Iterable[Span] = ()) -> None:
@@ -17,12 +19,12 @@ class RangeSet:
             self.add(start, end)
 
     def add(self, start: int, end: int) -> None:
-        self._paint(start, end, inside=True)
+        self._set_span(start, end, inside=True)
 
     def remove(self, start: int, end: int) -> None:
-        self._paint(start, end, inside=False)
+        self._set_span(start, end, inside=False)
 
-    def _paint(self, start: int, end: int, inside: bool) -> None:
+    def _set_span(self, start: int, end: int, inside: bool) -> None:
         if start >= end:
             return
         covered = sum(high - low for low, high in self.within(start, end))
@@ -39,7 +41,7 @@ class RangeSet:
             index += 2
 
     def front(self) -> int:
-        """Where the span that starts at zero ends."""
+        """How many bytes from offset 0 are in the set without a gap."""
         return self._edges[1] if self._edges and self._edges[0] == 0 else 0
 
     def without(self, other: Iterable[Span]) -> "RangeSet":
@@ -49,6 +51,7 @@ class RangeSet:
         return rest
 
     def gaps(self, size: int) -> "RangeSet":
+        """The offsets below `size` that are not in the set."""
         return RangeSet([(0, size)]).without(self)
 
     def __iter__(self) -> Iterator[Span]:

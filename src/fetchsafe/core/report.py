@@ -64,7 +64,7 @@ class FileResult:
     bytes_fetched: int = 0
     bytes_to_fetch: int = 0
     bytes_reused: int = 0
-    """Taken from an earlier version of the file."""
+    """The bytes taken from an earlier version of the file."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Target:
 
 
 def verdict(states: Set[State], success: str) -> tuple[str, int]:
-    """The status and the exit code of every command. Success has to be shown: no fault is not enough."""
+    """The status and exit code of any command, from its files' states. Success needs at least one verified file."""
     if "damaged" in states:
         return "damaged", 1
     if "broken-upstream" in states:
@@ -99,7 +99,7 @@ def verdict(states: Set[State], success: str) -> tuple[str, int]:
 
 @dataclass(kw_only=True)
 class Report:
-    """The part that every command's result has."""
+    """The fields that every command's result has."""
 
     findings: list[Finding] = field(default_factory=list)
     hint: str | None = None
@@ -119,10 +119,10 @@ class Report:
         return self.exit_code == 0
 
     def _verdict(self) -> tuple[str, int]:
-        return verdict(self._shown() | {STATE_OF[finding.severity] for finding in self.findings}, self._success)
+        return verdict(self._file_states() | {STATE_OF[finding.severity] for finding in self.findings}, self._success)
 
-    def _shown(self) -> set[State]:
-        """The states of the files. A command that vouches for none has done its job by coming to its end."""
+    def _file_states(self) -> set[State]:
+        """The states of the command's files. A command that checks none, such as `lock`, succeeds by finishing."""
         return {"proven"}
 
     def to_json(self) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class Report:
 
 
 def described(finding: Finding) -> str:
-    """A finding's detail for people, after its kind where the detail is no sentence without that."""
+    """A finding as a line for people: its detail, after its kind where the detail needs that to make sense."""
     needs_kind = finding.kind in ("truncated", "surplus", "empty", "zeroed", "malformed", "missing", "unfinished")
     return f"{finding.kind}: {finding.detail}" if needs_kind else finding.detail
 
@@ -150,7 +150,7 @@ def _plain(value: Any) -> Any:
 
 @dataclass(kw_only=True)
 class Download(Report):
-    """One repo's files, and where they are."""
+    """The result of `get`: one repo's files, and where they are."""
 
     path: Path
     repo: str
@@ -165,21 +165,21 @@ class Download(Report):
     def status(self) -> str:
         return "incomplete" if self.exit_code == 3 else super().status
 
-    def _shown(self) -> set[State]:
+    def _file_states(self) -> set[State]:
         lacking = ("failed",) if self._success == "planned" else ("failed", "to-fetch")
         return {"unproven" if file.state in lacking else "proven" for file in self.files}
 
 
 @dataclass(kw_only=True)
 class Downloads(Report):
-    """Every repo of a lock file."""
+    """The result of `get` for every repo of a lock file."""
 
     downloads: list[Download] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Check(Report):
-    """What was checked, and how it fared."""
+    """The result of `verify` or `audit`: the targets, and what was found in them."""
 
     targets: list[Target] = field(default_factory=list)
     bytes_to_fetch: int = 0
@@ -190,21 +190,21 @@ class Check(Report):
     _states: set[State] = field(default_factory=set, repr=False)
     _repeated_files: int = field(default=0, repr=False)
     _repeated_size: int = field(default=0, repr=False)
-    """What the targets' counts have more than once, since they share it."""
+    """The files and bytes that several targets share, and that their counts therefore include more than once."""
     _has_unnamed: bool = field(default=False, repr=False)
-    """Whether a target was found in a larger store, so that the user has yet to be told its name."""
+    """Whether a target was found inside a larger store, and so was not named by the user."""
     _unchecked_hint: str = field(default="", repr=False, compare=False)
     """What to do about the files for which a server gave no digests."""
     _obstacle: Fault | None = field(default=None, repr=False, compare=False)
     """Why a server gave no digests for files that were left without any."""
 
-    def _shown(self) -> set[State]:
+    def _file_states(self) -> set[State]:
         return self._states
 
 
 @dataclass(kw_only=True)
 class Repair(Check):
-    """`findings` is what remains; `repaired` is what was found and is now right."""
+    """The result of `repair`. `findings` is what remains wrong; `repaired` is what has been mended."""
 
     repaired: list[Finding] = field(default_factory=list)
     bytes_fetched: int = 0
@@ -221,7 +221,7 @@ class LoaderError:
 
 @dataclass(kw_only=True)
 class Explanation(Check):
-    """A check of the files that a log names, and what it means for the log's error."""
+    """The result of `explain`: a check of the files that a log names, and what it means for the log's error."""
 
     answer: list[str] = field(default_factory=list)
     """The verdict in sentences, the main one first."""
@@ -230,7 +230,7 @@ class Explanation(Check):
 
 @dataclass(frozen=True)
 class LockChange:
-    """One repo's pin, set against the one before."""
+    """One repo's pin in a lock file, compared with the pin that it replaces."""
 
     repo: str
     repo_type: str
@@ -245,7 +245,7 @@ class LockChange:
 
 @dataclass(kw_only=True)
 class Locking(Report):
-    """What was written to a lock file."""
+    """The result of `lock`: what was written to the lock file."""
 
     path: Path
     repos: list[LockChange] = field(default_factory=list)
@@ -253,7 +253,7 @@ class Locking(Report):
 
 @dataclass(kw_only=True)
 class Cleaning(Report):
-    """`findings` lists the leftovers that are still there."""
+    """The result of `clean`. `findings` lists the leftovers that are still there."""
 
     removed: list[Finding] = field(default_factory=list)
     bytes_freed: int = 0
@@ -261,10 +261,10 @@ class Cleaning(Report):
 
 @dataclass(frozen=True)
 class NodeResult:
-    """One repo on one node."""
+    """What became of one repo on one node of a fleet."""
 
     node: str
-    """Ray's id for it."""
+    """Ray's id of the node."""
     host: str
     repo: str
     repo_type: str
@@ -282,7 +282,7 @@ class NodeResult:
 
 @dataclass(kw_only=True)
 class Fleet(Report):
-    """A row for each node and repo."""
+    """The result of `fleet`: a row for each node and repo."""
 
     nodes: list[NodeResult] = field(default_factory=list)
     bytes_from_origin: int = 0
@@ -291,6 +291,6 @@ class Fleet(Report):
     def status(self) -> str:
         return "incomplete" if self.exit_code == 3 else super().status
 
-    def _shown(self) -> set[State]:
+    def _file_states(self) -> set[State]:
         states: dict[str, State] = {"verified": "proven", "broken-upstream": "broken-upstream"}
         return {states.get(row.status, "unproven") for row in self.nodes}

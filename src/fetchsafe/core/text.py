@@ -24,8 +24,8 @@ def decode_user_text(data: bytes) -> str:
     """The text of a file that a person saved, such as a log, which may also be in GBK or Windows-1252."""
     from charset_normalizer import from_bytes  # slow to import
 
-    # Left to itself, the library takes a log that is full of terminal codes for no text at all, an English log with
-    # one Chinese path for Big5 or Korean, and a short line of ASCII for UTF-16.
+    # The candidates must be named. Without them, charset-normalizer misreads many GBK logs, since their text is mostly
+    # English, as do chardet, cchardet and chardetng. It also takes a log full of terminal codes for no text at all.
     plain = _TERMINAL_CODES.sub(lambda code: b" " * len(code[0]), data)
     unmarked = ["utf_16_le", "utf_16_be"] if 0 in data else ["gb18030", "cp1252"]
     candidates = ["utf_8", "utf_16", "utf_32", *unmarked]

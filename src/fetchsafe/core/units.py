@@ -25,14 +25,14 @@ def _number(size: float, power: int) -> str:
 
 
 def human_size(size: float) -> str:
-    """Decimal units, as the Hub shows them: `4.7 GB`."""
+    """A size in decimal units, as the Hub shows it: `4.7 GB`."""
     size = min(size, 10**24)  # a corrupt header can claim more than a float holds
     power = _power(size)
     return f"{_number(size, power)} {_UNITS[power]}"
 
 
 def part_of(part: int, whole: int) -> str:
-    """`3.1 of 4.7 GB`, in exact bytes where rounding would hide the difference."""
+    """Two sizes as `3.1 of 4.7 GB`, or in exact bytes where rounding would hide their difference."""
     shown_part, shown_whole = human_size(part), human_size(whole)
     if shown_part == shown_whole and part != whole:
         return f"{part:,} of {whole:,} bytes"

@@ -1,4 +1,4 @@
-"""The bounded set of threads that do an event loop's blocking work, and the task group that the rest is run in."""
+"""Worker threads for coroutines: anyio's pool, with a limit for each kind of work. Also our task group."""
 
 import contextlib
 import threading
@@ -17,17 +17,20 @@ from fetchsafe.runtime.threads import no_thread, thread_allowance, usable_cores
 T = TypeVar("T")
 WorkKind = Literal["command", "check", "receive", "hash", "copy", "sync", "other"]
 
+# When brief calls average over _QUICK_DISK seconds, they go to threads for _SLOW_DISK_FOR seconds.
 _QUICK_DISK = 0.002
 _SLOW_DISK_FOR = 0.5
+# How often, and how far apart in seconds, to ask again for a thread that the system has refused.
 _NO_THREAD_PAUSE = 0.02
 _NO_THREAD_TRIES = 1500
+# The kinds of work that may themselves wait for a worker thread.
 _MAY_NEED_THREADS = ("command", "check")
 
 _workers: "anyio.lowlevel.RunVar[Workers]" = anyio.lowlevel.RunVar("fetchsafe workers")
 
 
 def workers() -> "Workers":
-    """Those of the running loop, which all its commands share."""
+    """The running event loop's Workers, which all commands on that loop share."""
     try:
         return _workers.get()
     except LookupError:
@@ -52,15 +55,15 @@ class Workers:
         self._limiters = {kind: anyio.CapacityLimiter(min(count, share)) for kind, count in wanted.items()}
         self._brief_seconds = self._slow_disk_until = 0.0
         self.decrypting = threading.Lock()
-        """Threads that decrypt side by side spend more on handing over the GIL than they gain.
+        """Held while a thread decrypts: side by side, threads lose more in handing over the GIL than they gain.
 
-        Nothing waits for the network while it holds this. It is the loop's own, so no fork inherits it held.
+        Never wait for the network while holding it. It belongs to one event loop, so no fork inherits it held.
         """
         self._sure_to_end: set[object] = set()
-        """Running work that waits for no other thread, so that its own is worth waiting for, however long."""
+        """The running work that waits for no other thread. While there is any, a thread is sure to come free."""
 
     async def run(self, kind: WorkKind, work: Callable[[], T], *, abandon: bool = False) -> T:
-        """When cancelled, this waits for `work`, which should raise Stopped soon; with `abandon`, it does not."""
+        """Run `work` in a thread. If cancelled, wait for it to raise Stopped; with `abandon`, do not wait."""
         began, tries = False, 0
 
         def begin() -> T:
@@ -87,11 +90,10 @@ class Workers:
                 await anyio.sleep(_NO_THREAD_PAUSE)  # the system refused a thread: wait for one of ours
 
     async def run_brief(self, work: Callable[[], T]) -> T:
-        """For a few system calls. A local disk answers sooner than a thread can be woken, so the loop makes them.
+        """Run a few system calls, on the loop itself, since a local disk answers sooner than a thread wakes.
 
-        Where they prove slow, as on a network disk, threads take over, and the loop tries one again now and then.
+        If such calls prove slow, as on a network disk, they go to threads, and the loop tries one again now and then.
         """
-
         began = time.perf_counter()
         if began < self._slow_disk_until:
             return await self.run("copy", work)
