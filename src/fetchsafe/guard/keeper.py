@@ -1,4 +1,4 @@
-"""Answers the hooks: proves a file that is here, and has the engine fetch or repair any other."""
+"""Answers the hooks' requests: verifies a file that is on disk, and has the supplier fetch or repair any other."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ OnProgress = Callable[[Message], None]
 
 
 class Keeper:
-    """Serves any number of threads at once. The engine is imported only when a file has to be read or fetched."""
+    """Answers the hooks, from any number of threads. The engine is imported only to read or fetch a file."""
 
     def __init__(
         self, settings: Settings, say: Callable[[Notice], object], fit_hint: Callable[[str], str] = str
@@ -45,7 +45,7 @@ class Keeper:
         self._supplier: Supplier | None = None
 
     def answer(self, message: Message, on_progress: OnProgress) -> Message:
-        """Every answer has a `state`. Only a request for a file gets more than `noted`."""
+        """The reply to one message from the hooks. Its `state` is `noted`, unless the message asks for a file."""
         if "file" in message:
             return self._hand_over(FileRequest(**message["file"]), on_progress)
         if "failed_request" in message:
@@ -84,7 +84,7 @@ class Keeper:
                     self._say_once(Notice("warning", detail))
 
     def _hand_over(self, request: FileRequest, on_progress: OnProgress) -> Message:
-        """The state `ready` says that the file is in place, and that huggingface_hub must leave it as it is."""
+        """Answer a request for a file. The state `ready` tells huggingface_hub to use the file as it is."""
         if not is_safe(request.name) or (is_litter(request.name) and not request.etag):
             return {"state": "unproven"}
         place = self._place_for(request, _commit_of(request))
@@ -132,7 +132,7 @@ class Keeper:
         return supplier.supply(request, place, settings, on_event)
 
     def _note_failed_request(self, request: FileRequest) -> None:
-        """Offline, a loader's probe for an optional file fails too. That is no failure if the repo lacks the file."""
+        """Note a file that huggingface_hub failed to get, unless the repo lacks it: loaders probe for optional ones."""
         root = repo_folder(request.cache_dir, request.repo_id)
         commit = request.revision if is_hash(request.revision) else commit_in_ref(root, request.revision)
         with contextlib.suppress(OSError):

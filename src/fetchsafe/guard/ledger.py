@@ -39,7 +39,7 @@ class FileRequest:
     is_peek: bool = False
     """The caller only looks into the cache, and may download what is not there."""
     will_download: bool = False
-    """The caller who peeks is known to do so, and that download can compare a differing file with the original."""
+    """A peek that a download is known to follow. That download can compare a differing file with the original."""
 
     @property
     def repo_id(self) -> RepoId:

@@ -48,7 +48,7 @@ class ProgramEnd:
 def run_guarded(
     command: Sequence[str], settings: Settings, say: Callable[[Notice], object], fit_hint: Callable[[str], str]
 ) -> ProgramEnd:
-    """Raises OSError if the program cannot be started."""
+    """Run a program with its downloads protected, and wait for it. Raises OSError if it cannot be started."""
     ending, lock = ProgramEnd(), threading.Lock()
     with contextlib.closing(Channel()) as channel:
         program = Program(command, channel.environment())
