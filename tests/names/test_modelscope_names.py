@@ -3,7 +3,7 @@
 import pytest
 
 from fetchsafe import UsageError
-from fetchsafe.names.reference import parse_reference, scope_mirror
+from fetchsafe.names.reference import parse_reference, registry_mirror
 
 HUB = "https://huggingface.co"
 URI = "modelscope://org/name"
@@ -61,5 +61,5 @@ def test_what_is_no_repo_is_refused(text):
     ],
 )
 def test_mirrors(text, address):
-    assert scope_mirror(text) == address
-    assert address is None or scope_mirror(address) == address
+    assert registry_mirror(text) == address
+    assert address is None or registry_mirror(address) == address

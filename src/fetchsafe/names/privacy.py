@@ -2,7 +2,9 @@
 
 from urllib.parse import urlsplit
 
-_HUB_HOSTS = ("huggingface.co", "hf.co")
+from fetchsafe.core.registries import HUB_REGISTRY, REGISTRIES
+
+_HUB_HOSTS = REGISTRIES[HUB_REGISTRY].hosts
 _PUBLIC_HOSTS = (*_HUB_HOSTS, "hf-mirror.com", "alpha.hf-mirror.com")
 """The Hub, and the open mirrors that have only its repos. Any other endpoint may have repos of its own."""
 

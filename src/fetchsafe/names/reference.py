@@ -1,4 +1,4 @@
-"""Parses a repo as people type or paste it: an id, an hf:// or modelscope:// URI, a browser URL or a git remote."""
+"""Parses a repo as people type or paste it: an id, a URI such as hf://org/name, a browser URL or a git remote."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,21 +6,19 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote, unquote_plus
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import HUB_REGISTRY, MODELSCOPE, MODELSCOPE_AI, REPO_TYPES, RepoId
+from fetchsafe.core.model import REPO_TYPES, RepoId
+from fetchsafe.core.registries import HUB_REGISTRY, REGISTRIES, RegistryInfo
 from fetchsafe.core.text import printable, shell_word
 
-_HUB_HOSTS = ("huggingface.co", "hf.co")
-_SCOPE_SITES = {"modelscope.cn": MODELSCOPE, "modelscope.ai": MODELSCOPE_AI}
-_SCOPE_TYPES = ("model", "dataset")
-_SCOPE_TABS = frozenset({"summary", "files", "feedback", "quickstart", "dataPeview"})
-_SCOPE_PAGES = frozenset({"studios", "collections", "organization", "profile", "docs", "my", "mcp", "api"})
-_SCOPE_VERSION = re.compile(r"[?&](?:version|revision)=([^&#]+)", re.IGNORECASE)
+_HUB = REGISTRIES[HUB_REGISTRY]
+_OTHER_SCHEMES = [scheme for scheme in REGISTRIES if scheme != HUB_REGISTRY]
+_SCHEME_BY_HOST = {host: scheme for scheme in _OTHER_SCHEMES for host in REGISTRIES[scheme].hosts}
+_REVISION_IN_QUERY = re.compile(r"[?&](?:version|revision)=([^&#]+)", re.IGNORECASE)
 _SHOWN_FILE = re.compile(r"[^#]*[?&]show_file_info=([^&#]+)")
 _TYPE_BY_PLURAL = {f"{name}s": name for name in REPO_TYPES}
 _FILE_ROUTES = frozenset({"tree", "blob", "resolve", "raw", "blame", "edit"})
 _REVISION_ROUTES = _FILE_ROUTES | {"commit", "commits", "revision"}
 _ROUTES = _REVISION_ROUTES | {"discussions", "viewer", "settings"}
-_SITE_PAGES = frozenset({"blog", "collections", "docs", "learn", "organizations", "papers", "posts", "settings"})
 
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 _WRAPPING = " \t\r\n\u00a0\u2007\u2009\u202f\u3000'\"`‘’“”«»「」<>"
@@ -35,9 +33,11 @@ _LOCAL_PATH = re.compile(r"[/\\~]|\.\.?(?:[/\\]|$)|[A-Za-z]:[/\\]")
 _TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 
 _ID_HINT = "give an id such as openai-community/gpt2, or paste the repo's URL"
-# Never an endpoint: that would send the token to whichever site was pasted.
-_OTHER_SITE_HINT = "only repos of Hugging Face and ModelScope can be fetched; if it is one, give its id, as org/name"
-_SCOPE_HINT = "give modelscope://org/name or modelscope://datasets/org/name, or paste the repo's URL"
+# The hint never suggests --endpoint, which would send the token to whichever site was pasted.
+_OTHER_SITE_HINT = (
+    f"only repos of {' and '.join(dict.fromkeys(info.name for info in REGISTRIES.values()))} can be fetched; "
+    "if it is one, give its id, as org/name"
+)
 
 
 @dataclass(frozen=True)
@@ -61,60 +61,56 @@ class _Url(NamedTuple):
 
     @property
     def site(self) -> tuple[str, str]:
+        """The host and any unusual port, for comparing two URLs."""
         default_port = self.port in ("80", "443") or "ssh" in self.scheme
         return self.host.removeprefix("www."), "" if default_port else self.port
 
 
 def parse_reference(text: str, endpoint: str, repo_type: str | None = None) -> Reference:
-    """Raises UsageError for anything that is not a repo on the Hub, on ModelScope or at `endpoint`."""
+    """Read what the user gave as a repo. Raises UsageError unless it is one of a known registry or of `endpoint`."""
     asked_type = normal_repo_type(repo_type) if repo_type else None
     text = _tidy(text)
     if not text:
         raise UsageError("no repo was named", _ID_HINT)
     if _LOCAL_PATH.match(text):
         raise UsageError(f"{_shown(text)} is a local path, not a repo id", _ID_HINT)
-    home = _split_url(endpoint.strip())
-    registry = _scope_site(text) or HUB_REGISTRY
-    if text.lower().startswith(("hf://", f"{registry}://")) and not text.lower().startswith(f"{HUB_REGISTRY}://"):
-        stated_type, segments = _take_type(_segments(text.partition("://")[2]))
-        reference = _from_uri(segments)
-    elif registry != HUB_REGISTRY:
-        stated_type, reference = _from_scope_page(text)
-    elif _is_url(text, home):
-        stated_type, segments = _take_type(_below_site(text, home))
-        reference = _from_page(segments)
-        if shown := _SHOWN_FILE.match(text):  # the Hub's viewer of GGUF and safetensors files
-            reference = _build(reference.repo.id, reference.revision, unquote_plus(shown[1]))
-    else:
-        stated_type, segments = _take_type([part.strip() for part in _segments(text.replace("／", "/"))])
-        reference = _from_id(segments)
+    registry = _other_registry(text) or HUB_REGISTRY
+    stated_type, reference = _from_any_form(text, registry, _split_url(endpoint.strip()))
     if stated_type and asked_type and stated_type != asked_type:
         raise UsageError(
             f"{reference.repo.id} is given as a {stated_type}, but the repo type is set to {asked_type}",
             "leave out the repo type, or correct it",
         )
     repo = RepoId(reference.repo.id, stated_type or asked_type or "model", registry)
-    if not repo.is_on_hub and not ("/" in repo.id and repo.type in _SCOPE_TYPES):
-        raise UsageError(f"{repo} is not a model or a dataset of ModelScope's", _SCOPE_HINT)
+    info = repo.registry_info
+    if not repo.is_on_hub and not ("/" in repo.id and repo.type in info.repo_types):
+        raise UsageError(f"{repo} is not {_any_repo_type(info)} of {info.name}'s", _uri_hint(registry))
     return replace(reference, repo=repo)
 
 
-def scope_mirror(text: str) -> str | None:
-    """`modelscope://` for the namesake of each repo, or `modelscope://org/name`. None for another kind of mirror."""
+def registry_mirror(text: str) -> str | None:
+    """The address of a mirror that is another registry, or None for any other mirror.
+
+    `scheme://` stands for the repo of the same name there, and `scheme://org/name[@revision]` for one repo.
+    """
     text = _tidy(text)
-    if (word := text.lower().removesuffix("://")) in _SCOPE_SITES.values():
+    if (word := text.lower().removesuffix("://")) in _OTHER_SCHEMES:
         return f"{word}://"
-    if not (registry := _scope_site(text)):
+    if not (registry := _other_registry(text)):
         return None
-    if (url := _split_url(text)) and url.site[0] in _SCOPE_SITES and not url.segments:
+    if (url := _split_url(text)) and url.site[0] in _SCHEME_BY_HOST and not url.segments:
         return f"{registry}://"
     reference = parse_reference(text, "")
     if reference.path or reference.quant:
-        raise UsageError("a mirror is a whole repo", _SCOPE_HINT)
+        raise UsageError("a mirror is a whole repo", _uri_hint(registry))
     return f"{reference.repo}@{quote(reference.revision, safe='')}" if reference.revision else str(reference.repo)
 
 
+scope_mirror = registry_mirror
+
+
 def normal_repo_type(text: str) -> str:
+    """The repo type in the singular and in lower case. Raises UsageError if it is none."""
     name = _tidy(text).lower().removesuffix("s")
     if name not in REPO_TYPES:
         raise UsageError(f"{_shown(text)} is not a repo type", f"use one of {', '.join(REPO_TYPES)}")
@@ -136,7 +132,7 @@ def check_revision(text: str) -> str:
 
 
 def is_repo_id(text: str) -> bool:
-    """The Hub's own rule, which also makes an id safe as the name of a cache folder."""
+    """Whether the Hub allows this id. Its rule also makes an id safe as the name of a cache folder."""
     parts = text.split("/")
     return (
         len(parts) <= 2
@@ -161,7 +157,7 @@ def repo_in_url(url: str) -> RepoId | None:
         if segments[index] in _ROUTES and (index > 1 or segments[2] not in _ROUTES):
             segments = segments[:index]
             break
-    if not segments or "buckets" in segments[-3:-1] or segments[0] in _SITE_PAGES:
+    if not segments or "buckets" in segments[-3:-1] or segments[0] in _HUB.other_pages:
         return None
     typed = [length for length in (3, 2) if len(segments) >= length and segments[-length] in _TYPE_BY_PLURAL]
     repo_type = _TYPE_BY_PLURAL[segments[-typed[0]]] if typed else "model"
@@ -170,11 +166,12 @@ def repo_in_url(url: str) -> RepoId | None:
 
 
 def _tidy(text: str) -> str:
+    """The text without the spaces, quotes and invisible characters that pasting adds."""
     return _INVISIBLE.sub("", text).strip().strip(_WRAPPING)
 
 
 def _shown(text: str) -> str:
-    """Quoted for a message, without whatever could be a credential."""
+    """The text quoted for a message, without whatever could be a credential."""
     text = _TOKEN.sub("hf_…", text)
     if "@" in text:
         text = "…@" + text.rpartition("@")[2]
@@ -187,6 +184,7 @@ def _segments(path: str) -> list[str]:
 
 
 def _is_url(text: str, home: _Url | None) -> bool:
+    """Whether the text is a URL, with or without its scheme, rather than an id. `home` is the endpoint."""
     if "://" in text or _SCP_REMOTE.fullmatch(text):
         return True
     first, *rest = _segments(text) or [""]
@@ -197,7 +195,7 @@ def _is_url(text: str, home: _Url | None) -> bool:
     if not match:
         return False
     host = match[1].lower().removeprefix("www.")
-    if host in _HUB_HOSTS or (rest and match[2]):
+    if host in _HUB.hosts or (rest and match[2]):
         return True
     if rest and home and "." in host and host == home.site[0]:
         return True
@@ -223,7 +221,7 @@ def _below_site(text: str, home: _Url | None) -> list[str]:
         raise UsageError("the repo's URL is malformed", _ID_HINT)
     if home and url.site == home.site and url.segments[: len(home.segments)] == home.segments:
         segments = url.segments[len(home.segments) :]
-    elif url.site[0] in _HUB_HOSTS:
+    elif url.site[0] in _HUB.hosts:
         segments = url.segments
     elif "@" in text.partition("://")[2].partition("/")[2]:  # a slash in a password makes part of it look like a host
         raise UsageError("the URL is of neither the Hub nor the endpoint", _OTHER_SITE_HINT)
@@ -235,36 +233,62 @@ def _below_site(text: str, home: _Url | None) -> list[str]:
         )
     if segments[:1] == ["api"] and segments[1:2] and segments[1] in _TYPE_BY_PLURAL:
         segments = segments[1:]
-    if not segments or segments[0] in _SITE_PAGES or (len(segments) == 1 and segments[0] in _TYPE_BY_PLURAL):
+    if not segments or segments[0] in _HUB.other_pages or (len(segments) == 1 and segments[0] in _TYPE_BY_PLURAL):
         raise UsageError("the URL is not the page of a repo", _ID_HINT)
     return segments if segments[0] in (*_TYPE_BY_PLURAL, "buckets") else ["models", *segments]
 
 
-def _scope_site(text: str) -> str | None:
-    """Which of ModelScope's sites a URI or a URL is of."""
+def _other_registry(text: str) -> str | None:
+    """The registry other than the Hub that a URI's scheme or a URL's host names."""
     if not (url := _split_url(text) if _is_url(text, None) else None):
         scheme = text.partition("://")[0].lower() if "://" in text else None
-        return scheme if scheme in _SCOPE_SITES.values() else None
-    return url.scheme if url.scheme in _SCOPE_SITES.values() else _SCOPE_SITES.get(url.site[0])
+        return scheme if scheme in _OTHER_SCHEMES else None
+    return url.scheme if url.scheme in _OTHER_SCHEMES else _SCHEME_BY_HOST.get(url.site[0])
 
 
-def _from_scope_page(text: str) -> tuple[str, Reference]:
-    """Its pages are the Hub's but for the tabs, and `file/view` in place of `blob`."""
-    url = _split_url(text)
+def _any_repo_type(info: RegistryInfo) -> str:
+    return " or ".join(f"a {name}" for name in info.repo_types)
+
+
+def _uri_hint(registry: str) -> str:
+    return f"give {registry}://org/name or {registry}://datasets/org/name, or paste the repo's URL"
+
+
+def _from_any_form(text: str, registry: str, home: _Url | None) -> tuple[str | None, Reference]:
+    """The repo type that the text states, if any, and the rest of what it names. `home` is the endpoint."""
+    if text.lower().startswith("hf://" if registry == HUB_REGISTRY else ("hf://", f"{registry}://")):
+        stated_type, segments = _take_type(_segments(text.partition("://")[2]))
+        return stated_type, _from_uri(segments)
+    if registry != HUB_REGISTRY:
+        return _from_other_registrys_page(text, registry)
+    if not _is_url(text, home):
+        stated_type, segments = _take_type([part.strip() for part in _segments(text.replace("／", "/"))])
+        return stated_type, _from_id(segments)
+    stated_type, segments = _take_type(_below_site(text, home))
+    reference = _from_page(segments)
+    if shown := _SHOWN_FILE.match(text):  # the Hub's viewer of GGUF and safetensors files
+        reference = _build(reference.repo.id, reference.revision, unquote_plus(shown[1]))
+    return stated_type, reference
+
+
+def _from_other_registrys_page(text: str, registry: str) -> tuple[str, Reference]:
+    """Read the URL of a page on another registry, by rewriting its path as the Hub would spell it."""
+    url, info = _split_url(text), REGISTRIES[registry]
     stated_type, segments = _take_type(url.segments if url else [])
-    if len(segments) < 2 or (not stated_type and segments[0] in _SCOPE_PAGES):
-        raise UsageError("the URL is not the page of a model or a dataset", _SCOPE_HINT)
+    if len(segments) < 2 or (not stated_type and segments[0] in info.other_pages):
+        raise UsageError(f"the URL is not the page of {_any_repo_type(info)}", _uri_hint(registry))
     name, rest = segments[:2], segments[2:]
-    if rest[:2] == ["file", "view"]:
-        rest = ["blob", *rest[2:]]
-    elif _SCOPE_TABS.intersection(rest[:1]):
+    if tuple(rest[: len(info.file_route)]) == info.file_route:
+        rest = ["blob", *rest[len(info.file_route) :]]
+    elif info.tabs.intersection(rest[:1]):
         rest = []
-    if not rest and (version := _SCOPE_VERSION.search(text)):
-        rest = ["tree", version[1]]
+    if not rest and (revision := _REVISION_IN_QUERY.search(text)):
+        rest = ["tree", revision[1]]
     return stated_type or "model", _from_page([*name, *rest])
 
 
 def _take_type(segments: list[str]) -> tuple[str | None, list[str]]:
+    """Split a leading `datasets` or the like off a path."""
     if len(segments) < 2:
         return None, segments
     if segments[0] == "buckets":
@@ -275,7 +299,7 @@ def _take_type(segments: list[str]) -> tuple[str | None, list[str]]:
 
 
 def _from_id(segments: list[str]) -> Reference:
-    """`org/name[@revision][:quant]`, or the path of a page without its host."""
+    """Read `org/name[@revision][:quant]`, or the path of a page without its host."""
     if "@" in "".join(segments[:2]):
         name, _, revision = "/".join(segments).partition("@")
         revision, colon, quant = revision.partition(":")
@@ -291,7 +315,7 @@ def _from_id(segments: list[str]) -> Reference:
 
 
 def _from_uri(segments: list[str]) -> Reference:
-    """`org/name[@revision][/path]`"""
+    """Read `org/name[@revision][/path]`."""
     if "@" not in "".join(segments[:2]):
         return _build("/".join(segments[:2]), None, "/".join(segments[2:]))
     name, _, rest = "/".join(segments).partition("@")
@@ -299,7 +323,7 @@ def _from_uri(segments: list[str]) -> Reference:
 
 
 def _from_page(segments: list[str]) -> Reference:
-    """`org/name[/route/revision[/path]]`, where a legacy name has no `org/`."""
+    """Read `org/name[/route/revision[/path]]`, where a legacy name has no `org/`."""
     is_legacy = len(segments) > 2 and segments[1] in _ROUTES and segments[2] not in _ROUTES
     length = 1 if is_legacy else 2
     name = unquote("/".join(segments[:length])).removesuffix(".git")
@@ -318,12 +342,14 @@ def _from_page(segments: list[str]) -> Reference:
 
 
 def _take_revision(text: str) -> tuple[str, str]:
+    """Split `revision/path`. Only a revision such as `refs/pr/1` may hold a slash that is not escaped."""
     nested = _NESTED_REF.match(text)
     revision = nested[0] if nested else text.partition("/")[0]
     return unquote(revision), text[len(revision) + 1 :]
 
 
 def _build(name: str, revision: str | None = None, path: str = "") -> Reference:
+    """Check the parts of a reference and put them together. `name` may end in `:quant`."""
     name, colon, quant = (part.strip() for part in name.replace("：", ":").partition(":"))
     if not is_repo_id(name):
         raise UsageError(

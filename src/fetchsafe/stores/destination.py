@@ -1,11 +1,14 @@
-"""A place that receives a repo's files, and what all such places on a disk have in common."""
+"""Destinations: the places that a download writes to.
+
+`Destination` has what all of them share. A kind of store subclasses it, or `BareDestination`, to say which name
+receives a file's bytes and how its app learns of the file.
+"""
 
 import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Protocol
 
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import Entry, FileList, RepoId
@@ -13,100 +16,28 @@ from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.stores import disk, gate, hf_files, writers
 from fetchsafe.stores.aside import Aside
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.gate import Proof
 from fetchsafe.stores.state.stamps import Stamps
 
 
-class Destination(Protocol):
-    """Receives one repo at one commit. Creating one writes nothing."""
+class Destination(ABC):
+    """Receives one repo at one commit. Creating one writes nothing: call `prepare` before any method that does."""
 
-    repo: RepoId
-    commit: str
-    root: str
-    """Nothing is written outside this folder, except in a cache's cross-repo store."""
-    folder: str
-    """What a loader is pointed at."""
-    state: str
-    """Our `.fetchsafe/`."""
-    partials: str
-    stamps: Stamps
-    aside: Aside
     holds_one_commit: bool
     """Whether a new commit takes the place of the old one, as in a plain folder."""
-    keeps_records: bool
-    """Whether a download is recorded as a selection of the repo's files."""
-
-    def visible(self, entry: Entry) -> str:
-        """The name that a loader opens."""
-
-    def home(self, entry: Entry) -> str:
-        """The name that receives the verified bytes."""
-
-    def is_unchanged(self, entry: Entry, path: str, stat: Stat) -> bool:
-        """Whether this very file was found to match the entry before."""
-
-    def stamp(self, entry: Entry, path: str, stat: Stat) -> None:
-        """Remember that this very file matches the entry."""
-
-    def noted_version(self, entry: Entry) -> tuple[str, str] | None:
-        """The commit and digest that another tool has noted for the file under this name. It may be any repo's."""
-
-    def hf_lock_path(self, entry: Entry) -> str: ...
-
-    def incomplete_files(self, entry: Entry, *, fresh: bool = False) -> list[str]:
-        """Other downloaders' partial copies of this file."""
-
-    def is_in_use(self, entry: Entry, partial: str) -> bool:
-        """Whether its downloader holds one of those open, or a lock on it."""
-
-    def remove_leftovers(self, entry: Entry) -> None:
-        """Remove those partial copies that are not in use, once the file is verified."""
-
-    def free_space(self) -> int: ...
-
-    def folds_case(self) -> bool: ...
-
-    def prepare(self) -> None:
-        """Create the folders. Call this before anything below."""
-
-    def prepare_state(self) -> None:
-        """Create `.fetchsafe/` alone, for a record."""
-
-    def require_inside(self, folder: str) -> None:
-        """Raise DiskError if a link leads this folder out of the destination."""
-
-    def save_file_list(self, file_list: FileList) -> None: ...
-
-    def put(self, verified: str, entry: Entry, home: str, proof: Proof | None) -> str | None:
-        """Rename a verified file to `home`. What was in the way, with no proof, is set aside: returns where."""
-
-    def link(self, entry: Entry, *, in_place: bool) -> None:
-        """Make the verified file known. `in_place`: the visible name leads to it already."""
-
-    def aside_path(self, name: str) -> str:
-        """An unused name for a file that is set aside."""
-
-    def set_aside(self, path: str, name: str) -> str | None:
-        """Returns where the file went, or None if it has gone."""
-
-    def finish(self, revisions: Iterable[str]) -> None:
-        """The last step of a download in which every file was verified."""
-
-
-class DiskDestination(ABC):
-    """The shared part of a `Destination`, whose docstrings apply here."""
-
-    holds_one_commit: bool
     keeps_records = True
+    """Whether a download is recorded as a selection of the repo's files."""
 
     def __init__(self, root: str, folder: str, hf_home: str, repo: RepoId, commit: str) -> None:
         self.root = root
+        """Nothing is written outside this folder, except in the store that a cache's repos share."""
         self.folder = folder
+        """The folder that a loader is pointed at."""
         self.hf_home = hf_home
         """Where hf keeps its `trees/`."""
         self.repo = repo
         self.commit = commit
         self.state = disk.under(root, STATE_FOLDER)
+        """Our `.fetchsafe/`."""
         self.partials = disk.under(self.state, "partial")
         self.stamps = Stamps(self.state)
         self.aside = Aside(root, repo, commit, self.require_inside)
@@ -115,56 +46,70 @@ class DiskDestination(ABC):
         self._touched_folders: set[str] = set()
 
     def visible(self, entry: Entry) -> str:
+        """The path that a loader opens."""
         return disk.under(self.folder, entry.path)
 
     @abstractmethod
-    def home(self, entry: Entry) -> str: ...
+    def home(self, entry: Entry) -> str:
+        """The path that receives the verified bytes: the visible one, or the blob that it links to."""
 
     @abstractmethod
-    def link(self, entry: Entry, *, in_place: bool) -> None: ...
+    def link(self, entry: Entry, *, in_place: bool) -> None:
+        """Make a verified file known to loaders. With `in_place`, the visible path leads to it already."""
 
     @abstractmethod
-    def stamp_key(self, entry: Entry, path: str) -> str: ...
+    def stamp_key(self, entry: Entry, path: str) -> str:
+        """The name under which the stamp of the file at `path` is kept."""
 
     @abstractmethod
-    def hf_lock_path(self, entry: Entry) -> str: ...
+    def hf_lock_path(self, entry: Entry) -> str:
+        """The file that hf locks while it downloads this entry."""
 
     @abstractmethod
-    def incomplete_folder(self, entry: Entry) -> str: ...
+    def incomplete_folder(self, entry: Entry) -> str:
+        """The folder in which other downloaders keep their partials of this entry."""
 
     @abstractmethod
     def locks_on(self, entry: Entry, partial: str) -> list[str]:
-        """The lock files that another downloader's partial may be under."""
+        """The lock files that another downloader may hold while it writes this partial."""
 
-    def is_unchanged(self, entry: Entry, path: str, stat: disk.Stat) -> bool:
+    def is_unchanged(self, entry: Entry, path: str, stat: Stat) -> bool:
+        """Whether the file was verified against this entry before, and has not been written to since."""
         return self.stamps.digest_of(self.stamp_key(entry, path), stat) == str(entry.digest)
 
-    def stamp(self, entry: Entry, path: str, stat: disk.Stat) -> None:
+    def stamp(self, entry: Entry, path: str, stat: Stat) -> None:
+        """Remember that the file, as `stat` shows it, matches the entry."""
         self.stamps.add(self.stamp_key(entry, path), entry.digest, stat)
 
     def noted_version(self, entry: Entry) -> tuple[str, str] | None:
+        """The commit and digest that a downloader has noted for the file at this path. They may be another repo's."""
         return None
 
     def prepare(self) -> None:
+        """Create the folders that a download writes to."""
         self.prepare_state()
         self.require_inside(self.partials)
         os.makedirs(self.partials, exist_ok=True)
 
     def prepare_state(self) -> None:
+        """Create only `.fetchsafe/`, which is enough for saving a record."""
         self.require_inside(self.state)
         os.makedirs(self.state, exist_ok=True)
         hf_files.write_once(disk.under(self.state, ".gitignore"), b"*\n")
 
     def save_file_list(self, file_list: FileList) -> None:
+        """Save the commit's file list where hf looks for it."""
         self.require_inside(disk.under(self.hf_home, "trees"))
         hf_files.write_tree(self.hf_home, file_list, self.state)
 
     def finish(self, revisions: Iterable[str]) -> None:
+        """The last step of a download in which every file was verified. `revisions` are the commit's names."""
         for folder in list(self._touched_folders):
             disk.sync_folder(folder)
         self.stamps.compact()
 
     def incomplete_files(self, entry: Entry, *, fresh: bool = False) -> list[str]:
+        """Other downloaders' partials of this entry. A folder is listed once, unless `fresh` is set."""
         folder = self.incomplete_folder(entry)
         if fresh or folder not in self._incomplete:
             by_digest = defaultdict(list)
@@ -175,25 +120,35 @@ class DiskDestination(ABC):
         return self._incomplete[folder].get(entry.digest.hex, [])
 
     def is_in_use(self, entry: Entry, partial: str) -> bool:
+        """Whether another downloader has this partial open, or holds its lock."""
         return writers.is_in_use(partial, self.locks_on(entry, partial))
 
     def remove_leftovers(self, entry: Entry) -> None:
+        """Remove other downloaders' abandoned partials of an entry that has been verified."""
         for path in self.incomplete_files(entry):
             with contextlib.suppress(OSError):
                 if not self.is_in_use(entry, path):
                     gate.give_up(path, gate.Examined(disk.stat_of(path), "abandoned-partial"))
 
     def put(self, verified: str, entry: Entry, home: str, proof: gate.Proof | None) -> str | None:
+        """Rename a verified file to `home`.
+
+        A file that is in the way is set aside, unless `proof` shows that it is no one's work. Returns where it went.
+        """
         folder = os.path.dirname(home)
         self.require_inside(folder)
         blocker = self._clear_parents(entry)
         moved_to = gate.give_up(
-            home, proof, replacement=verified, aside=lambda: self._noted(home, self.visible(entry), entry.path, entry)
+            home,
+            proof,
+            replacement=verified,
+            aside=lambda: self._note_aside(home, self.visible(entry), entry.path, entry),
         )
         self._touched_folders.add(folder)
-        return moved_to if moved_to and os.path.exists(moved_to) else blocker  # a dangling link is not worth a word
+        return moved_to if moved_to and os.path.exists(moved_to) else blocker  # a dangling link is not reported
 
     def require_inside(self, folder: str) -> None:
+        """Raise DiskError if a link leads this folder out of the destination."""
         if folder not in self._safe_folders:
             if not self._contains(folder):
                 detail = f"{disk.plain_path(folder)} leads outside {disk.plain_path(self.root)}, through a link"
@@ -204,13 +159,15 @@ class DiskDestination(ABC):
         return disk.is_inside(folder, self.root)
 
     def aside_path(self, name: str) -> str:
+        """An unused path for a file that is to be set aside."""
         return self.aside.unused_path(name)
 
     def set_aside(self, path: str, name: str) -> str | None:
-        return gate.give_up(path, None, aside=lambda: self._noted(path, disk.under(self.folder, name), name, None))
+        """Move a file out of loaders' reach, with a note for `repair --undo`. Returns where, or None if it has gone."""
+        return gate.give_up(path, None, aside=lambda: self._note_aside(path, disk.under(self.folder, name), name, None))
 
-    def _noted(self, path: str, visible: str, name: str, new: Entry | None) -> str:
-        """Where the file at `path` is to be set aside, with a note saved on how to put it back."""
+    def _note_aside(self, path: str, visible: str, name: str, new: Entry | None) -> str:
+        """Choose where to set aside the file at `path`, and save the note on how to put it back."""
         whole = self.aside_path(name)
         self.aside.save_whole(self.aside.note_on(path, visible, name, new), whole)
         return whole
@@ -220,7 +177,7 @@ class DiskDestination(ABC):
         name = os.path.relpath(self.visible(entry), self.folder).replace(os.sep, "/") if "/" in entry.path else ""
         while name := name.rpartition("/")[0]:
             path = disk.under(self.folder, name)
-            # In this order, because another thread may be creating the folder at this moment.
+            # Test for existence first, because another thread may be creating the folder at this moment.
             if os.path.lexists(path):
                 return None if os.path.isdir(path) else self.set_aside(path, name)
         return None
@@ -232,8 +189,11 @@ class DiskDestination(ABC):
         return disk.folds_case(disk.nearest_folder(self.root))
 
 
-class BareDestination(DiskDestination):
-    """Each file under its own name in `folder`. Our state is in `root`, which is that folder or one above it."""
+class BareDestination(Destination):
+    """Writes each file under its own name in `folder`, with none of hf's notes.
+
+    Our state is in `root`, which is that folder or one above it.
+    """
 
     holds_one_commit = False
     keeps_records = False
@@ -261,7 +221,10 @@ class BareDestination(DiskDestination):
         super().prepare()
 
     def link(self, entry: Entry, *, in_place: bool) -> None:
-        """The app's own manifest names the file already."""
+        """Nothing to do: the app finds the file by its name."""
 
     def save_file_list(self, file_list: FileList) -> None:
-        """The app's own manifest is the file list."""
+        """Nothing to do: the app does not read hf's file lists."""
+
+
+DiskDestination = Destination

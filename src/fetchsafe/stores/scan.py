@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
@@ -164,6 +164,18 @@ class Origin:
             noted_at=record.updated,
             revisions=tuple(record.revisions),
         )
+
+    def at_named_site(self, named: Iterable[RepoId | None]) -> Origin:
+        """This origin, moved to the site of its registry that one of `named` has the same repo on.
+
+        A client that serves two sites does not note which it used. The user or one of our records may tell.
+        """
+        if self.repo and not self.repo.is_on_hub:
+            for repo in filter(None, named):
+                is_same_registry = repo.registry_info.name == self.repo.registry_info.name
+                if is_same_registry and repo.is_same(replace(self.repo, registry=repo.registry)):
+                    return replace(self, repo=repo)
+        return self
 
     def claims(self, name: str) -> bool:
         """Whether this download fetched the file, or set out to."""

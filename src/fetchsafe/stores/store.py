@@ -1,4 +1,7 @@
-"""What a check needs from a place that holds files. A kind of store is one package, and one line in `kinds.py`."""
+"""What a check needs from a place that holds files: `Store` for one place, and `StoreKind` for one app's places.
+
+A kind of store is a module that defines `KIND`, and a line in kinds.py.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,10 +14,10 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.leftovers import Leftover
 from fetchsafe.stores.lockfile import Lock, LockedRepo
-from fetchsafe.stores.scan import Scan, StoreFault
+from fetchsafe.stores.scan import Origin, Scan, StoreFault
 
 IsCorrupt = Callable[[str, Stat, Entry], bool]
-"""Whether the file at a path is shown to differ from an entry."""
+"""Tells whether the file at a path is known to differ from an entry."""
 
 
 @dataclass(frozen=True)
@@ -28,51 +31,86 @@ class Statement:
     """The file in the repo, where `--repo` is the URL of one."""
 
     def pin_for(self, repo: RepoId | None) -> LockedRepo | None:
+        """The lock's entry for the stated repo, or else for `repo`. None without a lock."""
         return self.lock.only(self.repo or repo) if self.lock else None
 
 
 @dataclass(frozen=True)
 class Listed:
-    """One scan, with what it has turned out to be."""
+    """One scan, with the commit, the file list and the selection that a check has found for it."""
 
     scan: Scan
     commit: str | None
     file_list: FileList | None
     selected: frozenset[str] | None
     saved_file_list_flaw: str | None = None
+    """What is wrong with the file list that hf saved for this commit, if anything."""
     locked_revision: str | None = None
 
 
 class Label(NamedTuple):
-    """Another app's name for a model."""
+    """The name that another app shows for a model."""
 
     app: str
     model: str
 
 
 class Store(Protocol):
-    """One row of a report: a folder, a file or a cached repo. Nothing here writes."""
+    """A folder, a file or a cached repo: one row of a report. No method of it writes."""
 
     path: str
     repo: RepoId | None
-    """Where the path itself tells it."""
+    """The repo, if the store's path or manifest tells it."""
     label: Label | None
-    """What people call it, where neither the path nor the repo says that."""
+    """The name to show, if the app has another than the path or the repo."""
     cache_dir: str | None
-    """The cache that it is a part of."""
+    """The Hugging Face cache that the store is in, if any."""
     is_named: bool
-    """False if it was merely met in a look through a whole cache, where it may be empty or still downloading."""
+    """False if the user named a whole cache rather than this store. It may then be empty or still downloading."""
 
     def scan(self) -> list[Scan]:
-        """Raises OSError if nothing can be read."""
+        """List what is on disk, with one scan for each snapshot. Raises OSError if nothing can be read."""
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
-        """What is wrong with the layout, and what lies about unused, now that the scans are identified."""
+        """What is wrong with the store's layout, and what lies unused, given each scan's commit and file list."""
 
     def bytes_at_hand(self, entry: Entry) -> int:
-        """How much of an absent file is here under other names, such as a partial's."""
+        """How many bytes of an absent file are here under another name, such as a partial's."""
 
-    def destination(self, repo: RepoId, commit: str) -> Destination: ...
+    def destination(self, repo: RepoId, commit: str) -> Destination:
+        """The destination that a repair of this store writes to."""
+
+
+class FoundById(NamedTuple):
+    """The copies of a repo in the cache of its registry's client."""
+
+    stores: list[Store]
+    is_from_other_site: bool
+    """Whether a copy would be checked against another site of the registry than the one that the id names."""
+
+
+@dataclass(frozen=True)
+class RegistryClient:
+    """How the client of a registry other than the Hub keeps repos on disk: each in a plain folder."""
+
+    folder_for: Callable[[Settings, RepoId, str], str]
+    """The folder in the client's cache for a repo and a revision, whether or not it exists."""
+    destination: Callable[[str, RepoId, str], Destination]
+    """The destination that writes a repo and a commit into a folder, so that the client accepts the files."""
+    find_by_id: Callable[[Settings, RepoId, str | None, str | None], FoundById]
+    """The cached copies of a repo, given a revision and one path to look at, or None. Raises NotFoundError."""
+    find_by_lock: Callable[[Settings, RepoId, str, str | None], Store]
+    """The store that `get --lock` fills for a repo and a revision, given one path to look at, or None."""
+    find_in_hf_cache: Callable[[str], list[Store]]
+    """The client's repos in a folder that is hf's cache as well."""
+    read_notes: Callable[[str, Callable[[str], bool]], Origin | None]
+    """What the client has noted of a folder's origin, given a test for the files that another downloader fetched."""
+    note_files: tuple[str, ...]
+    """The names of the notes that it leaves at the top of a folder."""
+    partial_folders: tuple[str, ...]
+    """The names of the subfolders that it keeps unfinished files in."""
+    is_partial_name: Callable[[str], bool]
+    """Whether it gives this name to an unfinished file that lies among the finished ones."""
 
 
 @dataclass(frozen=True)
@@ -80,21 +118,23 @@ class StoreKind:
     """One app's way of keeping models. The defaults suit a plain tree of folders."""
 
     usual_places: Callable[[Settings], list[str]]
-    """Where `--all` looks. They need not exist."""
+    """The folders that `--all` looks in. They need not exist."""
     stores_at: Callable[[str, Statement], list[Store] | None] = lambda path, statement: None
-    """None if the path is not of this kind."""
+    """The stores that a path names, or None if the path is not of this kind."""
     files_by_digest: Callable[[str], Iterable[tuple[str, str]]] | None = None
-    """The digest and the path of each file at a place, on the app's word. Without it, copies are sought by name."""
+    """The digest that the app has noted for each file in a folder, and its path. Otherwise copies are found by name."""
     partials: Callable[[str], list[Leftover]] = lambda folder: []
-    """Abandoned ones of the app's own form. Like `orphans`, it gives nothing for a folder of another kind."""
+    """The app's own abandoned partials in a folder, for `clean`. Empty for a folder of another kind."""
     orphans: Callable[[str], list[Leftover]] = lambda folder: []
-    """Blobs that no model uses."""
+    """The blobs in a folder that no model uses, for `clean`. Empty for a folder of another kind."""
     repo_at: Callable[[list[str]], RepoId | None] | None = None
-    """The repo that the app keeps in a plain folder, from the names that lead there from one of its usual places."""
+    """The repo that the app keeps in a plain folder, from the parts of its path below one of the usual places."""
+    client: RegistryClient | None = None
+    """Set if the app is the client of a registry other than the Hub."""
 
 
 def place_in(variable: str) -> str | None:
-    """The folder that an environment variable names."""
+    """The absolute path in an environment variable, or None if that is empty."""
     value = os.environ.get(variable, "").strip().strip("\"'")
     return absolute(value) if value else None
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fetchsafe.core.model import HUB_REGISTRY, REGISTRIES, REPO_TYPES, RepoId
+from fetchsafe.core.model import REPO_TYPES, RepoId
+from fetchsafe.core.registries import HUB_REGISTRY, REGISTRIES
 from fetchsafe.names.reference import is_repo_id
 
 NEWEST_VERSION = 2
@@ -30,6 +31,6 @@ def origin_in(fields: Mapping[str, Any]) -> tuple[str | None, bool]:
 def repo_in(fields: Mapping[str, Any]) -> RepoId:
     """Raises ValueError unless the fields name a valid one."""
     name, kind, registry = fields.get("repo"), fields.get("type"), fields.get("registry", HUB_REGISTRY)
-    if not (isinstance(name, str) and is_repo_id(name) and kind in REPO_TYPES and registry in REGISTRIES):
+    if not (isinstance(name, str) and is_repo_id(name) and kind in REPO_TYPES and str(registry) in REGISTRIES):
         raise ValueError(f"the name, type or registry of {str(name)[:200]!r} is invalid")
     return RepoId(name, str(kind), registry)

@@ -3,15 +3,14 @@
 import os
 
 from fetchsafe.core.model import Entry, RepoId
-from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.destination import DiskDestination
-from fetchsafe.stores.modelscope.layout import ScopeDestination
+from fetchsafe.stores import disk, hf_files, kinds
+from fetchsafe.stores.destination import Destination
 
 HF_HOME = ".cache/huggingface"
 ARIA2_SUFFIX = ".aria2"
 
 
-class FolderDestination(DiskDestination):
+class FolderDestination(Destination):
     """Each file under its own name."""
 
     holds_one_commit = True
@@ -60,6 +59,7 @@ class FolderDestination(DiskDestination):
         return disk.under(self.hf_home, f"download/{entry.path}{suffix}")
 
 
-def folder_destination(folder: str, repo: RepoId, commit: str) -> DiskDestination:
-    """hf's notes would pass another registry's commit off as the Hub's."""
-    return (FolderDestination if repo.is_on_hub else ScopeDestination)(folder, repo, commit)
+def folder_destination(folder: str, repo: RepoId, commit: str) -> Destination:
+    """The destination for a plain folder. Only the Hub's repos get hf's notes, which can name no other registry."""
+    client = kinds.client_for(repo)
+    return client.destination(folder, repo, commit) if client else FolderDestination(folder, repo, commit)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from functools import cached_property
+from functools import cache, cached_property
 from urllib.parse import urlsplit
 
 from fetchsafe.core.errors import UsageError
@@ -16,16 +16,14 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.names.reference import check_revision, is_repo_id, repo_in_url
 from fetchsafe.names.selection import Selection, select
-from fetchsafe.stores import disk, hf_files
+from fetchsafe.stores import disk, hf_files, kinds
 from fetchsafe.stores.file_list_json import TooLargeError
 from fetchsafe.stores.folder.destination import HF_HOME
-from fetchsafe.stores.modelscope.layout import OLD_NOTES, from_modelscope, read_partial_name
 from fetchsafe.stores.scan import Origin, StoreFault, unreadable
 from fetchsafe.stores.state.records import read_record, recorded_commits
 
 HFD_FOLDER = ".hfd"
 WEBUI_NOTES = "huggingface-metadata.txt"
-NOTE_FILES = (WEBUI_NOTES, *OLD_NOTES)
 TOKEN_WARNING = (
     "hfd saved an access token here as plain text; delete the file, and revoke the token if others can read it"
 )
@@ -69,7 +67,7 @@ class FolderNotes:
             is_recorded = any(record.file_list and name in record.file_list.entries for record in self.records)
             return is_recorded or bool(found) or any(origin.claims(name) for origin in self.by_hf)
 
-        return (*found, *filter(None, [from_modelscope(folder, was_fetched)]))
+        return (*found, *filter(None, (client.read_notes(folder, was_fetched) for client in kinds.clients())))
 
     def are_about(self, subfolder: str) -> bool:
         """Whether a download into this folder has, or could have, files in the subfolder."""
@@ -84,11 +82,24 @@ class FolderNotes:
 
 def is_partial_beside_files(repo: RepoId, name: str) -> bool:
     """Whether the client of the repo's registry gives this name to an unfinished file, which lies among the others."""
-    return not repo.is_on_hub and read_partial_name(name) is not None
+    client = kinds.client_for(repo)
+    return client is not None and client.is_partial_name(name)
+
+
+@cache
+def note_files() -> tuple[str, ...]:
+    """The names of the notes that other downloaders leave among a folder's files."""
+    return (WEBUI_NOTES, *(name for client in kinds.clients() for name in client.note_files))
+
+
+def __getattr__(name: str) -> tuple[str, ...]:
+    if name == "NOTE_FILES":
+        return note_files()
+    raise AttributeError(name)
 
 
 def has_notes(folder: str, endpoint: str) -> bool:
-    names = (f"{STATE_FOLDER}/records", f"{HF_HOME}/download", HFD_FOLDER, *NOTE_FILES)
+    names = (f"{STATE_FOLDER}/records", f"{HF_HOME}/download", HFD_FOLDER, *note_files())
     return any(os.path.exists(disk.under(folder, name)) for name in names) or from_git(folder, endpoint) is not None
 
 
@@ -133,9 +144,7 @@ def from_hf(folder: str) -> tuple[Origin, ...]:
                 commit,
                 file_list=None if entries is None else FileList(_UNNAMED, commit, entries),
                 is_listed_by_hf=entries is not None,
-                digests={
-                    name: Digest.of(m.etag, lfs=len(m.etag) == 64) for name, m in files.items() if is_hash(m.etag)
-                },
+                digests={name: Digest.from_blob_name(m.etag) for name, m in files.items() if is_hash(m.etag)},
                 noted_at=max(metadata.written for metadata in files.values()),
             )
         )

@@ -9,12 +9,11 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.quants import is_gguf, is_quant_name
 from fetchsafe.names.roles import role_of
-from fetchsafe.stores import disk, leftovers, writers
+from fetchsafe.stores import disk, kinds, leftovers, writers
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder import notes
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, folder_destination
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
-from fetchsafe.stores.modelscope.layout import OLD_PARTIALS
 from fetchsafe.stores.scan import CORRUPT_FILE_LIST, SaveFileList, Scan, StoreFault, look_at, unreadable
 from fetchsafe.stores.single_file import notes_in
 from fetchsafe.stores.state.records import recorded_commits
@@ -45,7 +44,7 @@ def is_model(folder: str) -> bool:
     return any(is_gguf(name) for quant in quants for name in disk.readable_names_in(quant))
 
 
-_NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER, OLD_PARTIALS)
+_NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER)
 
 
 class Folder:
@@ -151,7 +150,11 @@ class Folder:
                 # In a user's home it holds the cache, and elsewhere only hf's notes.
                 if is_hf_home and is_tree and self._is_store(disk.under(item.path, "hub")):
                     nested.append(f"{name}/hub")
-                is_bookkeeping = item.name in _NOT_CONTENT or is_hf_home
+                is_bookkeeping = (
+                    item.name in _NOT_CONTENT
+                    or any(item.name in c.partial_folders for c in kinds.clients())
+                    or is_hf_home
+                )
                 if is_bookkeeping or (
                     item.is_symlink() and any(disk.is_inside(p, item.path) for p in (*entered, here))
                 ):

@@ -9,7 +9,7 @@ from fetchsafe.core.model import Entry, RepoId, is_hash
 from fetchsafe.core.units import MIB
 from fetchsafe.runtime.settings import env_flag
 from fetchsafe.stores import disk, gate, hf_files, writers
-from fetchsafe.stores.destination import DiskDestination
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hf_cache.layout import repo_folder, shared_blob_path, write_ref
 
 
@@ -21,7 +21,7 @@ def _is_link_to_a_blob(path: str) -> bool:
     return os.path.basename(folder) == "blobs" and is_hash(name)
 
 
-class CacheDestination(DiskDestination):
+class CacheDestination(Destination):
     """Blobs named by their digests, and a snapshot of links to them."""
 
     holds_one_commit = False

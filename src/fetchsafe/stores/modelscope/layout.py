@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.model import MODELSCOPE, MODELSCOPE_AI, Entry, RepoId, is_hash
+from fetchsafe.core.model import Entry, RepoId, is_hash
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.names.paths import STATE_FOLDER, is_litter, is_safe
 from fetchsafe.names.reference import check_revision, is_repo_id
@@ -109,7 +109,7 @@ def copies_below(folder: str, depth: int = 4 + _MOST_PARTS) -> Iterator[Copy | s
 
 def repo_named(name: str, plural: str = "models") -> RepoId | None:
     """Nothing that the client leaves tells the site, so it is the one that the client would try first."""
-    name, site = name.replace("___", "."), MODELSCOPE_AI if env_flag("MODELSCOPE_PREFER_AI_SITE") else MODELSCOPE
+    name, site = name.replace("___", "."), "modelscope-ai" if env_flag("MODELSCOPE_PREFER_AI_SITE") else "modelscope"
     return RepoId(name, plural[:-1], site) if "/" in name and is_repo_id(name) else None
 
 

@@ -12,17 +12,21 @@ from fetchsafe.stores import disk, writers
 from fetchsafe.stores.folder.notes import FolderNotes
 from fetchsafe.stores.folder.store import Folder
 from fetchsafe.stores.modelscope.layout import (
+    OLD_NOTES,
+    OLD_PARTIALS,
     PLURALS,
     Copy,
+    ScopeDestination,
     copies_below,
     copy_at,
     folder_for,
+    from_modelscope,
     read_partial_name,
     root_for,
     usual_root,
 )
 from fetchsafe.stores.scan import Scan
-from fetchsafe.stores.store import Label, Statement, Store, StoreKind, ancestors
+from fetchsafe.stores.store import FoundById, Label, RegistryClient, Statement, Store, StoreKind, ancestors
 
 
 class CachedCopy(Folder):
@@ -110,4 +114,23 @@ def _usual_places(settings: Settings) -> list[str]:
     return places
 
 
-KIND = StoreKind(_usual_places, _stores_at)
+def _find_by_id(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> FoundById:
+    copies = named_repo(settings, repo, revision, only)
+    return FoundById([*copies], is_from_other_site=any(copy.site() != repo.registry for copy in copies))
+
+
+KIND = StoreKind(
+    _usual_places,
+    _stores_at,
+    client=RegistryClient(
+        folder_for=folder_for,
+        destination=ScopeDestination,
+        find_by_id=_find_by_id,
+        find_by_lock=locked_repo,
+        find_in_hf_cache=beside_hf_cache,
+        read_notes=from_modelscope,
+        note_files=OLD_NOTES,
+        partial_folders=(OLD_PARTIALS,),
+        is_partial_name=lambda name: read_partial_name(name) is not None,
+    ),
+)
