@@ -73,9 +73,10 @@ def test_a_mirror_that_is_down(rig, any_shape, dead_endpoint):
 def test_a_silent_mirror_never_gets_the_long_wait(rig, mirror):
     rig.tune(silence=0.1, left_out_for=0.0)
     rig.hub.inject(faults.throttle(4 * MIB, shared=True))
+    rig.set_env({"HF_HUB_DOWNLOAD_TIMEOUT": "7", "HF_HUB_ETAG_TIMEOUT": "10"})
     mirror.inject(faults.silence())
     rig.succeeds(mirrors=[mirror.url])
-    assert "silent for 300" not in rig.said("retry")
+    assert "silent for 7 s" not in rig.said("retry")
 
 
 @pytest.mark.parametrize("liar_is_the_mirror", [True, False])

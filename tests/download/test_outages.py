@@ -7,6 +7,7 @@ import pytest
 from fetchsafe import IntegrityError, NetworkError, NotFoundError, Notice
 from mock_hub import faults
 from tests.download.rig import BIG
+from tests.support.folders import read_files
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_a_source_that_is_down_is_asked_one_request_at_a_time(rig):
 
 def test_an_outage_that_outlasts_the_limit_fails_and_says_for_how_long(rig):
     rig.tune(outage_patience=0.3)
-    rig.hub.inject(faults.status(503), route="content", file=BIG, skip=1)
+    rig.hub.inject(faults.status(503), route="content", skip=1)
     with pytest.raises(NetworkError, match=r"503.*gave up after"):
         rig.run()
 
@@ -101,3 +102,50 @@ def test_retry_for_applies_to_a_rerun_that_has_a_saved_file_list(rig):
     (rig.folder / BIG).unlink()
     rig.hub.inject(faults.status(503))
     rig.succeeds(retry_for="forever", watch=when_waiting(rig.hub.heal))
+
+
+def ends_at_one_offset(request, response):
+    if not request.headers.get("range", "bytes=0-").startswith("bytes=0-"):
+        response.body = iter(())
+
+
+@pytest.mark.parametrize(
+    ("route", "fault", "cause"),
+    [
+        ("content", faults.status(500), "HTTP 500"),
+        ("content", faults.call(ends_at_one_offset), "closed"),
+        ("resolve", faults.set_headers({"Location": "ftp://127.0.0.1/x"}), "not HTTP"),
+        ("resolve", faults.set_headers({"Location": BIG}), "in a loop"),
+    ],
+    ids=["500", "cut", "ftp", "loop"],
+)
+def test_one_file_that_always_fails_is_not_waited_for_as_an_outage(rig, route, fault, cause):
+    rig.tune(outage_patience=3600.0, patience=0.2, longest_patience=0.2)
+    rig.hub.inject(fault, route=route, file=BIG)
+    with pytest.raises(NetworkError, match=cause):
+        rig.run()
+    assert set(read_files(rig.folder)) == set(rig.files) - {BIG}
+
+
+def test_a_cdn_that_has_never_answered_is_named_as_blocked_and_not_waited_for(rig, dead_endpoint):
+    rig.tune(outage_patience=3600.0)
+    rig.hub.inject(faults.set_headers({"Location": f"{dead_endpoint}/x"}), route="resolve", file="*.safetensors")
+    with pytest.raises(NetworkError) as caught:
+        rig.run()
+    assert f"{dead_endpoint.removeprefix('http://')}, which a firewall may block" in caught.value.hint
+
+
+def test_a_cdn_that_has_delivered_is_waited_for_while_the_endpoint_is_up(rig):
+    rig.hub.inject(faults.status(503), route="content", file="*.safetensors", skip=2)
+    rig.succeeds(watch=when_waiting(rig.hub.heal), connections=1)
+    assert "has been failing since" in rig.said("wait")
+
+
+@pytest.mark.parametrize("failing", ["0??.txt", "1??.txt"], ids=["from-the-start", "after-some-bytes"])
+def test_files_that_always_fail_do_not_keep_the_others_from_their_turn(rig, failing):
+    rig.tune(patience=0.3, longest_patience=0.3)
+    rig.publish({f"{number:03}.txt": b"x" * (number + 1) for number in range(210)})
+    rig.hub.inject(faults.status(500), route="content", file=failing)
+    with pytest.raises(NetworkError):
+        rig.run(connections=4)
+    assert len(read_files(rig.folder)) == 110

@@ -1,4 +1,4 @@
-"""Silent and trickling connections, slow links, and the rate limit. The read timeout is five minutes throughout."""
+"""Silent and trickling connections, slow links, and the rate limit. The rig sets a read timeout of five minutes."""
 
 import pytest
 
@@ -24,9 +24,10 @@ def test_a_silent_connection_is_replaced(rig, direct, name, fault):
 @pytest.mark.parametrize("count", [3, 9])
 def test_connections_that_fall_silent_together_do_not_bring_on_the_read_timeout(rig, count):
     rig.tune(silence=0.1)
+    rig.set_env({"HF_HUB_DOWNLOAD_TIMEOUT": "7", "HF_HUB_ETAG_TIMEOUT": "10"})
     rig.hub.inject(faults.silence(), file=BIG, skip=1, times=count)
     rig.succeeds()
-    assert "silent for 300" not in rig.said("retry")
+    assert "silent for 7 s" not in rig.said("retry")
 
 
 def test_a_cold_proxy_gets_one_long_wait(rig):
@@ -34,7 +35,7 @@ def test_a_cold_proxy_gets_one_long_wait(rig):
     rig.hub.inject(faults.silence(2.0), file=SMALL)
     rig.succeeds()
     # On a busy machine, a short try may end before it has followed its redirect.
-    assert 1 < len(rig.hub.log.requests("content", SMALL)) <= 4
+    assert 1 <= len(rig.hub.log.requests("content", SMALL)) <= 2
 
 
 def test_a_file_that_stays_silent_is_given_up(rig):
@@ -120,4 +121,28 @@ def test_a_body_that_is_later_than_the_silence_gets_one_long_wait_and_is_then_ex
     rig.tune(silence=0.05)
     rig.hub.inject(faults.late_body(0.4), file=BIG)
     rig.succeeds(connections=1)
-    assert 0 < rig.said("retry").count(BIG) <= 3
+    assert rig.said("retry").count(BIG) == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "fault"), [("content", faults.late_body(0.8)), ("resolve", faults.latency(0.8))], ids=["body", "resolve"]
+)
+def test_retry_for_zero_still_waits_out_the_users_timeout(rig, route, fault):
+    rig.tune(silence=0.1)
+    rig.publish({BIG: rig.files[BIG]})
+    rig.hub.inject(fault, route=route)
+    rig.succeeds(retry_for=0)
+
+
+def test_a_server_that_turns_late_in_the_middle_of_a_file_gets_the_users_timeout(rig):
+    rig.tune(silence=0.05)
+    rig.hub.inject(faults.late_body(0.5), file=BIG, skip=1)
+    rig.succeeds(retry_for=0, connections=1)
+
+
+def test_a_late_file_comes_in_one_request_once_the_short_try_has_timed_out(rig):
+    rig.tune(silence=0.2)
+    rig.publish({BIG: rig.files[BIG]})
+    rig.hub.inject(faults.late_body(1.0))
+    rig.succeeds()
+    assert rig.hub.log.requests("content")[-1].headers["Range"] == f"bytes=0-{len(rig.files[BIG]) - 1}"

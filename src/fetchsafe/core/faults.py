@@ -34,12 +34,16 @@ class Fault(Exception):
         self.final = final or (wait or 0) > LONGEST_WAIT
         self.wait = wait
         self.error = error
+        self.cdn = ""
+        """The host that failed, if the source had redirected the request to it."""
+        self.could_not_connect = False
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.kind, self.detail), vars(self)
 
     @property
     def slows_everyone(self) -> bool:
+        """Whether the server wants a pause from all connections, and not only from this one."""
         return self.kind == "rate-limited" or self.wait is not None
 
     def may_pass_within(self, seconds: float) -> bool:
@@ -50,6 +54,13 @@ class Fault(Exception):
 
     def as_error(self) -> FetchsafeError:
         return self.error(self.detail, self.hint)
+
+
+class BadRedirect(Fault):
+    """A redirect that leads nowhere. It is retried, but the server is up, so it is never waited out as an outage."""
+
+    def may_pass_within(self, seconds: float) -> bool:
+        return False
 
 
 class Pauses(Protocol):

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from random import Random
+from typing import Literal
 
 import anyio
 import anyio.lowlevel
@@ -41,6 +42,8 @@ _MANY = 256
 _MUCH = 128 * MIB
 _IDLE_TICK = 1.0
 _SAMPLERS = 8
+# After so many files without a byte between them, the rest of a large repo need not each be tried.
+_MOST_POSTPONED = 1000
 # Faults that suggest too many connections, unlike one file's own trouble.
 _OVERLOAD = ("rate-limited", "server", "connection", "stalled")
 
@@ -79,6 +82,8 @@ class Engine:
         self._open: dict[OpenTask, None] = {}
         self._updating: set[OpenTask] = set()
         """Open, but still counted in the scheduler's backlog."""
+        self._postponed: set[Task] = set()
+        self._postponed_since_byte = 0
         self._opening = self._opening_bytes = self._requests = 0
         self._unfinished, self._total = len(tasks), sum(task.entry.size for task in tasks) + sum(finished)
         self._files = len(tasks) + len(finished)
@@ -108,7 +113,7 @@ class Engine:
                     *(self._group, self._scheduler, self._sources, self._destination, self._monitor, self._check),
                     small=self._tuning.small_body,
                     on_mismatch=self._on_mismatch,
-                    on_taken=self._on_taken,
+                    on_taken=self._requeue,
                     on_end=self._on_end,
                 )
                 self._group.start_soon(self._keep_claims_alive)
@@ -264,18 +269,52 @@ class Engine:
         file, scheduler = lease.file, self._scheduler
         assert isinstance(file, OpenTask)
         fault = await self._receiver.carry(lease, file)
+        source_is_up = None
+        if fault and scheduler.needs_probe(lease, fault):
+            source_is_up = await self._receiver.probe(lease, file, fault)
         now = time.monotonic()
-        scheduler.release(lease, now, fault)
+        scheduler.release(lease, now, fault, source_is_up)
         self._requests += fault is None and file.size <= _REQUEST_WORTH
-        if fault and not lease.received and fault.kind in _OVERLOAD and len(self._sources) == 1:
-            self._concurrency.refused(now, rate_limited=fault.kind == "rate-limited")
+        if lease.stored:
+            self._postponed_since_byte = 0
+        if fault:
+            if not (lease.received or source_is_up) and fault.kind in _OVERLOAD and len(self._sources) == 1:
+                self._concurrency.refused(now, rate_limited=fault.kind == "rate-limited")
+            self._report_fault(lease, file, fault, now)
+            if source_is_up is not False and self._blocks_untried_files(file):
+                self._postpone(file)
         self._collect()
-        source = scheduler.sources[lease.source]
-        if fault and not (source.dead or source.down):
-            if fault.slows_everyone and (pause := source.backoff.not_before - now) > 0:
-                self._monitor.say("wait", f"{fault.detail}; waiting {human_duration(pause)}")
-            elif not fault.final and fault.kind != "slow":  # replacing a slow connection is our choice, and no failure
-                self._monitor.say("retry", f"{file.task.entry.path}: {fault.detail}")
+
+    def _report_fault(self, lease: Lease, file: OpenTask, fault: Fault, now: float) -> None:
+        source = self._scheduler.sources[lease.source]
+        if source.dead or source.down:
+            return
+        if (fault.slows_everyone or source.is_unreachable) and (pause := source.backoff.not_before - now) > 0:
+            if source.backoff.counted_at == now:  # one line for a pause, and not one for each connection
+                kind: Literal["wait", "retry"] = "wait" if fault.slows_everyone else "retry"
+                self._monitor.say(kind, f"{fault.detail}; waiting {human_duration(pause)}")
+        elif not fault.final and fault.kind != "slow":  # replacing a slow connection is our choice, and no failure
+            self._monitor.say("retry", f"{file.task.entry.path}: {fault.detail}")
+
+    def _blocks_untried_files(self, file: OpenTask) -> bool:
+        """Whether a file that has only failed should go to the back of the queue, so that the others get a turn."""
+        scheduler, queued = self._scheduler, self._backlog.queued
+        if not queued or queued[0] in self._postponed:
+            return False
+        if file.leases or file.held or file.comparison or file.mismatches or file not in scheduler.files:
+            return False
+        is_failing_alone = all(
+            file.routes[index].backoff.failures > 1 and not scheduler.sources[index].is_unreachable
+            for index in scheduler.viable(file)
+        )
+        return is_failing_alone and self._postponed_since_byte < _MOST_POSTPONED
+
+    def _postpone(self, file: OpenTask) -> None:
+        self._postponed.add(file.task)
+        self._postponed_since_byte += 1
+        self._scheduler.withdraw(file)
+        shelve(file)
+        self._requeue(file)
 
     def _schedule(self, file: OpenTask) -> None:
         self._scheduler.add(file)
@@ -295,7 +334,7 @@ class Engine:
         self._schedule(file)
         self._dispatch()
 
-    def _on_taken(self, file: OpenTask) -> None:
+    def _requeue(self, file: OpenTask) -> None:
         del self._open[file]
         self._scheduler.backlog += file.task.to_fetch
         self._backlog.put_back(file.task)

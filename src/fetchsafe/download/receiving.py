@@ -14,6 +14,7 @@ import anyio
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.download.open_task import OpenTask
+from fetchsafe.download.probing import Prober
 from fetchsafe.download.scheduling.leases import Lease
 from fetchsafe.download.scheduling.scheduler import Scheduler
 from fetchsafe.runtime.buffers import page_aligned
@@ -44,12 +45,14 @@ class Receiver:
         self._scheduler, self._sources, self._on_answer, self._on_stored = scheduler, sources, on_answer, on_stored
         self._tuning, self._read_timeout = settings.tuning, settings.read_timeout
         self._longest_wait = max(settings.read_timeout, settings.api_timeout if settings.has_slow_api else 0)
+        self._brief_silence = min(settings.tuning.silence, settings.read_timeout)
         self._monitor = monitor
         self._pacer = Pacer(settings.limit_rate) if settings.limit_rate else None
         size = min(MIB, _ALL_BUFFERS // settings.connections)
         self._buffer_size = min(size, max(settings.limit_rate // 50, KIB)) if self._pacer else size
         self._spare_buffers: list[memoryview] = []
         self._scopes: dict[Lease, anyio.CancelScope] = {}
+        self._probers: dict[int, Prober] = {}
         self._workers = workers()
         self.received = 0
 
@@ -88,6 +91,15 @@ class Receiver:
             self._spare_buffers.append(buffer)
         return fault if lease.remaining else None  # the rest may have been shared out
 
+    async def probe(self, lease: Lease, file: OpenTask, fault: Fault) -> bool | None:
+        """Whether the source still delivers, although this lease has failed. None if that cannot be told."""
+        return await self._prober(lease.source).is_up(file.task.entry, fault.cdn, self._usual_silence(lease))
+
+    def _prober(self, source: int) -> Prober:
+        if source not in self._probers:
+            self._probers[source] = Prober(self._sources[source], 4 * self._tuning.first_pause)
+        return self._probers[source]
+
     async def _transfer(self, lease: Lease, file: OpenTask, buffer: memoryview) -> None:
         handle, span = file.handles[lease.source], None if lease.is_stream or file.in_one_piece else lease.span
         assert handle is not None
@@ -103,20 +115,27 @@ class Receiver:
             if file.free:
                 self._on_answer()
             await self._read(lease, file, reply, buffer)
+        except Fault as fault:
+            fault.cdn = reply.cdn
+            raise
         finally:
             reply.body.close()
+            if lease.stored:
+                self._prober(lease.source).note_delivery(file.task.entry, reply.cdn)
+
+    def _usual_silence(self, lease: Lease) -> float:
+        """A source that has been late and then delivered is given that long again."""
+        late = 1.5 * self._scheduler.sources[lease.source].first_byte_wait
+        return max(self._brief_silence, min(late, max(4 * self._brief_silence, self._longest_wait)))
 
     def _silences(self, lease: Lease) -> Silences:
-        route, source = lease.route, self._scheduler.sources[lease.source]
-        brief = min(self._tuning.silence, self._read_timeout)
-        # A source that has been late and then delivered is given that long again.
-        usual = min(1.5 * source.first_byte_wait, max(4 * brief, self._longest_wait))
-        if self._scheduler.has_rival(lease, time.monotonic()):
-            return Silences(max(brief, usual), max(brief, usual))
-        silence = max(brief * 2 ** min(route.silences, 2), usual) if self._sources[lease.source].has_answered else brief
-        # A cold or scanning proxy may fetch the whole file first, so one try waits as long as the user allows.
-        if route.silences == 3 and not (route.has_delivered or source.files_lost):
+        silence = self._usual_silence(lease)
+        if lease.timeout != "brief" and self._sources[lease.source].has_answered:
+            silence = max(silence, self._brief_silence * 2 ** min(lease.route.silences, 2))
+        if lease.timeout == "full":
             return Silences(max(silence, self._longest_wait), max(silence, self._read_timeout))
+        if lease.timeout == "growing" and self._scheduler.sources[lease.source].down:
+            return Silences(silence, max(silence, self._read_timeout))  # it may only have begun to send bodies late
         return Silences(silence, silence)
 
     async def _read(self, lease: Lease, file: OpenTask, reply: Reply, buffer: memoryview) -> None:

@@ -29,10 +29,10 @@ class Client:
         self._cookies: httpx.Cookies | None = None
 
     async def send(
-        self, url: httpx.URL, headers: dict[str, str], silence: float, form: Form | None = None
+        self, url: httpx.URL, headers: dict[str, str], silence: float, form: Form | None = None, method: str = "GET"
     ) -> httpx.Response:
-        """A GET, or with `form` a POST. The caller closes the response's body."""
-        method, extensions = "POST" if form else "GET", {"timeout": {"read": silence}}
+        """A request with a `form` is a POST. The caller closes the response's body."""
+        method, extensions = "POST" if form else method, {"timeout": {"read": silence}}
         request = httpx.Request(method, url, headers=self._headers | headers, data=form, extensions=extensions)
         if self._cookies is not None:
             self._cookies.set_cookie_header(request)

@@ -19,6 +19,13 @@ from fetchsafe.http.connection import Dialer, Pipe
 from fetchsafe.http.proxies import PROXY_HINT, Server, basic_credentials, origin_of
 
 WIRE_ERRORS = (OSError, UnicodeError, h11.ProtocolError)
+_MOST_INTERIMS = 100
+_LARGEST_HEAD = 256 * KIB
+# Routers forget idle connections without a word.
+_LONGEST_IDLE = 60.0
+_DEFAULT_SILENCE = 10.0
+
+Answer = tuple[h11.Connection, h11.Response]
 
 
 def as_fault(error: Exception, host: str, silence: float) -> Fault:
@@ -87,6 +94,10 @@ class Body(httpx.AsyncByteStream):
                     filled += self.take(buffer[filled:])
         return filled
 
+    def expect_nothing(self) -> None:
+        """For the answer to a HEAD, whose headers describe a body that is not sent."""
+        self._ended = True
+
     def _wants(self, buffer: memoryview, filled: int) -> bool:
         return filled < len(buffer) and not (self._ended or self._fault)
 
@@ -143,15 +154,6 @@ def body_of(response: httpx.Response) -> Body:
     return body
 
 
-_MOST_INTERIMS = 100
-_LARGEST_HEAD = 256 * KIB
-# Routers forget idle connections without a word.
-_LONGEST_IDLE = 60.0
-_DEFAULT_SILENCE = 10.0
-
-Answer = tuple[h11.Connection, h11.Response]
-
-
 class Transport(httpx.AsyncBaseTransport):
     """Sends requests for the tasks of one event loop. A response carries its `Body` as the extension "body"."""
 
@@ -170,16 +172,15 @@ class Transport(httpx.AsyncBaseTransport):
             headers += _proxy_headers(proxy)
         try:
             message = h11.Request(method=request.method, target=target, headers=headers)
-            pipe, (parser, head) = await self._send(origin, message, await request.aread(), silence)
+            pipe, (parser, head) = await self._send(origin, host, message, await request.aread(), silence)
         except WIRE_ERRORS as error:
-            proxy = self._dialer.proxy_for(origin)
-            fault = as_fault(error, f"{host} (through the proxy at {proxy.host})" if proxy else host, silence)
-            fault.hint = fault.hint or (PROXY_HINT if proxy else "")
-            raise fault from None
+            raise self._as_fault(error, origin, host, silence) from None
         if proxy and proxy.userinfo and _is_the_proxys_own_401(head):
             pipe.close()
             raise Fault("proxy", f"the proxy at {proxy.host} rejected its password", hint=PROXY_HINT, final=True)
         body = Body(pipe, parser, head, host, silence, lambda: self._idle[origin].append((pipe, time.monotonic())))
+        if request.method == "HEAD":
+            body.expect_nothing()
         return httpx.Response(
             head.status_code, headers=head.headers.raw_items(), stream=body, extensions={"body": body}
         )
@@ -192,12 +193,26 @@ class Transport(httpx.AsyncBaseTransport):
     async def aclose(self) -> None:
         self.close()
 
-    async def _send(self, origin: Server, message: h11.Request, content: bytes, silence: float) -> tuple[Pipe, Answer]:
+    def _as_fault(self, error: Exception, origin: Server, host: str, silence: float) -> Fault:
+        proxy = self._dialer.proxy_for(origin)
+        fault = as_fault(error, f"{host} (through the proxy at {proxy.host})" if proxy else host, silence)
+        fault.hint = fault.hint or (PROXY_HINT if proxy else "")
+        return fault
+
+    async def _connect(self, origin: Server, host: str, silence: float) -> Pipe:
+        try:
+            return await self._dialer.dial(origin, silence, lambda to, by: self._tunnel(to, by, origin, silence))
+        except WIRE_ERRORS as error:
+            fault = self._as_fault(error, origin, host, silence)
+            fault.could_not_connect = True
+            raise fault from None
+
+    async def _send(
+        self, origin: Server, host: str, message: h11.Request, content: bytes, silence: float
+    ) -> tuple[Pipe, Answer]:
         reused = self._take_idle(origin)
         while True:
-            pipe = reused or await self._dialer.dial(
-                origin, silence, lambda to, by: self._tunnel(to, by, origin, silence)
-            )
+            pipe = reused or await self._connect(origin, host, silence)
             try:
                 return pipe, await self._exchange(pipe, message, content, silence)
             except BaseException as error:

@@ -1,11 +1,13 @@
 """Asking a registry for a JSON document, with retries."""
 
 import json
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import httpx
@@ -26,6 +28,8 @@ LARGEST_PAGE = 64 * MIB
 _LONGEST_SILENCE = 120.0
 _CHECK_ENDPOINT = "check --endpoint and any proxy"
 _UNREACHABLE_HINT = "check the network, or use a mirror that you trust in the Hub's place, with --endpoint URL"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,65 +54,85 @@ class ApiCalls:
         self._settings, self._tuning = settings, settings.tuning
 
     async def ask(self, question: Question, patience: Patience) -> tuple[Any, httpx.Response]:
-        site, tuning, backoff, jitter = self._site, self._tuning, Backoff(), Random()
-        is_needed = patience.waits_out_limits and not patience.has_fallback
-        retry_for = self._settings.retry_for if is_needed else None
-        limit = tuning.outage_limit(retry_for, has_delivered=site.has_delivered) if is_needed else 0
-        outage, is_told, pause, waits_long = Outage(), False, 0.0, site.is_slow
+        return await self.retrying(partial(ask_once, self._site, question), patience, question.hint)
+
+    async def retrying(self, call: Callable[[float], Awaitable[T]], patience: Patience, hint: str | None = None) -> T:
+        """`call` makes one try, and is given the seconds of silence to bear."""
+        site, settings = self._site, self._settings
+        retries, waits_long = _Retries(site, settings, patience), site.is_slow
+        first_silence = retries.silence()
         while True:
             began = time.monotonic()
-            usual = self._silence(backoff, patience)
             try:
-                answer = await ask_once(site, question, self._settings.api_timeout if waits_long else usual)
-                site.is_slow |= waits_long and time.monotonic() - began > self._silence(Backoff(), patience)
+                answer = await call(settings.api_timeout if waits_long else retries.silence())
+                site.is_slow |= waits_long and time.monotonic() - began > first_silence
                 return answer
             except Fault as caught:
-                if caught.final and not (limit and caught.may_pass_within(limit)):
+                if caught.final and not (retries.outage_limit and caught.may_pass_within(retries.outage_limit)):
                     raise
                 fault = caught
             finally:
                 for warning in site.take_warnings():
                     self._monitor.say("warning", warning)
-            if fault.kind == "stalled" and self._settings.has_slow_api and not waits_long:
+            if fault.kind == "stalled" and settings.has_slow_api and not waits_long:
                 # One short try comes first, so that a lost connection does not cost the whole of a raised timeout.
-                waits_long, longest = True, human_duration(self._settings.api_timeout)
+                waits_long, longest = True, human_duration(settings.api_timeout)
                 self._monitor.say("retry", f"{fault.detail}; now waiting up to {longest}, as HF_HUB_ETAG_TIMEOUT says")
                 continue
-            now = time.monotonic()
-            backoff.fail(now, now - began, fault.wait, jitter, tuning)
-            outage.count(now, began, pause + tuning.longest_patience)
-            pause = backoff.not_before - now
-            if retry_for is not None:
-                is_too_long = (fault.wait or 0) > max(limit - outage.lasted, tuning.longest_pause)
-                is_spent = is_too_long or (backoff.exhausted(0) and outage.lasted >= limit)
-            else:
-                is_spent = outage.lasted >= limit and self._is_spent(backoff, patience, fault)
-            if is_spent:
+            retries.count(fault, began)
+            if retries.are_spent(fault):
                 verb = "cannot list files" if site.has_answered else "cannot reach the endpoint"
-                raise Fault(
-                    fault.kind, f"{verb}: {fault.detail}", hint=fault.hint or question.hint or _UNREACHABLE_HINT
-                )
-            if patience.seconds < outage.lasted < limit:
-                pause = max(fault.wait or 0, outage.pause(limit, tuning.outage_pause, jitter))
-                if not is_told:
-                    self._monitor.say("wait", waiting_notice(site.base, fault, outage.lasted, limit))
-                is_told = True
-            else:
-                message = f"{fault.detail}; trying again in {human_duration(pause)}"
-                self._monitor.say("wait" if fault.slows_everyone else "retry", message)
-            await anyio.sleep(pause)
+                raise Fault(fault.kind, f"{verb}: {fault.detail}", hint=fault.hint or hint or _UNREACHABLE_HINT)
+            await retries.pause(fault, self._monitor)
 
-    def _silence(self, backoff: Backoff, patience: Patience) -> float:
-        first = min(self._tuning.api_silence, self._settings.api_timeout, patience.seconds)
-        silence = min(first * 2.0 ** min(backoff.failures, 16), _LONGEST_SILENCE)
-        left = patience.seconds - backoff.spent
+
+class _Retries:
+    """The failures of one call: how long to pause after each, and when to give up."""
+
+    def __init__(self, site: Site, settings: Settings, patience: Patience) -> None:
+        self._site, self._patience, self._tuning = site, patience, settings.tuning
+        self._first_silence = min(settings.tuning.api_silence, settings.api_timeout, patience.seconds)
+        is_needed = patience.waits_out_limits and not patience.has_fallback
+        self._retry_for = settings.retry_for if is_needed else None
+        self.outage_limit = self._tuning.outage_limit(self._retry_for, has_delivered=is_needed and site.has_delivered)
+        self._backoff, self._outage = Backoff(), Outage()
+        self._pause, self._has_announced_outage = 0.0, False
+
+    def silence(self) -> float:
+        """How long the next try may be silent."""
+        silence = min(self._first_silence * 2.0 ** min(self._backoff.failures, 16), _LONGEST_SILENCE)
+        left = self._patience.seconds - self._backoff.spent
         return silence if self._site.has_answered or left < 0 else min(silence, max(left, 1))
 
-    def _is_spent(self, backoff: Backoff, patience: Patience, fault: Fault) -> bool:
+    def count(self, fault: Fault, began: float) -> None:
+        now = time.monotonic()
+        self._backoff.fail(now, now - began, fault.wait, Random(), self._tuning)
+        self._outage.count(now, began, self._pause + self._tuning.longest_patience)
+        self._pause = self._backoff.not_before - now
+
+    def are_spent(self, fault: Fault) -> bool:
+        backoff, seconds, left = self._backoff, self._patience.seconds, self.outage_limit - self._outage.lasted
+        if fault.may_pass_within(math.inf):
+            if self._retry_for is not None:
+                return (fault.wait or 0) > max(left, self._tuning.longest_pause) or (backoff.exhausted(0) and left <= 0)
+            if left > 0:
+                return False
         if not self._site.has_answered:
             # A refused connection or an unknown name will not change in half a minute.
-            return backoff.spent > (patience.seconds if fault.kind == "stalled" else patience.seconds / 6)
-        return backoff.exhausted(patience.seconds) if patience.waits_out_limits else backoff.spent > patience.seconds
+            return backoff.spent > (seconds if fault.kind == "stalled" else seconds / 6)
+        return backoff.exhausted(seconds) if self._patience.waits_out_limits else backoff.spent > seconds
+
+    async def pause(self, fault: Fault, monitor: Monitor) -> None:
+        lasted, limit = self._outage.lasted, self.outage_limit
+        if self._patience.seconds < lasted < limit:
+            self._pause = max(fault.wait or 0, self._outage.pause(limit, self._tuning.outage_pause, Random()))
+            if not self._has_announced_outage:
+                monitor.say("wait", waiting_notice(self._site.base, fault, lasted, limit))
+            self._has_announced_outage = True
+        else:
+            message = f"{fault.detail}; trying again in {human_duration(self._pause)}"
+            monitor.say("wait" if fault.slows_everyone else "retry", message)
+        await anyio.sleep(self._pause)
 
 
 async def ask_once(site: Site, question: Question, silence: float) -> tuple[Any, httpx.Response]:

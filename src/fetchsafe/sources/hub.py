@@ -3,8 +3,6 @@
 import contextlib
 import json
 import re
-import time
-from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from itertools import zip_longest
 from typing import Any, Literal
@@ -14,19 +12,18 @@ import anyio
 import httpx
 
 from fetchsafe.core.errors import AccessError, ListingError, NotFoundError
-from fetchsafe.core.faults import LONGEST_WAIT, Fault
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, FileList, PackedEntries, RepoId, is_hash
 from fetchsafe.core.ranges import Span
-from fetchsafe.core.units import GIB, MIB, counted, human_duration, human_size
+from fetchsafe.core.units import GIB, MIB, counted, human_size
 from fetchsafe.http.client import Form, skim
-from fetchsafe.http.proxies import PROXY_HINT
-from fetchsafe.http.transport import body_of
 from fetchsafe.names.paths import is_reserved, refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.api_calls import ApiCalls, Question
 from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
-from fetchsafe.sources.replies import read_reply
+from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
+from fetchsafe.sources.replies import open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
 _LONGEST_MESSAGE = 300
@@ -34,21 +31,6 @@ _LOG_IN = "hf auth login (or set HF_TOKEN)"
 _NEVER_SENT = "which a mirror is never sent"
 _TRUST_IT = "if you trust that server with the token, name it with --endpoint"
 _ELSEWHERE = "try another --endpoint or --mirror"
-
-
-def asked_wait(headers: httpx.Headers) -> float | None:
-    waits = []
-    for left, reset in re.findall(r"\br=(\d{1,12})\s*;\s*t=(\d{1,12})", headers.get("ratelimit", "")):
-        if int(left) == 0:
-            waits.append(int(reset) + 1.0)  # `t` is rounded down
-    retry_after = headers.get("retry-after", "").strip()
-    if re.fullmatch(r"[0-9]{1,30}(\.[0-9]+)?", retry_after):
-        waits.append(float(retry_after))
-    elif until := parsedate_tz(retry_after):
-        sent = parsedate_tz(headers.get("date", ""))
-        with contextlib.suppress(OverflowError, ValueError):
-            waits.append(max(mktime_tz(until) - (mktime_tz(sent) if sent else time.time()), 0))
-    return max(waits, default=None)
 
 
 async def server_message(site: Site, response: httpx.Response) -> str:
@@ -64,71 +46,80 @@ async def _raw_message(response: httpx.Response) -> str:
 
 
 async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Response) -> Fault:
+    """What an error response means, with the way on."""
     status, code = response.status_code, response.headers.get("x-error-code", "")
-    host = response.url.netloc.decode("ascii")
     message = await server_message(site, response)
-    answer = f"{host} answered HTTP {status}" + (f": {message}" if message else "")
-    # `fetchsafe serve` borrows the Hub's codes for what is amiss in its cache, and says what that is.
-    reason = message if "this cache" in message else ""
-
-    def denied(kind: str, detail: str, hint: str) -> Fault:
-        return Fault(kind, detail, hint=hint, final=True, error=AccessError)
-
-    def absent(kind: str, detail: str, hint: str) -> Fault:
-        return Fault(kind, detail, hint=hint, final=True, error=NotFoundError)
-
-    if status in (408, 425, 429) or (status >= 500 and status != 501):
-        wait = asked_wait(response.headers)
-        if wait is not None and wait > LONGEST_WAIT:
-            answer += f", and asks for a wait of {human_duration(wait)}"
-        if status == 429:
-            hint = "try again later" + (
-                "" if site.has_token or site.is_mirror else f"; logging in raises the limit: {_LOG_IN}"
-            )
-            return Fault("rate-limited", f"rate limit: {answer}", hint=hint, wait=wait)
-        return Fault("server", answer, wait=wait)
+    log_in = "" if site.has_token or site.is_mirror else f"try again later; logging in raises the limit: {_LOG_IN}"
+    if fault := common_refusal(response, message, rate_limit_hint=log_in):
+        return fault
     if code == "GatedRepo":
         return gated(site, repo, response.url, message)
-    if site.has_token and not site.is_own(response.url) and (status in (401, 403) or code == "RepoNotFound"):
+    if code in ("RevisionNotFound", "EntryNotFound"):
+        return _lacks_revision_or_file(repo, revision, response, message)
+    if fault := _access_refusal(site, repo, response, message):
+        return fault
+    answer = describe(response, message)
+    if status == 404:
+        detail = f"{repo} at {revision!r} was not found ({answer})"
+        return _absent("not-found", detail, "check the name, --revision and --endpoint")
+    return Fault("server", answer, hint="check --endpoint and any proxy", final=True)
+
+
+def _denied(kind: str, detail: str, hint: str) -> Fault:
+    return Fault(kind, detail, hint=hint, final=True, error=AccessError)
+
+
+def _absent(kind: str, detail: str, hint: str) -> Fault:
+    return Fault(kind, detail, hint=hint, final=True, error=NotFoundError)
+
+
+def _lacks_revision_or_file(repo: RepoId, revision: str, response: httpx.Response, message: str) -> Fault:
+    host = response.url.netloc.decode("ascii")
+    # `fetchsafe serve` borrows the Hub's codes for what is amiss in its cache, and says what that is.
+    reason = message if "this cache" in message else ""
+    if response.headers["x-error-code"] == "EntryNotFound":
+        detail = f"does not serve it: {reason}" if reason else "does not have it"
+        return _absent("not-found", f"{host} lists the file but {detail}", _ELSEWHERE)
+    if reason:
+        return _absent("no-revision", f"{host} does not serve {repo} at {revision!r}: {reason}", _ELSEWHERE)
+    return _absent("no-revision", f"{repo} has no revision {revision!r}", "check --revision against the repo's page")
+
+
+def _access_refusal(site: Site, repo: RepoId, response: httpx.Response, message: str) -> Fault | None:
+    """The Hub gives the same answer for a private repo as for one that does not exist."""
+    status, code = response.status_code, response.headers.get("x-error-code", "")
+    host, answer = response.url.netloc.decode("ascii"), describe(response, message)
+    is_hidden = code == "RepoNotFound" or status == 401
+    if site.has_token and not site.is_own(response.url) and (is_hidden or status == 403):
         return _token_dropped(site, repo, response.url)
     if code == "BadKey":  # from `fetchsafe serve`
         detail = f"{host} needs its key, and got none or a wrong one"
         if site.is_mirror:
-            return absent("no-repo", f"{detail}; it goes into the URL, as in http://:KEY@HOST", "correct --mirror")
-        return denied("bad-token", detail, "set HF_TOKEN to the server's key")
-    if code == "RevisionNotFound":
-        if reason:
-            return absent("no-revision", f"{host} does not serve {repo} at {revision!r}: {reason}", _ELSEWHERE)
-        return absent("no-revision", f"{repo} has no revision {revision!r}", "check --revision against the repo's page")
-    if code == "EntryNotFound":
-        detail = f"does not serve it: {reason}" if reason else "does not have it"
-        return absent("not-found", f"{host} lists the file but {detail}", _ELSEWHERE)
+            return _absent("no-repo", f"{detail}; it goes into the URL, as in http://:KEY@HOST", "correct --mirror")
+        return _denied("bad-token", detail, "set HF_TOKEN to the server's key")
     if status == 402:
-        return denied("access", f"the download allowance is spent ({answer})", "see your plan, or use --mirror")
-    if status == 407:
-        return Fault("proxy", "the proxy wants a user name and password", hint=PROXY_HINT, final=True)
+        return _denied("access", f"the download allowance is spent ({answer})", "see your plan, or use --mirror")
     if "is disabled" in message:
-        return denied("access", f"{repo} has been disabled on the Hub", "look for another upload of it")
+        return _denied("access", f"{repo} has been disabled on the Hub", "look for another upload of it")
     if status == 401 and site.has_token and re.search(r"invalid (credentials|.*token)|expired", message, re.IGNORECASE):
-        return denied("bad-token", f"{host} rejected the token as invalid or expired", _LOG_IN)
-    if site.is_mirror and (code == "RepoNotFound" or status == 401):
-        return absent("no-repo", f"{host} does not have {repo}, or wants a token, {_NEVER_SENT}", _TRUST_IT)
-    if code == "RepoNotFound" or status == 401:
+        return _denied("bad-token", f"{host} rejected the token as invalid or expired", _LOG_IN)
+    if is_hidden and site.is_mirror:
+        return _absent("no-repo", f"{host} does not have {repo}, or wants a token, {_NEVER_SENT}", _TRUST_IT)
+    if is_hidden:
         private = "the token has no access to it" if site.has_token else "no token was given"
         hint = "check the name and --repo-type" + ("" if site.has_token else f"; for a private repo: {_LOG_IN}")
-        return absent("no-repo", f"{repo.type} {repo.id} was not found, or it is private and {private}", hint)
+        return _absent("no-repo", f"{repo.type} {repo.id} was not found, or it is private and {private}", hint)
     if status == 403:
-        return denied("access", f"access to {repo} is denied ({answer})", "check the name, and the token's permissions")
-    if status == 404:
-        detail = f"{repo} at {revision!r} was not found ({answer})"
-        return absent("not-found", detail, "check the name, --revision and --endpoint")
-    return Fault("server", answer, hint="check --endpoint and any proxy", final=True)
+        return _denied(
+            "access", f"access to {repo} is denied ({answer})", "check the name, and the token's permissions"
+        )
+    return None
 
 
 def _token_dropped(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
     other = f"{answered_by.scheme}://{answered_by.netloc.decode('ascii')}"
     detail = f"{site.base} redirected to {other}, which is not sent the token, and refuses {repo} without it"
-    return Fault("access", detail, hint=_TRUST_IT, final=True, error=AccessError)
+    return _denied("access", detail, _TRUST_IT)
 
 
 def gated(site: Site, repo: RepoId, answered_by: httpx.URL, message: str) -> Fault:
@@ -137,7 +128,7 @@ def gated(site: Site, repo: RepoId, answered_by: httpx.URL, message: str) -> Fau
         return _token_dropped(site, repo, answered_by)
     if site.is_mirror:
         detail = f"{repo} is gated, and needs a token, {_NEVER_SENT}"
-        return Fault("gated", detail, hint=_TRUST_IT, final=True, error=AccessError)
+        return _denied("gated", detail, _TRUST_IT)
     why = "the token has not been granted access" if site.has_token else "no token was given"
     detail = f"{repo} is gated, and {why}" + (f' ({answered_by.host} says: "{message}")' if message else "")
     then = (
@@ -146,7 +137,7 @@ def gated(site: Site, repo: RepoId, answered_by: httpx.URL, message: str) -> Fau
         else f", then: {_LOG_IN}"
     )
     hint = f"accept its terms at https://huggingface.co/{repo}{then}"
-    return Fault("gated", detail, hint=hint, final=True, error=AccessError)
+    return _denied("gated", detail, hint)
 
 
 LARGEST_FILE = 2**50
@@ -249,10 +240,6 @@ class Siblings:
             return False
         return sum(sizes) == total_size if type(total_size) is int else len(sizes) < _NEVER_CUT_BELOW
 
-    def covers(self, subset: Subset) -> bool:
-        """Even a cut list is right about the files in it. It cannot show that a name is absent, or a folder whole."""
-        return not subset.folders and all(name in self.tree for name in subset.names)
-
 
 def _as_in_a_tree(item: dict[str, Any]) -> dict[str, Any]:
     entry = {"type": "file", "path": item.get("rfilename"), "size": item.get("size"), "oid": item.get("blobId")}
@@ -264,7 +251,6 @@ def _as_in_a_tree(item: dict[str, Any]) -> dict[str, Any]:
 _FULL_PAGE = 1000
 _NAMES_PER_CALL = 500
 _MOST_FOLDERS = 50
-_ROUTE_REFUSED = ("server", "not-found")
 _USE_A_LOCK = "use the lock command on a machine that reaches the Hub, and name its lock file here with --lock"
 
 
@@ -297,7 +283,7 @@ class HubRegistry:
         try:
             tree.add(await pages.next())
         except Fault as fault:
-            if not (fault.final and fault.kind in _ROUTE_REFUSED and fault.wait is None):
+            if not _is_route_refused(fault, pin):
                 raise
             return await self._file_list_without_tree(repo, pin, patience, subset, fault)
         if subset and pages.has_more:
@@ -337,9 +323,44 @@ class HubRegistry:
             total = (await self._calls.ask(question, Patience(self._brief, waits_out_limits=False)))[0].get("size")
         if siblings.is_whole(total):
             return await self._as_file_list(siblings.tree, pin, None, response.url)
-        if subset and siblings.covers(subset):
+        if subset and not subset.folders and await self._add_named(siblings.tree, pin, patience, subset.names):
             return await self._as_file_list(siblings.tree, pin, frozenset(), response.url)
         raise unusable("the list in its revision?blobs=true may be cut short")
+
+    async def _add_named(self, tree: Tree, pin: Pin, patience: Patience, names: frozenset[str]) -> bool:
+        """Add the named files that a cut list lacks. False if one is a folder, or the endpoint cannot describe it."""
+        lacking = frozenset(name for name in names if name not in tree)
+        if _within([*tree.entries, *tree.masked], frozenset(), lacking):
+            return False
+        if await self._list_subset(tree, pin, patience, Subset(lacking)) is not None:
+            return True
+        if lacking & tree.folders:
+            return False
+        for name in sorted(lacking):
+            try:
+                refuse_unsafe([name])
+                response = await self._calls.retrying(partial(self._head, tree.repo, pin, name), patience)
+            except Fault as fault:
+                if not _is_route_refused(fault, pin):
+                    raise
+                return False
+            if response.status_code != 404:
+                if not (entry := _entry_from_headers(name, pin, response)):
+                    return False
+                tree.add([entry], may_repeat=True)
+        return True
+
+    async def _head(self, repo: RepoId, pin: Pin, path: str, silence: float) -> httpx.Response:
+        """A 404 is returned only if it says that the commit has no such file."""
+        response = await self._site.request(self._resolve_url(repo, pin, path), silence, _PLAIN, method="HEAD")
+        is_absent = response.status_code == 404 and response.headers.get("x-error-code") == "EntryNotFound"
+        if response.is_error and not is_absent:
+            raise await refusal(self._site, repo, pin.commit, response)
+        await skim(response)
+        return response
+
+    def _resolve_url(self, repo: RepoId, pin: Pin, path: str) -> httpx.URL:
+        return httpx.URL(f"{self._site.base}/{quote(repo.url_path)}/resolve/{quote(pin.ref, safe='')}/{quote(path)}")
 
     async def _as_file_list(
         self, tree: Tree, pin: Pin, folders: frozenset[str] | None, answered_by: httpx.URL
@@ -355,9 +376,8 @@ class HubRegistry:
 
     async def _why_refused(self, repo: RepoId, pin: Pin, path: str) -> str:
         """A gated repo's file list withholds digests without a word. Only the refusal of a file says why."""
-        url = httpx.URL(f"{self._site.base}/{quote(repo.url_path)}/resolve/{quote(pin.ref, safe='')}/{quote(path)}")
         try:
-            response = await self._site.request(url, self._brief, {"Range": "bytes=0-0"})
+            response = await self._site.request(self._resolve_url(repo, pin, path), self._brief, {"Range": "bytes=0-0"})
         except Fault:
             return ""
         message = await server_message(self._site, response)
@@ -423,6 +443,26 @@ class HubRegistry:
         return frozenset(folders)
 
 
+def _is_route_refused(fault: Fault, pin: Pin) -> bool:
+    """A 401 or 403 for a repo that is open to all, and has just been pinned, is a gateway's refusal of the route."""
+    kinds = ("server", "not-found") if pin.restricted else ("server", "not-found", "access", "no-repo")
+    return fault.final and fault.wait is None and fault.kind in kinds
+
+
+def _entry_from_headers(path: str, pin: Pin, response: httpx.Response) -> dict[str, Any] | None:
+    """A tree entry from the answer to a HEAD on resolve. A proxy that drops the commit may have made up the ETag."""
+    headers = response.headers
+    own = {} if response.is_redirect else headers  # a redirect's own ETag and length are not the file's
+    etag = (headers.get("x-linked-etag") or own.get("etag", "")).removeprefix("W/").strip('"')
+    size = headers.get("x-linked-size") or own.get("content-length", "")
+    if headers.get("x-repo-commit") != pin.commit or not re.fullmatch("[0-9]{1,15}", size):
+        return None
+    entry = {"type": "file", "path": path, "size": int(size), "oid": etag}
+    if re.fullmatch("[0-9a-f]{64}", etag):
+        return entry | {"lfs": {"oid": etag}, "oid": None}
+    return entry if is_hash(etag) else None
+
+
 def _within(paths: list[str] | tuple[str, ...], names: frozenset[str], folders: frozenset[str]) -> list[str]:
     prefixes = tuple(f"{folder}/" for folder in folders)
     return [path for path in paths if path in names or path.startswith(prefixes)]
@@ -467,7 +507,7 @@ class _Pages:
         return len(page) < _FULL_PAGE and "next" not in response.links
 
 
-_PLAIN = {"Accept-Encoding": "identity"}
+_PLAIN = range_headers(None)
 _URL_REFUSED = (400, 401, 403, 404, 410)
 _FAILURES_OF_ONE_URL = 2
 _LARGEST_UNRANGED = MIB
@@ -508,7 +548,7 @@ class HubFile:
             span = None
         elif span is None and self._entry.size >= _ALWAYS_RANGED:
             span = whole
-        ranged = _PLAIN | {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else _PLAIN
+        ranged = range_headers(span)
         while True:
             known = self._url
             # A URL that keeps failing may name a server that is gone.
@@ -589,28 +629,17 @@ class HubFile:
         return not (resolves or self._site.is_own(url))
 
     async def _reply(self, response: httpx.Response, asked: Span | None, silences: Silences) -> Reply:
-        if response.status_code == 416:
-            await skim(response)
-            raise Fault("bad-range", f"{response.url.host} refused a valid range (HTTP 416)")
-        if response.status_code not in (200, 203, 206):
-            raise await refusal(self._site, self._source.repo, self._source.ref, response)
-        try:
-            reply = await read_reply(response, self._entry, asked, self._site.redact)
-        except BaseException:
-            body_of(response).close()
-            raise
-        body_of(response).silence = silences.in_body
-        self._site.has_delivered, reply.warnings = True, self._site.take_warnings()
-        return reply
+        refuse = partial(refusal, self._site, self._source.repo, self._source.ref)
+        return await open_reply(self._site, response, self._entry, asked, silences, refuse)
 
 
 def _refused_by_cdn(response: httpx.Response, entry: Entry) -> Fault:
-    refused = f"the CDN at {response.url.host} refused the file (HTTP {response.status_code})"
+    refused = cdn_refusal(response)
     if response.status_code == 400 and entry.xet_hash and entry.size >= _LARGEST_WITHOUT_XET:
-        detail = f"{refused}; at {human_size(entry.size)} it needs Xet, which fetchsafe does not support"
+        detail = f"{refused.detail}; at {human_size(entry.size)} it needs Xet, which fetchsafe does not support"
         hint = "fetch this file with hf download and hf_xet, then run fetchsafe again to verify it"
         return Fault("needs-xet", detail, hint=hint, final=True)
-    return Fault("cdn-refused", refused, hint="a firewall or a proxy may block that host: try --mirror")
+    return refused
 
 
 def registry(network: Network, address: str, settings: Settings, monitor: Monitor) -> Registry:

@@ -17,15 +17,14 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, FileList, RepoId, file_list_pin, is_file_list_pin, is_hash
 from fetchsafe.core.ranges import Span
 from fetchsafe.http.client import skim
-from fetchsafe.http.proxies import PROXY_HINT
-from fetchsafe.http.transport import body_of
 from fetchsafe.names.paths import refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings, checked_url
 from fetchsafe.sources.api_calls import ApiCalls, Question, ask_once
-from fetchsafe.sources.hub import Tree, asked_wait
+from fetchsafe.sources.hub import Tree
 from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
-from fetchsafe.sources.replies import read_reply
+from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
+from fetchsafe.sources.replies import WITH_BYTES, open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
 CHECK_ENDPOINT = "check the network, MODELSCOPE_ENDPOINT and any proxy"
@@ -63,14 +62,12 @@ async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Respo
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         body = json.loads(await skim(response))
         code, message = body["Code"], site.redact(str(body["Message"]))[:200]
-    answer = f"{response.url.netloc.decode('ascii')} answered HTTP {status}" + (f": {message}" if message else "")
+    answer = describe(response, message)
     if code == _BAD_TOKEN:
         detail = f"ModelScope rejected the token as invalid or expired ({answer})"
         return Fault("bad-token", detail, hint=f"renew or unset {_TOKEN}", final=True, error=AccessError)
-    if status in (408, 425, 429) or status >= 500:
-        return Fault("rate-limited" if status == 429 else "server", answer, wait=asked_wait(response.headers))
-    if status == 407:
-        return Fault("proxy", "the proxy wants a user name and password", hint=PROXY_HINT, final=True)
+    if fault := common_refusal(response, message):
+        return fault
     if status in (401, 403):
         hint = "check what the token's account may read" if site.has_token else f"set {_TOKEN}"
         return Fault("access", f"access to {repo} is denied ({answer})", hint=hint, final=True, error=AccessError)
@@ -272,9 +269,6 @@ def _as_on_the_hub(item: Item) -> Item:
     return {"path": item["Path"], "type": kind, "lfs": {"size": size, "oid": digest}}
 
 
-_WITH_BYTES = (200, 203, 206)
-
-
 class Files:
     """One revision's files at one site."""
 
@@ -299,28 +293,24 @@ class File:
 
     async def open(self, span: Span | None, silences: Silences) -> Reply:
         response = await self._request(span, silences.before_answer)
-        if response.status_code not in _WITH_BYTES:
-            raise await self._refusal(response, silences.before_answer)
+        refuse = partial(self._refusal, silence=silences.before_answer)
         try:
-            reply = await read_reply(response, self._entry, span, self._site.redact)
+            reply = await open_reply(self._site, response, self._entry, span, silences, refuse)
         except BaseException:
-            body_of(response).close()
             self._signed = None
             raise
-        body_of(response).silence = silences.in_body
-        self._site.has_delivered = True
         self._signed, self._is_known_to_exist = None if self._site.is_own(response.url) else response.url, True
         return reply
 
     async def _request(self, span: Span | None, silence: float) -> httpx.Response:
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
+        headers = range_headers(span)
         if signed := self._signed:
             try:
                 response = await self._site.request(signed, silence, headers)
             except Fault:
                 self._signed = None
                 raise
-            if response.status_code in _WITH_BYTES:
+            if response.status_code in WITH_BYTES:
                 return response
             self._signed = None
             await skim(response)
@@ -330,11 +320,8 @@ class File:
     async def _refusal(self, response: httpx.Response, silence: float) -> Fault:
         status, is_own = response.status_code, self._site.is_own(response.url)
         fault = await refusal(self._site, self._repo, self._ref, response)
-        if status == 416:
-            return Fault("bad-range", f"{response.url.host} refused a valid range (HTTP 416)")
         if not is_own and fault.final:
-            detail = f"the CDN at {response.url.host} refused the file (HTTP {status})"
-            return Fault("cdn-refused", detail, hint="a firewall or a proxy may block that host")
+            return cdn_refusal(response)
         if is_own and status == 500 and not self._is_known_to_exist and await self._is_absent(silence):
             detail = f"{self._repo} has no such file at {self._ref!r}"
             return Fault(

@@ -11,11 +11,10 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.http.client import skim
-from fetchsafe.http.transport import body_of
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.sources.hub import asked_wait
 from fetchsafe.sources.protocols import ByteSource, Reply, Silences
-from fetchsafe.sources.replies import read_reply
+from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
+from fetchsafe.sources.replies import open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
 _BY_HAND = "move the damaged blob out of blobs/, and then pull or create the model again with ollama"
@@ -52,29 +51,17 @@ class Blob:
         self._url = httpx.URL(f"{site.base}/v2/{quote(repo.id)}/blobs/{entry.digest}")
 
     async def open(self, span: Span | None, silences: Silences) -> Reply:
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
-        response = await self._site.request(self._url, silences.before_answer, headers)
-        if response.status_code not in (200, 203, 206):
-            await skim(response)
-            raise self._refusal(response)
-        try:
-            reply = await read_reply(response, self._entry, span, self._site.redact)
-        except BaseException:
-            body_of(response).close()
-            raise
-        body_of(response).silence = silences.in_body
-        return reply
+        response = await self._site.request(self._url, silences.before_answer, range_headers(span))
+        return await open_reply(self._site, response, self._entry, span, silences, self._refusal)
 
-    def _refusal(self, response: httpx.Response) -> Fault:
-        status = response.status_code
-        answer = f"{response.url.netloc.decode('ascii')} answered HTTP {status}"
-        if status in (408, 425, 429) or status >= 500:
-            return Fault("rate-limited" if status == 429 else "server", answer, wait=asked_wait(response.headers))
-        if status == 416:
-            return Fault("bad-range", f"{answer} to a valid range")
+    async def _refusal(self, response: httpx.Response) -> Fault:
+        await skim(response)
+        if fault := common_refusal(response):
+            return fault
         if not self._site.is_own(response.url):
-            return Fault("cdn-refused", f"the CDN at {answer}", hint="a firewall or a proxy may block that host")
-        if status in (401, 403):
+            return cdn_refusal(response)
+        answer = describe(response)
+        if response.status_code in (401, 403):
             detail = f"{self._repo} needs a login that only Ollama has, or is not there ({answer})"
             return Fault("access", detail, hint=_BY_HAND, final=True, error=AccessError)
         detail = f"the registry does not have this blob of {self._repo} ({answer})"

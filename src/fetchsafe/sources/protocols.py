@@ -101,6 +101,8 @@ class Reply:
     ignores_range: bool = False
     warnings: Sequence[str] = ()
     """What the server wants the user to be told."""
+    cdn: str = ""
+    """The host that sends the body, if the source has redirected the request to it."""
 
 
 class Silences(NamedTuple):

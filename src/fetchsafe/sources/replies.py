@@ -1,11 +1,12 @@
-"""Working out which bytes of the file a response holds, whatever its status and headers claim.
+"""Reading a range of a file, for every kind of source.
 
-A wrong guess here costs bandwidth and never correctness: the digest has the last word.
+Which bytes a response holds is worked out whatever its status and headers claim. A wrong guess
+here costs bandwidth and never correctness: the digest has the last word.
 """
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 import httpx
@@ -16,21 +17,60 @@ from fetchsafe.core.model import Entry
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB, MIB, part_of
 from fetchsafe.formats.standins import identify
+from fetchsafe.http.client import skim
 from fetchsafe.http.transport import body_of
 from fetchsafe.names.roles import role_of
 from fetchsafe.sources.protocols import FileHandle, Reader, Reply, Silences
+from fetchsafe.sources.site import Site
 
+WITH_BYTES = (200, 203, 206)
 _CONTENT_RANGE = re.compile(r"bytes[ =]*(\d{1,20})-(\d{1,20})(?:/(\d{1,20}|\*))?", re.IGNORECASE)
 _SNIFF = 4 * KIB
 _STAND_IN_HINT = "a proxy, captive portal or mirror answers in the file's place: sign in to it, or try --mirror"
 _MARKUP_NAMES = (".html", ".htm", ".xhtml", ".xml", ".svg", ".md")
+_MOST_SKIPPED = 4 * MIB
+_SLOWEST = KIB
+"""Bytes a second. A source that drips is never silent, and would hold a sample for as long as it likes."""
 
 
 def is_gzipped(response: httpx.Response) -> bool:
     return "gzip" in response.headers.get("content-encoding", "").lower()
 
 
-async def read_reply(response: httpx.Response, entry: Entry, asked: Span | None, redact: Callable[[str], str]) -> Reply:
+def range_headers(span: Span | None) -> dict[str, str]:
+    return {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
+
+
+async def open_reply(
+    site: Site,
+    response: httpx.Response,
+    entry: Entry,
+    asked: Span | None,
+    silences: Silences,
+    refusal: Callable[[httpx.Response], Awaitable[Fault]],
+) -> Reply:
+    """Turn the response to a request for `asked` into a Reply, or raise its Fault. `refusal` reads an error status."""
+    cdn = site.cdn_of(response.url)
+    try:
+        if response.status_code == 416:
+            await skim(response)
+            raise Fault("bad-range", f"{response.url.host} refused a valid range (HTTP 416)")
+        if response.status_code not in WITH_BYTES:
+            raise await refusal(response)
+        reply = await _locate_body(response, entry, asked, site.redact)
+    except BaseException as error:
+        body_of(response).close()
+        if isinstance(error, Fault):
+            error.cdn = cdn
+        raise
+    body_of(response).silence = silences.in_body
+    site.has_delivered, reply.warnings, reply.cdn = True, site.take_warnings(), cdn
+    return reply
+
+
+async def _locate_body(
+    response: httpx.Response, entry: Entry, asked: Span | None, redact: Callable[[str], str]
+) -> Reply:
     body: Reader = body_of(response)
     host, length = response.url.host, body_of(response).length
     # An object store may label a .gz file itself as gzip-encoded.
@@ -126,11 +166,6 @@ class Gunzipped:
 
     def close(self) -> None:
         self._packed.close()
-
-
-_MOST_SKIPPED = 4 * MIB
-_SLOWEST = KIB
-"""Bytes a second. A source that drips is never silent, and would hold a sample for as long as it likes."""
 
 
 async def read_samples(handle: FileHandle, spans: list[Span], silence: float) -> list[bytes]:

@@ -7,7 +7,7 @@ import anyio
 import httpx
 
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.faults import Fault
+from fetchsafe.core.faults import BadRedirect, Fault
 from fetchsafe.http.client import REDIRECTS, Client, Form, skim
 from fetchsafe.http.proxies import basic_credentials, origin_of
 from fetchsafe.http.transport import body_of
@@ -18,6 +18,8 @@ from fetchsafe.sources.protocols import FileListReply
 _MOST_REDIRECTS = 10
 _MOST_WARNINGS = 10
 _LONGEST_WARNING = 500
+_MOST_ENTRIES_KEPT = 200_000
+_BAD_REDIRECT_HINT = "check the endpoint and any proxy, or try --mirror"
 
 ReadToken = Callable[[], str | None]
 
@@ -48,6 +50,7 @@ class Site:
         self._token: str | None = None
         self._token_reads = 0
         self._reading_token = anyio.Lock()
+        self._cdns_that_answered: set[str] = set()
         self._warned_topics: set[str] = set()
         self._warnings: list[str] = []
 
@@ -57,6 +60,10 @@ class Site:
 
     def is_own(self, url: httpx.URL) -> bool:
         return origin_of(url) == self._origin
+
+    def cdn_of(self, url: httpx.URL) -> str:
+        """The URL's host, or the empty string if that is this site."""
+        return "" if self.is_own(url) else url.netloc.decode("ascii")
 
     def redact(self, text: str) -> str:
         """Servers sometimes quote the request back."""
@@ -75,22 +82,24 @@ class Site:
         silence: float,
         headers: Mapping[str, str] | Callable[[httpx.URL], Mapping[str, str]],
         form: Form | None = None,
+        method: str = "GET",
     ) -> httpx.Response:
-        """`headers` may depend on where the redirects have led. The caller closes the response's body."""
+        """Follows redirects; a HEAD only within this site. The caller closes the response's body.
+
+        `headers` may depend on where the redirects have led.
+        """
         has_renewed = False
         for _ in range(_MOST_REDIRECTS):
             is_own, sent = self.is_own(url), dict(headers(url) if callable(headers) else headers)
             if is_own and self._read_token and not self._token_reads:
                 await self._renew_token(0)
             token, reads = self._token, self._token_reads
-            if is_own and (authorization := self._password or (token and f"Bearer {token}")):
-                sent["Authorization"] = authorization
-            if is_own and token and self._cookie:
-                sent["Cookie"] = f"{self._cookie}={token}"
-            response = await self._client.send(url, sent, silence, form)
-            self.has_answered = True
             if is_own:
+                response = await self._client.send(url, sent | self._credentials(), silence, form, method)
                 self._note_warnings(response)
+            else:
+                response = await self._send_to_cdn(url, sent, silence, form)
+            self.has_answered = True
             if response.status_code == 401 and is_own and token and not has_renewed:
                 has_renewed = True
                 try:
@@ -104,7 +113,31 @@ class Site:
                 return response
             await skim(response)
             url = _redirected(response)
-        raise Fault("server", f"{url.host} redirects in a loop")
+            if method == "HEAD" and not self.is_own(url):
+                return response
+        raise BadRedirect("server", f"{url.host} redirects in a loop", hint=_BAD_REDIRECT_HINT)
+
+    def _credentials(self) -> dict[str, str]:
+        headers = {}
+        if authorization := self._password or (self._token and f"Bearer {self._token}"):
+            headers["Authorization"] = authorization
+        if self._token and self._cookie:
+            headers["Cookie"] = f"{self._cookie}={self._token}"
+        return headers
+
+    async def _send_to_cdn(
+        self, url: httpx.URL, headers: dict[str, str], silence: float, form: Form | None
+    ) -> httpx.Response:
+        cdn = url.netloc.decode("ascii")
+        try:
+            response = await self._client.send(url, headers, silence, form)
+        except Fault as fault:
+            fault.cdn = cdn
+            if cdn not in self._cdns_that_answered and not fault.hint:
+                fault.hint = f"the endpoint redirects to {cdn}, which a firewall may block: allow it, or try --mirror"
+            raise
+        self._cdns_that_answered.add(cdn)
+        return response
 
     def _note_warnings(self, response: httpx.Response) -> None:
         for warning in response.headers.get_list("x-hf-warning"):
@@ -133,10 +166,8 @@ def _redirected(response: httpx.Response) -> httpx.URL:
             return url
     except (httpx.InvalidURL, ValueError):
         pass
-    raise Fault("server", f"{response.url.host} redirected to an address that is invalid or not HTTP")
-
-
-_MOST_ENTRIES_KEPT = 200_000
+    detail = f"{response.url.host} redirected to an address that is invalid or not HTTP"
+    raise BadRedirect("server", detail, hint=_BAD_REDIRECT_HINT)
 
 
 class Network:

@@ -310,3 +310,18 @@ def test_an_outage_after_the_first_bytes_is_waited_out_gently_for_an_hour(fault)
     assert 3595 < now < 3610
     assert sum(moment > 60 for moment in asked) < 3600 / 15
     assert all(file.failure.kind == fault.kind for file in files)
+
+
+@pytest.mark.parametrize("has_delivered", [False, True])
+def test_a_source_that_takes_no_connection_is_backed_off_as_a_whole(has_delivered):
+    scheduler, refused = Scheduler(1, Random(0), TUNING), Fault("connection", "refused")
+    scheduler.sources[0].has_delivered, refused.could_not_connect = has_delivered, True
+    for _ in range(150):
+        scheduler.add(FileSchedule(KIB, RangeSet(), 1))
+    tries = 0
+    for now in (step / 10 for step in range(600)):
+        for lease in filter(None, [scheduler.lease(now, 8) for _ in range(8)]):
+            tries += 1
+            scheduler.release(lease, now + 0.01, refused)
+    assert 8 < tries < 25
+    assert len(scheduler.settled) == (0 if has_delivered else 150)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Collection
 from random import Random
 
-from fetchsafe.core.faults import Fault, Outage
+from fetchsafe.core.faults import Backoff, Fault, Outage
 from fetchsafe.core.units import KIB, human_duration
 from fetchsafe.download.scheduling.leases import Lease, SourceState
 from fetchsafe.runtime.tuning import Tuning
@@ -19,6 +19,11 @@ _LACKS_THE_REPO = ("no-repo", "no-revision", "gated", "certificate")
 RANGE_FAULTS = 3
 # A source that loses this many files in a row is down: the rest of a large repo need not each find that out.
 _FILES_LOST = 100
+_WASTE_SHARE = 0.04
+# A connection with so little in flight is barely alive, and is worth replacing whatever has been spent.
+_TRICKLE = 4 * KIB
+_ENOUGH_TRIALS = 4
+_TRIAL_COUNTS_FOR = 60.0
 
 
 class Failures:
@@ -36,10 +41,35 @@ class Failures:
         self._retry_for = retry_for
         self.productive_seconds = 0.0
 
-    def charge(self, lease: Lease, now: float, fault: Fault) -> None:
-        route, source = lease.route, self._sources[lease.source]
+    def needs_probe(self, lease: Lease, fault: Fault) -> bool:
+        """Whether `charge` would take this for an outage, although a file that fails again may be failing alone."""
+        is_repeated = lease.route.backoff.failures > 0 and not lease.stored
+        return is_repeated and not fault.slows_everyone and self._outage_limit(lease, fault) > 0
+
+    def charge(self, lease: Lease, now: float, fault: Fault, source_is_up: bool | None) -> None:
+        """`source_is_up` is what a probe found just after the fault, if one was made."""
+        source = self._sources[lease.source]
         if (fault.kind in ("stalled", "slow") or not lease.stored) and not lease.is_crowded_out:
             self._count_failure(source, now, fault)
+        self._learn_about_route(lease, fault)
+        # Replacing a slow connection was our own choice, and progress forgives a fault.
+        if fault.kind == "slow" or (lease.stored and not (fault.final or fault.slows_everyone)):
+            return
+        if fault.kind == "stalled" and lease.timeout == "full":
+            source.full_wait = "tried"
+        if source_is_up or not fault.could_not_connect:
+            source.failed_connects = 0
+        elif source_is_up is False or not fault.cdn:  # files that need no CDN are not held up for a blocked one
+            source.failed_connects += 1
+        if source_is_up:
+            source.outage, source.down, source.silent_for = None, None, 0.0
+        if not source_is_up and (limit := self._outage_limit(lease, fault)):
+            self._wait_out(lease, now, fault, limit)
+        else:
+            self._spend_patience(lease, now, fault)
+
+    def _learn_about_route(self, lease: Lease, fault: Fault) -> None:
+        route = lease.route
         if fault.kind in ("stalled", "slow") and lease.source == lease.file.only:
             route.passed_over |= all(other.revoked for other in lease.file.leases)
         # Requests that were already on their way belong to the failure that was counted.
@@ -52,14 +82,11 @@ class Failures:
             route.range_faults += 1
             if route.range_faults >= RANGE_FAULTS:
                 route.mode = "stream"
-        # Replacing a slow connection was our own choice, and progress forgives a fault.
-        if fault.kind == "slow" or (lease.stored and not (fault.final or fault.slows_everyone)):
-            return
-        limit = self._tuning.outage_limit(self._retry_for, has_delivered=source.has_delivered)
-        if limit > self._tuning.patience and fault.may_pass_within(limit):
-            self._wait_out(lease, now, fault, limit)
-        else:
-            self._spend_patience(lease, now, fault)
+
+    def _outage_limit(self, lease: Lease, fault: Fault) -> float:
+        """How long to wait if this fault is an outage of the source. 0 if the usual patience applies."""
+        limit = self._tuning.outage_limit(self._retry_for, has_delivered=self._sources[lease.source].has_delivered)
+        return limit if limit > self._tuning.patience and fault.may_pass_within(limit) else 0
 
     def _wait_out(self, lease: Lease, now: float, fault: Fault, limit: float) -> None:
         """No file is given up, until the source has sent nothing at all for `limit` seconds."""
@@ -67,12 +94,14 @@ class Failures:
         outage = source.outage = source.outage or Outage()
         planned = max(source.backoff.not_before - (outage.counted_at or now), 0)
         outage.count(now, lease.issued_at, planned + tuning.longest_patience)
-        backoff = source.backoff if fault.slows_everyone else lease.route.backoff
-        if lease.issued_at >= backoff.counted_at:
-            backoff.fail(now, 0, fault.wait, self._jitter, tuning)
+        backoffs = [] if fault.slows_everyone else [lease.route.backoff]
+        if fault.slows_everyone or source.is_unreachable:
+            backoffs.append(source.backoff)
+        for backoff in backoffs:
+            self._back_off(backoff, lease, now, fault)
             backoff.spent = 0  # the patience is kept for faults that waiting cannot cure
         pause = fault.wait or 0
-        if outage.lasted + pause > limit:
+        if outage.lasted + pause > limit and self._may_give_up(lease, fault):
             detail = f"{fault.detail}; gave up after {human_duration(outage.lasted)} without a byte"
             source.dead = Fault(fault.kind, detail, hint=fault.hint, error=fault.error)
         elif outage.lasted > tuning.patience:
@@ -81,37 +110,58 @@ class Failures:
         source.backoff.not_before = max(source.backoff.not_before, now + pause)
 
     def _spend_patience(self, lease: Lease, now: float, fault: Fault) -> None:
-        route, source, tuning = lease.route, self._sources[lease.source], self._tuning
-        # A download that has run well for long is worth waiting longer for.
-        patience = min(tuning.patience + self.productive_seconds, tuning.longest_patience)
-        longest_silence, is_final = tuning.silent_patiences * patience, fault.final
-        if self._retry_for is not None and fault.may_pass_within(float("inf")):
-            # A backoff counts its next pause as spent, and the user's time is not to be cut short by that.
-            patience = self._retry_for + min(self._retry_for, tuning.longest_pause)
-            longest_silence = max(self._retry_for, 2 * tuning.silence)
-            is_final |= not fault.may_pass_within(max(self._retry_for, tuning.longest_pause))
-        took = min(now - lease.issued_at, tuning.patience)
+        route, source = lease.route, self._sources[lease.source]
+        patience, longest_silence, is_final = self._patience_for(fault)
         if fault.kind == "stalled":
-            source.silent_for += took / (1 + sum(other.source == lease.source for other in self._leases))
-            if source.silent_for > longest_silence:
+            source.silent_for += min(now - max(lease.issued_at, source.silence_counted_at), self._tuning.patience)
+            source.silence_counted_at = now
+            if source.silent_for > longest_silence and self._may_give_up(lease, fault):
                 source.dead = fault
         if fault.slows_everyone:
             if not is_final:
-                if lease.issued_at >= source.backoff.counted_at:
-                    source.backoff.fail(now, took, fault.wait, self._jitter, tuning)
+                self._back_off(source.backoff, lease, now, fault)
                 source.backoff.not_before = max(source.backoff.not_before, now + (fault.wait or 0))
             if is_final or source.backoff.exhausted(patience):
                 source.dead = fault
             return
-        if lease.issued_at >= route.backoff.counted_at:
-            route.backoff.fail(now, took, None, self._jitter, tuning)
+        if source.is_unreachable:
+            self._back_off(source.backoff, lease, now, fault)
+            if source.backoff.exhausted(patience) and not self._leases and self._may_give_up(lease, fault):
+                source.dead = fault
+        self._back_off(route.backoff, lease, now, fault)
         stream_is_next = route.mode == "stream" and not lease.is_stream
-        if (is_final or (route.backoff.exhausted(patience) and not stream_is_next)) and not route.dead:
+        is_spent = route.backoff.exhausted(patience) and not stream_is_next and self._may_give_up(lease, fault)
+        if (is_final or is_spent) and not route.dead:
             route.dead = fault
             source.files_lost += 1
             source.has_lost_any = True
             if source.files_lost >= _FILES_LOST:
                 source.dead = fault
+
+    def _patience_for(self, fault: Fault) -> tuple[float, float, bool]:
+        """The seconds that a file may fail, the seconds that a source may be silent, and whether to stop at once."""
+        tuning, retry_for = self._tuning, self._retry_for
+        if retry_for is None or not fault.may_pass_within(math.inf):
+            # A download that has run well for long is worth waiting longer for.
+            patience = min(tuning.patience + self.productive_seconds, tuning.longest_patience)
+            return patience, tuning.silent_patiences * patience, fault.final
+        # A backoff counts its next pause as spent, and the user's time is not to be cut short by that.
+        patience = retry_for + min(retry_for, tuning.longest_pause)
+        is_final = fault.final or not fault.may_pass_within(max(retry_for, tuning.longest_pause))
+        return patience, max(retry_for, 2 * tuning.silence), is_final
+
+    def _back_off(self, backoff: Backoff, lease: Lease, now: float, fault: Fault) -> None:
+        """Requests that were already on their way belong to the failure that was counted."""
+        if lease.issued_at >= backoff.counted_at:
+            backoff.fail(now, min(now - lease.issued_at, self._tuning.patience), fault.wait, self._jitter, self._tuning)
+
+    def _may_give_up(self, lease: Lease, fault: Fault) -> bool:
+        """Our own short timeouts fail no download: if only they have run out, the next try gets the user's."""
+        source = self._sources[lease.source]
+        if fault.kind != "stalled" or lease.timeout == "brief" or source.full_wait == "tried":
+            return True
+        source.full_wait = "due"
+        return False
 
     def _count_failure(self, source: SourceState, now: float, fault: Fault) -> None:
         source.failures += _FAILURES_IN_A_ROW if fault.kind in _LACKS_THE_REPO else 1
@@ -125,13 +175,6 @@ class Failures:
         ):
             source.left_out_until = now + self._tuning.left_out_for * 2 ** min(source.times_left_out, 6)
             source.times_left_out += 1
-
-
-_WASTE_SHARE = 0.04
-# A connection with so little in flight is barely alive, and is worth replacing whatever has been spent.
-_TRICKLE = 4 * KIB
-_ENOUGH_TRIALS = 4
-_TRIAL_COUNTS_FOR = 60.0
 
 
 class Replacements:

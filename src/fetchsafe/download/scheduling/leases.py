@@ -9,6 +9,7 @@ from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.runtime.tuning import Tuning
 
 _LUMPS_KEPT = 3
+_UNREACHABLE_AFTER = 3
 
 
 @dataclass(eq=False)
@@ -20,6 +21,7 @@ class Route:
     backoff: Backoff = field(default_factory=Backoff)
     range_faults: int = 0
     silences: int = 0
+    """Tries in a row that timed out."""
     has_delivered: bool = False
     passed_over: bool = False
     """It held the file up while the file was pinned to it."""
@@ -31,11 +33,11 @@ class SourceState:
     """How one source has been doing."""
 
     backoff: Backoff = field(default_factory=Backoff)
-    """The pause that all connections share after a rate limit, and while it is down."""
+    """The pause that all connections share: after a rate limit, and while the source is unreachable or down."""
     dead: Fault | None = None
     has_delivered: bool = False
     outage: Outage | None = None
-    """Since its last byte, if that is to be waited out."""
+    """The time since the source's last byte, if its failures are being waited out."""
     down: Fault | None = None
     """The outage has gone on for long, so the source gets one request at a time, and long pauses."""
     left_out_until: float = 0.0
@@ -43,16 +45,31 @@ class SourceState:
     """Why it was first left out; until then, its latest failure."""
     times_left_out: int = 0
     failures: int = 0
+    failed_connects: int = 0
+    """Tries in a row that got no connection."""
     files_lost: int = 0
-    """In a row."""
+    """Files given up since the source's last byte."""
     has_lost_any: bool = False
     silent_for: float = 0.0
     """Seconds spent waiting for it in vain since its last byte."""
+    silence_counted_at: float = float("-inf")
+    full_wait: Literal["untried", "due", "tried"] = "untried"
+    """Whether a try has waited the user's whole timeout since the last byte. Giving up for silence takes one."""
     latency: float = 0.0
     first_byte_wait: float = 0.0
     """The longest that a body has lately taken to begin, from the request on."""
     rate: float = 0.0
     """Bytes a second on one connection, lately."""
+
+    @property
+    def is_unreachable(self) -> bool:
+        return self.failed_connects >= _UNREACHABLE_AFTER
+
+    def note_byte(self) -> None:
+        """A byte has arrived, which ends every run of failures."""
+        self.has_delivered, self.outage, self.down = True, None, None
+        self.files_lost, self.failed_connects, self.silent_for, self.full_wait = 0, 0, 0.0, "untried"
+        self.backoff.forgive()
 
 
 class Standing(NamedTuple):
@@ -102,6 +119,8 @@ class Lease:
     issued_at: float
     is_stream: bool = False
     """Its body starts at the start of the file, and runs to the end."""
+    timeout: Literal["brief", "growing", "full"] = "growing"
+    """How long it may be silent: briefly if another source could serve it, longer with each try, or as the user set."""
     answered_at: float | None = None
     received: int = 0
     stored: int = 0
@@ -118,8 +137,8 @@ class Lease:
     _lumps: deque[int] = field(default_factory=lambda: deque(maxlen=_LUMPS_KEPT))
     """The latest amounts that arrived between two measurements."""
     _measurements_with_bytes: int = 0
-    """In a row, like the next."""
     _measurements_without: int = 0
+    """Both count measurements in a row, so one of them is 0."""
 
     @property
     def route(self) -> Route:

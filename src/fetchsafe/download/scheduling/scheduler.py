@@ -10,8 +10,8 @@ request resolves the URL for the others and shows whether the source honours Ran
 read as a stream, past what is held; since that is dear, Range gets another chance whenever the stream breaks.
 
 A lease that stored a byte forgives its route's failures; one that stored none spends the route's budget. Bytes are
-finite and so are budgets, so every file ends: complete, or failed once all its routes are dead. An outage is
-waited out instead, for the source as a whole and up to a limit of its own.
+finite and so are budgets, so every file ends: complete, or failed once all its routes are dead. An outage is waited out
+instead, for the source as a whole and up to a limit of its own, unless a probe shows that the source is up.
 
 Slowness is relative. `review` revokes a lease that is far slower than its peers, and an idle connection takes the far
 part of the lease that would finish last. A link that is slow everywhere has no slow leases. A lease is judged only from
@@ -24,6 +24,7 @@ fallback as soon as that one's standing is better. The source that it left is ma
 from collections import deque
 from random import Random
 from statistics import median_high
+from typing import Literal
 
 from fetchsafe.core.faults import LONGEST_WAIT, Fault
 from fetchsafe.core.ranges import Span
@@ -91,7 +92,9 @@ class Scheduler:
             if file.free.total and (source := self._choose_source(file, now, idle_only)) is not None:
                 start, end = next(iter(file.free))
                 if not (file.in_one_piece or file.routes[source].mode == "stream"):
-                    length = self._lease_length(source, connections)
+                    # Where each request may wait long for its first byte, one request should bring much.
+                    may_be_late = file.routes[source].silences and not file.routes[source].has_delivered
+                    length = self._largest_lease if may_be_late else self._lease_length(source, connections)
                     if end - start > length * 3 // 2:
                         end = start + length
                 file.free.remove(start, end)
@@ -112,10 +115,14 @@ class Scheduler:
                 continue
             latency, slow_rate = self.sources[source].latency, slower.rate or 1.0
             # Cutting a lease short costs its connection and the bytes in flight, so it has to win real time.
-            if self._seconds_left(slower) < 0.6 + 4 * latency:
+            if self._seconds_left(slower) < 0.6 + max(4 * latency, slower.first_byte_wait):
                 return None
             new_rate = max(self.sources[source].rate, slow_rate)
-            kept = (slower.remaining + 2 * latency * new_rate) * slow_rate / (slow_rate + new_rate)
+            kept = (
+                (slower.remaining + max(2 * latency, slower.first_byte_wait) * new_rate)
+                * slow_rate
+                / (slow_rate + new_rate)
+            )
             cut, end = max(slower.position + int(kept), slower.kept_until), slower.end
             if end - cut >= self._tuning.smallest_lease // 2 and self._pay(min(slower.in_flight, end - cut)):
                 slower.end = cut
@@ -143,6 +150,7 @@ class Scheduler:
     def answered(self, lease: Lease, now: float, *, ignores_range: bool) -> None:
         lease.answered_at = now
         source = self.sources[lease.source]
+        source.failed_connects = 0
         took = min(now - lease.issued_at, 5.0)
         source.latency = took if not source.latency else min(took, 0.9 * source.latency + 0.1 * took)
         route = lease.route
@@ -180,15 +188,24 @@ class Scheduler:
 
     def stored(self, lease: Lease, span: Span) -> None:
         lease.file.held.add(*span)
-        lease.stored += span[1] - span[0]
         source = self.sources[lease.source]
-        source.files_lost, source.silent_for, source.has_delivered = 0, 0.0, True
-        source.outage = source.down = None
-        source.backoff.forgive()
+        if not lease.stored:
+            source.first_byte_wait = max(min(lease.first_byte_wait, LONGEST_WAIT), 0.9 * source.first_byte_wait)
+        lease.stored += span[1] - span[0]
+        source.note_byte()
         lease.route.backoff.forgive()
         lease.route.has_delivered = True
 
-    def release(self, lease: Lease, now: float, fault: Fault | None) -> None:
+    def needs_probe(self, lease: Lease, fault: Fault) -> bool:
+        """Whether the caller should find out if the source is up, and tell `release`."""
+        return self._failures.needs_probe(lease, fault)
+
+    def withdraw(self, file: FileSchedule) -> None:
+        """Take a file that has no lease out of the schedule, unsettled."""
+        del self.files[file]
+        self._added_bytes -= file.free.total
+
+    def release(self, lease: Lease, now: float, fault: Fault | None, source_is_up: bool | None = None) -> None:
         file, source = lease.file, self.sources[lease.source]
         del self.leases[lease]
         file.leases.remove(lease)
@@ -199,7 +216,6 @@ class Scheduler:
         if lease.stored:
             self._failures.productive_seconds += min(took, 60) / (len(self.leases) + 1)
             lease.route.silences = 0
-            source.first_byte_wait = max(min(lease.first_byte_wait, LONGEST_WAIT), 0.9 * source.first_byte_wait)
             if not lease.is_stream and lease.position > lease.stored:
                 lease.route.range_faults = 0
         if lease.received and (fault is None or lease.revoked):
@@ -212,8 +228,8 @@ class Scheduler:
         if fault is None:
             source.failures = 0
         else:
-            self._failures.charge(lease, now, fault)
-            if source.down or (fault.slows_everyone and not file.held):
+            self._failures.charge(lease, now, fault, source_is_up)
+            if source.down or source.is_unreachable or (fault.slows_everyone and not file.held):
                 # To the back of the line, in case this file alone is being turned away.
                 self.files[file] = self.files.pop(file)
         for affected in list(self.files) if source.dead else [file]:
@@ -257,11 +273,6 @@ class Scheduler:
         is_away = state.backoff.not_before > now + _LONG_PAUSE
         return Standing(is_away, state.left_out_until > now, file.routes[source].passed_over)
 
-    def has_rival(self, lease: Lease, now: float) -> bool:
-        """Whether another source in good standing could serve these bytes."""
-        others = (index for index in self._eligible(lease.file) if index != lease.source)
-        return any(not any(self.standing(lease.file, index, now)) for index in others)
-
     def distrust(self, source: int) -> None:
         self.sources[source].left_out_until = float("inf")
 
@@ -295,12 +306,22 @@ class Scheduler:
 
     def _issue(self, file: FileSchedule, source: int, start: int, end: int, now: float) -> Lease:
         lease = Lease(file, source, start, end, now, is_stream=file.routes[source].mode == "stream")
+        lease.timeout = self._timeout_for(lease, now)
         file.leases.append(lease)
         self.leases[lease] = None
         if file.taken_back and any(file.taken_back.within(start, end)):
             file.taken_back.remove(start, end)
             self._replacements.add_trial(lease)
         return lease
+
+    def _timeout_for(self, lease: Lease, now: float) -> Literal["brief", "growing", "full"]:
+        """The first try is short, in case its connection was lost. The second allows for a cold or scanning proxy."""
+        route, source = lease.route, self.sources[lease.source]
+        others = (index for index in self._eligible(lease.file) if index != lease.source)
+        if len(self.sources) > 1 and any(not any(self.standing(lease.file, index, now)) for index in others):
+            return "brief"
+        is_second_try = route.silences == 1 and not (route.has_delivered or source.files_lost)
+        return "full" if is_second_try or source.full_wait == "due" else "growing"
 
     def _choose_source(self, file: FileSchedule, now: float, idle_only: bool) -> int | None:
         if (file.in_one_piece and file.leases) or 0 < self._per_file <= len(file.leases):
@@ -337,7 +358,7 @@ class Scheduler:
         route = file.routes[source]
         if now < route.backoff.not_before or now < self.sources[source].backoff.not_before:
             return False
-        if self.sources[source].down:
+        if self.sources[source].down or self.sources[source].is_unreachable:
             return all(lease.source != source for lease in self.leases)
         if route.mode == "ranges" and not route.backoff.failures:
             return True
