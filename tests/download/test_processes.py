@@ -10,8 +10,7 @@ import pytest
 
 from fetchsafe import DiskError, Notice
 from fetchsafe.check.hashes import Hashes
-from fetchsafe.commands import get as fetch
-from fetchsafe.download import execute as download
+from fetchsafe.download import repo_download, transfer
 from fetchsafe.stores import writers
 from mock_hub import faults
 from tests.chaos.children import Get
@@ -137,12 +136,12 @@ def hold_hf_lock(rig, cache, name):
 
 
 def after_the_transfer(monkeypatch, action):
-    async def carry_out_and_act(*arguments):
-        outcome = await download.carry_out(*arguments)
+    async def download_and_act(*arguments, **options):
+        result = await transfer.download(*arguments, **options)
         action()
-        return outcome
+        return result
 
-    monkeypatch.setattr(fetch, "carry_out", carry_out_and_act)
+    monkeypatch.setattr(repo_download, "download", download_and_act)
 
 
 def test_a_blob_is_left_to_hf_until_it_has_made_the_link(rig, cache):

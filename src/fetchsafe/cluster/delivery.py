@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from fetchsafe.cluster.jobs import Job
+from fetchsafe.cluster.jobs import PinnedRepo
 from fetchsafe.cluster.members import Member, on_node
 from fetchsafe.cluster.node import read_from_disk, read_from_origin
 from fetchsafe.cluster.parcels import Packer, Parcel, Survey
@@ -33,8 +33,8 @@ class NodeLost(FetchsafeError):
 
 
 @dataclass
-class Account:
-    """How one node is doing with one job."""
+class NodeStatus:
+    """How one node is doing with one repo."""
 
     member: Member
     failure: FetchsafeError | None = None
@@ -67,9 +67,20 @@ class Delivery:
     """Has each parcel read by one node and written by those that lack it. What fails is left to the next round."""
 
     def __init__(
-        self, session: Session, job: Job, accounts: dict[str, Account], packer: Packer, surveys: dict[str, Survey]
+        self,
+        session: Session,
+        pinned: PinnedRepo,
+        statuses: dict[str, NodeStatus],
+        packer: Packer,
+        surveys: dict[str, Survey],
     ) -> None:
-        self._session, self._job, self._accounts, self._packer, self._surveys = session, job, accounts, packer, surveys
+        self._session, self._pinned, self._statuses, self._packer, self._surveys = (
+            session,
+            pinned,
+            statuses,
+            packer,
+            surveys,
+        )
         self._waiting = deque(packer.pack(surveys))
         self._calls: dict[Any, Callable[[Any], None]] = {}
         self._open_calls: Counter[int] = Counter()
@@ -100,29 +111,29 @@ class Delivery:
 
     def _read(self, parcel: Parcel) -> None:
         senders = self._able_senders(parcel)
-        if not senders or all(self._accounts[node].failure for node in parcel.receivers):
+        if not senders or all(self._statuses[node].failure for node in parcel.receivers):
             return
         node = min(senders, key=self._reads.__getitem__)
         self._reads[node] += 1
         if parcel.senders.from_disk:
-            self._accounts[node].has_sent_own_files = True
+            self._statuses[node].has_sent_own_files = True
             paths = [self._surveys[node].held[part.entry.digest] for part in parcel.parts]
             data, call = _from_disk.options(**on_node(node)).remote(parcel.parts, paths)
         else:
-            settings, file_list = self._session.settings, self._job.file_list
+            settings, file_list = self._session.settings, self._pinned.file_list
             settings = replace(settings, given_token=settings.read_token() or False, mirrors=())  # it may have expired
             task = _from_origin.options(**on_node(node, or_elsewhere=True))
             data, call = task.remote(parcel.parts, settings, file_list.repo, file_list.commit)
         self._expect(call, parcel, partial(self._was_read, parcel, node, data))
 
     def _able_senders(self, parcel: Parcel) -> list[str]:
-        nodes = [node for node in parcel.senders.nodes if not self._accounts[node].failure]
+        nodes = [node for node in parcel.senders.nodes if not self._statuses[node].failure]
         if parcel.senders.from_disk:
             return nodes
-        refused = {node for node, account in self._accounts.items() if account.origin_error}
+        refused = {node for node, node_status in self._statuses.items() if node_status.origin_error}
         if len(refused) >= _MOST_NODES_REFUSED or self._session.settings.offline:
             return []
-        others = [node for node in self._surveys if not self._accounts[node].failure and node not in refused]
+        others = [node for node in self._surveys if not self._statuses[node].failure and node not in refused]
         return [node for node in nodes if node not in refused] or others[:1]
 
     def _was_read(self, parcel: Parcel, sender: str, data: Any, call: Any) -> None:
@@ -130,21 +141,21 @@ class Delivery:
             error = ray.get(call)
         except RayError as failure:
             error = NetworkError(f"Ray could not run the read ({type(failure).__name__})", "run the same command again")
-        account = self._accounts[sender]
+        node_status = self._statuses[sender]
         if error and parcel.senders.from_disk:
             self._packer.rule_out(sender, parcel)
         elif error:  # this node alone may have no way out
-            account.origin_error = error
+            node_status.origin_error = error
             self._waiting.appendleft(parcel)
         else:
-            account.from_origin += 0 if parcel.senders.from_disk else parcel.size
+            node_status.from_origin += 0 if parcel.senders.from_disk else parcel.size
             for node in parcel.receivers:
-                if not self._accounts[node].failure:
-                    call = self._accounts[node].member.actor.write.remote(parcel.parts, data)
+                if not self._statuses[node].failure:
+                    call = self._statuses[node].member.actor.write.remote(parcel.parts, data)
                     self._expect(call, parcel, partial(self._was_written, node))
 
     def _was_written(self, node: str, call: Any) -> None:
-        account = self._accounts[node]
+        node_status = self._statuses[node]
         try:
             answer = ray.get(call)
         except RayActorError:
@@ -152,17 +163,17 @@ class Delivery:
         except RayError:
             return  # the parcel was lost with its sender
         if isinstance(answer, FetchsafeError):
-            account.failure = account.failure or answer
+            node_status.failure = node_status.failure or answer
         else:
-            account.received += answer[0]
+            node_status.received += answer[0]
             self._written[node] += answer[0]
             self._files_done += answer[1]
 
     def _progress(self) -> Progress:
-        live = [node for node in self._surveys if not self._accounts[node].failure]
+        live = [node for node in self._surveys if not self._statuses[node].failure]
         behind = sorted(live, key=lambda node: self._written[node] - self._wanted[node])[:_NODES_SHOWN]
         active = tuple(
-            ActiveFile(f"{self._accounts[node].member.host} {node[:8]}", self._written[node], self._wanted[node])
+            ActiveFile(f"{self._statuses[node].member.host} {node[:8]}", self._written[node], self._wanted[node])
             for node in behind
             if self._written[node] < self._wanted[node]
         )

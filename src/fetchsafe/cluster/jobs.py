@@ -1,14 +1,14 @@
-"""Turns what the user asked for into jobs, each pinned to one commit before any node hears of it."""
+"""Turns what the user asked for into repos, each pinned to one commit before any node hears of it."""
 
 import os
 from dataclasses import dataclass
 from functools import partial
 
 from fetchsafe.commands.arguments import locked_at, read_repo
-from fetchsafe.commands.get import Request, choose
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.core.version import __version__
+from fetchsafe.download.request import Request, choose
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import StrPath, absolute
 from fetchsafe.session import Session
@@ -32,7 +32,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Job:
+class PinnedRepo:
     """One repo at one commit. `~` in its folders is each node's own home."""
 
     request: Request
@@ -46,7 +46,7 @@ class Job:
         return [self.file_list.entries[path] for path in self.paths]
 
 
-def jobs_for(session: Session, order: Order) -> list[Job]:
+def pin_repos(session: Session, order: Order) -> list[PinnedRepo]:
     cache_dir, folder = _on_nodes(order.cache_dir, "--cache-dir"), _on_nodes(order.local_dir, "--local-dir")
     lock = None if order.lock is None else read_lock(absolute(order.lock))
     wishes = [read_repo(session, text, order.repo_type, order.revision, order.selection) for text in order.repos]
@@ -59,7 +59,7 @@ def jobs_for(session: Session, order: Order) -> list[Job]:
     for repo, _, _ in wishes:
         if not repo.is_on_hub:  # another registry's address and token would be each node's own
             raise UsageError(f"fleet takes only the Hub's repos, not {repo}", "run fetchsafe get on each node")
-    jobs = []
+    repos = []
     for repo, asked, selection in wishes:
         revision, listed = _pin(session, repo, asked, lock)
         request = Request(
@@ -67,8 +67,8 @@ def jobs_for(session: Session, order: Order) -> list[Job]:
             allow_broken_upstream=order.allow_broken_upstream,
             check_space=order.check_space,
         )
-        jobs.append(Job(request, listed.file_list, choose(session, listed, selection), cache_dir))
-    return jobs
+        repos.append(PinnedRepo(request, listed.file_list, choose(session, listed, selection), cache_dir))
+    return repos
 
 
 def _pin(session: Session, repo: RepoId, revision: str | None, lock: Lock | None) -> tuple[str, FileListReply]:

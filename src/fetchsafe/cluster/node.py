@@ -9,10 +9,10 @@ from random import Random
 
 import anyio
 
-from fetchsafe.catalog import Access, Catalog
-from fetchsafe.cluster.jobs import Job
+from fetchsafe.catalog import Access
+from fetchsafe.cluster.jobs import PinnedRepo
 from fetchsafe.cluster.parcels import LARGEST_TEXT, Part, Survey
-from fetchsafe.commands.get import Request, destination_for, fetch
+from fetchsafe.commands.get import fetch
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.events import Event, Notice
 from fetchsafe.core.faults import Backoff, Fault
@@ -21,10 +21,11 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import Download
 from fetchsafe.core.units import MIB
 from fetchsafe.core.version import __version__
-from fetchsafe.download.execute import require_space
 from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.plan import Plan, Planner
-from fetchsafe.download.recording import Recording
+from fetchsafe.download.plan import Plan
+from fetchsafe.download.repo_download import RepoDownload
+from fetchsafe.download.request import Request, found_in_lock
+from fetchsafe.download.transfer import prepare
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.runtime.workers import task_group
 from fetchsafe.session import Session, open_session
@@ -121,15 +122,8 @@ class _Range:
         raise Fault("connection", "the source stopped sending early")
 
 
-class _PartialsOnly(Catalog):
-    """Offline, `get` gives up if any file is lacking. With this, it first finishes those that are not."""
-
-    def can_fetch(self, obstacle: Fault | None) -> bool:
-        return True
-
-
 class Node:
-    """One node's share of one job at a time. It never uses the network, and never sees the token."""
+    """One node's share of one repo at a time. It never uses the network, and never sees the token."""
 
     def __init__(self) -> None:
         self._partials: dict[Digest, Partial] = {}
@@ -137,20 +131,20 @@ class Node:
         self._asked_whole: set[Digest] = set()
         self._warnings: list[str] = []
 
-    def survey(self, job: Job, is_retry: bool, hashes_afresh: bool) -> Survey | FetchsafeError:
-        """`hashes_afresh` is for a node whose files may have given others wrong bytes."""
+    def survey(self, pinned: PinnedRepo, is_retry: bool, hashes_afresh: bool) -> Survey | FetchsafeError:
+        """What this node has and lacks. `hashes_afresh` is for one whose files may have given others wrong bytes."""
         try:
-            if job.version != __version__:
-                message = f"it has fetchsafe {__version__}, not {job.version}"
+            if pinned.version != __version__:
+                message = f"it has fetchsafe {__version__}, not {pinned.version}"
                 raise UsageError(message, "install the same release on every node")
-            self._job = job
+            self._pinned = pinned
             with self._session() as session:
                 return self._survey(session, is_retry, hashes_afresh)
         except FetchsafeError as error:
             return error
 
     def write(self, parts: list[Part], data: bytes) -> tuple[int, int] | FetchsafeError:
-        """Returns the bytes that were wanted, and the number of files that now have no gap."""
+        """Store a parcel. Returns the bytes that were wanted, and the number of files that now have no gap."""
         rest, written, completed = memoryview(data), 0, 0
         if len(data) != sum(part.end - part.start for part in parts):
             return 0, 0  # Ray lost the parcel, and reading it again failed
@@ -171,12 +165,11 @@ class Node:
         return written, completed
 
     def finish(self) -> tuple[Download | FetchsafeError, list[str]]:
-        """The result of `get`, and its warnings."""
+        """Run `get` offline on what has arrived. Returns its result and its warnings."""
         self._shelve()
         self._warnings = []
         try:
             with self._session() as session:
-                session.async_catalog = _PartialsOnly(session.settings, session.monitor)
                 return session.loop.call(fetch, session, self._request()), self._warnings
         except FetchsafeError as error:
             return error, self._warnings
@@ -187,22 +180,26 @@ class Node:
             if isinstance(event, Notice) and event.kind == "warning":
                 self._warnings.append(event.message)
 
-        settings = Settings.load(token=False, offline=True, cache_dir=self._job.cache_dir, mirrors=())
+        settings = Settings.load(token=False, offline=True, cache_dir=self._pinned.cache_dir, mirrors=())
         with open_session(settings, note) as session:
             yield session
 
     def _request(self) -> Request:
-        request = self._job.request
-        return replace(request, folder=request.folder and absolute(request.folder), locked=self._job.file_list)
+        request = self._pinned.request
+        return replace(
+            request,
+            folder=request.folder and absolute(request.folder),
+            locked=self._pinned.file_list,
+            finishes_what_is_here=True,
+        )
 
     def _survey(self, session: Session, is_retry: bool, hashes_afresh: bool) -> Survey:
-        job, request = self._job, self._request()
-        self._destination = destination = destination_for(session, job.file_list, request)
-        earlier = Recording(destination, job.file_list).earlier_file_lists
-        planner = Planner(session, destination, earlier, LocalCopies(session.settings))
-        plan = planner.plan(job.entries, trust_stamps=not hashes_afresh, force=False)
-        if plan.tasks:
-            _make_ready(plan, destination, check_space=request.check_space)
+        request = self._request()
+        found = found_in_lock(session, request, self._pinned.file_list)
+        planned = RepoDownload(session, request, found, LocalCopies(session), trust_stamps=not hashes_afresh)
+        self._destination = destination = planned.destination
+        if (plan := planned.plan).tasks:
+            _prepare_for_parcels(destination, plan, check_space=request.check_space)
         survey = Survey({present.entry.digest: present.path for present in plan.present})
         partials = partials_in(destination.partials)
         for task in plan.tasks:
@@ -222,7 +219,7 @@ class Node:
         return survey
 
     def _write(self, entry: Entry, offset: int, data: memoryview) -> None:
-        """Into a partial of its own, which `get` later joins with earlier ones and with what it can keep."""
+        """Write to a new partial, which `get` later joins with earlier ones and with the bytes that it can keep."""
         if (partial := self._partials.get(entry.digest)) is None:
             folder = self._destination.partials
             partial = self._partials[entry.digest] = Partial(folder, entry.digest.hex, entry.size, Claims(folder).owner)
@@ -236,13 +233,11 @@ class Node:
             self._partials.popitem()[1].shelve()
 
 
-def _make_ready(plan: Plan, destination: Destination, *, check_space: bool) -> None:
+def _prepare_for_parcels(destination: Destination, plan: Plan, *, check_space: bool) -> None:
     for task in plan.tasks:
         task.frees = 0  # no old file goes until all the new bytes are here
         for need in task.needs:
             if need.seen and destination.is_unchanged(need.entries[0], need.home, need.seen):
-                # It has decayed under the same stat, and `get` must not go by its earlier hash.
+                # The file has rotted without a change of its stat, and `get` must not go by its earlier hash.
                 destination.stamp(need.entries[0], need.home, need.seen._replace(size=-1))
-    if check_space:
-        require_space(plan, destination)
-    destination.prepare()
+    prepare(destination, plan, check_space=check_space, name_hint=None)

@@ -1,11 +1,16 @@
-"""Applying a check's remedies: files go through the download path, and the rest through the gate."""
+"""Applies a check's remedies, and then records where the verified files came from.
+
+Files are planned and downloaded as for `get`. Links, refs and notes are changed through the gate.
+"""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from fetchsafe.check.expected import Model, Version
+from fetchsafe.catalog import Access, branches_to_try
+from fetchsafe.check.expected import Expected, Model, Version
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.judge import WITHOUT_FAULT
@@ -13,12 +18,13 @@ from fetchsafe.check.results import Checked, Judged, labelled
 from fetchsafe.commands import hints
 from fetchsafe.core.errors import DiskError, FetchsafeError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_file_list_pin, is_hash
 from fetchsafe.core.report import Finding
-from fetchsafe.download import execute
 from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.plan import Plan, Planner
+from fetchsafe.download.plan import Plan, make_plan
 from fetchsafe.download.recording import Recording, unselect
+from fetchsafe.download.replacing import drop_tasks_that_fetch
+from fetchsafe.download.transfer import Transferred, download
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import role_of
@@ -57,17 +63,17 @@ class Mend:
     store: Store
     model: Model
     version: Version
-    file_list: FileList
     destination: Destination
     entries: dict[str, Entry]
-    """By the names that they have here."""
+    """The files, by the names that they have on the disk."""
     tested: frozenset[str]
+    """The names whose files are replaced only if they prove to be damaged copies."""
     plan: Plan
     obstacle: Fault | None = None
-    """Why the endpoint will not supply them."""
+    """Why the endpoint will not supply the files."""
 
     def place_of(self, path: str) -> Place:
-        """Of the file that the repo has under this path."""
+        """Where the file is that the repo has under this path."""
         name = path if path in self.entries else next(iter(self.entries))
         return disk.plain_path(self.model.scan.folder), name
 
@@ -91,7 +97,7 @@ class Mender:
     _copies: dict[str, LocalCopies] = field(default_factory=dict)
 
     def plans(self, checked: Checked) -> Iterator[Mend]:
-        """For the files that have not been tried yet. This writes nothing."""
+        """Plan to mend the files that have not been tried yet. This writes nothing."""
         for judged in checked.judged:
             model, names = judged.model, self._untried(judged)
             self._offer_renamed_files(checked.store, judged)
@@ -110,39 +116,22 @@ class Mender:
         self.replaces_changed, self.left = True, {}
 
     def fetch(self, mend: Mend) -> None:
-        session, store, model = self.session, mend.store, mend.model
-        held = self._held_back(model, list(mend.entries))
-        if held or any(entry.digest in self._mended for entry in mend.entries.values()):  # a good copy has arrived
-            entries = {name: entry for name, entry in mend.entries.items() if name not in held}
-            mend = replace(mend, entries=entries, plan=self._plan(replace(mend, entries=entries)))
-        origin = mend.version.origin
+        """Carry out one of the plans. It is made again if files are now held back, or a good copy has arrived."""
+        held = self._held_back(mend.model, list(mend.entries))
+        if held or any(entry.digest in self._mended for entry in mend.entries.values()):
+            mend = self._planned(mend, {name: entry for name, entry in mend.entries.items() if name not in held})
         try:
-            outcome = execute.mend(
-                session,
-                mend.destination,
-                mend.file_list,
-                mend.plan,
-                obstacle=mend.obstacle,
-                branch=origin.branch,
-                source=origin.source,
-                is_locked=origin.is_locked,
-                check_space=self.check_space,
-                begin=lambda: (
-                    mend.destination.save_file_list(mend.file_list)
-                    if isinstance(mend.destination, FileDestination)
-                    else None
-                ),
-            )
-            is_finished = not (outcome.faults or outcome.left or mend.obstacle)
-            if store.cache_dir and mend.version.selected and is_finished:
-                finished = sorted(filter(model.scan.covers, mend.version.selected))
-                Recording(mend.destination, mend.file_list).finish(finished, Selection(), sound=None)
+            result = self._download(mend)
+            is_finished = not (result.faults or result.left or mend.obstacle)
+            if mend.store.cache_dir and mend.version.selected and is_finished:
+                finished = sorted(filter(mend.model.scan.covers, mend.version.selected))
+                Recording(mend.destination, mend.plan.file_list).finish(finished, Selection(), sound=None)
         except (OSError, Fault, FetchsafeError) as error:
-            if session.monitor.callback_failed:
+            if self.session.monitor.callback_failed:
                 raise
-            self.note_obstacle(store, mend.version.repo, error)
+            self.note_obstacle(mend.store, mend.version.repo, error)
         else:
-            self._take_in(mend, outcome)
+            self._add_result(mend, result)
 
     def put_right(self, checked: Checked) -> int:
         """Apply the remedies that need no download. Returns how many there were."""
@@ -169,6 +158,7 @@ class Mender:
         self.hint = self.hint or cause.hint
 
     def _untried(self, judged: Judged) -> list[str]:
+        """The files to fetch that no earlier round has tried, and that would displace no one's work."""
         model, folder, names = judged.model, disk.plain_path(judged.model.scan.folder), []
         for name, outcome in judged.outcomes.items():
             if isinstance(outcome.remedy, Fetch):
@@ -196,7 +186,9 @@ class Mender:
 
     def _local_copies(self, store: Store) -> LocalCopies:
         cache_dir = store.cache_dir or self.session.settings.cache_dir
-        return self._copies.setdefault(cache_dir, LocalCopies(self.session.settings, cache_dir))
+        if cache_dir not in self._copies:
+            self._copies[cache_dir] = LocalCopies(self.session, cache_dir)
+        return self._copies[cache_dir]
 
     def _offer_renamed_files(self, store: Store, judged: Judged) -> None:
         """A file that is needed under the repo's name may be here under another."""
@@ -208,38 +200,37 @@ class Mender:
         model = judged.model
         entries = {name: entry for name in names if (entry := self._entry_for(store, model, name))}
         if not (version.repo and version.commit) or len(entries) < len(names):
-            self.note_obstacle(store, version.repo, version.obstacle or self._unlisted(version))
+            self.note_obstacle(store, version.repo, version.obstacle or self._why_unlisted(version))
         if not (version.repo and version.commit and entries):
             return
         file_list = version.file_list or FileList(version.repo, version.commit, {}, whole=False)
-
-        def is_tested(name: str) -> bool:
-            remedy, is_guess = judged.outcomes[name].remedy, model.expected[name].trust is Trust.GUESSED
-            # A link that is to be made leads to a blob, which may have been edited through another snapshot.
-            may_share_an_edit = bool(store.cache_dir) and role_of(name) != "weights"
-            is_wanted = (isinstance(remedy, Fetch) and remedy.is_tested) or (
-                may_share_an_edit and name not in model.scan.files
-            )
-            return is_wanted and (is_guess or not self.replaces_changed)
-
+        tested = frozenset(name for name in entries if self._is_tested(store, judged, name))
         # Renamed files come first: they are tested one by one, and may hold the others back.
         parts: list[tuple[Destination, dict[str, Entry]]] = [
             (FileDestination(model.scan.path(name), version.repo, version.commit), {name: entry})
-            for name, entry in sorted(entries.items(), key=lambda pair: not is_tested(pair[0]))
+            for name, entry in sorted(entries.items(), key=lambda pair: pair[0] not in tested)
             if entry.path != name
         ]
         if in_place := {name: entry for name, entry in entries.items() if entry.path == name}:
             parts.append((store.destination(version.repo, version.commit), in_place))
         for destination, part in parts:
-            mend = Mend(store, model, version, file_list, destination, part, frozenset(filter(is_tested, part)), Plan())
-            mend = replace(mend, plan=self._plan(mend))
+            mend = self._planned(Mend(store, model, version, destination, {}, tested, Plan(file_list)), part)
             self.left |= {mend.place_of(path): why for path, why in mend.plan.left.items()}
-            if any(task.to_fetch for task in mend.plan.tasks) and (obstacle := self._obstacle(mend)):
+            if mend.plan.bytes_to_fetch and (obstacle := self._obstacle(mend)):
                 self.note_obstacle(store, version.repo, obstacle)
                 mend = replace(mend, obstacle=obstacle)
             yield mend
 
-    def _unlisted(self, version: Version) -> Fault:
+    def _is_tested(self, store: Store, judged: Judged, name: str) -> bool:
+        """Whether the file has to prove a damaged copy of the right one before it is replaced."""
+        model, remedy = judged.model, judged.outcomes[name].remedy
+        if self.replaces_changed and model.expected[name].trust is not Trust.GUESSED:
+            return False
+        # A link that is to be made leads to a blob, which may have been edited through another snapshot.
+        may_share_an_edit = bool(store.cache_dir) and role_of(name) != "weights" and name not in model.scan.files
+        return may_share_an_edit or (isinstance(remedy, Fetch) and remedy.is_tested)
+
+    def _why_unlisted(self, version: Version) -> Fault:
         is_offline = version.repo and version.commit and self.session.settings.offline
         return (self.session.catalog.unavailable if is_offline else None) or _NO_REPO
 
@@ -255,20 +246,28 @@ class Mender:
                     return entry
         return None
 
-    def _plan(self, mend: Mend) -> Plan:
+    def _planned(self, mend: Mend, entries: dict[str, Entry]) -> Mend:
+        """The mend for these files, with a new plan."""
         groups: dict[str, list[str]] = {}
-        for name, entry in mend.entries.items():
+        for name, entry in entries.items():
             if role_of(name) == "weights":
                 groups.setdefault(mend.model.weights_group(name), []).append(entry.path)
-        planner = Planner(self.session, mend.destination, mend.version.other_commits, self._local_copies(mend.store))
-        tested = [entry.path for name, entry in mend.entries.items() if name in mend.tested]
-        return planner.plan(
-            list(mend.entries.values()), trust_stamps=False, force=False, tested=tested, together=groups.values()
+        plan = make_plan(
+            self.session,
+            mend.destination,
+            mend.plan.file_list,
+            list(entries.values()),
+            self._local_copies(mend.store),
+            earlier=mend.version.other_commits,
+            trust_stamps=False,
+            tested=[entry.path for name, entry in entries.items() if name in mend.tested],
+            together=groups.values(),
         )
+        return replace(mend, entries=entries, plan=plan)
 
     def _obstacle(self, mend: Mend) -> Fault | None:
         """Asks the endpoint before any fetch, so that a repo that is gated or gone is left exactly as it is."""
-        catalog, origin, file_list = self.session.catalog, mend.version.origin, mend.file_list
+        catalog, origin, file_list = self.session.catalog, mend.version.origin, mend.plan.file_list
         if origin.source:
             return catalog.unavailable if self.session.settings.offline else None
         if origin.is_locked:
@@ -280,26 +279,58 @@ class Mender:
             return fault
         return None
 
-    def _take_in(self, mend: Mend, outcome: execute.Transferred) -> None:
-        self.bytes_fetched += outcome.bytes_fetched
-        self.bytes_kept += outcome.bytes_kept
-        self.left |= {mend.place_of(path): HELD_BACK for path in outcome.held_back}
-        self.left |= {mend.place_of(path): why for path, why in outcome.left.items()}
-        for finding in outcome.findings:
+    def _download(self, mend: Mend) -> Transferred:
+        """Without a source, the files that can be copied from this machine are still mended."""
+        session, destination, plan = self.session, mend.destination, mend.plan
+        session.catalog.note_origin(plan.file_list)
+        obstacle = self._obstacle_to_fetching(mend)
+        if not session.async_catalog.can_fetch(obstacle):
+            drop_tasks_that_fetch(plan)
+        if not (plan.tasks or plan.present):
+            return Transferred()
+        if isinstance(destination, FileDestination):
+            destination.save_file_list(plan.file_list)
+        access = self._access(mend, obstacle)
+        return session.loop.call(partial(download, session, destination, plan, access, check_space=self.check_space))
+
+    def _obstacle_to_fetching(self, mend: Mend) -> Fault | None:
+        """An endpoint that does not know the commit may still serve its files by a branch."""
+        repo, commit = mend.plan.file_list.repo, mend.plan.file_list.commit
+        if mend.obstacle and mend.obstacle.kind == "no-revision":
+            heads = [
+                self.session.catalog.head(repo, name) for name in branches_to_try(repo, mend.version.origin.branch)
+            ]
+            if commit in heads or is_file_list_pin(commit):
+                return None
+        return mend.obstacle
+
+    def _access(self, mend: Mend, obstacle: Fault | None) -> Access:
+        session, origin = self.session, mend.version.origin
+        repo, commit = mend.plan.file_list.repo, mend.plan.file_list.commit
+        unavailable = obstacle or (None if origin.source else session.catalog.unavailable_for(repo))
+        may_ask = bool(mend.plan.bytes_to_fetch) and not (unavailable or origin.is_locked or origin.source)
+        restricted = may_ask and session.loop.call(session.async_catalog.bars_mirrors, repo, commit, origin.branch)
+        return Access(commit, restricted, unavailable, origin.branch, origin.source)
+
+    def _add_result(self, mend: Mend, result: Transferred) -> None:
+        self.bytes_fetched += result.bytes_fetched
+        self.bytes_kept += result.bytes_kept
+        self.left |= {mend.place_of(path): HELD_BACK for path in result.held_back}
+        self.left |= {mend.place_of(path): why for path, why in result.left.items()}
+        for finding in result.findings:
             folder, name = mend.place_of(finding.path)
             finding = replace(finding, folder=folder, path=name)
             self.moved += [finding] if finding.moved_to else []
             self.obstacles += [labelled(finding, mend.store)] if finding.severity != "note" else []
-        self.hint = self.hint or next((fault.hint for fault in outcome.faults), None)
-        for need in (need for task in mend.plan.tasks for need in task.needs if need.met):
-            entry = need.entries[0]
+        self.hint = self.hint or next((fault.hint for fault in result.faults), None)
+        for entry, home, stat, _ in result.published:
             self._mended.add(entry.digest)
-            self._local_copies(mend.store).add(entry.digest, need.home)
-            if need.published and disk.stat_of(need.home) == need.published:
-                self.session.hashes.vouch(Wanted(need.home, need.published, entry))
+            self._local_copies(mend.store).add(entry.digest, home)
+            if stat and disk.stat_of(home) == stat:
+                self.session.hashes.vouch(Wanted(home, stat, entry))
 
     def _apply(self, store: Store, remedy: Remedy) -> str | None:
-        """Returns where a file was set aside, if one was."""
+        """Apply a remedy that needs no download. Returns where a file was set aside, if one was."""
         match remedy:
             case RemoveLink(path):
                 gate.give_up(path, gate.is_link)
@@ -336,7 +367,7 @@ def is_download(checked: Checked) -> bool:
 
 
 def record_origins(checked: Checked, *, was_download: bool) -> None:
-    """A folder that cannot be written to is as verified without a record."""
+    """Record the repo and commit of a folder's verified files. A folder that cannot be written does without."""
     for judged in checked.judged if isinstance(checked.store, Folder) else ():
         for version in judged.model.versions:
             origin, notes = version.origin, judged.model.scan.origin
@@ -352,7 +383,8 @@ def record_origins(checked: Checked, *, was_download: bool) -> None:
 
 
 def _record(checked: Checked, judged: Judged, version: Version, was_download: bool) -> None:
-    model, file_list, origin = judged.model, version.file_list, version.origin
+    """The folder gets a record if its files show it to be this repo's. Any other verified file gets its own note."""
+    model, file_list, branch = judged.model, version.file_list, version.origin.branch
     assert file_list
     own = {name: each for name, each in model.expected.items() if each.version is version and name in judged.outcomes}
     verified = {name for name in own if judged.outcomes[name].state == "proven"}
@@ -360,22 +392,31 @@ def _record(checked: Checked, judged: Judged, version: Version, was_download: bo
     singles = {name for name in verified if is_part or own[name].entry.path != name}
     weights = {name for name in verified - singles if role_of(name) == "weights"}
     faulty = {name for name in own if judged.outcomes[name].state not in WITHOUT_FAULT}
-    # A fine-tune shares shards with its base model, and is not that repo's for that.
+    # A fine-tune shares shards with its base model, so some matching shards do not make the folder that repo's.
     is_confirmed = weights and not any(role_of(name) == "weights" and not is_gguf(name) for name in faulty)
     if is_confirmed or (verified - singles and not faulty):
-        if not was_download:
-            selection = {name for name in weights if not is_gguf(name)} if faulty else set()
-        elif origin.file_list and not origin.digests:
-            selection = set(version.selected or ())
+        if was_download:
+            selection = _selection_of_download(version, own, faulty)
         else:
-            selection = {name for name in own if own[name].entry.path == name}
-            selection -= {name for name in faulty if own[name].trust is Trust.GUESSED}
+            selection = {name for name in weights if not is_gguf(name)} if faulty else set()
         destination = checked.store.destination(file_list.repo, file_list.commit)
         destination.prepare_state()
-        Recording(destination, file_list).settle(sorted(selection), None if is_hash(origin.branch) else origin.branch)
+        Recording(destination, file_list).settle(sorted(selection), None if is_hash(branch) else branch)
     for name in singles:
         if role_of(name) == "weights" or own[name].entry.path != name:
-            single = FileDestination(model.scan.path(name), file_list.repo, file_list.commit)
-            single.prepare_state()
-            single.save_file_list(file_list)
-            single.link(own[name].entry, in_place=True)
+            _note_single_file(model.scan.path(name), own[name].entry, file_list)
+
+
+def _selection_of_download(version: Version, own: dict[str, Expected], faulty: set[str]) -> set[str]:
+    """The files that later checks are to expect in a folder that was a download."""
+    if version.origin.file_list and not version.origin.digests:
+        return set(version.selected or ())
+    doubtful = {name for name in faulty if own[name].trust is Trust.GUESSED}
+    return {name for name in own if own[name].entry.path == name} - doubtful
+
+
+def _note_single_file(path: str, entry: Entry, file_list: FileList) -> None:
+    single = FileDestination(path, file_list.repo, file_list.commit)
+    single.prepare_state()
+    single.save_file_list(file_list)
+    single.link(entry, in_place=True)

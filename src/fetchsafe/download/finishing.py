@@ -23,7 +23,6 @@ from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.publisher import Publisher, keep_adopted
 from fetchsafe.download.scheduling.leases import Standing
 from fetchsafe.download.scheduling.scheduler import Scheduler
-from fetchsafe.download.task import EDITED, REWRITTEN
 from fetchsafe.formats.standins import identify
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.workers import workers
@@ -247,7 +246,7 @@ class Finisher:
         if not overlay.excess:
             file.comparison.next_look()
         elif not await self._workers.run("copy", partial(file.comparison.ask_again, at_hand)):
-            file.task.needs[0].left = REWRITTEN if overlay.limit else EDITED
+            file.task.needs[0].leave_as_differing()
             await self._workers.run("copy", overlay.discard)
             file.release()
             self._on_end(file)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from fetchsafe.download.scheduling.leases import FileSchedule
 from fetchsafe.download.task import Task
@@ -13,7 +13,17 @@ from fetchsafe.stores.state.partial import Partial, Piece
 if TYPE_CHECKING:
     import anyio
 
-    from fetchsafe.download.comparing import Comparison
+
+class ComparisonSteps(Protocol):
+    """The calls that steer a comparison while its file is fetched. `comparing.Comparison` describes them."""
+
+    def begin(self, *, doubts_seeds: bool = False) -> None: ...
+
+    def follow(self) -> None: ...
+
+    def next_look(self) -> None: ...
+
+    def ask_again(self, sources: list[int]) -> bool: ...
 
 
 class OpenTask(FileSchedule):
@@ -31,7 +41,7 @@ class OpenTask(FileSchedule):
         self.hashing: anyio.Event | None = None
         self.syncing: anyio.Event | None = None
         """While a thread hashes or syncs the file, the event that marks its end."""
-        self.comparison: Comparison | None = None
+        self.comparison: ComparisonSteps | None = None
         """Set if the partial is an overlay."""
 
         self.mismatches = 0

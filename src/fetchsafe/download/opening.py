@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.download.comparing import Comparison
-from fetchsafe.download.hf_watch import LOCK_HOLDER, HfWatch
+from fetchsafe.download.hf_locks import LOCK_HOLDER, HfLocks
 from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.publisher import keep_adopted
@@ -33,14 +33,14 @@ class Opener:
     def __init__(self, destination: Destination, tuning: Tuning, monitor: Monitor, check: Callable[[], None]) -> None:
         self.claims = Claims(destination.partials, tuning)
         self._destination, self._check = destination, check
-        self._much = tuning.worth_updating
+        self._worth_doubting = tuning.worth_updating
         self._partials: dict[str, list[PartName]] = {}
         self._listed_at = float("-inf")
         self._contested: set[str] = set()
-        self._hf = HfWatch(destination, monitor, tuning.hf_idle_limit)
+        self._hf = HfLocks(destination, monitor, tuning.hf_idle_limit)
 
     def open(self, task: Task) -> OpenTask | None:
-        """None if another process has finished the task meanwhile."""
+        """Returns None if nothing is left to fetch. Raises Busy if another process is at work on the file."""
         key = task.entry.digest.hex
         with contextlib.ExitStack() as holding:
             if holder := self.claims.take(key):
@@ -76,6 +76,7 @@ class Opener:
             return OpenTask(task, partial, holding.pop_all().close)
 
     def _gather(self, task: Task, partial: Partial) -> None:
+        """Fill the partial from earlier runs' partials, and then from the task's seeds."""
         earlier = self._earlier_partials(task.entry.digest.hex)
         partial.resume(earlier, self._check)
         if task.from_scratch and earlier:
@@ -94,6 +95,7 @@ class Opener:
         partial.create()
 
     def _open_overlay(self, task: Task, store: Partial, release: Callable[[], None]) -> OpenTask:
+        """Open a task that compares its old file with the right bytes, and stores only what differs."""
         (need,), proven = task.needs, [seed for seed in task.seeds if seed.is_proven]
         assert need.old
         store.resume(self._earlier_partials(task.entry.digest.hex), self._check)
@@ -108,7 +110,7 @@ class Opener:
             for seed in task.seeds:
                 if not (seed.is_proven or seed.users_own):
                     overlay.seed(seed.path, seed.spans, self._check)
-            if overlay.excess or (proven and not need.old.agrees):  # bytes that were lying about convict no file
+            if overlay.excess or (proven and not need.old.agrees):  # unverified seeds cannot show the file wrong
                 keep_adopted(self._destination, task, store, self._check)
                 overlay.retract()
                 overlay.assume_right(() if proven else need.old.keep)
@@ -116,7 +118,7 @@ class Opener:
                 overlay.seed(seed.path, seed.spans, self._check)
             file = OpenTask(task, overlay, release)
             file.comparison = Comparison(file, overlay)
-            file.comparison.begin(doubts_seeds=file.free.total >= self._much)
+            file.comparison.begin(doubts_seeds=file.free.total >= self._worth_doubting)
         except BaseException:
             overlay.close()
             raise
@@ -125,12 +127,13 @@ class Opener:
     def _earlier_partials(self, key: str) -> list[PartName]:
         contested = key in self._contested or key in self.claims.taken_over
         if contested or key in self._partials or time.monotonic() - self._listed_at > _LISTING_AGE:
-            file_list = partials_in(self._destination.partials)
-            self._partials, self._listed_at = file_list, time.monotonic()
-            return file_list.get(key, [])
+            partials = partials_in(self._destination.partials)
+            self._partials, self._listed_at = partials, time.monotonic()
+            return partials.get(key, [])
         return []
 
     def _has_appeared(self, need: Need) -> bool:
+        """Whether another process has put the right bytes in place since the plan was made. If so, link them."""
         destination, entry = self._destination, need.entries[0]
         stat = disk.stat_of(need.home)
         if stat == need.seen:

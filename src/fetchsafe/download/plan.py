@@ -1,9 +1,9 @@
-"""From what is on disk to a list of tasks. Making a plan writes nothing."""
+"""Compares a destination with a file list, and makes a task for each content that it lacks. Nothing is written."""
 
 import codecs
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fetchsafe.check.diagnosis import STAND_INS, Diagnosis, diagnose
@@ -15,7 +15,7 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import FileState
 from fetchsafe.core.units import MIB
 from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.mirror_folders import MirrorFolders, Offer
+from fetchsafe.download.mirror_folders import Offer
 from fetchsafe.download.task import (
     EDITED,
     RESIZED,
@@ -26,6 +26,7 @@ from fetchsafe.download.task import (
     Task,
     can_mend_in_place,
     least_space,
+    readable_stat,
 )
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.session import Session
@@ -34,7 +35,7 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.spelling import Spellings
-from fetchsafe.stores.state.partial import partials_in, written_parts
+from fetchsafe.stores.state.partial import PartName, partials_in, written_parts
 
 _MOST_NOTED_COMMITS = 8
 _MOST_REWRITTEN_IN_PLACE = 16 * MIB
@@ -49,12 +50,14 @@ class Present:
     stat: Stat
     state: FileState
     in_place: bool
+    """The name that a loader opens leads to it already."""
 
 
 @dataclass
 class Plan:
     """What is here already, and the tasks for the rest."""
 
+    file_list: FileList
     present: list[Present] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
     problems: dict[str, Problem] = field(default_factory=dict)
@@ -84,91 +87,109 @@ class Plan:
             entry.path: need.left for task in self.tasks for need in task.needs if need.left for entry in need.entries
         }
 
+    @property
+    def bytes_to_fetch(self) -> int:
+        """The price of the download or repair."""
+        return sum(map(self.likely_cost, self.tasks))
+
     def likely_cost(self, task: Task) -> int:
+        """The bytes that a task will probably fetch: what it lacks, or all if its damage could not be located."""
         return task.entry.size if task.to_fetch and task.entry.digest in self.long_shots else task.to_fetch
 
+    def lacking(self) -> Iterator[Entry]:
+        """The files that the tasks are for."""
+        return (entry for task in self.tasks for need in task.needs for entry in need.entries)
 
-class Planner:
-    """Makes one plan for one destination."""
+
+def make_plan(
+    session: Session,
+    destination: Destination,
+    file_list: FileList,
+    entries: list[Entry],
+    copies: LocalCopies,
+    *,
+    earlier: Sequence[FileList] = (),
+    trust_stamps: bool = True,
+    force: bool = False,
+    tested: Collection[str] = (),
+    together: Iterable[Collection[str]] = (),
+) -> Plan:
+    """Plan to bring `entries` of the file list to the destination. Files that are there may be hashed.
+
+    `earlier` are the repo's file lists at other commits: a file that matches one is replaced without keeping a copy.
+    The file now at a name in `tested` is replaced only if it proves to be a damaged copy of the right one. Each group
+    in `together` is the weights of one model: if one is left, none of them is replaced or added. With `force`,
+    everything is fetched again, and nothing is tested.
+    """
+    copies.refuse_writing_to(destination.root)
+    destination.stamps.refresh()
+    plan = Plan(file_list, together=[set(group) for group in together])
+    planner = _Planner(session, destination, plan, copies, earlier, trust_stamps=trust_stamps, force=force)
+    planner.add_tasks(entries, set() if force else set(tested))
+    if plan.tasks:
+        planner.add_seeds()
+    return plan
+
+
+class _Planner:
+    """Fills in one plan: first the files that are present and the tasks, then what each task can start from."""
 
     def __init__(
         self,
         session: Session,
         destination: Destination,
+        plan: Plan,
+        copies: LocalCopies,
         earlier: Sequence[FileList],
-        local_copies: LocalCopies,
-        file_list: FileList | None = None,
-    ) -> None:
-        self._file_list = file_list
-        self._spellings = Spellings(destination.folder)
-        self._session, self._destination, self._earlier, self._local_copies = (
-            session,
-            destination,
-            earlier,
-            local_copies,
-        )
-        self._mirror_folders = MirrorFolders(session, destination)
-        self._plan = Plan()
-        self._noted_commits: dict[str, bool] = {}
-        self._adoptable: set[int] = set()
-        self._seen: dict[str, Stat | None] = {}
-
-    def plan(
-        self,
-        entries: list[Entry],
         *,
         trust_stamps: bool,
         force: bool,
-        tested: Collection[str] = (),
-        together: Iterable[Collection[str]] = (),
-    ) -> Plan:
-        """The file now at a name in `tested` is replaced only if it proves to be a damaged copy of the right one.
+    ) -> None:
+        self._session, self._destination, self._plan, self._copies = session, destination, plan, copies
+        self._earlier, self._trust_stamps, self._force = earlier, trust_stamps, force
+        self._spellings = Spellings(destination.folder)
+        self._noted_commits: dict[str, bool] = {}
+        self._adoptable: set[int] = set()
+        """The ids of the seeds whose files may be renamed into partials."""
+        self._seen: dict[str, Stat | None] = {}
 
-        Each group in `together` is the weights of one model: if one is left, none of them is replaced or added.
-        With `force`, nothing is tested.
-        """
-        self._plan.together = [set(group) for group in together]
-        destination = self._destination
-        destination.stamps.refresh()
-        tested = set() if force else set(tested)
-        lacking = entries
-        if not force:
-            lacking = self._sift([(entry, destination.visible(entry)) for entry in entries], trust_stamps)
-        for folder in {os.path.dirname(destination.visible(entry)) for entry in lacking}:
-            self._mirror_folders.refuse_writing_to(folder)
+    def add_tasks(self, entries: list[Entry], tested: set[str]) -> None:
+        """A file is looked for under the name that a loader opens, and then at its home, such as a cache's blob."""
+        visible = self._destination.visible
+        lacking = entries if self._force else self._add_present([(entry, visible(entry)) for entry in entries])
         homes = [(entry, self._home(entry, is_tested=entry.path in tested)) for entry in lacking]
-        if not force:
-            elsewhere = [(entry, home) for entry, home in homes if home != destination.visible(entry)]
-            found = {entry.path for entry, _ in elsewhere} - {e.path for e in self._sift(elsewhere, trust_stamps)}
+        for folder in {os.path.dirname(visible(entry)) for entry in lacking}:
+            self._copies.refuse_writing_to(folder)
+        if not self._force:
+            elsewhere = [(entry, home) for entry, home in homes if home != visible(entry)]
+            found = {entry.path for entry, _ in elsewhere} - {entry.path for entry in self._add_present(elsewhere)}
             homes = [(entry, home) for entry, home in homes if entry.path not in found]
+        for folder in {os.path.dirname(home) for _, home in homes}:
+            self._copies.refuse_writing_to(folder)
 
         needs: dict[tuple[Digest, int], dict[str, Need]] = {}
         for entry, home in homes:
-            self._mirror_folders.refuse_writing_to(os.path.dirname(home))
             places = needs.setdefault((entry.digest, entry.size), {})
             # A second look could find a file that another process has published since, and take it for damage.
             seen = self._seen[home] if home in self._seen else readable_stat(home)
             places.setdefault(home, Need(home, [], seen)).entries.append(entry)
             places[home].is_tested |= entry.path in tested
-        self._plan.tasks = [Task(list(places.values()), from_scratch=force) for places in needs.values()]
-        if self._plan.tasks:
-            self._gather_seeds(force)
-        return self._plan
+        self._plan.tasks = [Task(list(places.values()), from_scratch=self._force) for places in needs.values()]
 
     def _home(self, entry: Entry, *, is_tested: bool) -> str:
-        """The test is of what a loader opens, so it is also what a link to some other file has to pass."""
+        """Where the bytes go. If a tested name is a link to some other file, that file has to pass the test."""
         visible, home = self._destination.visible(entry), self._destination.home(entry)
         is_other_file = is_tested and readable_stat(visible) and os.path.realpath(visible) != os.path.realpath(home)
         return visible if is_other_file else home
 
-    def _sift(self, places: list[tuple[Entry, str]], trust_stamps: bool) -> list[Entry]:
-        """Note the entries whose place holds the right bytes, and return the others."""
+    def _add_present(self, places: list[tuple[Entry, str]]) -> list[Entry]:
+        """Add the entries whose place holds the right bytes to the plan as present, and return the others."""
         destination, lacking, to_hash = self._destination, [], []
         for entry, path in places:
             stat = self._seen[path] = readable_stat(path)
             if stat is None or stat.size != entry.size:
                 lacking.append(entry)
-            elif trust_stamps and destination.is_unchanged(entry, path, stat):
+            elif self._trust_stamps and destination.is_unchanged(entry, path, stat):
                 self._plan.present.append(Present(entry, path, stat, "unchanged", path == destination.visible(entry)))
             else:
                 to_hash.append(Wanted(path, stat, entry))
@@ -183,91 +204,45 @@ class Planner:
                     self._plan.denied[entry.path] = error
         return lacking
 
-    def _gather_seeds(self, force: bool) -> None:
+    def add_seeds(self) -> None:
+        """Find the local bytes that each task can start from, and what it then costs in bytes and in space."""
         plan, destination = self._plan, self._destination
-        partials = partials_in(destination.partials)
-        copies = {} if force else self._whole_copies()
+        partials, whole_copies = {}, {}
+        if not self._force:
+            partials = partials_in(destination.partials)
+            whole_copies = {present.entry.digest: present.path for present in plan.present}
+            uncopied = [task for task in plan.tasks if task.entry.digest not in whole_copies]
+            whole_copies |= self._copies.whole_copies(destination.repo, uncopied)
         for task in plan.tasks:
             self._session.monitor.check()
-            entry = task.entry
             for need in task.needs:
-                if need.seen and not force:
-                    self._examine(task, need, need.seen)
-            offer = Offer(copies[entry.digest]) if entry.digest in copies else self._mirror_folders.offer(entry)
-            is_update = not (force or task.seeds or offer.whole or offer.parts) and self._is_worth_updating(entry)
-            if offer.whole:
-                task.seeds = [Seed(offer.whole, RangeSet([(0, entry.size)]), is_proven=True)]
-            else:
-                task.seeds += offer.parts if force else self._left_by_hf(entry) + offer.parts
-            # A wrong guess costs all the seeds, so it is not worth risking most of a file that hf has left.
-            is_update = is_update and all(seed.spans.total < entry.size // 2 for seed in task.seeds)
-            task.predecessor = (
-                (task.predecessor or self._last_cached(task) or offer.other_version) if is_update else None
-            )
-            resumed = [] if force else [name.held(entry.size) for name in partials.get(entry.digest.hex, [])]
-            held = RangeSet(span for spans in [*resumed, *(seed.spans for seed in task.seeds)] for span in spans)
-            task.to_fetch = 0 if all(need.left for need in task.needs) else entry.size - held.total
-            task.space = entry.size * len(task.needs) - max((spans.total for spans in resumed), default=0)
-            task.frees = sum(need.seen.size for need in task.needs if need.seen and not os.path.islink(need.home))
-        is_tight = sum(task.space for task in plan.tasks) > destination.free_space()
-        for task in plan.tasks:
-            for index, seed in enumerate(task.seeds):
-                is_offered = index == 0 and id(seed) in self._adoptable and (seed.adopt or is_tight)
-                seed.adopt = is_offered and self._spare_unlisted_data(seed)
-                if seed.adopt:
-                    task.space = max(task.space - seed.spans.total, 0)
-                    task.frees -= sum(need.seen.size for need in task.needs if need.seen and need.home == seed.path)
+                if need.seen and not self._force:
+                    self._examine_old_file(task, need, need.seen)
+            copy = whole_copies.get(task.entry.digest)
+            self._choose_seeds(task, Offer(copy) if copy else self._copies.in_mirror_folders(destination, task.entry))
+            _set_cost(task, partials.get(task.entry.digest.hex, []))
+        self._choose_adoptions()
+
+    def _choose_seeds(self, task: Task, offer: Offer) -> None:
+        """Add the offer and hf's partials to the seeds from the old file, and decide whether to use a predecessor."""
+        entry = task.entry
+        is_update = not (self._force or task.seeds or offer.whole or offer.parts) and self._is_worth_updating(entry)
+        if offer.whole:
+            task.seeds = [Seed(offer.whole, RangeSet([(0, entry.size)]), is_proven=True)]
+        else:
+            task.seeds += offer.parts if self._force else self._left_by_hf(entry) + offer.parts
+        # A wrong guess costs all the seeds, so it is not worth risking most of a file that hf has left.
+        if is_update and all(seed.spans.total < entry.size // 2 for seed in task.seeds):
+            repo = self._destination.repo
+            task.predecessor = task.predecessor or self._copies.earlier_version(repo, task) or offer.other_version
+        else:
+            task.predecessor = None
 
     def _is_worth_updating(self, entry: Entry) -> bool:
         return entry.size >= self._session.settings.tuning.worth_updating
 
-    def _last_cached(self, task: Task) -> str | None:
-        """The newest file that the cache has under this name, apart from a damaged copy of the wanted one."""
-        paths = set(map(os.path.realpath, self._local_copies.in_snapshots(self._destination.repo, task.entry)))
-        paths -= {os.path.realpath(need.home) for need in task.needs}
-        dated = [(stat.mtime_ns, path) for path in paths if (stat := readable_stat(path))]
-        return max(dated)[1] if dated else None
-
-    def _spare_unlisted_data(self, seed: Seed) -> bool:
-        """Widen a seed until only zeros are left to overwrite. False if the rest is not mostly holes.
-
-        aria2c writes a few blocks that it never lists, but its control file may also outlive the download.
-        """
-        written = RangeSet()
-        try:
-            with disk.File(seed.path) as file:
-                rest = seed.spans.gaps(file.size()) if seed.users_own else RangeSet()
-                for span in written_parts(file, rest, self._session.monitor.check):
-                    written.add(*span)
-                    if written.total > rest.total // 2:
-                        return False
-        except OSError:
-            return False
-        seed.spans = RangeSet([*seed.spans, *written])
-        return True
-
-    def _whole_copies(self) -> dict[Digest, str]:
-        copies = {present.entry.digest: present.path for present in self._plan.present}
-        candidates = []
-        for task in self._plan.tasks:
-            if task.entry.digest not in copies and task.entry.size:
-                own = {need.home for need in task.needs}
-                places = [
-                    path
-                    for path in self._local_copies.candidates(self._destination.repo, task.entry)
-                    if path not in own
-                ]
-                sized = [
-                    (path, stat) for path in places if (stat := readable_stat(path)) and stat.size == task.entry.size
-                ]
-                candidates.append([Wanted(path, stat, task.entry) for path, stat in sized])
-        self._session.hashes.compute(group[0] for group in candidates if group)
-        for group in candidates:
-            if good := next(filter(self._session.hashes.matches, group), None):
-                copies[good.entry.digest] = good.path
-        return copies
-
-    def _examine(self, task: Task, need: Need, stat: Stat) -> None:
+    def _examine_old_file(self, task: Task, need: Need, stat: Stat) -> None:
+        """Note what is wrong with the file that is in the need's place, and which of its bytes may be kept."""
         session, wanted = self._session, Wanted(need.home, stat, need.entries[0])
         try:
             if self._is_earlier_version(wanted):
@@ -367,7 +342,7 @@ class Planner:
         return (self._spellings.on_disk(entry.path) if self._destination.folds_case() else None) or entry.path
 
     def _is_dropped(self, name: str) -> bool:
-        return bool(self._file_list and self._file_list.whole and name not in self._file_list.entries)
+        return self._plan.file_list.whole and name not in self._plan.file_list.entries
 
     def _is_own_commit(self, commit: str) -> bool:
         if commit not in self._noted_commits and len(self._noted_commits) < _MOST_NOTED_COMMITS:
@@ -375,6 +350,7 @@ class Planner:
         return self._noted_commits.get(commit, False)
 
     def _left_by_hf(self, entry: Entry) -> list[Seed]:
+        """Other downloaders' partial copies of the file, longest first."""
         seeds = []
         for path in self._destination.incomplete_files(entry):
             if (stat := readable_stat(path)) and stat.size:
@@ -389,8 +365,41 @@ class Planner:
                 seed.adopt = stat.size >= self._session.settings.tuning.worth_adopting
                 self._adoptable.add(id(seed))
 
+    def _choose_adoptions(self) -> None:
+        """An unfinished file is renamed into the partial, rather than copied, if it is large or the disk is tight."""
+        is_tight = sum(task.space for task in self._plan.tasks) > self._destination.free_space()
+        for task in self._plan.tasks:
+            for index, seed in enumerate(task.seeds):
+                is_offered = index == 0 and id(seed) in self._adoptable and (seed.adopt or is_tight)
+                seed.adopt = is_offered and self._spare_unlisted_data(seed)
+                if seed.adopt:
+                    task.space = max(task.space - seed.spans.total, 0)
+                    task.frees -= sum(need.seen.size for need in task.needs if need.seen and need.home == seed.path)
 
-def readable_stat(path: str) -> Stat | None:
-    with contextlib.suppress(OSError):
-        return disk.stat_of(path)
-    return None
+    def _spare_unlisted_data(self, seed: Seed) -> bool:
+        """Widen a seed until only zeros are left to overwrite. False if the rest is not mostly holes.
+
+        aria2c writes a few blocks that it never lists, but its control file may also outlive the download.
+        """
+        written = RangeSet()
+        try:
+            with disk.File(seed.path) as file:
+                rest = seed.spans.gaps(file.size()) if seed.users_own else RangeSet()
+                for span in written_parts(file, rest, self._session.monitor.check):
+                    written.add(*span)
+                    if written.total > rest.total // 2:
+                        return False
+        except OSError:
+            return False
+        seed.spans = RangeSet([*seed.spans, *written])
+        return True
+
+
+def _set_cost(task: Task, partials: list[PartName]) -> None:
+    """Set the bytes that a task has to fetch, the space that it takes, and the space that its old files give back."""
+    size = task.entry.size
+    resumed = [partial.held(size) for partial in partials]
+    held = RangeSet(span for spans in [*resumed, *(seed.spans for seed in task.seeds)] for span in spans)
+    task.to_fetch = 0 if all(need.left for need in task.needs) else size - held.total
+    task.space = size * len(task.needs) - max((spans.total for spans in resumed), default=0)
+    task.frees = sum(need.seen.size for need in task.needs if need.seen and not os.path.islink(need.home))

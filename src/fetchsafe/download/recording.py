@@ -1,4 +1,4 @@
-"""Keeps a destination's record and refs in step with a download, and deals with the files of earlier commits."""
+"""Keeps a destination's records in step with a download, and sets aside the files that a new commit has dropped."""
 
 import contextlib
 import os
@@ -32,94 +32,6 @@ from fetchsafe.stores.state.records import (
     write_record,
 )
 
-
-class OldFiles:
-    """Every one of `verified` is in place."""
-
-    def __init__(
-        self, destination: Destination, file_list: FileList, verified: list[str], selection: Selection
-    ) -> None:
-        self._destination, self._file_list, self._verified, self._selection = (
-            destination,
-            file_list,
-            verified,
-            selection,
-        )
-        self._location = Location(destination.folder, file_list.repo, file_list.commit)
-        self.findings: list[Finding] = []
-
-    def note(self, name: str, kind: str, detail: str, moved_to: str | None = None) -> None:
-        self.findings.append(self._location.finding(name, Problem(kind, detail), "note", moved_to=moved_to))
-
-    def clear(self, names: set[str], why: str, listed_before: Collection[str] = ()) -> set[str]:
-        """Set aside those of `names` that may go, and return them. `listed_before` has the names of their commit."""
-        destination, going = self._destination, names - excluded_by(self._selection, names)
-        for name in sorted(filter(self._is_here, going)):
-            if self._is_respelt(name):
-                continue
-            path = disk.under(self._destination.folder, name)
-            if role_of(name) in ("weights", "index") and not self._has_successor(name):
-                going.remove(name)
-                self.note(name, "mixed-commits", "from an earlier commit, and kept until newer weights are fetched")
-            elif role_of(name) == "config" and (successor := self._awaited_config(name, listed_before)):
-                going.remove(name)
-                self.note(name, "mixed-commits", f"from an earlier commit, and kept until {successor} is fetched")
-            elif disk.is_inside(os.path.dirname(path), destination.root):
-                with contextlib.suppress(FileNotFoundError):  # another process was quicker
-                    self.note(name, "dropped", why, destination.set_aside(path, name))
-        return going
-
-    def clear_shadows(self) -> set[str]:
-        """A file that some downloader put here is set aside. Any other may be meant to load, and gets a note."""
-        spoken_of = {finding.path for finding in self.findings}
-        pairs = ((loaded_in_place_of(name, self._is_here), name) for name in self._verified)
-        shadows = [(shadow, name) for shadow, name in pairs if shadow and shadow not in self._file_list.entries]
-        if not shadows:
-            return set()
-        downloaded = {shadow for shadow, _ in shadows} & self._from_other_commits() - spoken_of
-        gone = self.clear(downloaded, "it is from an earlier download, and would load in place of the new weights")
-        spoken_of = {finding.path for finding in self.findings}
-        for shadow, name in shadows:
-            if name == f"{shadow}.index.json" and shadow not in spoken_of:
-                self.note(shadow, SHADOWING, SHADOWING_DETAIL)
-        return gone
-
-    def _from_other_commits(self) -> set[str]:
-        from fetchsafe.stores.folder.notes import downloaded_names
-
-        is_folder = self._destination.holds_one_commit
-        return downloaded_names(self._destination.folder, but_not_at=self._file_list.commit) if is_folder else set()
-
-    def _is_here(self, name: str) -> bool:
-        return os.path.isfile(disk.under(self._destination.folder, name))
-
-    def _is_respelt(self, name: str) -> bool:
-        """Whether this disk takes the name for that of a file that the repo still has."""
-        return folded(name) in self._folded_names
-
-    @cached_property
-    def _folded_names(self) -> set[str]:
-        return set(map(folded, self._file_list.entries)) if self._destination.folds_case() else set()
-
-    def _has_successor(self, name: str) -> bool:
-        """Or needs none, since the repo has no weights now."""
-        listed, here = self._folders_with_weights
-        folder = posixpath.dirname(name)
-        return folder in here if folder in listed else bool(here) or not listed
-
-    def _awaited_config(self, dropped: str, listed_before: Collection[str]) -> str | None:
-        """A config or tokenizer file that the repo has added beside the dropped one, and that is not here yet."""
-        added = (name for name in self._file_list.entries if name not in listed_before and role_of(name) == "config")
-        beside = (name for name in added if posixpath.dirname(name) == posixpath.dirname(dropped))
-        return min((name for name in beside if not self._is_here(name)), default=None)
-
-    @cached_property
-    def _folders_with_weights(self) -> tuple[set[str], set[str]]:
-        """In the repo, and on the disk."""
-        weights = [name for name in self._file_list.entries if role_of(name) == "weights"]
-        return set(map(posixpath.dirname, weights)), set(map(posixpath.dirname, filter(self._is_here, weights)))
-
-
 _EARLIER_COMMITS_KEPT = 3
 
 
@@ -136,7 +48,7 @@ class Recording:
         known: Record | None = None,
         folders: frozenset[str] = frozenset(),
     ) -> None:
-        """`folders` are those that a partial file list has in full."""
+        """`known` is this commit's record, if it has been read. `folders` are those that a partial list has in full."""
         self._destination, self._file_list, self._folders = destination, file_list, folders
         self._path = record_path(destination.state, destination.commit)
         self._read(known)
@@ -184,12 +96,13 @@ class Recording:
 
     @property
     def sound(self) -> str | None:
+        """The fingerprint of the last selection whose structure had no flaw."""
         return self._saved.sound if self._saved else None
 
     def begin(
         self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], run: str | None
     ) -> None:
-        """Written before the transfer, so that a download that never finishes is known to be unfinished.
+        """Record the selection before the transfer, so that a download that never ends is known to be unfinished.
 
         `run` is the key of this run's claim, if it has one.
         """
@@ -203,7 +116,7 @@ class Recording:
     def _begin(
         self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], *, is_shared: bool
     ) -> None:
-        """`is_shared`: another download is running here, and still wants what it has recorded."""
+        """`is_shared` says that another download is running here, and still wants what it has recorded."""
         saved, file_list, asked = self._saved, self._file_list, set(paths)
         latest = max([r for r in (saved, *self._earlier[:1]) if r], key=lambda record: record.updated, default=None)
         if saved and not file_list.whole:
@@ -225,7 +138,7 @@ class Recording:
             self._write(record, latest)
 
     def settle(self, paths: list[str], revision: str | None) -> None:
-        """Record files that the folder is known to have held."""
+        """Record, as a finished download, files that a check has shown to belong in the folder."""
         with self._updating():
             self._begin(paths, revision, self._saved.endpoint if self._saved else None, set(), is_shared=True)
             if self._saved and self._saved.pending:
@@ -234,7 +147,10 @@ class Recording:
     def finish(
         self, paths: list[str], selection: Selection, sound: str | None, *, locked: bool = False
     ) -> list[Finding]:
-        """Call once every one of `paths` is verified. `locked`: they are all of a lock's."""
+        """Record that all `paths` are verified, and return notes on what became of the files of earlier commits.
+
+        `locked` says that `paths` are all the files of a lock.
+        """
         if not self._destination.keeps_records:
             return []
         with self._updating():
@@ -244,7 +160,7 @@ class Recording:
         destination, record = self._destination, self._saved
         if record is None:
             return []
-        old_files = OldFiles(destination, record.file_list, paths, selection)
+        old_files = _OldFiles(destination, record.file_list, paths, selection)
         self._clear_older_commits(record, set(paths), old_files)
         self._take_from_neighbours(old_files.clear_shadows())
         here = {path for path in paths if path in record.file_list.entries}
@@ -272,7 +188,7 @@ class Recording:
         return here | {path for path in absent if path not in latest.pending or series_of(path) in begun}
 
     def _abandoned(self, asked: set[str]) -> set[str]:
-        """What other repos never finished, in the folders where `asked` puts a config and weights of its own."""
+        """The files that other repos never finished, in folders to which `asked` brings a config and weights."""
         pending = {path for neighbour in self._neighbours for path in neighbour.pending}
         with_weights = {posixpath.dirname(path) for path in asked if role_of(path) == "weights"} if pending else set()
         replaced = {folder for folder in with_weights if posixpath.join(folder, "config.json") in asked}
@@ -291,7 +207,7 @@ class Recording:
                 self._neighbours[index] = _without(neighbour, taken)
                 write_record(self._destination.state, self._neighbours[index])
 
-    def _clear_older_commits(self, record: Record, verified: set[str], old_files: OldFiles) -> None:
+    def _clear_older_commits(self, record: Record, verified: set[str], old_files: "_OldFiles") -> None:
         destination, file_list = self._destination, record.file_list
         why = (
             "the repo no longer has it"
@@ -322,7 +238,7 @@ class Recording:
 
 
 def unselect(destination: Destination, path: str) -> None:
-    """A file that was set aside is not missed by any of the folder's records."""
+    """Take a file that was set aside out of the folder's records, so that no check misses it."""
     if destination.holds_one_commit and recorded_commits(destination.state):
         with Claims(destination.state).exclusive("records"):
             for record in usable_records(destination.state):
@@ -332,3 +248,89 @@ def unselect(destination: Destination, path: str) -> None:
 
 def _without(record: Record, paths: set[str]) -> Record:
     return replace(record, selected=record.selected - paths, pending=record.pending - paths)
+
+
+class _OldFiles:
+    """Sets aside the files of earlier commits, with a note on each. The `verified` files must be in place."""
+
+    def __init__(
+        self, destination: Destination, file_list: FileList, verified: list[str], selection: Selection
+    ) -> None:
+        self._destination, self._file_list = destination, file_list
+        self._verified, self._selection = verified, selection
+        self._location = Location(destination.folder, file_list.repo, file_list.commit)
+        self.findings: list[Finding] = []
+
+    def note(self, name: str, kind: str, detail: str, moved_to: str | None = None) -> None:
+        self.findings.append(self._location.finding(name, Problem(kind, detail), "note", moved_to=moved_to))
+
+    def clear(self, names: set[str], why: str, listed_before: Collection[str] = ()) -> set[str]:
+        """Set aside those of `names` that may go, and return them. `listed_before` has the names of their commit."""
+        destination, going = self._destination, names - excluded_by(self._selection, names)
+        for name in sorted(filter(self._is_here, going)):
+            if self._is_respelt(name):
+                continue
+            path = disk.under(self._destination.folder, name)
+            if role_of(name) in ("weights", "index") and not self._has_successor(name):
+                going.remove(name)
+                self.note(name, "mixed-commits", "from an earlier commit, and kept until newer weights are fetched")
+            elif role_of(name) == "config" and (successor := self._awaited_config(name, listed_before)):
+                going.remove(name)
+                self.note(name, "mixed-commits", f"from an earlier commit, and kept until {successor} is fetched")
+            elif disk.is_inside(os.path.dirname(path), destination.root):
+                with contextlib.suppress(FileNotFoundError):  # another process was quicker
+                    self.note(name, "dropped", why, destination.set_aside(path, name))
+        return going
+
+    def clear_shadows(self) -> set[str]:
+        """Deal with files that would load in place of the new weights. Returns those that were set aside.
+
+        One that some downloader put here is set aside. Any other may be meant to load, and only gets a note.
+        """
+        spoken_of = {finding.path for finding in self.findings}
+        pairs = ((loaded_in_place_of(name, self._is_here), name) for name in self._verified)
+        shadows = [(shadow, name) for shadow, name in pairs if shadow and shadow not in self._file_list.entries]
+        if not shadows:
+            return set()
+        downloaded = {shadow for shadow, _ in shadows} & self._from_other_commits() - spoken_of
+        gone = self.clear(downloaded, "it is from an earlier download, and would load in place of the new weights")
+        spoken_of = {finding.path for finding in self.findings}
+        for shadow, name in shadows:
+            if name == f"{shadow}.index.json" and shadow not in spoken_of:
+                self.note(shadow, SHADOWING, SHADOWING_DETAIL)
+        return gone
+
+    def _from_other_commits(self) -> set[str]:
+        from fetchsafe.stores.folder.notes import downloaded_names
+
+        is_folder = self._destination.holds_one_commit
+        return downloaded_names(self._destination.folder, but_not_at=self._file_list.commit) if is_folder else set()
+
+    def _is_here(self, name: str) -> bool:
+        return os.path.isfile(disk.under(self._destination.folder, name))
+
+    def _is_respelt(self, name: str) -> bool:
+        """Whether this disk takes the name for that of a file that the repo still has."""
+        return folded(name) in self._folded_names
+
+    @cached_property
+    def _folded_names(self) -> set[str]:
+        return set(map(folded, self._file_list.entries)) if self._destination.folds_case() else set()
+
+    def _has_successor(self, name: str) -> bool:
+        """Whether newer weights are here to replace this file, or the repo has no weights now."""
+        listed, here = self._folders_with_weights
+        folder = posixpath.dirname(name)
+        return folder in here if folder in listed else bool(here) or not listed
+
+    def _awaited_config(self, dropped: str, listed_before: Collection[str]) -> str | None:
+        """A config or tokenizer file that the repo has added beside the dropped one, and that is not here yet."""
+        added = (name for name in self._file_list.entries if name not in listed_before and role_of(name) == "config")
+        beside = (name for name in added if posixpath.dirname(name) == posixpath.dirname(dropped))
+        return min((name for name in beside if not self._is_here(name)), default=None)
+
+    @cached_property
+    def _folders_with_weights(self) -> tuple[set[str], set[str]]:
+        """The folders that have weights in the repo, and those that have some of them on the disk."""
+        weights = [name for name in self._file_list.entries if role_of(name) == "weights"]
+        return set(map(posixpath.dirname, weights)), set(map(posixpath.dirname, filter(self._is_here, weights)))

@@ -8,16 +8,17 @@ from functools import partial
 from fetchsafe.catalog import Found
 from fetchsafe.core.model import Entry
 from fetchsafe.core.units import counted
-from fetchsafe.download.execute import carry_out
 from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.plan import Plan, Planner
+from fetchsafe.download.plan import Plan, make_plan
+from fetchsafe.download.transfer import download
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.session import Session
 from fetchsafe.stores import disk
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
-from fetchsafe.stores.hf_cache.layout import blob_linked_by
+from fetchsafe.stores.hf_cache.layout import blob_linked_by, write_ref
 from fetchsafe.stores.saved_file_lists import files_at_ref, saved_file_list
 
 # The roles of files that can take each other's place: an index and its shards may replace a single file of weights.
@@ -25,7 +26,7 @@ _KINDS = (("weights", "index"), ("config",))
 
 
 async def prepare_to_move(
-    session: Session, cache: CacheDestination, found: Found, revision: str, *, is_whole_model: bool
+    session: Session, cache: CacheDestination, found: Found, revision: str, copies: LocalCopies, *, is_whole_model: bool
 ) -> Problem | None:
     """Link the files that have not changed since the ref's commit. Returns why the ref must stay, if it must.
 
@@ -34,8 +35,8 @@ async def prepare_to_move(
     old_files = await in_thread(partial(files_at_ref, cache.root, revision, cache.commit))
     if not old_files:
         return None
-    plan = await in_thread(partial(_plan_unchanged_files, session, cache, found, old_files))
-    await carry_out(session, cache, found.file_list, plan, found.access, True)
+    plan = await in_thread(partial(_plan_unchanged_files, session, cache, found, old_files, copies))
+    await download(session, cache, plan, found.access, check_space=False)
     lacking = await in_thread(partial(_lacking_to_load, cache, found, revision, old_files, is_whole_model))
     if not lacking:
         return None
@@ -44,14 +45,22 @@ async def prepare_to_move(
     return Problem("ref-kept", detail)
 
 
-def _plan_unchanged_files(session: Session, cache: CacheDestination, found: Found, old_files: dict[str, str]) -> Plan:
+def move(destination: Destination, revision: str) -> None:
+    """The very last step of a download in which every file was verified. Only a cache has refs."""
+    if isinstance(destination, CacheDestination):
+        write_ref(destination.root, revision, destination.commit, destination.state)
+
+
+def _plan_unchanged_files(
+    session: Session, cache: CacheDestination, found: Found, old_files: dict[str, str], copies: LocalCopies
+) -> Plan:
     """The files are verified like any other, and nothing is fetched for them."""
     entries = found.file_list.entries
     absent = [
         entries[name] for name in old_files if name in entries and not os.path.isfile(cache.visible(entries[name]))
     ]
     unchanged = [entry for entry in absent if _may_hold(old_files[entry.path], entry)]
-    plan = Planner(session, cache, [], LocalCopies(session.settings)).plan(unchanged, trust_stamps=True, force=False)
+    plan = make_plan(session, cache, found.file_list, unchanged, copies)
     plan.tasks = [task for task in plan.tasks if not task.entry.size or any(seed.is_proven for seed in task.seeds)]
     return plan
 

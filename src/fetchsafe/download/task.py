@@ -1,8 +1,10 @@
-"""A plan's unit of work: one content, fetched once, for every name that needs it."""
+"""Tasks, which are a plan's units of work, and the order in which the engine takes them."""
 
+import contextlib
 import heapq
+import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,8 +13,12 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import MIB, human_size
-from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.disk import Stat, stat_of
 
+SPARE_SPACE = MIB
+"""Disk space that is kept free for journals and notes."""
+
+# Why a file is left as it is.
 REWRITTEN = "more of it differs from the repo's file than damage would explain"
 EDITED = "it is well-formed text that differs from the repo's file"
 RESIZED = "it has another length than the repo's file, and looks as if it was written that way"
@@ -48,25 +54,33 @@ class Need:
     seen: Stat | None
     """What was at `home` when the plan was made."""
     expendable: bool = False
-    """What was seen is known to be an earlier version from the Hub."""
+    """The old file is known to be this repo's at another commit, so no copy of it is kept."""
     is_tested: bool = False
-    """What was seen is replaced only if it proves to be a damaged copy of the right file."""
+    """The old file is replaced only if it proves to be a damaged copy of the right file."""
     passed: Stat | None = None
-    """The file that has proved so."""
+    """How the old file stood when it passed that test."""
     old: OldFile | None = None
     left: str | None = None
     """Why the file stays as it is."""
     is_held_back: bool = False
     """Other weights of its model are left, or could not be tested."""
     met: bool = False
+    """The verified bytes are in place."""
     shared: bool = False
-    """Another process met it."""
+    """Another process put them there."""
     published: Stat | None = None
+    """How the new file stood once it had its name."""
     moved_to: str | None = None
+    """Where the old file was set aside."""
 
     @property
     def awaits_test(self) -> bool:
         return self.is_tested and self.seen is not None and not (self.passed or self.left or self.met)
+
+    def leave_as_differing(self) -> None:
+        """Call when a comparison has found more of the old file to differ than its limit allows."""
+        assert self.old
+        self.left = self.old.why_left
 
 
 @dataclass(slots=True)
@@ -78,13 +92,14 @@ class Seed:
     adopt: bool = False
     """Take the file itself rather than a copy."""
     users_own: bool = False
+    """The seed is the old file at one of the task's places."""
     is_proven: bool = False
     """A whole copy that matched the digest when the plan was made."""
 
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """One content to fetch, and what came of it."""
+    """One content, fetched once for every place that needs it. The engine keeps its progress here."""
 
     needs: list[Need]
     seeds: list[Seed] = field(default_factory=list)
@@ -97,7 +112,7 @@ class Task:
     """What those files give back, unless they are set aside."""
     from_scratch: bool = False
     goal: Literal["replace", "compare", "mend-in-place"] = "replace"
-    """The last two are for a task with one need, whose old file they fetch over."""
+    """The last two are for a task with one need, and store only the bytes that differ from its old file."""
     fetched: int = 0
     reused: int = 0
     """Bytes of the verified file that came from its predecessor."""
@@ -108,8 +123,22 @@ class Task:
         return self.needs[0].entries[0]
 
 
+def readable_stat(path: str) -> Stat | None:
+    """None for a file that is absent, or that this user may not look at."""
+    with contextlib.suppress(OSError):
+        return stat_of(path)
+    return None
+
+
+def newest_file(paths: Iterable[str], besides: Iterable[str]) -> str | None:
+    """The last written of the files that `paths` lead to, apart from those that `besides` lead to."""
+    files = set(map(os.path.realpath, paths)).difference(map(os.path.realpath, besides))
+    dated = [(stat.mtime_ns, path) for path in files if (stat := readable_stat(path))]
+    return max(dated)[1] if dated else None
+
+
 def is_same_file(now: Stat | None, then: Stat | None) -> bool:
-    """Apart from the change time, which also moves when another name of the file is replaced."""
+    """Compares all but the change time, which also moves when another name of the file is replaced."""
     return now is not None and then is not None and now._replace(ctime_ns=0) == then._replace(ctime_ns=0)
 
 
@@ -130,10 +159,6 @@ def least_space(tasks: list[Task]) -> int:
         peak = max(peak, taken + task.space)
         taken += task.space - task.frees
     return peak
-
-
-# For journals and notes.
-_MARGIN = MIB
 
 
 class Backlog:
@@ -158,14 +183,14 @@ class Backlog:
         if not self.queued or self.waits_for_space:
             return None
         if self._is_tight:
-            if self._reserved and self.queued[0].space + _MARGIN > self._room():
+            if self._reserved and self.queued[0].space + SPARE_SPACE > self._room():
                 self.waits_for_space = True
                 return None
             self._reserved[self.queued[0]] = None
         return self.queued.popleft()
 
     def lack_of_space(self, task: Task) -> Fault | None:
-        """For a task that was taken. It cannot fit if the files before it were set aside, and so made no room."""
+        """Why a task that was taken does not fit: the files before it may have been set aside, and made no room."""
         if self._is_tight and self._check_space and task.space > (free := self._free_space()):
             detail = f"not enough disk space: {human_size(task.space)} needed, {human_size(free)} free"
             hint = "free some space and run the same command again; fetchsafe clean lists what was set aside"

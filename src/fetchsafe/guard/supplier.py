@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from fetchsafe.catalog import Access, Found
 from fetchsafe.check.hashes import Wanted
@@ -17,15 +18,15 @@ from fetchsafe.core.errors import DiskError, FetchsafeError, IntegrityError
 from fetchsafe.core.events import Event
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, FileList, is_hash
-from fetchsafe.core.report import described
+from fetchsafe.core.report import Finding, described
 from fetchsafe.core.units import MIB
-from fetchsafe.download.execute import carry_out
+from fetchsafe.download import refs
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.mirror_folders import refusal_to_write
-from fetchsafe.download.plan import Planner
+from fetchsafe.download.plan import make_plan
+from fetchsafe.download.transfer import download
 from fetchsafe.guard.ledger import FileRequest, Handover
 from fetchsafe.guard.place import Place, entry_with_etag, is_payload
-from fetchsafe.names.paths import refuse_unwritable
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import DEFAULT_CONNECTIONS, Settings
@@ -33,7 +34,6 @@ from fetchsafe.session import Session
 from fetchsafe.sources.protocols import Subset
 from fetchsafe.sources.site import Network
 from fetchsafe.stores import disk
-from fetchsafe.stores.state.claims import running
 
 _MOST_AT_ONCE = 8
 _CONNECTIONS_EACH = 16
@@ -179,38 +179,55 @@ class Supplier:
     ) -> Handover:
         """Like huggingface_hub, this records no selection, and no estimate of the free space stops it."""
         destination, name, entry = place.destination, request.name, file_list.entries[request.name]
-        refuse_unwritable([name], folds_case=destination.folds_case(), windows=disk.WINDOWS)
+        copies = LocalCopies(session)
+        copies.refuse_writing_to(destination.root)
         try:
             destination.require_inside(os.path.dirname(destination.visible(entry)))
             destination.prepare()
         except (OSError, DiskError):
             raise _Unavailable("its folder cannot be written, or lies behind a link") from None
         tested = [name] if place.may_hold_users_version(entry) and not request.force else []
-        planner = Planner(
-            session, destination, self._earlier_version(session, place, entry), LocalCopies(session.settings)
+        earlier = self._earlier_version(session, place, entry)
+        plan = make_plan(
+            session, destination, file_list, [entry], copies, earlier=earlier, force=request.force, tested=tested
         )
-        plan = planner.plan([entry], trust_stamps=True, force=request.force, tested=tested)
         access = replace(access, branch=request.revision)
-        with self._turns, running(destination.partials):
-            outcome = session.loop.call(carry_out, session, destination, file_list, plan, access, False)
-        for fault in outcome.faults:
+        with self._turns:
+            result = session.loop.call(partial(download, session, destination, plan, access, check_space=False))
+        for fault in result.faults:
             hint = fault.hint or "run the program again: what has arrived is kept"
             raise fault.error(f"could not fetch {name} of {request.repo_id}: {fault.detail}", hint)
-        destination.finish([request.revision] if request.force else [])
+        if request.force:
+            refs.move(destination, request.revision)
         destination.stamps.refresh()
         stat = place.stat_of(name)
-        if name in outcome.left:
+        if name in result.left:
             if stat is None:  # the edit is in a blob, which huggingface_hub links into the new snapshot and hands to us
                 return "unproven"
             place.note_edited(name, stat)
             return "edited"
         if stat and destination.is_unchanged(entry, place.path_of(name), stat):
             place.note_proven(entry, stat)
-        for finding in outcome.findings:
-            moved = f"; the old file is now {finding.moved_to}" if finding.moved_to else ""
-            verb = "repaired " if finding.path in plan.problems and finding.kind != "bad-source" else ""
-            session.monitor.say("warning", f"{verb}{name} of {request.repo_id}: {described(finding)}{moved}")
+        for finding in result.findings:
+            may_be_work = bool(request.folder) and not tested and finding.kind == "mismatch"
+            _warn(session, request, place, finding, was_replaced=name in plan.problems, may_be_work=may_be_work)
         return "repaired" if plan.problems else "fetched" if plan.tasks else "proven"
+
+
+def _warn(
+    session: Session, request: FileRequest, place: Place, finding: Finding, *, was_replaced: bool, may_be_work: bool
+) -> None:
+    """Say what was wrong with a file. If it may have been someone's work, say how to get it back."""
+    message = f"{request.name} of {request.repo_id}: {described(finding)}"
+    if finding.moved_to:
+        message += f"; the old file is now {finding.moved_to}"
+    if was_replaced and may_be_work:
+        message = (
+            f"replaced {message}; to put it back: {hints.command('repair', ['--undo', disk.plain_path(place.folder)])}"
+        )
+    elif was_replaced and finding.kind != "bad-source":
+        message = f"repaired {message}"
+    session.monitor.say("warning", message)
 
 
 def _look_up(session: Session, request: FileRequest, commit: str, subset: Subset | None) -> Found:
