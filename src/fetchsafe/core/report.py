@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from fetchsafe.core.faults import Fault
+
 SCHEMA = 1
 
 Severity = Literal["damage", "upstream", "unchecked", "note"]
@@ -193,6 +195,8 @@ class Check(Report):
     """Whether a target was found inside a larger store, and so was not named by the user."""
     _unchecked_hint: str = field(default="", repr=False, compare=False)
     """What to do about the files for which a server gave no digests."""
+    _obstacle: Fault | None = field(default=None, repr=False, compare=False)
+    """Why a server gave no digests for files that were left without any."""
 
     def _file_states(self) -> set[State]:
         return self._states
