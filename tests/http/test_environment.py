@@ -29,10 +29,34 @@ from tests.support.folders import assert_holds
         ("", "hub.example", False),
     ],
 )
-def test_no_proxy(monkeypatch, no_proxy, host, is_direct):
+def test_no_proxy_decides_whether_a_host_is_reached_directly(monkeypatch, no_proxy, host, is_direct):
     monkeypatch.setenv("HTTPS_PROXY", "http://proxy.example:3128")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert (proxy_for(Server("https", host, 8443)) is None) == is_direct
+
+
+NO_PROXY_ENTRIES = [
+    *("*", "example", "hub.example", "HUB.Example", ".example"),
+    *(".hub.example", "*.example", "b.example", "hub.example:8443", "hub.example:9"),
+    *(":8443", "https://hub.example", "http://hub.example", "https://hub.example/", "https://example"),
+    *("https://*.example", "all://*example", "https://", "hub.example/path", "localhost"),
+    *("LOCALHOST", "10.1.2.3", "10.1.2.3:8443", "10.1.2.3:9", "10.0.0.0/8"),
+    *("10.1.2.9/24", "10.0.0.0/99", "https://10.1.2.3", "::1", "[::1]"),
+    *("[::1]:8443", "[::1]:9", "fd00::/8", "hub.example:port", ","),
+    *(",other,,hub.example",),
+]
+
+
+@pytest.mark.parametrize("entry", NO_PROXY_ENTRIES)
+def test_no_proxy_is_read_as_hfs_http_library_reads_it(monkeypatch, entry):
+    witness = pytest.importorskip("httpx2")
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.example:3128")
+    monkeypatch.setenv("NO_PROXY", entry)
+    hosts = ["hub.example", "cdn.hub.example", "example", "localhost", "a.localhost", "10.1.2.3", "::1", "fd00::1"]
+    with witness.Client(verify=False) as client:  # it sends nothing
+        urls = {host: witness.URL(scheme="https", host=host, port=8443) for host in hosts}
+        direct = [host for host in hosts if client._transport_for_url(urls[host]) is client._transport]
+    assert [host for host in hosts if proxy_for(Server("https", host, 8443)) is None] == direct
 
 
 @pytest.mark.parametrize(("hub_says", "is_offline"), [("0", False), ("", True), ("1", True)])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fetchsafe import AccessError, NetworkError
+from fetchsafe import AccessError, ListingError, NetworkError
 from mock_hub import TOKEN, faults
 from tests.download.rig import BIG, size_of
 from tests.support import proxies
@@ -71,9 +71,11 @@ def test_broken_bodies_over_tls(rig, endpoint, fault):
     assert rule.hits
 
 
-def test_a_listing_is_not_followed_to_plain_http(rig, endpoint):
-    endpoint.inject(faults.redirect_to(rig.hub.url), route="tree")
-    rig.fails(NetworkError, "plain HTTP", token=TOKEN)
+@pytest.mark.parametrize(("route", "error"), [("revision", NetworkError), ("tree", ListingError)])
+def test_a_file_list_that_is_redirected_to_plain_http_is_not_trusted(rig, endpoint, route, error):
+    endpoint.page_size = 2  # so that the revision's own list is cut, and cannot stand in for the tree
+    endpoint.inject(faults.redirect_to(rig.hub.url), route=route)
+    rig.fails(error, "plain HTTP", token=TOKEN)
     assert rig.hub.log.authorized() == []
 
 

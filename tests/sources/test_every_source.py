@@ -12,7 +12,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.sources.kinds import PACKAGES, kind_of
+from fetchsafe.sources.kinds import MODULES, kind_of
 from fetchsafe.sources.protocols import Patience, Subset
 from fetchsafe.sources.site import Network
 from mock_hub.modelscope import MockModelScope
@@ -96,7 +96,7 @@ def entry_for(path, data):
 
 
 def test_every_registered_kind_is_tested():
-    assert PACKAGES.keys() <= SERVERS.keys() | ONLY_BYTES.keys()
+    assert MODULES.keys() <= SERVERS.keys() | ONLY_BYTES.keys()
 
 
 @pytest.mark.parametrize("subset", [None, Subset(frozenset({"g.txt", "absent"}), frozenset({"b c"}))])

@@ -67,7 +67,7 @@ def test_final_refusals_are_not_retried(rig, state, options, error, cause):
     setattr(rig.repo, state, True)
     rig.fails(error, cause, **options)
     assert len(rig.hub.log.requests("revision")) == 1
-    assert rig.hub.log.resolves() == 0
+    assert rig.hub.log.resolves() == ("not been granted" in cause)  # one request learns the server's reason
     assert not rig.folder.exists()
 
 

@@ -22,6 +22,12 @@ from fetchsafe.sources.replies import read_samples
 from fetchsafe.stores import disk
 
 _TRIES = 3
+_FIRST_SAMPLES = 16
+_MOST_SAMPLES = 1024
+_SAMPLED_SHARE = 100
+"""The second round of samples takes at most one part in this many of the file, and the first half as much."""
+_HEADER_SLACK = 32 * KIB
+_LONGEST_HEADER = 64 * MIB
 
 
 class Sampler:
@@ -85,14 +91,6 @@ class Sampler:
             self._monitor.say("wait", f"{fault.detail}; waiting {human_duration(backoff.not_before - now)}")
         elif self._failures and all(self._failures.values()):
             await anyio.sleep(self._tuning.first_pause)
-
-
-_FIRST_SAMPLES = 16
-_MOST_SAMPLES = 1024
-_SAMPLED_SHARE = 100
-"""The second round of samples takes at most one part in this many of the file, and the first half as much."""
-_HEADER_SLACK = 32 * KIB
-_LONGEST_HEADER = 64 * MIB
 
 
 class Update:

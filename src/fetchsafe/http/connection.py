@@ -26,6 +26,11 @@ from fetchsafe.runtime.workers import task_group, workers
 
 _CIPHERTEXT_READ = 256 * KIB
 _LEAST_ROOM = 32 * KIB
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_NEXT_ADDRESS_AFTER = 0.25
+_ADDRESSES_KEPT_FOR = 10.0
+
+Address = tuple[socket.AddressFamily, Any]
 
 
 class Pipe(Protocol):
@@ -159,11 +164,8 @@ class TlsPipe:
             vars(self).pop(name, None)
 
 
-_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
-
-
 def tls_context() -> ssl.SSLContext:
-    named = [*[name for name in _VARIABLES if os.environ.get(name)][:1], *filter(os.environ.get, ["SSL_CERT_DIR"])]
+    named = [*[name for name in _CA_VARIABLES if os.environ.get(name)][:1], *filter(os.environ.get, ["SSL_CERT_DIR"])]
     if not named and sys.platform in ("darwin", "win32"):
         import truststore
 
@@ -186,12 +188,6 @@ def tls_context() -> ssl.SSLContext:
 
             context.load_verify_locations(certifi.where())
     return context
-
-
-Address = tuple[socket.AddressFamily, Any]
-
-_NEXT_ADDRESS_AFTER = 0.25
-_ADDRESSES_KEPT_FOR = 10.0
 
 
 def _look_up(host: str, port: int, flags: int = 0) -> list[Address]:

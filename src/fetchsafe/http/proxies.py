@@ -1,6 +1,8 @@
 """Which server a URL names, and which proxy the environment sets for it."""
 
 import base64
+import ipaddress
+import re
 import urllib.request
 from typing import NamedTuple
 
@@ -9,6 +11,8 @@ import httpx
 from fetchsafe.core.faults import Fault
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+SOCKS_SCHEMES = ("socks4", "socks4a", "socks5", "socks5h", "socks")
+PROXY_HINT = "check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"
 _SOCKS_PORT = 1080
 
 
@@ -28,27 +32,50 @@ def basic_credentials(url: httpx.URL) -> bytes:
     return b"Basic " + base64.b64encode(f"{url.username}:{url.password}".encode())
 
 
-SOCKS_SCHEMES = ("socks4", "socks4a", "socks5", "socks5h", "socks")
-PROXY_HINT = "check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"
-
-
 def proxy_for(origin: Server) -> httpx.URL | None:
     configured = urllib.request.getproxies()
     text = (configured.get(origin.scheme) or configured.get("all") or "").strip()
     if not text:
         return None
-    is_exempt = _is_in_no_proxy(origin) if configured.get("no") else urllib.request.proxy_bypass(origin.host)
+    if no_proxy := configured.get("no"):
+        is_exempt = any(_exempts(entry.strip(), origin) for entry in no_proxy.split(","))
+    else:
+        is_exempt = bool(urllib.request.proxy_bypass(origin.host))
     return None if is_exempt else _proxy_url(text)
 
 
-def _is_in_no_proxy(origin: Server) -> bool:
-    """By the rules of hf's own HTTP library, which has no public name for them."""
-    from httpx2 import URL
-    from httpx2._utils import URLPattern, get_environment_proxies
+def _exempts(entry: str, origin: Server) -> bool:
+    """Whether one entry of NO_PROXY covers a server, by the rules of hf's HTTP library."""
+    if entry == "*":
+        return True
+    scheme, _, address = entry.rpartition("://")
+    if scheme.lower() not in ("", "all", origin.scheme):
+        return False
+    try:
+        network = ipaddress.ip_network(re.sub(r"^\[(.*)\](?!:)", r"\1", address), strict=False)
+    except ValueError:
+        return _matches_name(address, origin, with_subdomains=not scheme and address.lower() != "localhost")
+    try:
+        return ipaddress.ip_address(origin.host) in network
+    except ValueError:
+        return False
 
-    url = URL(scheme=origin.scheme, host=origin.host, port=origin.port)
-    rules = {URLPattern(pattern): proxy for pattern, proxy in get_environment_proxies().items()}
-    return next((rules[pattern] for pattern in sorted(rules) if pattern.matches(url)), None) is None
+
+def _matches_name(address: str, origin: Server, *, with_subdomains: bool) -> bool:
+    """A name covers that host, and with a leading dot only the hosts under it."""
+    try:
+        url = httpx.URL(f"all://{address.lstrip('*.')}")
+    except (httpx.InvalidURL, ValueError):
+        return False
+    name = url.raw_host.decode("ascii").lower()
+    if url.port not in (None, origin.port) or (with_subdomains and "/" in address):
+        return False
+    if not name:
+        return bool(url.port) or not with_subdomains  # only a port or a scheme is named
+    is_under = origin.host.endswith(f".{name}")
+    if address.startswith((".", "*.")):
+        return is_under
+    return origin.host == name or (is_under and (with_subdomains or address.startswith("*")))
 
 
 def _proxy_url(text: str) -> httpx.URL:

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Question:
+class ApiCall:
     """One API call. `refusal` reads an answer that is not a 200."""
 
     url: httpx.URL
@@ -46,25 +46,27 @@ class Question:
     """For a registry that `--endpoint` does not name."""
 
 
-class ApiCalls:
+class ApiClient:
     """Makes one command's calls to a site, and tells the user when it has to try again."""
 
     def __init__(self, site: Site, settings: Settings, monitor: Monitor) -> None:
         self._site, self._monitor = site, monitor
         self._settings, self._tuning = settings, settings.tuning
 
-    async def ask(self, question: Question, patience: Patience) -> tuple[Any, httpx.Response]:
-        return await self.retrying(partial(ask_once, self._site, question), patience, question.hint)
+    async def ask(self, call: ApiCall, patience: Patience) -> tuple[Any, httpx.Response]:
+        return await self.retrying(partial(ask_once, self._site, call), patience, call.hint)
 
-    async def retrying(self, call: Callable[[float], Awaitable[T]], patience: Patience, hint: str | None = None) -> T:
-        """`call` makes one try, and is given the seconds of silence to bear."""
+    async def retrying(
+        self, attempt: Callable[[float], Awaitable[T]], patience: Patience, hint: str | None = None
+    ) -> T:
+        """`attempt` makes one try, and is given the seconds of silence to bear."""
         site, settings = self._site, self._settings
         retries, waits_long = _Retries(site, settings, patience), site.is_slow
         first_silence = retries.silence()
         while True:
             began = time.monotonic()
             try:
-                answer = await call(settings.api_timeout if waits_long else retries.silence())
+                answer = await attempt(settings.api_timeout if waits_long else retries.silence())
                 site.is_slow |= waits_long and time.monotonic() - began > first_silence
                 return answer
             except Fault as caught:
@@ -135,28 +137,28 @@ class _Retries:
         await anyio.sleep(self._pause)
 
 
-async def ask_once(site: Site, question: Question, silence: float) -> tuple[Any, httpx.Response]:
-    url = question.url
-    response = await site.request(url, silence, {"Accept-Encoding": "gzip", **question.headers}, question.form)
+async def ask_once(site: Site, call: ApiCall, silence: float) -> tuple[Any, httpx.Response]:
+    url = call.url
+    response = await site.request(url, silence, {"Accept-Encoding": "gzip", **call.headers}, call.form)
     if response.status_code != 200:
-        raise await question.refusal(response)
+        raise await call.refusal(response)
     body: Reader = Gunzipped(body_of(response), url.host, "server") if is_gzipped(response) else body_of(response)
     data, buffer = bytearray(), memoryview(bytearray(64 * KIB))
     try:
         if url.scheme == "https" and response.url.scheme != "https":
             detail = "the file list was redirected to plain HTTP, where it could be forged"
-            raise Fault("server", detail, hint=question.hint or _CHECK_ENDPOINT, final=True)
+            raise Fault("server", detail, hint=call.hint or _CHECK_ENDPOINT, final=True)
         while count := await body.read_into(buffer):
             data += buffer[:count]
             if len(data) > LARGEST_PAGE:
                 detail = "a page of the file list is over 64 MiB"
-                raise Fault("listing", detail, hint=question.hint or _CHECK_ENDPOINT, final=True, error=ListingError)
-        value = question.parse(data)
+                raise Fault("listing", detail, hint=call.hint or _CHECK_ENDPOINT, final=True, error=ListingError)
+        value = call.parse(data)
     except (ValueError, RecursionError):
         value = None
     finally:
         body.close()
-    if not isinstance(value, question.shape) or (isinstance(value, dict) and set(value) == {"error"}):
+    if not isinstance(value, call.shape) or (isinstance(value, dict) and set(value) == {"error"}):
         stand_in = identify(bytes(data[:4096]), len(data))
         what = site.redact(stand_in.detail) if stand_in else "broken or unexpected JSON"
         raise Fault("server", f"{url.host} sent {what} instead of the file list")

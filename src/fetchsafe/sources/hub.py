@@ -1,4 +1,8 @@
-"""The Hugging Face Hub, and the mirrors that speak its protocol: its refusals, its file lists and its files' bytes."""
+"""The Hugging Face Hub, and the mirrors that speak its protocol.
+
+In this order: what its error responses mean (`refusal`), how a commit is listed (`HubRegistry`), and how a file's
+bytes are asked for (`HubFile`).
+"""
 
 import contextlib
 import json
@@ -20,17 +24,38 @@ from fetchsafe.http.client import Form, skim
 from fetchsafe.names.paths import is_reserved, refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.sources.api_calls import ApiCalls, Question
+from fetchsafe.sources.api_calls import ApiCall, ApiClient
 from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
 from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
 from fetchsafe.sources.replies import open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
+
+NAME = "the endpoint"
 
 _LONGEST_MESSAGE = 300
 _LOG_IN = "hf auth login (or set HF_TOKEN)"
 _NEVER_SENT = "which a mirror is never sent"
 _TRUST_IT = "if you trust that server with the token, name it with --endpoint"
 _ELSEWHERE = "try another --endpoint or --mirror"
+
+LARGEST_FILE = 2**50
+_MOST_NAMED = 3
+# hf takes `unknown`, which is what a git submodule gets, for a folder too.
+_NOT_FILES = ("directory", "unknown")
+# hf took this list for the whole repo up to 50,000 files. Cuts are known well below that, and none below one tree page.
+_NEVER_CUT_BELOW = 1000
+_FULL_PAGE = 1000
+_NAMES_PER_CALL = 500
+_MOST_FOLDERS = 50
+_USE_A_LOCK = "use the lock command on a machine that reaches the Hub, and name its lock file here with --lock"
+
+_PLAIN = range_headers(None)
+_URL_REFUSED = (400, 401, 403, 404, 410)
+_FAILURES_OF_ONE_URL = 2
+_LARGEST_UNRANGED = MIB
+# Servers refuse to send a very large file whole, so from here on not even a first or a last try goes without a Range.
+_ALWAYS_RANGED = 10 * GIB
+_LARGEST_WITHOUT_XET = 50 * 10**9
 
 
 async def server_message(site: Site, response: httpx.Response) -> str:
@@ -140,19 +165,13 @@ def gated(site: Site, repo: RepoId, answered_by: httpx.URL, message: str) -> Fau
     return _denied("gated", detail, hint)
 
 
-LARGEST_FILE = 2**50
-_MOST_NAMED = 3
-# hf takes `unknown`, which is what a git submodule gets, for a folder too.
-_NOT_FILES = ("directory", "unknown")
-
-
 def incomplete(repo: RepoId, why: str) -> ListingError:
     hint = "use another --endpoint; this one can still supply the files, as a --mirror"
     return ListingError(f"the file list of {repo} is unusable or incomplete: {why}", hint)
 
 
-class Tree:
-    """The entries that have been read so far."""
+class FileListBuilder:
+    """A file list while it is being read. `masked` has the sizes of files whose digests the registry withholds."""
 
     def __init__(self, repo: RepoId) -> None:
         self.repo = repo
@@ -163,13 +182,13 @@ class Tree:
     def __contains__(self, path: str) -> bool:
         return path in self.entries or path in self.masked or path in self.folders
 
-    def merge(self, other: "Tree") -> None:
+    def merge(self, other: "FileListBuilder") -> None:
         self.entries.update(other.entries)
         self.masked.update(other.masked)
         self.folders.update(other.folders)
 
-    def copy(self) -> "Tree":
-        copy = Tree(self.repo)
+    def copy(self) -> "FileListBuilder":
+        copy = FileListBuilder(self.repo)
         copy.merge(self)
         return copy
 
@@ -218,10 +237,6 @@ def _hash_or_none(value: Any) -> str | None:
     return value if is_hash(value) else None
 
 
-# hf took this list for the whole repo up to 50,000 files. Cuts are known well below that, and none below one tree page.
-_NEVER_CUT_BELOW = 1000
-
-
 class Siblings:
     """Reads the answer to `revision?blobs=true`. Raises ListingError unless each file has a size and a digest."""
 
@@ -229,7 +244,7 @@ class Siblings:
         items = info.get("siblings")
         if info.get("sha") != pin.commit or not isinstance(items, list) or not items:
             raise incomplete(repo, "it has no files, or is of another commit")
-        self.tree = Tree(repo)
+        self.tree = FileListBuilder(repo)
         self.tree.add([_as_in_a_tree(item) if isinstance(item, dict) else None for item in items])
         self._lacks_known_file = any(name not in self.tree for name in pin.some_files)
 
@@ -248,23 +263,17 @@ def _as_in_a_tree(item: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-_FULL_PAGE = 1000
-_NAMES_PER_CALL = 500
-_MOST_FOLDERS = 50
-_USE_A_LOCK = "use the lock command on a machine that reaches the Hub, and name its lock file here with --lock"
-
-
 class HubRegistry:
     """Lists repos, in few calls: an anonymous user has 500 in five minutes."""
 
     def __init__(self, site: Site, settings: Settings, monitor: Monitor) -> None:
         self.name = site.base
         self._site, self._monitor = site, monitor
-        self._calls, self._brief = ApiCalls(site, settings, monitor), settings.tuning.brief_patience
+        self._api, self._brief = ApiClient(site, settings, monitor), settings.tuning.brief_patience
 
     async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin:
-        question = Question(self.url(repo, "revision", revision), dict, partial(refusal, self._site, repo, revision))
-        info, _ = await self._calls.ask(question, patience)
+        call = ApiCall(self.url(repo, "revision", revision), dict, partial(refusal, self._site, repo, revision))
+        info, _ = await self._api.ask(call, patience)
         commit = info.get("sha")
         if not is_hash(commit) or (is_hash(revision) and commit != revision):
             raise incomplete(repo, f"the endpoint names no commit, or another one, for {revision!r}")
@@ -279,7 +288,7 @@ class HubRegistry:
     ) -> FileListReply:
         """A repo that fits on one page is always listed whole, since that costs no more."""
         pages = _Pages(self, repo, pin, patience, "")
-        tree, folders = Tree(repo), None
+        tree, folders = FileListBuilder(repo), None
         try:
             tree.add(await pages.next())
         except Fault as fault:
@@ -311,7 +320,7 @@ class HubRegistry:
         refuse = partial(refusal, self._site, repo, pin.commit)
         url = self.url(repo, "revision", pin.ref).copy_with(query=b"blobs=true")
         try:
-            info, response = await self._calls.ask(Question(url, dict, refuse), patience)
+            info, response = await self._api.ask(ApiCall(url, dict, refuse), patience)
             siblings = Siblings(repo, pin, info)
         except Fault as fault:
             raise unusable("revision?blobs=true as well") if fault.final and fault.kind == "server" else fault from None
@@ -319,15 +328,15 @@ class HubRegistry:
             raise unusable("its revision?blobs=true lacks sizes or digests, or is of another commit") from None
         total = None
         with contextlib.suppress(Fault):
-            question = Question(self.url(repo, "treesize", pin.ref), dict, refuse)
-            total = (await self._calls.ask(question, Patience(self._brief, waits_out_limits=False)))[0].get("size")
+            call = ApiCall(self.url(repo, "treesize", pin.ref), dict, refuse)
+            total = (await self._api.ask(call, Patience(self._brief, waits_out_limits=False)))[0].get("size")
         if siblings.is_whole(total):
             return await self._as_file_list(siblings.tree, pin, None, response.url)
         if subset and not subset.folders and await self._add_named(siblings.tree, pin, patience, subset.names):
             return await self._as_file_list(siblings.tree, pin, frozenset(), response.url)
         raise unusable("the list in its revision?blobs=true may be cut short")
 
-    async def _add_named(self, tree: Tree, pin: Pin, patience: Patience, names: frozenset[str]) -> bool:
+    async def _add_named(self, tree: FileListBuilder, pin: Pin, patience: Patience, names: frozenset[str]) -> bool:
         """Add the named files that a cut list lacks. False if one is a folder, or the endpoint cannot describe it."""
         lacking = frozenset(name for name in names if name not in tree)
         if _within([*tree.entries, *tree.masked], frozenset(), lacking):
@@ -339,7 +348,7 @@ class HubRegistry:
         for name in sorted(lacking):
             try:
                 refuse_unsafe([name])
-                response = await self._calls.retrying(partial(self._head, tree.repo, pin, name), patience)
+                response = await self._api.retrying(partial(self._head, tree.repo, pin, name), patience)
             except Fault as fault:
                 if not _is_route_refused(fault, pin):
                     raise
@@ -363,7 +372,7 @@ class HubRegistry:
         return httpx.URL(f"{self._site.base}/{quote(repo.url_path)}/resolve/{quote(pin.ref, safe='')}/{quote(path)}")
 
     async def _as_file_list(
-        self, tree: Tree, pin: Pin, folders: frozenset[str] | None, answered_by: httpx.URL
+        self, tree: FileListBuilder, pin: Pin, folders: frozenset[str] | None, answered_by: httpx.URL
     ) -> FileListReply:
         """`folders` are those that were listed in full. None is all of them."""
         repo, why_masked = tree.repo, None
@@ -375,7 +384,7 @@ class HubRegistry:
         return FileListReply(file_list, folders or frozenset(), tree.masked, why_masked)
 
     async def _why_refused(self, repo: RepoId, pin: Pin, path: str) -> str:
-        """A gated repo's file list withholds digests without a word. Only the refusal of a file says why."""
+        """The server's reason for denying a gated repo. Only a request for a file gets one; the file list has none."""
         try:
             response = await self._site.request(self._resolve_url(repo, pin, path), self._brief, {"Range": "bytes=0-0"})
         except Fault:
@@ -388,9 +397,9 @@ class HubRegistry:
 
         async def ask(url: httpx.URL, shape: type) -> Any:
             try:
-                return (
-                    await self._calls.ask(Question(url, shape, partial(refusal, self._site, repo, branch)), patience)
-                )[0]
+                return (await self._api.ask(ApiCall(url, shape, partial(refusal, self._site, repo, branch)), patience))[
+                    0
+                ]
             except Fault as fault:
                 if fault.kind == "rate-limited" or not fault.final:
                     raise
@@ -409,11 +418,11 @@ class HubRegistry:
     async def ask_for_list(
         self, url: httpx.URL, repo: RepoId, pin: Pin, patience: Patience, form: Form | None = None
     ) -> tuple[list[Any], httpx.Response]:
-        return await self._calls.ask(
-            Question(url, list, partial(refusal, self._site, repo, pin.commit), form), patience
-        )
+        return await self._api.ask(ApiCall(url, list, partial(refusal, self._site, repo, pin.commit), form), patience)
 
-    async def _list_subset(self, tree: Tree, pin: Pin, patience: Patience, subset: Subset) -> frozenset[str] | None:
+    async def _list_subset(
+        self, tree: FileListBuilder, pin: Pin, patience: Patience, subset: Subset
+    ) -> frozenset[str] | None:
         """Add the subset to `tree`, and return the folders listed in full. None if the endpoint cannot list parts."""
         repo, names = tree.repo, sorted(subset.names | subset.folders)
         url = self.url(repo, "paths-info", pin.ref)
@@ -427,7 +436,7 @@ class HubRegistry:
             if len(folders) > _MOST_FOLDERS:
                 return None
             for folder in folders:
-                pages, inside = _Pages(self, repo, pin, patience, folder), Tree(repo)
+                pages, inside = _Pages(self, repo, pin, patience, folder), FileListBuilder(repo)
                 while pages.has_more:
                     inside.add(await pages.next())
                 paths = [*inside.entries, *inside.masked]
@@ -505,15 +514,6 @@ class _Pages:
                 return False  # an endpoint that knows no limit
             raise
         return len(page) < _FULL_PAGE and "next" not in response.links
-
-
-_PLAIN = range_headers(None)
-_URL_REFUSED = (400, 401, 403, 404, 410)
-_FAILURES_OF_ONE_URL = 2
-_LARGEST_UNRANGED = MIB
-# Servers refuse to send a very large file whole, so from here on not even a first or a last try goes without a Range.
-_ALWAYS_RANGED = 10 * GIB
-_LARGEST_WITHOUT_XET = 50 * 10**9
 
 
 class HubFiles:
@@ -640,6 +640,10 @@ def _refused_by_cdn(response: httpx.Response, entry: Entry) -> Fault:
         hint = "fetch this file with hf download and hf_xet, then run fetchsafe again to verify it"
         return Fault("needs-xet", detail, hint=hint, final=True)
     return refused
+
+
+def endpoint_of(address: str) -> str:
+    return address
 
 
 def registry(network: Network, address: str, settings: Settings, monitor: Monitor) -> Registry:

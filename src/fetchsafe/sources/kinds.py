@@ -1,4 +1,4 @@
-"""The kinds of source, by the scheme of their address. A new kind is one package and one line here."""
+"""The kinds of source, by the scheme of their address. A new kind is one module and one line here."""
 
 import importlib
 from typing import Protocol, cast
@@ -9,7 +9,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import ByteSource, Registry
 from fetchsafe.sources.site import Network
 
-PACKAGES = {
+MODULES = {
     "http": "fetchsafe.sources.hub",
     "https": "fetchsafe.sources.hub",
     "ollama": "fetchsafe.sources.ollama",
@@ -19,7 +19,13 @@ PACKAGES = {
 
 
 class SourceKind(Protocol):
-    """What such a package provides. One that only has bytes leaves `registry` out."""
+    """What such a module provides. One that is no registry needs only `byte_source`."""
+
+    NAME: str
+    """What messages call it."""
+
+    def endpoint_of(self, address: str) -> str:
+        """The URL of the server that an address stands for."""
 
     def registry(self, network: Network, address: str, settings: Settings, monitor: Monitor) -> Registry: ...
 
@@ -30,4 +36,4 @@ class SourceKind(Protocol):
 
 
 def kind_of(address: str) -> SourceKind:
-    return cast(SourceKind, importlib.import_module(PACKAGES[address.partition("://")[0].lower()]))
+    return cast(SourceKind, importlib.import_module(MODULES[address.partition("://")[0].lower()]))

@@ -1,4 +1,7 @@
-"""ModelScope, at `modelscope://` and, for its international site, `modelscope-ai://`."""
+"""ModelScope's file lists and files, at `modelscope://` and, for its international site, `modelscope-ai://`.
+
+Its API names no commit, so that is read from the repo's git refs. It cuts a list at 3,000 entries without saying so.
+"""
 
 import contextlib
 import hashlib
@@ -20,21 +23,30 @@ from fetchsafe.http.client import skim
 from fetchsafe.names.paths import refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings, checked_url
-from fetchsafe.sources.api_calls import ApiCalls, Question, ask_once
-from fetchsafe.sources.hub import Tree
+from fetchsafe.sources.api_calls import ApiCall, ApiClient, ask_once
+from fetchsafe.sources.hub import FileListBuilder
 from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
 from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
 from fetchsafe.sources.replies import WITH_BYTES, open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
+NAME = "ModelScope"
 CHECK_ENDPOINT = "check the network, MODELSCOPE_ENDPOINT and any proxy"
 _SITES = {"modelscope": "https://modelscope.cn", "modelscope-ai": "https://www.modelscope.ai"}
 _TOKEN = "MODELSCOPE_API_TOKEN"
 _BAD_TOKEN = 10010103009
+_REF = re.compile(rb"([0-9a-f]{40}) refs/(heads|tags)/([^\s\0]+)")
+_OF_NO_BYTES = hashlib.sha256().hexdigest()
+_AS_GIT = {"User-Agent": "git/2.43.0 (fetchsafe)"}
+_CUT_AT = 3000
+_PAGE = 200
+
+Item = dict[str, Any]
+Ask = Callable[[ApiCall], Awaitable[tuple[Any, httpx.Response]]]
 
 
 def endpoint_of(address: str) -> str:
-    """A variable takes the place of both sites. The second is the older client's."""
+    """Either variable replaces both sites. The older client reads MODELSCOPE_DOMAIN."""
     for variable in ("MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN"):
         if named := os.environ.get(variable, "").strip().strip("\"'"):
             try:
@@ -90,13 +102,6 @@ def incomplete(repo: RepoId, why: str) -> ListingError:
     return ListingError(f"the file list of {repo} is unusable or incomplete: {why}", hint)
 
 
-_CUT_AT = 3000
-_PAGE = 200
-
-Item = dict[str, Any]
-Ask = Callable[[Question], Awaitable[tuple[Any, httpx.Response]]]
-
-
 def repo_url(site: Site, repo: RepoId) -> str:
     return f"{site.base}/api/v1/{repo.type}s/{quote(repo.id)}/repo"
 
@@ -148,7 +153,7 @@ class Folders:
         if self._repo.type == "dataset":
             route, query = "tree", query | {"PageNumber": str(number), "PageSize": str(_PAGE)}
         url = httpx.URL(f"{repo_url(self._site, self._repo)}/{route}", params=query)
-        answer, _ = await self._ask(Question(url, dict, self._refusal, hint=CHECK_ENDPOINT))
+        answer, _ = await self._ask(ApiCall(url, dict, self._refusal, hint=CHECK_ENDPOINT))
         data = answer.get("Data")
         items = data.get("Files", False) if isinstance(data, dict) and answer.get("Success") is not False else False
         if items is None:  # the service's word for nothing: an unknown revision, or a page past the last
@@ -182,17 +187,12 @@ class Folders:
         return Fault("server", fault.detail) if response.status_code == 403 and self._has_listed else fault
 
 
-_REF = re.compile(rb"([0-9a-f]{40}) refs/(heads|tags)/([^\s\0]+)")
-_OF_NO_BYTES = hashlib.sha256().hexdigest()
-_AS_GIT = {"User-Agent": "git/2.43.0 (fetchsafe)"}
-
-
 class ScopeRegistry:
     """Always lists a repo whole."""
 
     def __init__(self, site: Site, settings: Settings, monitor: Monitor) -> None:
         self.name = site.base
-        self._site, self._monitor, self._calls = site, monitor, ApiCalls(site, settings, monitor)
+        self._site, self._monitor, self._api = site, monitor, ApiClient(site, settings, monitor)
         self._listed_to_pin: FileListReply | None = None
 
     async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin:
@@ -225,10 +225,10 @@ class ScopeRegistry:
         return list(dict.fromkeys([*(item["Revision"] for item in items if is_hash(item.get("Revision"))), *tags]))
 
     def _folders(self, repo: RepoId, ref: str, patience: Patience) -> Folders:
-        return Folders(self._site, repo, ref, partial(self._calls.ask, patience=patience))
+        return Folders(self._site, repo, ref, partial(self._api.ask, patience=patience))
 
     async def _list(self, repo: RepoId, ref: str, commit: str | None, patience: Patience) -> FileListReply:
-        tree = Tree(repo)
+        tree = FileListBuilder(repo)
         tree.add(list(map(_as_on_the_hub, await self._folders(repo, ref, patience).everything())))
         is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked)
         why_masked = None
@@ -252,9 +252,9 @@ class ScopeRegistry:
             return {(b"/".join(name)).decode("utf-8", "replace"): commit.decode("ascii") for commit, *name in lines}
 
         url = httpx.URL(f"{self._site.base}/{quote(repo.url_path)}.git/info/refs?service=git-upload-pack")
-        question = Question(url, dict, closed, parse=parse, headers=_AS_GIT, hint=CHECK_ENDPOINT)
+        call = ApiCall(url, dict, closed, parse=parse, headers=_AS_GIT, hint=CHECK_ENDPOINT)
         try:
-            return dict((await self._calls.ask(question, patience))[0])
+            return dict((await self._api.ask(call, patience))[0])
         except Fault as fault:
             if fault.kind != "not-found":
                 raise
@@ -269,7 +269,7 @@ def _as_on_the_hub(item: Item) -> Item:
     return {"path": item["Path"], "type": kind, "lfs": {"size": size, "oid": digest}}
 
 
-class Files:
+class ScopeFiles:
     """One revision's files at one site."""
 
     def __init__(self, site: Site, repo: RepoId, ref: str) -> None:
@@ -279,11 +279,11 @@ class Files:
     def has_answered(self) -> bool:
         return self._site.has_answered
 
-    def file(self, entry: Entry) -> "File":
-        return File(self._site, self._repo, self._ref, entry)
+    def file(self, entry: Entry) -> "ScopeFile":
+        return ScopeFile(self._site, self._repo, self._ref, entry)
 
 
-class File:
+class ScopeFile:
     """One file, and the signed URL that it last came from. That is given up at its first failure."""
 
     def __init__(self, site: Site, repo: RepoId, ref: str, entry: Entry) -> None:
@@ -348,4 +348,4 @@ def registry(network: Network, address: str, settings: Settings, monitor: Monito
 
 
 def byte_source(network: Network, address: str, repo: RepoId, ref: str, token_from: Settings | None) -> ByteSource:
-    return Files(site_for(network, address, token_from), repo, ref)
+    return ScopeFiles(site_for(network, address, token_from), repo, ref)

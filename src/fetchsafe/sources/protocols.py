@@ -13,6 +13,8 @@ from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.names.selection import Selection
 
+_WILDCARD = re.compile(r"[*?\[]")
+
 
 @dataclass(frozen=True)
 class Pin:
@@ -24,8 +26,9 @@ class Pin:
     restricted: bool = False
     """Gated or private: no mirror can have it."""
     some_files: tuple[str, ...] = ()
+    """Paths that came with the answer. A file list that lacks one of them has been cut short."""
     private: bool = True
-    """Unless the registry has said that it is not."""
+    """True unless the registry has said that the repo is public."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Subset:
 
 @dataclass(frozen=True)
 class FileListReply:
-    """A commit's files. Unless the file list is whole, it speaks only of its entries and of `folders`."""
+    """A file list as a registry gave it. Unless it is whole, it can show a file to be absent only within `folders`."""
 
     file_list: FileList
     folders: frozenset[str] = frozenset()
@@ -128,13 +131,10 @@ class ByteSource(Protocol):
 
     @property
     def has_answered(self) -> bool:
-        """Until it has, its silence is not borne for long."""
+        """Whether the server has ever responded. Until it has, timeouts do not grow from try to try."""
 
     def file(self, entry: Entry) -> FileHandle | None:
         """None if it is known to lack the file. This must not block."""
-
-
-_WILDCARD = re.compile(r"[*?\[]")
 
 
 def subset_for(selection: Selection) -> Subset | None:
@@ -152,7 +152,7 @@ def subset_for(selection: Selection) -> Subset | None:
 
 
 def is_covered(subset: Subset | None, files: Collection[str], folders: Collection[str]) -> bool:
-    """By a file list that has these files, and these folders in full."""
+    """Whether a file list that has these files, and these folders in full, has all of `subset`."""
     if subset is None:
         return False
     prefixes = tuple(f"{folder}/" for folder in folders)
@@ -161,7 +161,7 @@ def is_covered(subset: Subset | None, files: Collection[str], folders: Collectio
 
 
 class Matched:
-    """Offers the files that `file_list` has under any name. That is only its word: the digest decides, as always."""
+    """A source whose files are found by digest in its own file list, whatever their paths are there."""
 
     def __init__(self, source: ByteSource, listed: FileList) -> None:
         self.name, self._source, self._entries = source.name, source, listed.entries

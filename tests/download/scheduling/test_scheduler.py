@@ -79,21 +79,21 @@ class World:
 
 
 @given(worlds, st.floats(0, 0.6))
-def test_held_free_and_leased_bytes_never_overlap_and_every_job_ends(setup, odds):
+def test_held_free_and_leased_bytes_never_overlap_and_every_file_ends(setup, odds):
     world = World(*setup)
     world.run(lambda _: world.rng.choice(PASSING * 5 + FINAL) if world.rng.random() < odds else None)
     assert all(file.complete != bool(file.failure) for file in world.files)
 
 
 @given(worlds, st.lists(st.sampled_from(PASSING), max_size=6))
-def test_finite_faults_end_in_done(setup, faults):
+def test_every_file_completes_after_a_finite_run_of_faults(setup, faults):
     world = World(*setup)
     world.run(lambda _: faults.pop() if faults and world.rng.random() < 0.5 else None)
     assert all(file.complete and not file.failure for file in world.files)
 
 
 @given(worlds, st.lists(st.sampled_from(PASSING + FINAL), min_size=1, max_size=3))
-def test_endless_faults_end_in_giving_up(setup, faults):
+def test_every_file_is_given_up_when_faults_never_end(setup, faults):
     world = World(*setup)
     held = [file.held.total for file in world.files]
     world.run(lambda _: world.rng.choice(faults))
@@ -103,7 +103,7 @@ def test_endless_faults_end_in_giving_up(setup, faults):
 
 
 @given(worlds, st.sampled_from(PASSING + FINAL))
-def test_one_good_source_is_enough(setup, fault):
+def test_one_good_source_among_failing_ones_completes_every_file(setup, fault):
     files, sources, *rest = setup
     world = World(files, sources + 1, *rest)
     good = world.rng.randrange(sources + 1)
@@ -155,7 +155,7 @@ def test_a_file_gets_one_lease_until_it_has_answered_and_then_the_lowest_bytes_f
     ],
     ids=["one-trickles", "all-are-slow", "rate-limit"],
 )
-def test_slowness_is_relative(received, held_back, revoked):
+def test_a_lease_is_revoked_only_if_it_is_slow_beside_its_peers(received, held_back, revoked):
     scheduler, leases = started()
     for lease, count in zip(leases, received, strict=True):
         receive(scheduler, lease, count)
@@ -202,7 +202,7 @@ def test_a_sleep_of_hours_spends_no_more_than_one_failure():
     assert leases[0].route.silences == 1
 
 
-def test_pauses_grow_and_are_jittered():
+def test_backoff_pauses_grow_and_are_jittered():
     def pauses(seed):
         backoff, jitter = Backoff(), Random(seed)
         return [(backoff.fail(100 * n, 0, None, jitter, TUNING), backoff.not_before - 100 * n)[1] for n in range(6)]
@@ -243,7 +243,7 @@ def test_a_pin_moves_from_a_source_that_holds_it_up_to_a_stand_in_and_stays(faul
 
 
 @given(worlds, st.sampled_from(PASSING + FINAL))
-def test_one_good_source_is_enough_for_a_pinned_job(setup, fault):
+def test_one_good_source_is_enough_for_a_pinned_file(setup, fault):
     files, sources, *rest = setup
     world = World(files, sources + 1, *rest)
     for file in world.files:
