@@ -188,18 +188,35 @@ async def read_samples(handle: FileHandle, spans: list[Span], silence: float) ->
 
 
 async def _read(handle: FileHandle, span: Span, silence: float) -> bytes:
-    reply = await handle.open(span, Silences(silence, silence))
-    try:
-        if not 0 <= span[0] - reply.start <= _MOST_SKIPPED:
-            raise Fault("bad-range", "the source cannot send parts of a file")
-        body, filled = memoryview(bytearray(span[1] - reply.start)), 0
-        overdue = anyio.current_time() + silence
-        while filled < len(body):
-            if anyio.current_time() > overdue + filled / _SLOWEST:
-                raise Fault("stalled", "the source sends too slowly")
-            if not (count := await reply.body.read_into(body[filled:])):
-                raise Fault("cut", "the body ended early")
-            filled += count
-        return bytes(body[span[0] - reply.start :])
-    finally:
-        reply.body.close()
+    buffer = memoryview(bytearray(span[1] - span[0]))
+    await RangeReader(handle, span[0], buffer).read(silence)
+    return bytes(buffer)
+
+
+class RangeReader:
+    """Fills a buffer with a file's bytes from `offset` on. After a Fault, another `read` continues where it stopped."""
+
+    def __init__(self, handle: FileHandle, offset: int, buffer: memoryview) -> None:
+        self._handle, self._unfilled = handle, buffer
+        self.offset = offset
+
+    async def read(self, silence: float, linger: float = 0.0) -> None:
+        reply = await self._handle.open((self.offset, self.offset + len(self._unfilled)), Silences(silence, silence))
+        try:
+            position = reply.start
+            if not 0 <= self.offset - position <= _MOST_SKIPPED:
+                raise Fault("bad-range", "the source cannot send parts of a file", final=True)
+            skipped = memoryview(bytearray(self.offset - position))
+            overdue = anyio.current_time() + silence
+            while self._unfilled:
+                if anyio.current_time() > overdue + (position - reply.start) / _SLOWEST:
+                    raise Fault("stalled", "the source sends too slowly")
+                if not (count := await reply.body.read_into(skipped or self._unfilled, linger)):
+                    raise Fault("cut", "the body ended early")
+                position += count
+                if skipped:
+                    skipped = skipped[count:]
+                else:
+                    self.offset, self._unfilled = position, self._unfilled[count:]
+        finally:
+            reply.body.close()
