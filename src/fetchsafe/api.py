@@ -419,7 +419,8 @@ class _Arguments:
 
 async def _get(given: _Arguments, session: Session) -> Download:
     """A download is a coroutine, so any number of `aget` calls can run at once without a thread each."""
-    from fetchsafe.commands.get import Request, fetch
+    from fetchsafe.commands.get import fetch
+    from fetchsafe.download.request import Request
 
     def request() -> Request:
         assert given.repo is not None

@@ -15,7 +15,6 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.aside import one_batch
 from fetchsafe.stores.hf_cache.layout import has_trace, repo_folder
-from fetchsafe.stores.mirror_folder import MirrorFolder
 
 if TYPE_CHECKING:
     from fetchsafe.sources.site import Network
@@ -85,7 +84,6 @@ class Session:
         self.monitor = monitor
         self.loop = loop
         self.hashes = Hashes(monitor)
-        self.mirror_folders = [MirrorFolder(path, monitor) for path in settings.mirror_folders]
         self.async_catalog = Catalog(settings, monitor, network)
         self.catalog = BlockingCatalog(self.async_catalog, loop, settings)
         self.set_aside: list[tuple[str, str]] = []

@@ -15,10 +15,11 @@ import anyio
 import pytest
 
 import fetchsafe
-from fetchsafe.commands.get import Request, fetch
+from fetchsafe.commands.get import fetch
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.download.engine import Engine
+from fetchsafe.download.request import Request
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.session import run_in_session
