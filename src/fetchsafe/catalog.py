@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 from fetchsafe.core.errors import AccessError, FetchsafeError, ListingError, NotFoundError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import HUB_REGISTRY, REGISTRIES, Entry, FileList, RepoId, is_file_list_pin, is_hash
+from fetchsafe.core.model import Entry, FileList, RepoId, is_file_list_pin, is_hash
 from fetchsafe.core.ranges import Span
+from fetchsafe.core.registries import HUB_REGISTRY, REGISTRIES
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.privacy import may_hear
 from fetchsafe.names.reference import parse_reference
@@ -34,7 +35,7 @@ from fetchsafe.sources.protocols import (
 )
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
-from fetchsafe.stores.modelscope.layout import folder_for
+from fetchsafe.stores.kinds import own_folder as own_folder
 from fetchsafe.stores.saved_file_lists import files_at_ref, saved_file_list, selected_earlier
 from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 
@@ -418,7 +419,7 @@ class Catalog:
         status = self._status[repo.registry]
         if _is_outage(fault):
             if not status.unavailable:
-                who = _kind_of(self._address(repo)).NAME
+                who = "the endpoint" if repo.is_on_hub else repo.registry_info.name
                 self._monitor.say("warning", f"{fault.detail}; going on without {who}")
             status.unavailable = fault
             status.limit_can_be_waited_out = fault.kind == "rate-limited" and not (
@@ -509,11 +510,6 @@ class Catalog:
 
     def _address(self, repo: RepoId) -> str:
         return self._settings.endpoint if repo.is_on_hub else f"{repo.registry}://"
-
-
-def own_folder(settings: Settings, repo: RepoId, revision: str) -> str | None:
-    """Where a repo goes if no folder is named. None is hf's cache."""
-    return None if repo.is_on_hub else folder_for(settings, repo, revision)
 
 
 def branches_to_try(repo: RepoId, branch: str | None) -> Sequence[str]:

@@ -1,4 +1,4 @@
-"""One failed request, and how long to go on trying after several."""
+"""One failed request (`Fault`), and the pauses and budgets that every retry loop uses (`Backoff`, `Outage`)."""
 
 from dataclasses import dataclass
 from random import Random

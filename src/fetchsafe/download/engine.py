@@ -38,8 +38,8 @@ from fetchsafe.stores.state.claims import HEARTBEAT
 
 # A finished request counts as this many bytes of throughput, so that small files raise the connection count too.
 _REQUEST_WORTH = 128 * KIB
-_MANY = 256
-_MUCH = 128 * MIB
+_MANY_SMALL_FILES = 256
+_LARGE_DOWNLOAD = 128 * MIB
 _IDLE_TICK = 1.0
 _SAMPLERS = 8
 # After so many files without a byte between them, the rest of a large repo need not each be tried.
@@ -73,15 +73,15 @@ class Engine:
         connections = min(settings.connections, descriptors // 6)
         self._most_open = min(64 + 2 * connections, (descriptors - 2 * connections) // 3)
         # Small files wait on latency and hardly load the link, so many of them need no slow start.
-        are_many_small = sum(task.entry.size <= _REQUEST_WORTH for task in tasks) >= _MANY
-        start = 4 * START if are_many_small else 2 * START if self._scheduler.backlog >= _MUCH else START
+        are_many_small = sum(task.entry.size <= _REQUEST_WORTH for task in tasks) >= _MANY_SMALL_FILES
+        start = 4 * START if are_many_small else 2 * START if self._scheduler.backlog >= _LARGE_DOWNLOAD else START
         self._concurrency = Concurrency(connections, 2 if settings.limit_rate else start)
         self._backlog = Backlog(tasks, destination.free_space, check_space=check_space)
         self._receiver = Receiver(self._scheduler, self._sources, settings, monitor, self._dispatch, self._follow)
         self._opener = Opener(destination, self._tuning, monitor, self._check)
         self._open: dict[OpenTask, None] = {}
         self._updating: set[OpenTask] = set()
-        """Open, but still counted in the scheduler's backlog."""
+        """Files being seeded from a predecessor. They are open, but still counted in the scheduler's backlog."""
         self._postponed: set[Task] = set()
         self._postponed_since_byte = 0
         self._opening = self._opening_bytes = self._requests = 0
@@ -94,7 +94,7 @@ class Engine:
         self._is_running = self._is_overloaded = False
 
     def add_source(self, source: ByteSource, unavailable: Fault | None = None) -> None:
-        """Before or during the run, on its loop. One that is `unavailable` is never asked."""
+        """Call this before or during the run, on its loop. A source that is `unavailable` is never asked."""
         self._sources.append(source)
         self._scheduler.add_source().dead = unavailable
         self._concurrency.sources = len(self._sources)
@@ -374,7 +374,7 @@ class Engine:
                 self._monitor.say_once("warning", f"{name} did not deliver: {state.complaint}")
 
     def _report_outages(self) -> None:
-        """Once for each outage that holds the download up, which one does not while another source delivers."""
+        """Announce each outage once, unless another source keeps the download going."""
         for index, state in enumerate(self._scheduler.sources):
             name, is_told = self._sources[index].name, index in self._awaited_sources
             if is_told and not state.down:

@@ -30,8 +30,6 @@ from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
 from fetchsafe.sources.replies import open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
-NAME = "the endpoint"
-
 _LONGEST_MESSAGE = 300
 _LOG_IN = "hf auth login (or set HF_TOKEN)"
 _NEVER_SENT = "which a mirror is never sent"

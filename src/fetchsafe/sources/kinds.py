@@ -21,9 +21,6 @@ MODULES = {
 class SourceKind(Protocol):
     """What such a module provides. One that is no registry needs only `byte_source`."""
 
-    NAME: str
-    """What messages call it."""
-
     def endpoint_of(self, address: str) -> str:
         """The URL of the server that an address stands for."""
 

@@ -30,7 +30,6 @@ from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
 from fetchsafe.sources.replies import WITH_BYTES, open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
-NAME = "ModelScope"
 CHECK_ENDPOINT = "check the network, MODELSCOPE_ENDPOINT and any proxy"
 _SITES = {"modelscope": "https://modelscope.cn", "modelscope-ai": "https://www.modelscope.ai"}
 _TOKEN = "MODELSCOPE_API_TOKEN"

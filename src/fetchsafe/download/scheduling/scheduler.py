@@ -206,25 +206,14 @@ class Scheduler:
         self._added_bytes -= file.free.total
 
     def release(self, lease: Lease, now: float, fault: Fault | None, source_is_up: bool | None = None) -> None:
+        """End a lease. `source_is_up` is what a probe found after `fault`, if one was made."""
         file, source = lease.file, self.sources[lease.source]
         del self.leases[lease]
         file.leases.remove(lease)
         file.free.add(lease.position, lease.end)
         if lease.revoked:
             file.taken_back.add(lease.position, lease.end)
-        took = now - lease.issued_at
-        if lease.stored:
-            self._failures.productive_seconds += min(took, 60) / (len(self.leases) + 1)
-            lease.route.silences = 0
-            if not lease.is_stream and lease.position > lease.stored:
-                lease.route.range_faults = 0
-        if lease.received and (fault is None or lease.revoked):
-            # A small body's time is all latency, and says little about the link.
-            rate = lease.received / max(took, 0.001 if lease.received >= self._tuning.smallest_lease else 0.25)
-            self._recent_rates.append(rate)
-            if not lease.revoked:
-                self._finished.append((now, rate, len(self.leases) + 1))
-                source.rate = rate if not source.rate else 0.7 * source.rate + 0.3 * rate
+        self._learn_from(lease, now, fault)
         if fault is None:
             source.failures = 0
         else:
@@ -276,6 +265,23 @@ class Scheduler:
     def distrust(self, source: int) -> None:
         self.sources[source].left_out_until = float("inf")
 
+    def _learn_from(self, lease: Lease, now: float, fault: Fault | None) -> None:
+        """Note what an ended lease shows about its route's health and its source's speed."""
+        source = self.sources[lease.source]
+        took = now - lease.issued_at
+        if lease.stored:
+            self._failures.productive_seconds += min(took, 60) / (len(self.leases) + 1)
+            lease.route.silences = 0
+            if not lease.is_stream and lease.position > lease.stored:
+                lease.route.range_faults = 0
+        if lease.received and (fault is None or lease.revoked):
+            # A small body's time is all latency, and says little about the link.
+            rate = lease.received / max(took, 0.001 if lease.received >= self._tuning.smallest_lease else 0.25)
+            self._recent_rates.append(rate)
+            if not lease.revoked:
+                self._finished.append((now, rate, len(self.leases) + 1))
+                source.rate = rate if not source.rate else 0.7 * source.rate + 0.3 * rate
+
     def _is_worth_replacing(self, lease: Lease, expected: float) -> bool:
         source = self.sources[lease.source]
         # A new stream would have to read its way back to here.
@@ -287,7 +293,7 @@ class Scheduler:
         return self._replacements.pay(in_flight, self._added_bytes + self.backlog, repeated)
 
     def _keeps_up(self, source: int, expected: float) -> bool:
-        """As a whole. Many connections on one full link are each slow beside a few on another."""
+        """Whether the source is fast as a whole. Many connections on one full link are each slow."""
         totals = [0.0] * len(self.sources)
         for lease in self.leases:
             totals[lease.source] += lease.rate or 0.0
