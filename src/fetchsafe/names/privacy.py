@@ -20,6 +20,14 @@ def may_hear(address: str, *, endpoint: str, private: bool) -> bool:
     return bool(host) and host == origin and (port == origin_port or not private)
 
 
+def in_house_server(url: str) -> str | None:
+    """A URL's `scheme://host[:port]`, without credentials. None for the Hub, its open mirrors and what is no URL."""
+    host, _ = _server(url)
+    if not host or host in _PUBLIC_HOSTS or (parts := urlsplit(url)).scheme not in ("http", "https"):
+        return None
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+
+
 def _server(address: str) -> tuple[str, int | None]:
     """The host and any port. The host is empty if the address is no URL."""
     try:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from fetchsafe.stores import disk, writers
+from fetchsafe.stores import disk, open_files
 
 _BOOKKEEPING = re.compile(
     r"/\.fetchsafe/(?:stamps\.jsonl|(?:records|blocks|files)/[^/]+|partial/[^/]+\.journal)$"
@@ -57,7 +57,7 @@ class Examined:
 
     def __call__(self, path: str) -> bool:
         stat = disk.stat_of(path)
-        return stat is not None and stat == self.stat and not writers.is_open_for_writing(path, stat)
+        return stat is not None and stat == self.stat and not open_files.is_open_for_writing(path, stat)
 
 
 def can_be_adopted(path: str) -> bool:
@@ -65,7 +65,7 @@ def can_be_adopted(path: str) -> bool:
     stat = None if os.path.islink(path) else disk.stat_of(path)
     if stat is None or os.stat(path).st_nlink > 1:
         return False
-    return writers.is_at_rest(stat) and not writers.is_open_for_writing(path, stat)
+    return open_files.is_at_rest(stat) and not open_files.is_open_for_writing(path, stat)
 
 
 def can_be_written_in_place(path: str) -> bool:
@@ -73,7 +73,7 @@ def can_be_written_in_place(path: str) -> bool:
     stat = None if os.path.islink(path) else disk.stat_of(path)
     if stat is None or os.stat(path).st_nlink > 1:
         return False
-    return os.access(path, os.W_OK) and not writers.is_open_for_writing(path, stat)
+    return os.access(path, os.W_OK) and not open_files.is_open_for_writing(path, stat)
 
 
 def give_up(

@@ -13,6 +13,11 @@ from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import is_listable, is_reserved
 from fetchsafe.stores import disk, file_list_json, gate
 
+NOTES_FOLDER = ".cache/huggingface"
+"""Where hf keeps its bookkeeping in a `--local-dir`."""
+DOWNLOAD_NOTES = f"{NOTES_FOLDER}/download"
+"""Where it keeps each file's metadata, lock and partial."""
+
 _TREE_VERSION = 1
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# Backup tools may skip this folder: it is a cache.\n"
 

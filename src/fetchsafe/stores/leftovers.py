@@ -14,9 +14,8 @@ from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import aside, disk, gate, writers
-from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.scan import StoreFault
-from fetchsafe.stores.state.claims import LONG_SILENT, Claims, is_running
+from fetchsafe.stores.state.claims import LONG_SILENT, Claims
 from fetchsafe.stores.state.partial import PartName, partials_in
 
 PARTIAL = "abandoned-partial"
@@ -83,7 +82,9 @@ class PartialBytes:
 
     @cached_property
     def _foreign(self) -> dict[str | None, int]:
-        sized = sorted((space_taken(path), path) for _, path, _ in _foreign_partials(self._root, self._cache_dir))
+        sized = sorted(
+            (space_taken(path), path) for _, path, _ in writers.foreign_partials(self._root, self._cache_dir)
+        )
         return {writers.digest_of(os.path.basename(path)): size for size, path in sized}
 
 
@@ -98,14 +99,8 @@ def as_faults(found: Sequence[Leftover], file_lists: Iterable[FileList | None]) 
             each.name, Problem(each.kind, human_size(each.size) + names.get(each.key, "")), "note", size=each.size
         )
         for each in found
-        if not each.stretches_of  # every repair leaves some
+        if not each.stretches_of  # every repair leaves such notes
     ]
-
-
-def is_downloading(root: str, cache_dir: str | None = None) -> bool:
-    """Whether any client is at work in this plain folder, or repo's folder in `cache_dir`."""
-    by_us = is_running(disk.under(root, f"{STATE_FOLDER}/partial"))
-    return by_us or any(is_held for _, _, is_held in _foreign_partials(root, cache_dir))
 
 
 def adopted_files(root: str) -> dict[str, str]:
@@ -130,8 +125,8 @@ def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
             writers.digest_of(os.path.basename(path)),
             stat=disk.stat_of(path),
         )
-        for name, path, is_held in _foreign_partials(root, cache_dir)
-        if not is_held
+        for name, path, is_in_use in writers.foreign_partials(root, cache_dir)
+        if not is_in_use
     ]
     folder = disk.under(root, f"{STATE_FOLDER}/partial")
     if os.path.isdir(folder) and disk.is_inside(folder, root):
@@ -173,13 +168,3 @@ def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
                 companions = name.journal, disk.under(folder, f"{key}.claim")
                 kind = SET_ASIDE if name.may_be_users() else PARTIAL  # it may be the only copy of the user's file
                 yield Leftover(root, relative, kind, space_taken(name.data), key, companions, stat)
-
-
-def _foreign_partials(root: str, cache_dir: str | None) -> Iterator[tuple[str, str, bool]]:
-    """The name and the path of each, and whether it is in use."""
-    home = "blobs" if cache_dir else f"{HF_HOME}/download"
-    for name, item in disk.walk(disk.under(root, home)):
-        if not writers.is_partial(item.name) or not (cache_dir or disk.is_inside(item.path, root)):
-            continue
-        locks = writers.locks_in_cache(root, name) if cache_dir else writers.locks_in_folder(item.path)
-        yield f"{home}/{name}", item.path, writers.is_in_use(item.path, locks)

@@ -22,7 +22,7 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk, gate, leftovers, writers
 from fetchsafe.stores.destination import BareDestination
 from fetchsafe.stores.json_files import parse_json
-from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, Leftover, is_downloading, space_taken
+from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, Leftover, space_taken
 from fetchsafe.stores.scan import Origin, Scan, StoreFault, Trust
 from fetchsafe.stores.store import IsCorrupt, Label, Listed, Statement, Store, StoreKind, ancestors, place_in
 
@@ -174,7 +174,9 @@ def orphans_in(root: str) -> list[Leftover]:
     why = None
     if not are_all_manifests(root, manifests):
         why = "a manifest that cannot be read may name it"
-    elif any(time.time() - stat.mtime_ns / 1e9 < _YOUNG_FOR for stat in unused.values()) or is_downloading(root):
+    elif any(time.time() - stat.mtime_ns / 1e9 < _YOUNG_FOR for stat in unused.values()) or writers.is_downloading(
+        root
+    ):
         why = "a download may be running"
     elif any(map(_PARTIAL.fullmatch, names)):
         why = "it may be a part of the unfinished pull"

@@ -150,6 +150,8 @@ class Origin:
     """The notes may be files of some Hub repo, and then describe its uploader's folder."""
     source: str | None = None
     """The address of the registry that has these files, if that is not the endpoint."""
+    endpoint: str | None = None
+    """The in-house server that the notes say the files came from. The repo's name goes to no other."""
 
     @classmethod
     def of_record(cls, record: Record) -> Origin:

@@ -6,7 +6,7 @@ from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.stores import disk, hf_files, kinds
 from fetchsafe.stores.destination import Destination
 
-HF_HOME = ".cache/huggingface"
+HF_HOME = hf_files.NOTES_FOLDER
 ARIA2_SUFFIX = ".aria2"
 
 

@@ -14,6 +14,7 @@ from fetchsafe.core.text import decode_text
 from fetchsafe.core.units import MIB
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
+from fetchsafe.names.privacy import in_house_server
 from fetchsafe.names.reference import check_revision, is_repo_id, repo_in_url
 from fetchsafe.names.selection import Selection, select
 from fetchsafe.stores import disk, hf_files, kinds
@@ -99,7 +100,7 @@ def __getattr__(name: str) -> tuple[str, ...]:
 
 
 def has_notes(folder: str, endpoint: str) -> bool:
-    names = (f"{STATE_FOLDER}/records", f"{HF_HOME}/download", HFD_FOLDER, *note_files())
+    names = (f"{STATE_FOLDER}/records", hf_files.DOWNLOAD_NOTES, HFD_FOLDER, *note_files())
     return any(os.path.exists(disk.under(folder, name)) for name in names) or from_git(folder, endpoint) is not None
 
 
@@ -125,7 +126,7 @@ def hf_metadata(folder: str) -> dict[str, hf_files.Metadata]:
     """By the name of the file that each is about."""
     found = {}
     with contextlib.suppress(OSError):
-        for name, item in disk.walk(disk.under(folder, f"{HF_HOME}/download")):
+        for name, item in disk.walk(disk.under(folder, hf_files.DOWNLOAD_NOTES)):
             if name.endswith(".metadata") and (metadata := hf_files.read_metadata(item.path)):
                 found[name.removesuffix(".metadata")] = metadata
     return found
@@ -187,7 +188,14 @@ def from_hfd(folder: str) -> Origin | None:
         noted_at=_written_at(folder, f"{HFD_FOLDER}/last_download_command"),
         # hfd saves the commit once, and fetches from the branch whenever it is run again.
         likely_commits=tuple(filter(is_hash, [metadata.get("sha")])),
+        endpoint=in_house_server(_hfd_endpoint(folder, command)),
     )
+
+
+def _hfd_endpoint(folder: str, command: dict[str, str]) -> str:
+    """The server that hfd used, or "". Some releases write it under the token's key."""
+    places = (command.get("HF_ENDPOINT", ""), command.get("HF_TOKEN", ""), _hfd_urls(folder).lstrip())
+    return next((url[0] for text in places if (url := re.match(r"https?://\S+", text))), "")
 
 
 def _hfd_command(folder: str) -> dict[str, str]:
@@ -218,7 +226,8 @@ def from_webui(folder: str) -> Origin | None:
             fields[key.strip().lower()] = value.strip()
     repo = repo_in_url(fields.get("url", ""))
     branch, noted_at = _revision(fields.get("branch")), _written_at(folder, WEBUI_NOTES)
-    return Origin(repo, branch=branch, digests=digests, noted_at=noted_at) if repo else None
+    endpoint = in_house_server(fields.get("url", ""))
+    return Origin(repo, branch=branch, digests=digests, noted_at=noted_at, endpoint=endpoint) if repo else None
 
 
 def from_git(folder: str, endpoint: str) -> Origin | None:

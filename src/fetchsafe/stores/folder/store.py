@@ -75,7 +75,7 @@ class Folder:
     def scan(self) -> list[Scan]:
         root, only = self._root, self._only
         self._partials = leftovers.PartialBytes(root, None)
-        was_downloading = leftovers.is_downloading(root)
+        was_downloading = writers.is_downloading(root)
         folder_notes = notes.FolderNotes(root, self._endpoint)
         nested: list[str] = []
         if only and not os.path.isdir(disk.under(root, only)):
@@ -83,7 +83,7 @@ class Folder:
         else:
             found = self._walk(folder_notes, nested)
         # One may have begun since the first look, and recorded files that were not here yet.
-        is_downloading = was_downloading or leftovers.is_downloading(root) or _is_git_lfs_running(root)
+        is_downloading = was_downloading or writers.is_downloading(root) or writers.is_git_lfs_running(root)
         noted = {
             posixpath.join(folder, name): note
             for folder in {posixpath.dirname(name) for name in found}
@@ -179,11 +179,3 @@ class Folder:
         has_record = bool(recorded_commits(disk.under(folder, STATE_FOLDER)))
         names = notes.downloaded_names(folder)
         return [f"{subfolder}/{name}" for name in names if has_record or os.path.lexists(disk.under(folder, name))]
-
-
-def _is_git_lfs_running(folder: str) -> bool:
-    incomplete = disk.under(folder, ".git/lfs/incomplete")
-    paths = (disk.under(incomplete, name) for name in disk.readable_names_in(incomplete))
-    return any(
-        isinstance(stat := look_at(path), disk.Stat) and writers.is_open_for_writing(path, stat) for path in paths
-    )

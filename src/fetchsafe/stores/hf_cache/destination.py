@@ -8,9 +8,16 @@ from functools import cached_property
 from fetchsafe.core.model import Entry, RepoId, is_hash
 from fetchsafe.core.units import MIB
 from fetchsafe.runtime.settings import env_flag
-from fetchsafe.stores import disk, gate, hf_files, writers
+from fetchsafe.stores import disk, gate, hf_files
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.hf_cache.layout import repo_folder, shared_blob_path, write_ref
+from fetchsafe.stores.hf_cache.layout import (
+    blob_path,
+    blobs_folder,
+    lock_paths,
+    repo_folder,
+    shared_blob_path,
+    write_ref,
+)
 
 
 def _is_link_to_a_blob(path: str) -> bool:
@@ -32,7 +39,7 @@ class CacheDestination(Destination):
         super().__init__(root, disk.under(root, f"snapshots/{commit}"), root, repo, commit)
 
     def blob(self, entry: Entry) -> str:
-        return disk.under(self.root, f"blobs/{entry.digest.hex}")
+        return blob_path(self.root, entry.digest.hex)
 
     def home(self, entry: Entry) -> str:
         visible, blob = self.visible(entry), self.blob(entry)
@@ -48,15 +55,15 @@ class CacheDestination(Destination):
         return disk.under(self.cache_dir, f".locks/{self.repo.cache_folder}/{entry.digest.hex}.lock")
 
     def incomplete_folder(self, entry: Entry) -> str:
-        return disk.under(self.root, "blobs")
+        return blobs_folder(self.root)
 
     def locks_on(self, entry: Entry, partial: str) -> list[str]:
-        return writers.locks_in_cache(self.root, entry.digest.hex)
+        return lock_paths(self.root, entry.digest.hex)
 
     def prepare(self) -> None:
         # The snapshots folder comes first: without it, `hf cache ls` calls the repo corrupt.
         os.makedirs(self.folder, exist_ok=True)
-        os.makedirs(disk.under(self.root, "blobs"), exist_ok=True)
+        os.makedirs(blobs_folder(self.root), exist_ok=True)
         super().prepare()
         hf_files.tag_as_cache(self.cache_dir)
         self.__dict__["_can_link"] = self._try_link()
@@ -86,7 +93,7 @@ class CacheDestination(Destination):
 
     def _contains(self, folder: str) -> bool:
         # People move a repo's blobs to another disk and link the folder back.
-        homes = (self.root, disk.under(self.root, "blobs"), disk.under(self.cache_dir, "blobs"))
+        homes = (self.root, blobs_folder(self.root), disk.under(self.cache_dir, "blobs"))
         return any(disk.is_inside(folder, home) for home in homes)
 
     @cached_property

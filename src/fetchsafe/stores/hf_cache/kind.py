@@ -12,7 +12,7 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk, hf_files, writers
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.store import CachedRepo, SharedBlobs
-from fetchsafe.stores.leftovers import ORPHAN, Leftover, is_downloading, space_taken
+from fetchsafe.stores.leftovers import ORPHAN, Leftover, space_taken
 from fetchsafe.stores.links import place_of, way_from
 from fetchsafe.stores.state.records import read_record, recorded_commits
 from fetchsafe.stores.store import Statement, Store, StoreKind, ancestors
@@ -138,7 +138,9 @@ def orphans_in(folder: str) -> list[Leftover]:
         leaving = {disk.under(each.root, each.name) for each in found if not each.kept_because}
         staying = (path for repo in repos for path in repo.blobs.values() if path not in leaving)
         found += _in_shared_store(cache, repos, reached.union(*map(way_from, staying)))
-    if any(each.kept_because == _RUNNING for each in found) or any(is_downloading(r.root, cache) for r in repos):
+    if any(each.kept_because == _RUNNING for each in found) or any(
+        writers.is_downloading(r.root, cache) for r in repos
+    ):
         return [replace(each, kept_because=_RUNNING, unlisted_commits=()) for each in found]
     return found
 
@@ -151,8 +153,8 @@ class _Repo:
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self.blobs = {n: layout.blob_path(root, n) for n in disk.names_in(disk.under(root, "blobs")) if is_hash(n)}
-        items = dict(disk.walk(disk.under(root, "snapshots")))
+        self.blobs = {n: layout.blob_path(root, n) for n in disk.names_in(layout.blobs_folder(root)) if is_hash(n)}
+        items = dict(disk.walk(layout.snapshots_folder(root)))
         self.links = [item.path for item in items.values() if item.is_symlink()]
         self._sizes_of_copies = {item.stat().st_size for item in items.values() if not item.is_symlink()}
         self.needed: set[str | None] = set()
@@ -176,7 +178,7 @@ class _Repo:
         for name, path in self.blobs.items():
             stat = disk.stat_of(path)
             if stat and place_of(path) not in reached and stat.size not in self._sizes_of_copies:
-                is_busy = _is_busy(stat, writers.locks_in_cache(self.root, name))
+                is_busy = _is_busy(stat, layout.lock_paths(self.root, name))
                 why = _RUNNING if is_busy else LISTED if name in self.needed else self.doubt
                 unlisted = () if why else tuple(sorted(self._unlisted))
                 why = _MAY_BE_LISTED if unlisted else why

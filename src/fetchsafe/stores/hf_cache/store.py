@@ -121,11 +121,11 @@ class CachedRepo:
     def scan(self) -> list[Scan]:
         root = self._root
         self._partials = leftovers.PartialBytes(root, self.cache_dir)
-        was_downloading = leftovers.is_downloading(root, self.cache_dir)
+        was_downloading = writers.is_downloading(root, self.cache_dir)
         commits = [self._commit] if self._commit else self._commits()
         scans = [self._snapshot(commit) for commit in commits]
         # One may have begun since the first look, and recorded files that were not here yet.
-        is_downloading = was_downloading or leftovers.is_downloading(root, self.cache_dir)
+        is_downloading = was_downloading or writers.is_downloading(root, self.cache_dir)
         file_lists = (scan.origin.file_list if isinstance(scan.origin, Origin) else None for scan in scans)
         unused = frozenset(() if self._commit or is_downloading else self._unused(zip(scans, file_lists, strict=True)))
         blobs = frozenset(() if is_downloading else disk.names_in(layout.blobs_folder(root)))
@@ -156,7 +156,7 @@ class CachedRepo:
         odd = Problem("odd-snapshot", "it is not named after a commit; copy it out of the cache to verify it")
         names = layout.snapshot_names(self._root)
         found += [StoreFault(f"snapshots/{name}", odd, "unchecked") for name in names if not is_hash(name)]
-        if not listed and leftovers.is_downloading(self._root, self.cache_dir):
+        if not listed and writers.is_downloading(self._root, self.cache_dir):
             found.append(StoreFault(".", _BEGINNING, "unchecked"))
         elif not listed and self._unfinished():
             found.append(StoreFault(".", _ONLY_BEGUN, "unchecked"))
@@ -238,7 +238,7 @@ class CachedRepo:
             used.update(scan.links.values())
             copies = (scan.files.keys() - scan.links.keys()) & file_list.entries.keys() if file_list else ()
             used.update(file_list.entries[name].digest.hex for name in copies if file_list)
-        names = (name for name in disk.names_in(disk.under(self._root, "blobs")) if name not in used)
+        names = (name for name in disk.names_in(layout.blobs_folder(self._root)) if name not in used)
         blobs = (name for name in names if not (writers.is_partial(name) or name.endswith(".lock")))
         return [name for name in blobs if disk.stat_of(layout.blob_path(self._root, name))]
 

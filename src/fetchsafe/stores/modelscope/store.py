@@ -45,9 +45,8 @@ class CachedCopy(Folder):
 
     def scan(self) -> list[Scan]:
         (scan,) = super().scan()
-        partials = ((scan.path(name), stat) for name, stat in scan.files.items() if read_partial_name(name))
-        is_client_running = any(writers.is_open_for_writing(*partial) for partial in partials)
-        return [replace(scan, is_downloading=scan.is_downloading or is_client_running)]
+        partials = (scan.path(name) for name in scan.files if read_partial_name(name))
+        return [replace(scan, is_downloading=scan.is_downloading or writers.is_any_open(partials))]
 
 
 def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> list[CachedCopy]:
