@@ -26,7 +26,7 @@ URI = "modelscope://org/name"
         ("modelscope/name", ("modelscope/name", None, None, None)),
     ],
 )
-def test_spellings(text, expected):
+def test_modelscope_uris_and_urls_are_parsed(text, expected):
     found = parse_reference(text, HUB)
     assert (str(found.repo), found.revision, found.path, found.quant) == expected
 
@@ -60,6 +60,6 @@ def test_what_is_no_repo_is_refused(text):
         ("https://hf-mirror.com", None),
     ],
 )
-def test_mirrors(text, address):
+def test_a_modelscope_mirror_gets_one_normal_address(text, address):
     assert registry_mirror(text) == address
     assert address is None or registry_mirror(address) == address

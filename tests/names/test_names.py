@@ -20,12 +20,12 @@ def test_a_safe_name_stays_inside_its_folder_on_every_system(name):
 @pytest.mark.parametrize(
     "name", ["", "a\0b", "a/", ".FetchSafe/x", "sub/.git/config", ".git./hooks/x", ".cache/huggingface/x", "a" * 5000]
 )
-def test_unsafe_names(name):
+def test_unsafe_names_are_refused(name):
     assert not is_safe(name)
 
 
 @pytest.mark.parametrize("name", [".gitattributes", ".github/x", "a..b", "..a", ".cache/x", "模型 [1] #2 100%?.bin"])
-def test_odd_names_that_are_safe(name):
+def test_odd_but_safe_names_are_accepted(name):
     assert is_safe(name)
 
 
@@ -49,7 +49,7 @@ def test_names_that_only_windows_refuses(name):
         refuse_unwritable([name], folds_case=True, windows=True)
 
 
-def test_litter():
+def test_file_managers_litter_is_recognised():
     assert list(map(is_litter, ["sub/._model.safetensors", ".DS_Store", "a._b"])) == [True, True, False]
 
 

@@ -41,7 +41,7 @@ DATASET = RepoId("org/name", "dataset")
         "me:secret@huggingface.co/org/name",
     ],
 )
-def test_spellings_of_one_repo(text):
+def test_every_spelling_of_a_repo_parses_to_the_same_id(text):
     assert parse_reference(text, HUB) == Reference(MODEL)
 
 
@@ -70,7 +70,7 @@ def test_spellings_of_one_repo(text):
         (f"{HUB}/spaces/org/name", Reference(RepoId("org/name", "space"))),
     ],
 )
-def test_revisions_paths_types_and_quants(text, expected):
+def test_a_reference_gives_its_revision_path_type_and_quant(text, expected):
     assert parse_reference(text, HUB) == expected
 
 
@@ -187,7 +187,7 @@ def test_revisions_are_stripped():
         ("org/name", None),
     ],
 )
-def test_repo_in_url(url, expected):
+def test_the_repo_is_read_from_a_git_remote_or_a_recorded_url(url, expected):
     assert repo_in_url(url) == expected
 
 

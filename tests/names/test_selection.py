@@ -92,7 +92,7 @@ def test_a_missing_file_gets_the_nearest_name(typed, nearest):
     assert refusal(files=("config.json", typed)).hint == f"did you mean {nearest}?"
 
 
-def test_the_nearest_name_among_many():
+def test_the_nearest_name_is_found_among_many_files():
     sizes = {f"data/train-{number:06}.parquet": 1 for number in range(20_000)}
     assert "data/train-012345.parquet" in refusal(sizes, files=("data/trian-012345.parquet",)).hint
 

@@ -40,7 +40,7 @@ def save(home, manifest):
 
 @pytest.mark.parametrize("count", [0, 1, 4000])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_they_are_plain_json_and_read_back_however_they_are_laid_out(home, count, encoding):
+def test_saved_file_lists_are_plain_json_and_read_back_in_any_layout(home, count, encoding):
     state, record, tree = save(home, manifest := manifest_of(count))
     document = json.loads(record.read_bytes())
     assert document.pop("checksum") == xxhash.xxh3_64_hexdigest(json.dumps(document).encode())
@@ -62,7 +62,7 @@ def test_they_are_plain_json_and_read_back_however_they_are_laid_out(home, count
         lambda data: data.replace(b'"files": {"', b'"files": {"a": ' + b"[" * 10**6 + b'"'),
     ],
 )
-def test_a_broken_one_is_a_value_error(home, spoil):
+def test_a_broken_file_list_is_a_value_error(home, spoil):
     state, *paths = save(home, manifest_of(3000))
     for path in paths:
         path.write_bytes(spoil(path.read_bytes()))
@@ -72,7 +72,7 @@ def test_a_broken_one_is_a_value_error(home, spoil):
         hf_files.read_tree(str(home), COMMIT)
 
 
-def test_a_listing_in_memory_is_shared_only_with_one_that_is_the_same(home):
+def test_a_file_list_in_memory_is_shared_only_with_an_equal_one(home):
     state, _, tree = save(home, manifest := manifest_of(2000))
     ours = read_record(state, COMMIT).file_list.entries
     assert hf_files.read_tree(str(home), COMMIT) is ours

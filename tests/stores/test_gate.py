@@ -53,7 +53,7 @@ def routes_in(code):
                     yield "open for writing"
 
 
-def test_no_other_route_exists():
+def test_only_the_gate_renames_removes_or_truncates():
     found = {
         path.relative_to(SOURCE).as_posix(): routes
         for path in SOURCE.rglob("*.py")
@@ -66,7 +66,7 @@ def test_no_other_route_exists():
     "code",
     ["os.remove(p)", "from shutil import rmtree", "Path(p).unlink()", "open(p, 'wb')", "p.open(mode='r+b')"],
 )
-def test_the_search_for_routes_finds_them(code):
+def test_the_source_search_finds_calls_that_bypass_the_gate(code):
     assert list(routes_in(code))
 
 

@@ -71,6 +71,6 @@ def test_a_repair_does_not_update_a_model(root, hub):
     assert "not-found" in {finding.kind for finding in report.findings}
 
 
-def test_its_files_serve_get(root, hub):
+def test_get_reuses_files_in_llama_cpps_cache(root, hub):
     hub.add_repo("other/upload", {"renamed.gguf": FILES["m-Q4.gguf"]})
     assert [file.state for file in fetchsafe.get("other/upload").files] == ["copied"]

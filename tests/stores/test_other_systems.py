@@ -54,7 +54,7 @@ def no_renaming_open_files(monkeypatch):
 
 
 @pytest.mark.parametrize("local_dir", [None, "out"])
-def test_the_whole_round_without_posix(hub, like_windows, no_renaming_open_files, tmp_path, local_dir):
+def test_get_verify_and_repair_work_without_posix_calls(hub, like_windows, no_renaming_open_files, tmp_path, local_dir):
     files = MODEL | {"copy/config.json": MODEL["config.json"]}
     hub.add_repo("org/model", files)
     hub.inject(faults.cut(after=100_000), times=3)
@@ -97,7 +97,7 @@ def test_long_paths_are_spelt_for_windows_and_shown_plainly(path):
     assert disk.plain_path(long) == path
 
 
-def test_a_deep_path_with_the_longest_name_that_a_disk_takes(hub, tmp_path):
+def test_a_deep_path_with_the_longest_name_downloads(hub, tmp_path):
     files = {"/".join(["d" * 60] * 5) + "/" + "n" * 251 + ".txt": "deep"}
     hub.add_repo("org/model", files)
     assert read_files(disk.long_path(str(fetchsafe.get("org/model", local_dir=tmp_path).path))).keys() == files.keys()

@@ -41,7 +41,7 @@ LOCK_1 = f"""{{"version": 1, "repos": [
     "files": {{"a.txt": {{"size": 5, "digest": "{A_DIGEST}"}}}}}}]}}"""
 
 
-def test_a_record(tmp_path):
+def test_a_record_keeps_its_format(tmp_path):
     write_files(tmp_path, FILES | {f".fetchsafe/records/{COMMIT}.json": RECORD_1})
     assert fetchsafe.verify(tmp_path, offline=True).status == "verified"
     (tmp_path / "part.bin").unlink()
@@ -57,7 +57,7 @@ def test_a_record_from_a_later_release_is_not_overwritten(hub, tmp_path):
     assert [(tmp_path / name).read_text(encoding="ascii") for name in record] == [*record.values()]
 
 
-def test_a_partial_and_its_journal(hub, tmp_path):
+def test_a_partial_and_its_journal_keep_their_format(hub, tmp_path):
     hub.add_repo("org/model", FILES)
     stem = f".fetchsafe/partial/{PART_HEX}.8afff5c6"
     # Only the journal can tell that what follows the first 1,000 bytes is not the file's.
@@ -65,14 +65,14 @@ def test_a_partial_and_its_journal(hub, tmp_path):
     assert fetchsafe.get("org/model", "part.bin", local_dir=tmp_path).bytes_fetched == 2000
 
 
-def test_block_sums(hub, tmp_path):
+def test_block_sums_keep_their_format(hub, tmp_path):
     hub.add_repo("org/model", {"big.bin": BIG})
     write_files(tmp_path, {"big.bin": BIG[:-1] + b"!", f".fetchsafe/blocks/{BIG_HEX}": BLOCKS_1})
     assert fetchsafe.get("org/model", local_dir=tmp_path).bytes_fetched == len(BIG) % 2**20
     assert_holds(tmp_path, {"big.bin": BIG})
 
 
-def test_a_stamp(hub, tmp_path):
+def test_a_stamp_keeps_its_format(hub, tmp_path):
     hub.add_repo("org/model", {"a.txt": b"hello"})
     stat = os.stat(write_files(tmp_path, {"a.txt": b"hello"}) / "a.txt")
     line = json.dumps([1, "a.txt", A_DIGEST, 5, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
@@ -80,20 +80,20 @@ def test_a_stamp(hub, tmp_path):
     assert [file.state for file in fetchsafe.get("org/model", local_dir=tmp_path).files] == ["unchanged"]
 
 
-def test_a_lock_file_of_version_2(tmp_path):
+def test_a_lock_file_of_version_2_keeps_its_format(tmp_path):
     text = LOCK_1.replace('"version": 1', '"version": 2').replace('"model", ', '"model", "registry": "modelscope", ')
     write_files(tmp_path, {"copy/a.txt": b"hello", "fetchsafe.lock": text})
     report = fetchsafe.verify(tmp_path / "copy", lock=tmp_path / "fetchsafe.lock", offline=True)
     assert (report.status, report.targets[0].repo) == ("verified", "modelscope://org/model")
 
 
-def test_a_record_of_version_2(tmp_path):
+def test_a_record_of_version_2_keeps_its_format(tmp_path):
     write_files(tmp_path, {"a.txt": b"hello", f".fetchsafe/records/{COMMIT}.json": RECORD_2})
     report = fetchsafe.verify(tmp_path, offline=True)
     assert (report.status, report.targets[0].repo) == ("verified", "modelscope://org/model")
 
 
-def test_a_lock_file(tmp_path):
+def test_a_lock_file_keeps_its_format(tmp_path):
     write_files(tmp_path, {"copy/a.txt": b"hello", "fetchsafe.lock": LOCK_1})
     assert fetchsafe.verify(tmp_path / "copy", lock=tmp_path / "fetchsafe.lock", offline=True).status == "verified"
 
@@ -115,7 +115,7 @@ UNDO_NOTES_1 = {
 }
 
 
-def test_the_notes_on_replaced_files(tmp_path, cli):
+def test_the_notes_on_replaced_files_keep_their_format(tmp_path, cli):
     write_files(tmp_path, FILES | UNDO_NOTES_1)
     assert cli("repair", "--undo", tmp_path).code == 0
     assert_holds(tmp_path, FILES | {"a.txt": b"mine", "big.bin": bytes(1024) + BIG[1024 : 1 << 20] + b"end"})

@@ -19,6 +19,7 @@ _NOT_ON_WINDOWS = re.compile(
 
 
 def is_safe(path: str) -> bool:
+    """Whether a name from a file list may be written: it stays in its folder, and out of git's, hf's and our state."""
     return is_listable(path) and not is_reserved(path)
 
 
@@ -28,18 +29,18 @@ def is_listable(path: str) -> bool:
 
 
 def is_reserved(path: str) -> bool:
-    """Among our notes or hf's. A repo has such names when someone has uploaded a download folder."""
+    """Whether a name lies among our notes or hf's. A repo has such names if someone uploaded a download folder."""
     return _NOTES.search(path) is not None
 
 
 def is_litter(path: str) -> bool:
-    """What file managers drop into every folder that they show."""
+    """Whether this is a file that file managers drop into folders, such as `.DS_Store`."""
     name = path.rpartition("/")[2]
     return name.startswith("._") or name in (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 def folded(path: str) -> str:
-    """Equal for all names that a disk which folds case takes for one."""
+    """A key that is equal for all names that a case-insensitive disk takes for one."""
     return unicodedata.normalize("NFC", path).casefold()
 
 

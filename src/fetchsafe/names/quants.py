@@ -37,7 +37,7 @@ def is_gguf(path: str) -> bool:
 
 
 def is_model_gguf(path: str) -> bool:
-    """A model proper, unlike a vision projector, a draft head or the importance matrix that guided the quantising."""
+    """Whether a GGUF file is a model, rather than a vision projector, a draft head or an importance matrix."""
     name = path.rpartition("/")[2]
     return is_gguf(name) and not _NOT_A_MODEL.search(name)
 
@@ -100,7 +100,7 @@ def _normal(quant: str) -> str:
 
 
 def _last_label(text: str) -> re.Match[str] | None:
-    """A precision counts only where there is no quant: `bf16-Q4_0` was quantised from BF16."""
+    """The last quant in a name, or else the last precision: `bf16-Q4_0` was quantised from BF16."""
     matches = list(_QUANT.finditer(text)) or list(_PRECISION.finditer(text))
     return matches[-1] if matches else None
 
@@ -131,7 +131,7 @@ def _matching(models: list[_Gguf], quant: str) -> list[_Gguf]:
 
 
 def _projector_for(model: str, paths: Iterable[str]) -> str | None:
-    """The one that llama.cpp loads: in the model's folder or the nearest above, the first with the nearest bits."""
+    """The projector that llama.cpp loads: in the model's folder or the nearest above, with the nearest bits."""
     projectors = (path for path in sorted(paths) if "mmproj" in path and path.endswith(".gguf"))
     in_reach = [path for path in projectors if model.startswith(path[: path.rfind("/") + 1])]
     return min(in_reach, key=lambda path: (-path.count("/"), abs(_bits(path) - _bits(model))), default=None)

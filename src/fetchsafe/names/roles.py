@@ -27,6 +27,14 @@ _TORCH = re.compile(
     r"\.(?:pt[2hl]?|ckpt)(?:\.tar)?$"
     r"|(?:pytorch_model|pytorch_lora|adapter_model|training_args|^optimizer|^scheduler|learned_embeds).{0,80}\.bin$"
 )
+SHADOWING = "shadowing"
+SHADOWING_DETAIL = "not among the repo's files, yet transformers loads it in place of the repo's weights"
+_BY_PREFERENCE = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def base_name(name: str) -> str:
@@ -39,7 +47,7 @@ def suffix_of(name: str) -> str:
 
 
 def is_companion(name: str) -> bool:
-    """macOS keeps extended attributes in `._NAME` on file systems that have none."""
+    """Whether this is a `._NAME`, in which macOS keeps extended attributes on file systems that have none."""
     return base_name(name).startswith("._")
 
 
@@ -65,18 +73,8 @@ def role_of(name: str) -> Role:
     return "config" if base in _CONFIG_NAMES or _CONFIG.search(base) else "other"
 
 
-SHADOWING = "shadowing"
-SHADOWING_DETAIL = "not among the repo's files, yet transformers loads it in place of the repo's weights"
-
-_BY_PREFERENCE = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-
-
 def loaded_in_place_of(name: str, is_here: Callable[[str], bool]) -> str | None:
+    """The file that transformers loads rather than `name`, if one is here."""
     return next(filter(is_here, _rivals(name)[0]), None)
 
 

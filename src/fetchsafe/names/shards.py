@@ -7,6 +7,9 @@ from typing import NamedTuple
 from fetchsafe.names.roles import role_of
 
 _NUMBERING = re.compile(r"(?<![0-9])([0-9]{1,9})([-_]of[-_]|of)(?=([0-9]{1,9})(?![0-9]))")
+_FIRST_COUNTER = re.compile(r"(?:00?1|00|(?<![0-9])[01]|[aA])\Z")
+_LAST_DIGITS = re.compile(r"[0-9]{1,9}\Z")
+_LONGEST_COUNTER = 9
 
 
 class Series(NamedTuple):
@@ -63,11 +66,6 @@ def series_of(path: str) -> str | None:
     return shard and "{}#{}{}{}".format(*shard.series)
 
 
-_FIRST_COUNTER = re.compile(r"(?:00?1|00|(?<![0-9])[01]|[aA])\Z")
-_LAST_DIGITS = re.compile(r"[0-9]{1,9}\Z")
-_LONGEST_COUNTER = 9
-
-
 def pieces_of_split_files(sizes: Mapping[str, int]) -> set[str]:
     """The names that count up from a first one (`aa`, `00`, `1`) at their end, and have the sizes of one split.
 
@@ -87,7 +85,7 @@ def pieces_of_split_files(sizes: Mapping[str, int]) -> set[str]:
 
 
 def is_named_as_piece(name: str) -> bool:
-    """`model.gguf.part1of2` tells its siblings itself."""
+    """Whether the name alone shows a piece of a split file, as `model.gguf.part1of2` does."""
     shard = parse_shard(name) if name[-1:].isdigit() else None
     return shard is not None and not shard.series.suffix and shard.series.prefix.rstrip("-_.").endswith("part")
 
@@ -110,7 +108,7 @@ def _next_name(name: str) -> str:
 
 
 def _has_sizes_of_a_split(first: str, sizes: list[int]) -> bool:
-    """A split into so many pieces makes them even. A split by size makes them equal, but for a shorter last one."""
+    """Whether these are the sizes that `split` gives: all even, or all equal but for a shorter last one."""
     if max(sizes) - min(sizes) < len(sizes):
         return True
     *full, last = sizes

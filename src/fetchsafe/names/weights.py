@@ -16,6 +16,7 @@ from fetchsafe.names.shards import parse_shard
 
 NATIVE_FORMATS = ("safetensors", "pytorch")
 """The formats that others are exported from, the preferred one first."""
+WEIGHT_CHOICES = ("auto", "safetensors", "pytorch", "onnx", "gguf")
 
 _FORMAT_BY_EXTENSION = {
     "safetensors": "safetensors",
@@ -50,6 +51,11 @@ _EXPORTED_GRAPHS = frozenset(
 _EXPORT_FOLDERS = frozenset({"onnx", "openvino", "coreml", "gguf", "tflite"})
 _ORIGINAL_FOLDERS = frozenset({"original", "metal"})
 _PRECISIONS = frozenset({"fp32", "fp16", "bf16", "fp8"})
+_MAIN_ROLES = ("model", "diffusion")
+# Two copies differ in size by their precision at most. Beyond that, a shared name is a coincidence.
+_TWIN_SIZE_RATIO = 2.2
+_EXPORT_SIZE_RATIO = 8
+_GRAPH_ONLY_RATIO = 20
 
 _INDEX = re.compile(r"(.+?)\.(safetensors|bin|h5|msgpack)(\.\w+)?\.index(\.\w+)?\.json")
 _ONNX = re.compile(r"(.+)\.onnx([._]data(?:_[0-9]+)?)?")
@@ -92,6 +98,7 @@ class WeightSet:
 
 
 def find_weight_sets(sizes: Mapping[str, int]) -> list[WeightSet]:
+    """Group a repo's weight files into sets, by their names."""
     sets: dict[tuple[str, str, str, str], WeightSet] = {}
     for path, size in sizes.items():
         folder, _, name = path.rpartition("/")
@@ -178,15 +185,6 @@ def _exported_from(folder: str, stem: str, weight_format: str) -> str | None:
     return "/".join(home) if is_export else None
 
 
-WEIGHT_CHOICES = ("auto", "safetensors", "pytorch", "onnx", "gguf")
-
-_MAIN_ROLES = ("model", "diffusion")
-# Two copies differ in size by their precision at most. Beyond that, a shared name is a coincidence.
-_TWIN_SIZE_RATIO = 2.2
-_EXPORT_SIZE_RATIO = 8
-_GRAPH_ONLY_RATIO = 20
-
-
 def normal_weights(text: str) -> str:
     choice = text.strip().lower()
     if choice not in WEIGHT_CHOICES:
@@ -218,7 +216,7 @@ def redundant_weights(sizes: Mapping[str, int], weights: str, variant: str | Non
 
 
 def _group_copies(sets: list[WeightSet]) -> list[list[WeightSet]]:
-    """Each group holds the same weights in several formats or variants."""
+    """Group the sets that hold the same weights in several formats or variants."""
     groups: defaultdict[tuple[str, str, str], list[WeightSet]] = defaultdict(list)
     copies = []
     for found in sets:
@@ -239,6 +237,7 @@ def _group_copies(sets: list[WeightSet]) -> list[list[WeightSet]]:
 
 
 def _choose(group: list[WeightSet], weights: str, variant: str) -> list[WeightSet]:
+    """The sets to keep of one group of copies."""
     if len(group) == 1:
         return group
     if weights == "gguf" and any(found.format == "gguf" and is_model_gguf(found.stem) for found in group):
@@ -267,7 +266,7 @@ def _choose(group: list[WeightSet], weights: str, variant: str) -> list[WeightSe
 
 
 def _best_native(sets: list[WeightSet], weights: str, variant: str) -> list[WeightSet]:
-    """The variant decides before the format, since a loader falls back from one format to the other by itself."""
+    """The safetensors or PyTorch sets to keep. The variant decides first, since loaders fall back between formats."""
     kept = []
     for name in _variants_to_keep(sets, variant):
         same = [found for found in sets if found.variant == name]
@@ -293,7 +292,7 @@ def _similar_size(one: WeightSet, other: WeightSet) -> bool:
 
 
 def _borrowed_onnx_data(sets: list[WeightSet], kept: list[WeightSet]) -> set[str]:
-    """A graph far too small to hold its weights, with no data of its own, reads that of a sibling."""
+    """The data files that a kept ONNX graph reads from another variant, being far too small to hold weights."""
     lone = {(one.folder, one.stem): one.size for one in kept if one.format == "onnx" and len(one.files) == 1}
     return {
         path

@@ -1,1 +1,1 @@
-"""The cache, the plain folder, and what we keep in their `.fetchsafe/`."""
+"""The places that hold models, one module or package for each kind, and the state that we keep beside them."""

@@ -61,7 +61,7 @@ _CAUSES = {
 
 
 class Stat(NamedTuple):
-    """If these are all unchanged, so are the file's bytes."""
+    """The facts that show a file to be unchanged: if they are all the same, so are its bytes."""
 
     size: int
     mtime_ns: int
@@ -70,7 +70,7 @@ class Stat(NamedTuple):
 
 
 def stat_of(path: str) -> Stat | None:
-    """None unless `path` leads to a regular file."""
+    """The stat of the regular file that `path` leads to, or None if there is none."""
     try:
         found = os.stat(path)
     except OSError as error:
@@ -94,7 +94,7 @@ def plain_path(path: str) -> str:
 
 
 def under(folder: str, name: str) -> str:
-    """`name` has forward slashes, as in a file list."""
+    """Join a folder and a name that has forward slashes, as in a file list."""
     return folder.rstrip(os.sep) + os.sep + name.replace("/", os.sep)
 
 
@@ -251,7 +251,7 @@ class File:
 
 
 def read_small(path: str, limit: int) -> bytes | None:
-    """None if there is no such regular file. Raises ValueError if it is larger than `limit`."""
+    """A regular file's bytes, or None if there is none. Raises ValueError if it is larger than `limit`."""
     found = stat_of(path)
     if found is None:
         return None
@@ -275,7 +275,7 @@ def sync_folder(path: str) -> None:
 
 
 def require_spelling(name: str) -> None:
-    """On Linux, file names are in the locale's encoding, which may lack some letters."""
+    """Raise DiskError if the locale's encoding, which Linux uses for file names, cannot spell this one."""
     if (encoding := sys.getfilesystemencoding()) != "utf-8":
         try:
             os.fsencode(name)
@@ -285,7 +285,7 @@ def require_spelling(name: str) -> None:
 
 
 def free_space(path: str) -> int:
-    """A mount that reports no size, as buckets do, has room for anything."""
+    """The free bytes on the disk of `path`. A mount that reports no size, as buckets do, has room for anything."""
     usage = shutil.disk_usage(nearest_folder(path))
     return usage.free if usage.total else sys.maxsize
 
@@ -296,7 +296,7 @@ def lacking(operation: str, place: str, error: OSError) -> DiskError:
 
 
 def disk_error(error: OSError, place: str) -> DiskError:
-    """Running again is advised only where it can help."""
+    """An OSError as an error with a cause and a hint. The hint says to run again only where that can help."""
     where = plain_path(os.fsdecode(error.filename2 or error.filename or place))
     code, cause = error.errno, error.strerror or str(error)
     if code == errno.ENOSPC and _is_out_of_inodes(where):

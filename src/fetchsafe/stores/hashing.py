@@ -1,4 +1,4 @@
-"""Hashing what is on disk, from its start, in as many steps as it takes to arrive."""
+"""Hashes a file from its start, in one pass or in steps as it arrives."""
 
 import threading
 from collections.abc import Callable
@@ -12,6 +12,8 @@ _buffers = threading.local()
 
 
 class RunningHash:
+    """The digest and the block sums of a file's first `position` bytes."""
+
     def __init__(self, digest: Digest, size: int) -> None:
         self.position = 0
         self.block_sums = bytearray()
@@ -32,7 +34,7 @@ class RunningHash:
             on_block(length)
 
     def result(self) -> str | None:
-        """None if the file was shorter than its size."""
+        """The hex digest, or None if the file was shorter than its size."""
         return self._hasher.hexdigest() if self.position == self._size else None
 
 

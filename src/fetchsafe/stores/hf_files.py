@@ -23,7 +23,7 @@ _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# Backup tools may s
 
 
 class _NotUnderstood(Exception):
-    """The file list is valid, and of no use to us."""
+    """hf's file list is valid, but in another version or without digests."""
 
 
 def tree_path(home: str, commit: str) -> str:
@@ -31,7 +31,7 @@ def tree_path(home: str, commit: str) -> str:
 
 
 def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
-    """None if there is none that we understand. Raises ValueError if it is corrupt."""
+    """The file list that hf saved for a commit, or None if there is none that we can use. Raises ValueError."""
     if (file := file_list_json.open_file_list(tree_path(home, commit))) is None:
         return None
 
@@ -57,7 +57,7 @@ def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
 
 
 def usable_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
-    """A whole file list to download from, which one with reserved names is not."""
+    """hf's saved file list if a download can use it: it is readable, and has no reserved names."""
     try:
         entries = read_tree(home, commit)
     except (ValueError, OSError):
@@ -76,7 +76,7 @@ def _tree_entry(path: str, facts: dict[str, Any]) -> Entry:
 
 
 def same_files(one: Mapping[str, Entry], other: Mapping[str, Entry]) -> bool:
-    """Reserved names are in hf's file lists and never in ours."""
+    """Whether two file lists agree. Reserved names are ignored, since hf's lists have them and ours do not."""
     if one is other or one == other:
         return True
     unshared = (path for this, that in ((one, other), (other, one)) for path in this if path not in that)
@@ -84,7 +84,7 @@ def same_files(one: Mapping[str, Entry], other: Mapping[str, Entry]) -> bool:
 
 
 def write_tree(home: str, file_list: FileList, scratch: str) -> None:
-    """hf never revalidates this file, so a partial file list here would hide the other files from it for good."""
+    """Save a file list for hf, if it is whole. hf never revalidates one, so a part would hide the other files."""
     entries = file_list.entries
     file_list_json.offer_for_sharing(file_list.commit, entries)
     if not file_list.whole or (
@@ -120,7 +120,7 @@ def read_metadata(path: str) -> Metadata | None:
 
 
 def write_metadata(path: str, commit: str, entry: Entry, modified: float, scratch: str) -> None:
-    """hf distrusts the note if the file is more than a second newer than it."""
+    """Write hf's note on a file, unless it is current. hf distrusts a note over a second older than its file."""
     old = read_metadata(path)
     if not (old and old[:2] == (commit, entry.digest.hex) and old.written >= modified - 1):
         gate.write_whole(path, f"{commit}\n{entry.digest.hex}\n{max(time.time(), modified)}\n".encode(), scratch)

@@ -4,17 +4,14 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from fetchsafe.core.model import Entry, FileList
+from fetchsafe.core.model import Entry
 from fetchsafe.core.ranges import RangeSet
-from fetchsafe.core.units import human_size
-from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import aside, disk, gate, writers
-from fetchsafe.stores.scan import StoreFault
 from fetchsafe.stores.state.claims import LONG_SILENT, Claims
 from fetchsafe.stores.state.partial import PartName, partials_in
 
@@ -25,7 +22,7 @@ ORPHAN = "orphan-blob"
 
 @dataclass(frozen=True)
 class Leftover:
-    """One file that only `clean` has a use for."""
+    """A file that no model needs, which a check mentions and `clean` may remove."""
 
     root: str
     name: str
@@ -34,10 +31,11 @@ class Leftover:
     key: str | None = None
     """The digest that a partial was to have."""
     companions: tuple[str, ...] = ()
+    """Bookkeeping files that are removed with it."""
     stat: disk.Stat | None = None
-    """With it, a partial that has been written to since is no longer equal to this one."""
+    """The file as it was found. It is not removed if it has changed since."""
     is_resumable: bool = False
-    """A partial that a download can go on from."""
+    """Whether it is a partial that a download can go on from."""
     kept_because: str | None = None
     """Why an unused blob must stay."""
     unlisted_commits: tuple[str, ...] = ()
@@ -88,21 +86,6 @@ class PartialBytes:
         return {writers.digest_of(os.path.basename(path)): size for size, path in sized}
 
 
-def as_faults(found: Sequence[Leftover], file_lists: Iterable[FileList | None]) -> list[StoreFault]:
-    entries = (entry for file_list in file_lists if file_list for entry in file_list.entries.values())
-    keys = {each.key for each in found if each.kind == PARTIAL}
-    names: dict[str | None, str] = (
-        {e.digest.hex: f" of {e.path}" for e in entries if e.digest.hex in keys} if keys else {}
-    )
-    return [
-        StoreFault(
-            each.name, Problem(each.kind, human_size(each.size) + names.get(each.key, "")), "note", size=each.size
-        )
-        for each in found
-        if not each.stretches_of  # every repair leaves such notes
-    ]
-
-
 def adopted_files(root: str) -> dict[str, str]:
     """The files that have left their places to become partials, each with the digest that it is to have."""
     found = {}
@@ -115,7 +98,7 @@ def adopted_files(root: str) -> dict[str, str]:
 
 
 def leftovers_in(root: str, cache_dir: str | None) -> list[Leftover]:
-    """`root` is a plain folder, or a repo's folder in `cache_dir`. Whatever is still being written is left out."""
+    """The abandoned partials and set-aside files of a plain folder, or of a repo's folder in `cache_dir`."""
     found = [
         Leftover(
             root,
@@ -151,7 +134,7 @@ def _set_aside(root: str) -> Iterator[Leftover]:
 
 
 def space_taken(path: str) -> int:
-    """A partial may be sparse, and then takes less than its length."""
+    """The bytes that removing a file would free, which for a sparse one is less than its length."""
     with contextlib.suppress(OSError):
         found = os.lstat(path)
         return min(found.st_size, getattr(found, "st_blocks", found.st_size) * 512)

@@ -1,4 +1,4 @@
-"""Which names the links in a folder lead through. A blob among them is in use, whatever its own store says."""
+"""Follows symlinks, so that `clean` keeps every blob that some link leads through."""
 
 import contextlib
 import os
@@ -25,13 +25,13 @@ def links_in(folders: Iterable[str]) -> Iterator[str]:
 
 
 def place_of(path: str) -> str:
-    """One spelling for a name, which may itself be a link."""
+    """A canonical path for a name, with links resolved in its folder but not in the name itself."""
     folder, name = os.path.split(path)
     return os.path.normcase(disk.plain_path(os.path.join(os.path.realpath(folder), name)))
 
 
 def way_from(path: str) -> Iterator[str]:
-    """The name, and each that it leads through."""
+    """The path, and each further path in its chain of links, as `place_of` spells them."""
     for _ in range(_MOST_LINKS):
         yield place_of(path)
         if not os.path.islink(path):

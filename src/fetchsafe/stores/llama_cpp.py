@@ -1,4 +1,4 @@
-"""llama.cpp's cache as it was until March 2026: one flat folder of `org_repo_file`, with a manifest for each model."""
+"""llama.cpp's cache up to March 2026 as a kind of store: files named `org_repo_file`, and a manifest for each model."""
 
 import contextlib
 import os
@@ -37,9 +37,11 @@ class LlamaManifest(NamedTuple):
     entries: tuple[Entry, ...]
 
     def local_name(self, path: str) -> str:
+        """The name that llama.cpp saves one of the repo's files under."""
         return f"{self.repo.id}/{path}".replace("/", "_")
 
     def shards_among(self, names: Iterable[str]) -> list[str]:
+        """Those of the names that are shards of this model."""
         series = series_of(self.local_name(self.entries[0].path))
         return sorted(name for name in names if series and series_of(name) == series)
 
@@ -48,8 +50,8 @@ def has_manifests(folder: str) -> bool:
     return any(map(_NAME.fullmatch, disk.readable_names_in(folder)))
 
 
-def downloads_in(folder: str) -> list[LlamaManifest]:
-    """The newest first. The files of a manifest that cannot be read are left to be checked as any others are."""
+def manifests_in(folder: str) -> list[LlamaManifest]:
+    """The readable manifests, the newest first. The files of any other are checked as loose files."""
     found = []
     for match in filter(None, map(_NAME.fullmatch, disk.readable_names_in(folder))):
         path, repo = disk.under(folder, match[0]), RepoId(f"{match[1] or match[2]}/{match[3]}")
@@ -61,25 +63,25 @@ def downloads_in(folder: str) -> list[LlamaManifest]:
             )
             if is_repo_id(repo.id) and all(is_safe(e.path) and type(e.size) is int and e.size >= 0 for e in entries):
                 found.append((os.path.getmtime(path), LlamaManifest(repo, match[4], entries)))
-    return [download for _, download in sorted(found, key=lambda pair: -pair[0])]
+    return [manifest for _, manifest in sorted(found, key=lambda pair: -pair[0])]
 
 
-class FlatModel:
-    """A `Store` of the files called `names`, which belong to one download."""
+class LlamaModel:
+    """A `Store` of the files called `names`, which belong to one manifest."""
 
     cache_dir: str | None = None
 
-    def __init__(self, root: str, download: LlamaManifest, names: list[str], only: str | None) -> None:
-        self._root, self._download, self._names, self._only = root, download, names, only
+    def __init__(self, root: str, manifest: LlamaManifest, names: list[str], only: str | None) -> None:
+        self._root, self._manifest, self._names, self._only = root, manifest, names, only
         self.path, self.is_named = disk.plain_path(disk.under(root, only or names[0])), only is not None
-        self.repo: RepoId | None = download.repo
-        self.label: Label | None = Label("llama.cpp", f"{download.repo}:{download.tag}")
+        self.repo: RepoId | None = manifest.repo
+        self.label: Label | None = Label("llama.cpp", f"{manifest.repo}:{manifest.tag}")
 
     def scan(self) -> list[Scan]:
-        download = self._download
-        renamed = {name: e for e in download.entries if (name := download.local_name(e.path)) in self._names}
-        origin = Origin(download.repo, renamed=renamed)
-        names = {*self._names, *download.shards_among(disk.names_in(self._root))}  # a repair may have added one
+        manifest = self._manifest
+        renamed = {name: e for e in manifest.entries if (name := manifest.local_name(e.path)) in self._names}
+        origin = Origin(manifest.repo, renamed=renamed)
+        names = {*self._names, *manifest.shards_among(disk.names_in(self._root))}  # a repair may have added one
         return [Scan.of_names(self._root, sorted(names), origin, disk.under(self._root, STATE_FOLDER), self._only)]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
@@ -105,15 +107,15 @@ def _stores_at(path: str, statement: Statement) -> list[Store] | None:
         return None
     root, stores = disk.long_path(folder), list[Store]()
     left, begun = set(disk.names_in(root)), partials_in(disk.under(root, f"{STATE_FOLDER}/partial"))
-    for download in downloads_in(root):
+    for manifest in manifests_in(root):
         # A manifest outlives a model that was deleted, so an absent file is missed only if a repair has taken it over.
-        left |= {download.local_name(entry.path) for entry in download.entries if entry.digest.hex in begun}
-        listed = [download.local_name(entry.path) for entry in download.entries]
-        shards = download.shards_among(left)
+        left |= {manifest.local_name(entry.path) for entry in manifest.entries if entry.digest.hex in begun}
+        listed = [manifest.local_name(entry.path) for entry in manifest.entries]
+        shards = manifest.shards_among(left)
         names = [*dict.fromkeys([*([listed[0], *shards] if shards else []), *filter(left.__contains__, listed)])]
         left -= set(names)
         if names and only in (None, *names):
-            stores.append(FlatModel(root, download, names, only))
+            stores.append(LlamaModel(root, manifest, names, only))
     if only:
         return stores or None
     stores += [Folder(folder, name, HUB, is_one_model=True) for name in sorted(left) if _may_be_a_model(root, name)]
@@ -121,7 +123,7 @@ def _stores_at(path: str, statement: Statement) -> list[Store] | None:
 
 
 def _may_be_a_model(root: str, name: str) -> bool:
-    """Of what no manifest names."""
+    """Whether a file or a subfolder that no manifest names holds weights."""
     path = disk.under(root, name)
     if not os.path.isdir(path):
         return role_of(name) == "weights"
@@ -134,8 +136,8 @@ def _may_be_a_model(root: str, name: str) -> bool:
 
 def _files_by_digest(place: str) -> Iterator[tuple[str, str]]:
     yield from hf_cache.files_by_digest(place)
-    for download in downloads_in(root := disk.long_path(place)):
-        yield from ((entry.digest.hex, disk.under(root, download.local_name(entry.path))) for entry in download.entries)
+    for manifest in manifests_in(root := disk.long_path(place)):
+        yield from ((entry.digest.hex, disk.under(root, manifest.local_name(entry.path))) for entry in manifest.entries)
 
 
 KIND = StoreKind(_usual_places, _stores_at, _files_by_digest)

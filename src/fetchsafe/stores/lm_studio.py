@@ -1,4 +1,4 @@
-"""Where LM Studio keeps its models."""
+"""LM Studio's models as a kind of store: plain folders named `org/name`, below a folder that the user may choose."""
 
 import contextlib
 import os

@@ -1,4 +1,7 @@
-"""Ollama's models: a manifest for each name, and blobs named by their SHA-256."""
+"""Ollama's folder of models as a kind of store. It has a manifest for each model, and blobs named by their SHA-256.
+
+In order: reading the layout, finding partials and unused blobs, the destination, the stores, and `KIND`.
+"""
 
 import contextlib
 import hashlib
@@ -24,7 +27,17 @@ from fetchsafe.stores.destination import BareDestination
 from fetchsafe.stores.json_files import parse_json
 from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, Leftover, space_taken
 from fetchsafe.stores.scan import Origin, Scan, StoreFault, Trust
-from fetchsafe.stores.store import IsCorrupt, Label, Listed, Statement, Store, StoreKind, ancestors, place_in
+from fetchsafe.stores.store import (
+    IsCorrupt,
+    Label,
+    Listed,
+    Statement,
+    Store,
+    StoreKind,
+    ancestors,
+    leftover_faults,
+    place_in,
+)
 
 APP = "Ollama"
 LARGEST_MANIFEST = 16 * MIB
@@ -32,10 +45,14 @@ BLOB = re.compile(r"sha256-([0-9a-f]{64})")
 
 _HOST, _NAMESPACE = "registry.ollama.ai", "library"
 _NAME = re.compile(r"(\w[\w.:-]*)/(\w[\w.-]*)/(\w[\w.-]*)/(\w[\w.-]*)", re.ASCII)
+_PARTIAL = re.compile(r"(sha256-([0-9a-f]{64})-partial)(?:-\d+)?")
+# A pull or a `create` writes its manifest last. Ollama itself leaves a blob alone for this many seconds.
+_GRACE_SECONDS = 3600
+_LINUX_SERVICE_FOLDER = "/usr/share/ollama/.ollama/models"
 
 
 class ModelName(NamedTuple):
-    """A manifest's path below `manifests/`."""
+    """A model's full name, whose parts are its manifest's path below `manifests/`."""
 
     host: str
     namespace: str
@@ -57,7 +74,7 @@ class ModelName(NamedTuple):
 
 
 class UnknownManifestError(ValueError):
-    """Sound JSON, in a form that a later Ollama may have written."""
+    """A manifest is valid JSON, in a form that a later Ollama may have written."""
 
 
 def blob_folder(root: str) -> str:
@@ -73,7 +90,7 @@ def manifest_path(root: str, name: ModelName) -> str:
 
 
 def model_names(root: str) -> list[ModelName]:
-    """Like Ollama, this follows links to folders. Raises OSError if a folder cannot be listed."""
+    """The names of all manifests. Like Ollama, it follows links to folders. Raises OSError."""
     paths = [""]
     for _ in ModelName._fields:
         paths = [f"{path}/{name}" for path in paths for name in disk.names_in(disk.under(root, f"manifests{path}"))]
@@ -81,7 +98,7 @@ def model_names(root: str) -> list[ModelName]:
 
 
 def is_root(folder: str) -> bool:
-    """Other programs have folders called `blobs` and `manifests` too, so their contents decide."""
+    """Whether this is Ollama's folder. Other programs have `blobs` and `manifests` too, so the contents decide."""
     if any(map(BLOB.match, disk.readable_names_in(blob_folder(folder)))):
         return True
     with contextlib.suppress(OSError):
@@ -92,7 +109,7 @@ def is_root(folder: str) -> bool:
 
 
 def read_manifest(root: str, name: ModelName) -> FileList:
-    """Its files go by their blobs' names, and its commit is the id that `ollama list` shows. Raises ValueError."""
+    """A manifest as a file list of blobs, whose commit is the id that `ollama list` shows. Raises ValueError."""
     data = disk.read_small(manifest_path(root, name), LARGEST_MANIFEST)
     if not data or not data.strip(b"\0"):
         raise ValueError("it is no file" if data is None else "it is empty, or all zeros")
@@ -118,7 +135,7 @@ def readable_manifests(root: str) -> dict[ModelName, FileList]:
 
 
 def are_all_manifests(root: str, names: Collection[ModelName]) -> bool:
-    """Whether no other file could be a manifest: an unreadable one, or one under a name that we do not expect."""
+    """Whether `names` covers every file that could be a manifest, so that a blob which none names is unused."""
     folder = disk.under(root, "manifests")
     if has_other_manifests(root) or not os.path.isdir(folder) or len(names) < len(model_names(root)):
         return False
@@ -134,13 +151,8 @@ def has_other_manifests(root: str) -> bool:
     )
 
 
-_PARTIAL = re.compile(r"(sha256-([0-9a-f]{64})-partial)(?:-\d+)?")
-# A pull or a `create` writes its manifest last. Ollama itself leaves a blob alone for this many seconds.
-_YOUNG_FOR = 3600
-
-
 def partials_in(root: str) -> list[Leftover]:
-    """Whatever is still being written is left out."""
+    """The partials of abandoned pulls. Those that are still being written are left out."""
     pulls = defaultdict(list)
     for name in disk.names_in(blob_folder(root)):
         if match := _PARTIAL.fullmatch(name):
@@ -157,13 +169,13 @@ def partials_in(root: str) -> list[Leftover]:
 
 
 def _is_in_use(path: str) -> bool:
-    """The service runs as another user, whose open files are hidden from us."""
+    """Whether a pull may be writing this file. Its age counts, since the service's open files are hidden from us."""
     stat = disk.stat_of(path)
     return stat is None or not writers.is_at_rest(stat) or writers.is_open_for_writing(path, stat)
 
 
 def orphans_in(root: str) -> list[Leftover]:
-    """Raises OSError if some models cannot be listed."""
+    """The blobs that no manifest names. Raises OSError if some models cannot be listed."""
     folder, manifests = blob_folder(root), readable_manifests(root)
     names = disk.names_in(folder)
     used = {os.path.realpath(disk.under(folder, name)) for manifest in manifests.values() for name in manifest.entries}
@@ -174,7 +186,7 @@ def orphans_in(root: str) -> list[Leftover]:
     why = None
     if not are_all_manifests(root, manifests):
         why = "a manifest that cannot be read may name it"
-    elif any(time.time() - stat.mtime_ns / 1e9 < _YOUNG_FOR for stat in unused.values()) or writers.is_downloading(
+    elif any(time.time() - stat.mtime_ns / 1e9 < _GRACE_SECONDS for stat in unused.values()) or writers.is_downloading(
         root
     ):
         why = "a download may be running"
@@ -202,8 +214,8 @@ class OllamaDestination(BareDestination):
         return super().put(verified, entry, home, proof)
 
 
-class _Part:
-    """What both kinds of `Store` here have in common."""
+class _OllamaStore:
+    """The part of `Store` that `OllamaModel` and `OllamaLeftovers` share."""
 
     cache_dir: str | None = None
 
@@ -222,8 +234,8 @@ class _Part:
         return replace(scan, is_content_addressed=True)
 
 
-class OllamaModel(_Part):
-    """The blobs that one manifest names, or `only` one of them."""
+class OllamaModel(_OllamaStore):
+    """A `Store` of the blobs that one manifest names, or of `only` one of them."""
 
     def __init__(self, root: str, name: ModelName, only: str | None = None, *, is_named: bool) -> None:
         super().__init__(root, only)
@@ -253,8 +265,8 @@ class OllamaModel(_Part):
         return self._flaws
 
 
-class Remainder(_Part):
-    """What lies unused. With `only`, that blob is compared with its own name."""
+class OllamaLeftovers(_OllamaStore):
+    """A `Store` that reports what no model uses. With `only`, that blob is compared with its own name."""
 
     repo: RepoId | None = None
     label: Label | None = None
@@ -272,7 +284,7 @@ class Remainder(_Part):
         if self._only:
             return []
         root = self._root
-        found = leftovers.as_faults([*orphans_in(root), *partials_in(root), *leftovers.leftovers_in(root, None)], ())
+        found = leftover_faults([*orphans_in(root), *partials_in(root), *leftovers.leftovers_in(root, None)], ())
         if has_other_manifests(root):
             unknown = Problem("unproven", "it has manifests in a folder that fetchsafe does not know")
             found.append(StoreFault(".", unknown, "unchecked"))
@@ -281,14 +293,11 @@ class Remainder(_Part):
         return found + [StoreFault(name, extra, "note") for name, _ in others if role_of(name) == "weights"]
 
 
-_OF_THE_SERVICE = "/usr/share/ollama/.ollama/models"
-
-
 def _usual_places(settings: Settings) -> list[str]:
     if named := place_in("OLLAMA_MODELS"):
         return [named]
     own = os.path.join(os.path.expanduser("~"), ".ollama", "models")
-    return [own, _OF_THE_SERVICE] if sys.platform == "linux" else [own]
+    return [own, _LINUX_SERVICE_FOLDER] if sys.platform == "linux" else [own]
 
 
 def _stores_at(path: str, statement: Statement) -> list[Store] | None:
@@ -300,20 +309,20 @@ def _stores_at(path: str, statement: Statement) -> list[Store] | None:
         raise UsageError("Ollama's manifests say what these files are", "drop --repo, --revision and --lock")
     root, below = found
     names: list[ModelName] = []
-    with contextlib.suppress(OSError):  # the remainder reports that
+    with contextlib.suppress(OSError):  # OllamaLeftovers reports the error
         names = model_names(root)
     if not below[1:] or (below[0] == "manifests" and not names):
-        return [*(OllamaModel(root, name, is_named=False) for name in names), Remainder(root)]
+        return [*(OllamaModel(root, name, is_named=False) for name in names), OllamaLeftovers(root)]
     if below[0] == "manifests":
         chosen = [name for name in names if list(name[: len(below) - 1]) == below[1:]]
         return [OllamaModel(root, name, is_named=True) for name in chosen]
     blob, manifests = below[1], readable_manifests(root) if names else {}
     users = [name for name, manifest in manifests.items() if blob in manifest.entries]
-    return [OllamaModel(root, name, blob, is_named=True) for name in users] or [Remainder(root, blob)]
+    return [OllamaModel(root, name, blob, is_named=True) for name in users] or [OllamaLeftovers(root, blob)]
 
 
 def _locate(path: str) -> tuple[str, list[str]] | None:
-    """The folder that has `blobs/` and `manifests/`, and the way from there to the path."""
+    """Ollama's folder at or above a path, and the parts of the path below it."""
     for root, below in ancestors(os.path.join(path, "models") if os.path.basename(path) == ".ollama" else path):
         if below[:1] in ([], ["blobs"], ["manifests"]) and is_root(root):
             return root, below

@@ -50,9 +50,9 @@ def _try_lease(path: str) -> tuple[bool, int | None]:
     It grants one only on a file that nobody has open for writing.
     """
     if sys.platform == "linux":
-        import fcntl
+        with contextlib.suppress(OSError, ImportError):  # such as for another user's file
+            import fcntl
 
-        with contextlib.suppress(OSError):  # such as another user's file
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 # A writer that comes before the close is announced by a signal, and the usual one would kill us.

@@ -13,7 +13,7 @@ from fetchsafe.stores.state.records import Record, usable_record, usable_records
 def saved_file_list(
     cache_dir: str, folder_state: str | None, repo: RepoId, revision: str, is_enough: Callable[[Record], bool]
 ) -> Record | None:
-    """The newest for a revision: a folder's own, or else the cache's."""
+    """The newest saved file list for a revision: from a folder's own records, or else from hf's cache."""
 
     def fits(record: Record) -> bool:
         file_list = record.file_list
@@ -36,7 +36,7 @@ def saved_file_list(
 
 
 def files_at_ref(root: str, revision: str, besides: str) -> dict[str, str]:
-    """The paths, by name, of the files that a cached repo loads under this revision, unless that is at `besides`."""
+    """The paths, by name, of the files in the snapshot that a ref names. Empty if its commit is `besides`."""
     commit = None if is_hash(revision) else commit_in_ref(root, revision)
     if commit is None or commit == besides:
         return {}

@@ -17,7 +17,7 @@ _LARGEST = 64 * KIB
 
 
 class FileNote(NamedTuple):
-    """`entry` has the path that the repo knows the file by."""
+    """Where a single file came from. `entry` has the path that the repo knows it by."""
 
     repo: RepoId
     commit: str
@@ -52,7 +52,7 @@ def note_on(path: str) -> FileNote | None:
 
 
 def notes_in(folder: str) -> Iterator[tuple[str, FileNote]]:
-    """Each with the name of its file. One that cannot be read is passed over: its file is then unproven."""
+    """Our notes on a folder's single files, each with its file's name. Unreadable notes are passed over."""
     home = disk.under(folder, f"{STATE_FOLDER}/files")
     return filter(None, (_read(disk.under(home, name)) for name in disk.readable_names_in(home)))
 
@@ -81,7 +81,7 @@ def _read(path: str) -> tuple[str, FileNote] | None:
 
 
 class FileDestination(BareDestination):
-    """A note on the file is all that is kept."""
+    """Writes one file of a repo to a path that the user chose, with a `FileNote` in place of a record."""
 
     keeps_records = False
 
@@ -92,7 +92,7 @@ class FileDestination(BareDestination):
         self._file_list: FileList | None = None
 
     def save_file_list(self, file_list: FileList) -> None:
-        """Its origin goes into the note."""
+        """Keep the file list, so that `link` can note which endpoint gave it."""
         self._file_list = file_list
 
     def visible(self, entry: Entry) -> str:

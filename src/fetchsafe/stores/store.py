@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from fetchsafe.core.model import Entry, FileList, RepoId
+from fetchsafe.core.units import human_size
+from fetchsafe.formats.base import Problem
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.leftovers import Leftover
+from fetchsafe.stores.leftovers import PARTIAL, Leftover
 from fetchsafe.stores.lockfile import Lock, LockedRepo
 from fetchsafe.stores.scan import Origin, Scan, StoreFault
 
@@ -131,6 +133,22 @@ class StoreKind:
     """The repo that the app keeps in a plain folder, from the parts of its path below one of the usual places."""
     client: RegistryClient | None = None
     """Set if the app is the client of a registry other than the Hub."""
+
+
+def leftover_faults(found: Sequence[Leftover], file_lists: Iterable[FileList | None]) -> list[StoreFault]:
+    """A note for each leftover. The file lists tell which file a partial was for."""
+    entries = (entry for file_list in file_lists if file_list for entry in file_list.entries.values())
+    keys = {each.key for each in found if each.kind == PARTIAL}
+    names: dict[str | None, str] = (
+        {e.digest.hex: f" of {e.path}" for e in entries if e.digest.hex in keys} if keys else {}
+    )
+    return [
+        StoreFault(
+            each.name, Problem(each.kind, human_size(each.size) + names.get(each.key, "")), "note", size=each.size
+        )
+        for each in found
+        if not each.stretches_of  # every repair leaves such notes
+    ]
 
 
 def place_in(variable: str) -> str | None:

@@ -1,4 +1,4 @@
-"""A plain folder, with the notes that make `hf download --local-dir` accept its files."""
+"""Writes a repo into a plain folder, with the notes that make `hf download --local-dir` accept its files."""
 
 import os
 
@@ -11,7 +11,7 @@ ARIA2_SUFFIX = ".aria2"
 
 
 class FolderDestination(Destination):
-    """Each file under its own name."""
+    """Writes each file under its own name, and hf's metadata for it."""
 
     holds_one_commit = True
 

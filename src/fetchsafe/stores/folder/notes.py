@@ -1,4 +1,7 @@
-"""Where a folder came from, by the notes that downloaders leave in it. hfd's can hold a token: none is ever quoted."""
+"""Reads where a folder came from, in the notes that we, hf, hfd, text-generation-webui and git leave in it.
+
+hfd's notes can hold a token, so no text of theirs is ever put into a message.
+"""
 
 import contextlib
 import json
@@ -30,9 +33,8 @@ TOKEN_WARNING = (
 )
 _LARGEST_NOTES = 128 * MIB
 _HUB_LIKE = re.compile(r"(?:^|[./@])(?:huggingface\.co|hf\.co|hf-mirror\.com)[:/]")
-
-
 _UNNAMED = RepoId("unknown")
+"""Stands for the repo in a file list of hf's, which names none."""
 
 
 class FolderNotes:
@@ -100,39 +102,13 @@ def __getattr__(name: str) -> tuple[str, ...]:
 
 
 def has_notes(folder: str, endpoint: str) -> bool:
+    """Whether any downloader has left notes in this folder."""
     names = (f"{STATE_FOLDER}/records", hf_files.DOWNLOAD_NOTES, HFD_FOLDER, *note_files())
     return any(os.path.exists(disk.under(folder, name)) for name in names) or from_git(folder, endpoint) is not None
 
 
-def _text(folder: str, name: str) -> str:
-    with contextlib.suppress(OSError, ValueError):
-        return decode_text(disk.read_small(disk.under(folder, name), _LARGEST_NOTES) or b"")
-    return ""
-
-
-def _revision(text: str | None) -> str:
-    with contextlib.suppress(UsageError):
-        return check_revision(text or "main")
-    return "main"
-
-
-def _written_at(folder: str, *names: str) -> float:
-    with contextlib.suppress(OSError):
-        return max(os.path.getmtime(disk.under(folder, name)) for name in names)
-    return 0.0
-
-
-def hf_metadata(folder: str) -> dict[str, hf_files.Metadata]:
-    """By the name of the file that each is about."""
-    found = {}
-    with contextlib.suppress(OSError):
-        for name, item in disk.walk(disk.under(folder, hf_files.DOWNLOAD_NOTES)):
-            if name.endswith(".metadata") and (metadata := hf_files.read_metadata(item.path)):
-                found[name.removesuffix(".metadata")] = metadata
-    return found
-
-
 def from_hf(folder: str) -> tuple[Origin, ...]:
+    """One origin for each commit in hf's metadata, the newest first."""
     by_commit: dict[str, dict[str, hf_files.Metadata]] = defaultdict(dict)
     for name, metadata in sorted(hf_metadata(folder).items(), key=lambda pair: -pair[1].written):
         by_commit[metadata.commit][name] = metadata
@@ -152,8 +128,18 @@ def from_hf(folder: str) -> tuple[Origin, ...]:
     return tuple(origins)
 
 
+def hf_metadata(folder: str) -> dict[str, hf_files.Metadata]:
+    """All of hf's metadata in a folder, by the name of the file that each is about."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for name, item in disk.walk(disk.under(folder, hf_files.DOWNLOAD_NOTES)):
+            if name.endswith(".metadata") and (metadata := hf_files.read_metadata(item.path)):
+                found[name.removesuffix(".metadata")] = metadata
+    return found
+
+
 def downloaded_names(folder: str, but_not_at: str | None = None) -> set[str]:
-    """The files that we, hf or hfd have fetched into this folder, but for those noted at one commit."""
+    """The files that hf's metadata or hfd's notes list in this folder, except those noted at commit `but_not_at`."""
     by_hfd = from_hfd(folder)
     commits = dict.fromkeys(by_hfd.selected or (), "".join(by_hfd.likely_commits)) if by_hfd else {}
     commits |= {name: metadata.commit for name, metadata in hf_metadata(folder).items()}
@@ -161,6 +147,7 @@ def downloaded_names(folder: str, but_not_at: str | None = None) -> set[str]:
 
 
 def from_hfd(folder: str) -> Origin | None:
+    """The origin in `.hfd/`, if that names a repo."""
     command = _hfd_command(folder)
     try:
         metadata = json.loads(_text(folder, f"{HFD_FOLDER}/repo_metadata.json"))
@@ -174,22 +161,26 @@ def from_hfd(folder: str) -> Origin | None:
     repo = RepoId(name, "dataset" if is_dataset else "model")
     # Only the first word: what follows it may be a field that we do not know, such as a token.
     branch = _revision(command.get("REVISION", "").partition(" ")[0])
+    return Origin(
+        repo,
+        branch=branch,
+        selected=_hfd_selection(folder, command, names) or None,
+        noted_at=_written_at(folder, f"{HFD_FOLDER}/last_download_command"),
+        # hfd saves the commit once, and fetches from the branch whenever it is run again.
+        likely_commits=tuple(filter(is_hash, [metadata.get("sha")])),
+        endpoint=in_house_server(_hfd_endpoint(folder, command)),
+    )
 
+
+def _hfd_selection(folder: str, command: dict[str, str], names: list[object]) -> frozenset[str]:
+    """The files that hfd was asked for: by its manifest, or else by its patterns, applied to the repo's `names`."""
     listed = [line.partition("\t")[2] for line in _text(folder, f"{HFD_FOLDER}/manifest").splitlines()]
     if not listed and "INCLUDE" in command and "EXCLUDE" in command:
         include, exclude = (tuple(command[key].split()) for key in ("INCLUDE", "EXCLUDE"))
         with contextlib.suppress(UsageError):
             sizes = {name: 0 for name in names if isinstance(name, str)}
             listed = select(Selection(include=include, exclude=exclude, dialect="hfd"), sizes).paths
-    return Origin(
-        repo,
-        branch=branch,
-        selected=frozenset(filter(is_safe, listed)) or None,
-        noted_at=_written_at(folder, f"{HFD_FOLDER}/last_download_command"),
-        # hfd saves the commit once, and fetches from the branch whenever it is run again.
-        likely_commits=tuple(filter(is_hash, [metadata.get("sha")])),
-        endpoint=in_house_server(_hfd_endpoint(folder, command)),
-    )
+    return frozenset(filter(is_safe, listed))
 
 
 def _hfd_endpoint(folder: str, command: dict[str, str]) -> str:
@@ -199,6 +190,7 @@ def _hfd_endpoint(folder: str, command: dict[str, str]) -> str:
 
 
 def _hfd_command(folder: str) -> dict[str, str]:
+    """The fields of the command that hfd saved last."""
     line = _text(folder, f"{HFD_FOLDER}/last_download_command").strip()
     keys = "REPO_ID|TOOL|INCLUDE|EXCLUDE|DATASET|HF_USERNAME|HF_TOKEN|HF_ENDPOINT|REVISION"
     parts = re.split(rf"(?:^|\s)({keys})(?:_PATTERNS)?=", line)
@@ -210,6 +202,7 @@ def _hfd_urls(folder: str) -> str:
 
 
 def hfd_files_with_token(folder: str) -> list[str]:
+    """The files in `.hfd/` that hold an access token."""
     names = ("last_download_command", "aria2c_urls.txt", "wget_urls.txt", "list_state", "download.log")
     # hfd writes its endpoint under the token's key too.
     token = re.compile(r"HF_TOKEN=(?!https?://)[^\s'\"]|Bearer [^\s]")
@@ -217,6 +210,7 @@ def hfd_files_with_token(folder: str) -> list[str]:
 
 
 def from_webui(folder: str) -> Origin | None:
+    """The origin in text-generation-webui's notes, if they name a repo."""
     fields, digests = {}, {}
     for line in map(str.strip, _text(folder, WEBUI_NOTES).splitlines()):
         if match := re.fullmatch(r"([0-9a-fA-F]{64})\s+(\S.*)", line):
@@ -231,7 +225,7 @@ def from_webui(folder: str) -> Origin | None:
 
 
 def from_git(folder: str, endpoint: str) -> Origin | None:
-    """Only a clone of the Hub or of the endpoint counts: any project folder may be a git repo."""
+    """The origin of a git clone of the Hub or of the endpoint. Other remotes do not count: any project has one."""
     if not os.path.lexists(git := disk.under(folder, ".git")):
         return None
     if (pointer := _text(folder, ".git")).startswith("gitdir:"):  # a submodule
@@ -255,3 +249,23 @@ def from_git(folder: str, endpoint: str) -> Origin | None:
         selects_all=not os.path.exists(disk.under(git, "info/sparse-checkout")),
         noted_at=_written_at(git, *pointers),
     )
+
+
+def _text(folder: str, name: str) -> str:
+    """The text of a note, or "" if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError):
+        return decode_text(disk.read_small(disk.under(folder, name), _LARGEST_NOTES) or b"")
+    return ""
+
+
+def _revision(text: str | None) -> str:
+    """A noted revision, or `main` if it is absent or unsafe."""
+    with contextlib.suppress(UsageError):
+        return check_revision(text or "main")
+    return "main"
+
+
+def _written_at(folder: str, *names: str) -> float:
+    with contextlib.suppress(OSError):
+        return max(os.path.getmtime(disk.under(folder, name)) for name in names)
+    return 0.0

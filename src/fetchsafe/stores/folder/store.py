@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.formats.base import Problem
@@ -15,11 +15,12 @@ from fetchsafe.stores.folder import notes
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, folder_destination
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.scan import CORRUPT_FILE_LIST, SaveFileList, Scan, StoreFault, look_at, unreadable
-from fetchsafe.stores.single_file import notes_in
+from fetchsafe.stores.single_file import FileNote, notes_in
 from fetchsafe.stores.state.records import recorded_commits
-from fetchsafe.stores.store import IsCorrupt, Label, Listed
+from fetchsafe.stores.store import IsCorrupt, Label, Listed, leftover_faults
 
 MODEL_CONFIGS = ("config.json", "model_index.json", "modules.json", "adapter_config.json")
+_NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER)
 
 
 def has_model_config(folder: str) -> bool:
@@ -34,7 +35,7 @@ def is_whole_folder_one_model(folder: str, *, has_notes: bool) -> bool:
 
 
 def is_model(folder: str) -> bool:
-    """A subfolder that is named for a quant is a part of its parent."""
+    """Whether a subfolder is a model of its own. One that is named for a GGUF quant is a part of its parent."""
     if has_model_config(folder):
         return True
     names = disk.readable_names_in(folder)
@@ -42,9 +43,6 @@ def is_model(folder: str) -> bool:
         return not (is_quant_name(os.path.basename(folder)) and any(map(is_gguf, names)))
     quants = (disk.under(folder, name) for name in names if is_quant_name(name))
     return any(is_gguf(name) for quant in quants for name in disk.readable_names_in(quant))
-
-
-_NOT_CONTENT = (".git", "lost+found", STATE_FOLDER, notes.HFD_FOLDER)
 
 
 class Folder:
@@ -82,18 +80,13 @@ class Folder:
             found = {name: look_at(disk.under(root, name)) for name in (only, only + ARIA2_SUFFIX)}
         else:
             found = self._walk(folder_notes, nested)
-        # One may have begun since the first look, and recorded files that were not here yet.
+        # A download may have begun during the walk, and recorded files that were not here yet.
         is_downloading = was_downloading or writers.is_downloading(root) or writers.is_git_lfs_running(root)
-        noted = {
-            posixpath.join(folder, name): note
-            for folder in {posixpath.dirname(name) for name in found}
-            for name, note in notes_in(disk.under(root, folder))
-            if isinstance(found.get(posixpath.join(folder, name)), disk.Stat)
-        }
+        files = {name: stat for name, stat in found.items() if isinstance(stat, disk.Stat)}
         token = Problem("token-on-disk", notes.TOKEN_WARNING)
         scan = Scan(
             root,
-            {name: stat for name, stat in found.items() if isinstance(stat, disk.Stat)},
+            files,
             folder_notes,
             disk.under(root, STATE_FOLDER),
             only,
@@ -101,7 +94,7 @@ class Folder:
             is_downloading=is_downloading,
             partials=() if only or is_downloading else tuple(self._abandoned()),
             adopted={} if is_downloading else leftovers.adopted_files(root),
-            file_notes=noted,
+            file_notes=_file_notes(root, files),
             nested=tuple(disk.plain_path(disk.under(root, name)) for name in sorted(nested)),
             left_to_nested=frozenset(name for folder in nested for name in self._fetched_into(folder)),
             faults=(*folder_notes.faults, *(StoreFault(n, token, "note") for n in notes.hfd_files_with_token(root))),
@@ -109,7 +102,7 @@ class Folder:
         return [scan]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
-        found = [] if self._only else leftovers.as_faults(self._abandoned(), (each.file_list for each in listed))
+        found = [] if self._only else leftover_faults(self._abandoned(), (each.file_list for each in listed))
         for each in listed:
             if each.saved_file_list_flaw and each.file_list:
                 name, problem = (
@@ -129,9 +122,10 @@ class Folder:
         return [each for each in leftovers.leftovers_in(self._root, None) if each.kind == leftovers.PARTIAL]
 
     def _walk(self, folder_notes: notes.FolderNotes, nested: list[str]) -> dict[str, disk.Stat | Problem | None]:
+        """What is at each name in this model. Subfolders that are other models or stores are added to `nested`."""
         found: dict[str, disk.Stat | Problem | None] = {}
         is_tree = not (self._is_one_model or is_whole_folder_one_model(self._root, has_notes=self._has_notes()))
-        # Each folder goes with the real places that links have led to on the way there, which rules out a loop.
+        # Each folder is queued with the links that were followed to reach it, so that a loop can be seen.
         waiting = [(self._only or "", [self._root])]
         while waiting:
             folder, entered = waiting.pop()
@@ -150,14 +144,7 @@ class Folder:
                 # In a user's home it holds the cache, and elsewhere only hf's notes.
                 if is_hf_home and is_tree and self._is_store(disk.under(item.path, "hub")):
                     nested.append(f"{name}/hub")
-                is_bookkeeping = (
-                    item.name in _NOT_CONTENT
-                    or any(item.name in c.partial_folders for c in kinds.clients())
-                    or is_hf_home
-                )
-                if is_bookkeeping or (
-                    item.is_symlink() and any(disk.is_inside(p, item.path) for p in (*entered, here))
-                ):
+                if is_hf_home or _is_bookkeeping(item.name) or _leads_back(item, [*entered, here]):
                     continue
                 is_row = is_tree and (is_model(item.path) or self._is_store(item.path))
                 if self._stands_alone(item.path) or (is_row and not folder_notes.are_about(name)):
@@ -170,12 +157,32 @@ class Folder:
         return notes.has_notes(self._root, self._endpoint)
 
     def _stands_alone(self, path: str) -> bool:
+        """Whether a subfolder is a download of its own: a cached repo, or one with notes."""
         return not self._is_one_model and (is_cached_repo(path) or notes.has_notes(path, self._endpoint))
 
     def _fetched_into(self, subfolder: str) -> list[str]:
-        """Such as a pipeline's VAE, replaced by a download of another repo into its subfolder."""
+        """The files that another download has put into a subfolder, such as a VAE that replaces a pipeline's."""
         folder = disk.under(self._root, subfolder)
-        # Only with a record of ours would the subfolder miss an absent file itself.
+        # An absent file is left to the subfolder only if our record there will report it.
         has_record = bool(recorded_commits(disk.under(folder, STATE_FOLDER)))
         names = notes.downloaded_names(folder)
         return [f"{subfolder}/{name}" for name in names if has_record or os.path.lexists(disk.under(folder, name))]
+
+
+def _is_bookkeeping(subfolder: str) -> bool:
+    return subfolder in _NOT_CONTENT or any(subfolder in client.partial_folders for client in kinds.clients())
+
+
+def _leads_back(item: os.DirEntry[str], entered: list[str]) -> bool:
+    """Whether this is a link to a folder that the walk is already inside."""
+    return item.is_symlink() and any(disk.is_inside(folder, item.path) for folder in entered)
+
+
+def _file_notes(root: str, files: Collection[str]) -> dict[str, FileNote]:
+    """Our notes on those of the files that were downloaded alone, under a name of the user's."""
+    return {
+        path: note
+        for folder in {posixpath.dirname(name) for name in files}
+        for name, note in notes_in(disk.under(root, folder))
+        if (path := posixpath.join(folder, name)) in files
+    }

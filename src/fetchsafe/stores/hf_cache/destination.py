@@ -1,4 +1,4 @@
-"""One repo's folder in the standard Hugging Face cache."""
+"""Writes a repo into the standard Hugging Face cache."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from fetchsafe.stores.hf_cache.layout import (
 
 
 def _is_link_to_a_blob(path: str) -> bool:
-    """Any other link may lead to someone's work, and is set aside."""
+    """Whether this is one of the cache's own links, which may be replaced. Any other may lead to someone's work."""
     if not os.path.islink(path):
         return False
     folder, name = os.path.split(os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path))))
@@ -29,7 +29,7 @@ def _is_link_to_a_blob(path: str) -> bool:
 
 
 class CacheDestination(Destination):
-    """Blobs named by their digests, and a snapshot of links to them."""
+    """Writes blobs named by their digests, a snapshot of links to them, and last the refs."""
 
     holds_one_commit = False
 
@@ -98,7 +98,7 @@ class CacheDestination(Destination):
 
     @cached_property
     def _can_link(self) -> bool:
-        """A guess that writes nothing, until `prepare` has tried."""
+        """Whether symlinks work here. It is a guess until `prepare` has tried one."""
         return not disk.WINDOWS and not env_flag("HF_HUB_DISABLE_SYMLINKS")
 
     def _try_link(self) -> bool:

@@ -1,4 +1,4 @@
-"""The cache as a kind of store: which part of it a path or a repo id names, and which blobs nothing uses."""
+"""hf's cache as a kind of store: which part of it a path or a repo id names, and which of its blobs are unused."""
 
 import os
 import re
@@ -20,6 +20,9 @@ from fetchsafe.stores.store import Statement, Store, StoreKind, ancestors
 _DOWNLOAD_NOTES = re.compile(r"(?:^|/)(?:\.fetchsafe|\.cache/huggingface|\.hfd|\.git|snapshots)/")
 _CACHE_MARKS = {".locks", "CACHEDIR.TAG"}
 _IN_HF_HOME = ("accelerate", "assets", "datasets", "hub", "modules", "stored_tokens", "token", "xet")
+_RUNNING = "a download may be running"
+LISTED = "a cached commit or an unfinished download lists it"
+_MAY_BE_LISTED = "a cached commit may list it, and its file list cannot be had"
 
 
 def stores_at(path: str, statement: Statement) -> list[Store] | None:
@@ -30,7 +33,7 @@ def stores_at(path: str, statement: Statement) -> list[Store] | None:
 
 
 def whole_cache(cache_dir: str, statement: Statement) -> list[Store]:
-    """With a lock file, only what that pins."""
+    """A store for each cached repo and one for the shared blobs, or with a lock, for the repos that it pins."""
     if statement.lock:
         repos = [pin.file_list.repo for pin in statement.lock.matching(statement.repo)]
         return [_store(cache_dir, repo, Statement(repo, lock=statement.lock)) for repo in repos if repo.is_on_hub]
@@ -39,6 +42,7 @@ def whole_cache(cache_dir: str, statement: Statement) -> list[Store]:
 
 
 def named_repo(cache_dir: str, repo: RepoId, revision: str | None, only: str | None, statement: Statement) -> Store:
+    """The store of one cached repo, at `revision` if that is given. Raises NotFoundError if that is not cached."""
     return _store(cache_dir, repo, statement, _cached_commit(cache_dir, repo, revision), only)
 
 
@@ -52,6 +56,13 @@ def cache_at(path: str) -> str | None:
     return hub if os.path.isdir(hub) and _is_cache(hub) and _holds_no_download(path) else None
 
 
+def files_by_digest(cache_dir: str) -> Iterator[tuple[str, str]]:
+    """The name and the path of every blob in the cache."""
+    for name in filter(RepoId.from_cache_folder, disk.readable_names_in(cache := disk.long_path(cache_dir))):
+        blobs = disk.under(cache, f"{name}/blobs")
+        yield from ((blob, disk.under(blobs, blob)) for blob in disk.readable_names_in(blobs))
+
+
 def _store(
     cache_dir: str,
     repo: RepoId,
@@ -61,6 +72,7 @@ def _store(
     *,
     is_named: bool = True,
 ) -> CachedRepo:
+    """The store of a cached repo. Raises UsageError if `--repo` or `--lock` contradicts it."""
     if pin := statement.pin_for(repo):
         if commit not in (None, pin.file_list.commit):
             detail = f"{repo} is locked at commit {pin.file_list.commit[:8]}, and this is another"
@@ -83,6 +95,7 @@ def _cached_commit(cache_dir: str, repo: RepoId, revision: str | None) -> str | 
 
 
 def _inside_repo(path: str, statement: Statement) -> Store | None:
+    """The store for a path at or below a cached repo's folder."""
     # A link to a snapshot is a common way to give it a short name.
     for spelling in (path, os.path.realpath(path)) if os.path.isdir(path) else (path,):
         for root, below in ancestors(spelling):
@@ -99,7 +112,7 @@ def _inside_repo(path: str, statement: Statement) -> Store | None:
 
 
 def _is_emptied_cache(folder: str) -> bool:
-    """hf's own files are here, and nothing else."""
+    """Whether the folder holds hf's own marks of a cache, and nothing else."""
     names = set(disk.names_in(folder))
     return bool(names & _CACHE_MARKS) and names <= _CACHE_MARKS | {"version.txt", "version_diffusers_cache.txt"}
 
@@ -111,25 +124,23 @@ def _is_cache(folder: str) -> bool:
 
 
 def _holds_no_download(hf_home: str) -> bool:
-    """Beside `hub/`, where it would go unchecked."""
+    """Whether `hub/` is all that needs checking in this folder: no model or download lies beside it."""
     if not all(name in _IN_HF_HOME or name.startswith(".") for name in disk.names_in(hf_home)):
         return False
     names = (name for name, _ in disk.walk(disk.long_path(hf_home), skip=lambda name: name == "hub"))
     return not any(role_of(name) in ("weights", "data") or _DOWNLOAD_NOTES.search(name) for name in names)
 
 
-_RUNNING = "a download may be running"
-LISTED = "a cached commit or an unfinished download lists it"
-_MAY_BE_LISTED = "a cached commit may list it, and its file list cannot be had"
-
-
 def orphans_in(folder: str) -> list[Leftover]:
-    """Of a cache or one repo in it. Raises OSError unless the whole cache can be read: any repo may link to a blob."""
+    """The unused blobs of a cache, or of one repo in it.
+
+    Raises OSError unless the whole cache can be read, since any repo may link to a blob.
+    """
     is_one_repo = layout.is_cached_repo(folder)
     if not (cache := os.path.dirname(folder) if is_one_repo else cache_at(folder)):
         return []
     cache = disk.long_path(cache)
-    repos = [_Repo(layout.repo_folder(cache, repo)) for repo in layout.cached_repos(cache)]
+    repos = [_BlobUse(layout.repo_folder(cache, repo)) for repo in layout.cached_repos(cache)]
     reached = {place for repo in repos for path in repo.links for place in way_from(path)}
     found = [each for repo in repos for each in repo.orphans(reached)]
     if is_one_repo:
@@ -145,7 +156,7 @@ def orphans_in(folder: str) -> list[Leftover]:
     return found
 
 
-class _Repo:
+class _BlobUse:
     """What one repo's snapshots and file lists ask of the blobs.
 
     A blob can be in use without a link from a snapshot: an older hf linked to it from a `local_dir`, and only there.
@@ -159,6 +170,7 @@ class _Repo:
         self._sizes_of_copies = {item.stat().st_size for item in items.values() if not item.is_symlink()}
         self.needed: set[str | None] = set()
         self.doubt: str | None = None
+        """Why no blob of this repo may be called unused, if there is a reason."""
         commits, refs = layout.snapshot_names(root), layout.ref_names(root)
         # A copy that skips or rewrites symlinks leaves the blobs as all that there is of a model.
         is_bare = set(commits) - {name.partition("/")[0] for name in items} or (refs and not commits)
@@ -175,6 +187,7 @@ class _Repo:
             self.doubt = "a record of this repo cannot be read"
 
     def orphans(self, reached: set[str]) -> Iterator[Leftover]:
+        """This repo's blobs that no link in `reached` leads through, each with any reason to keep it."""
         for name, path in self.blobs.items():
             stat = disk.stat_of(path)
             if stat and place_of(path) not in reached and stat.size not in self._sizes_of_copies:
@@ -186,6 +199,7 @@ class _Repo:
                 yield replace(orphan, kept_because=why, unlisted_commits=unlisted)
 
     def _listed(self, cached: set[str]) -> Iterator[Entry]:
+        """The entries of the cached commits and of unfinished downloads, from our records or hf's file lists."""
         state = disk.under(self.root, STATE_FOLDER)
         for commit in recorded_commits(state):
             if (record := read_record(state, commit)) and (record.pending or commit in cached):
@@ -198,7 +212,8 @@ class _Repo:
                 self._unlisted.discard(commit)
 
 
-def _in_shared_store(cache: str, repos: list[_Repo], reached: set[str]) -> Iterator[Leftover]:
+def _in_shared_store(cache: str, repos: list[_BlobUse], reached: set[str]) -> Iterator[Leftover]:
+    """The unused blobs in the store that all repos share."""
     needed = {key for repo in repos for key in repo.needed}
     for name, item in disk.walk(disk.under(cache, "blobs")):
         is_payload = is_hash(item.name) and name == f"{item.name[:2]}/{item.name}"
@@ -210,14 +225,8 @@ def _in_shared_store(cache: str, repos: list[_Repo], reached: set[str]) -> Itera
 
 
 def _is_busy(stat: disk.Stat, locks: list[str]) -> bool:
-    """A blob is written first and linked afterwards."""
+    """Whether a download may be about to link this blob: it is fresh, or its lock is held."""
     return not writers.is_at_rest(stat) or any(map(writers.is_held, locks))
-
-
-def files_by_digest(cache_dir: str) -> Iterator[tuple[str, str]]:
-    for name in filter(RepoId.from_cache_folder, disk.readable_names_in(cache := disk.long_path(cache_dir))):
-        blobs = disk.under(cache, f"{name}/blobs")
-        yield from ((blob, disk.under(blobs, blob)) for blob in disk.readable_names_in(blobs))
 
 
 KIND = StoreKind(lambda settings: [settings.cache_dir], stores_at, files_by_digest, orphans=orphans_in)

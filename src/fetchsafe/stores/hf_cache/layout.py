@@ -1,4 +1,4 @@
-"""Where things are in the cache, and how a ref is read and written."""
+"""The paths in hf's cache, and reading and writing its refs. `root` is one repo's folder in the cache."""
 
 import contextlib
 import os
@@ -22,6 +22,7 @@ def is_cached_repo(path: str) -> bool:
 
 
 def read_ref(root: str, name: str) -> bytes | None:
+    """A ref's bytes. None if it is absent, and empty if it is too large to be a ref."""
     with contextlib.suppress(ValueError):
         return disk.read_small(disk.under(root, f"refs/{name}"), 4 * KIB)
     return b""
@@ -33,7 +34,7 @@ def write_ref(root: str, name: str, commit: str, scratch: str) -> None:
 
 
 def commit_in_ref(root: str, name: str) -> str | None:
-    """Read as a person meant it, whatever an editor has added."""
+    """The commit that a ref names, ignoring whitespace or a byte order mark that an editor has added."""
     commit = decode_text(read_ref(root, name) or b"").strip()
     return commit if is_hash(commit) else None
 
@@ -71,7 +72,7 @@ def blobs_folder(root: str) -> str:
 
 
 def shared_blob_path(cache_dir: str, name: str) -> str:
-    """In the store that all repos share."""
+    """The path of a blob in the store that all repos share."""
     return disk.under(cache_dir, f"blobs/{name[:2]}/{name}")
 
 
@@ -106,7 +107,7 @@ def markers_in(root: str, commit: str) -> list[str]:
 
 
 def repos_with_commit(cache_dir: str, commit: str) -> list[tuple[RepoId, str | None]]:
-    """The repos that have a trace of it, each with the ref that names it."""
+    """The cached repos that have a snapshot of the commit or a ref to it, each with that ref."""
     found = []
     for repo in filter(None, map(RepoId.from_cache_folder, disk.readable_names_in(cache_dir))):
         if has_trace(root := repo_folder(cache_dir, repo), commit):

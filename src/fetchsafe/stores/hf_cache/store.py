@@ -29,77 +29,7 @@ from fetchsafe.stores.scan import (
     unreadable,
 )
 from fetchsafe.stores.state.records import NewerRecordError, read_record, record_path, usable_record
-from fetchsafe.stores.store import IsCorrupt, Label, Listed
-
-
-def corrupt_file_list(root: str, commit: str, why: str, truth: FileList | None) -> StoreFault:
-    remedy = SaveFileList(truth) if truth and truth.whole else WriteNote(hf_files.tree_path(root, commit), None)
-    return StoreFault(f"trees/{commit}.json", Problem(CORRUPT_FILE_LIST, why), "damage", remedy)
-
-
-def of_snapshot(root: str, listed: Listed) -> Iterator[StoreFault]:
-    scan, commit, file_list = listed.scan, str(listed.commit), listed.file_list
-    if listed.saved_file_list_flaw:
-        yield corrupt_file_list(root, commit, listed.saved_file_list_flaw, file_list)
-    for name in layout.markers_in(root, commit):
-        # A file that someone has added to the snapshot does not make the marker untrue of the repo.
-        if name in (file_list.entries if file_list else scan.files):
-            marker = f".no_exist/{commit}/{name}"
-            problem = Problem("false-marker", f"it tells loaders that {name} does not exist, and it does")
-            yield StoreFault(marker, problem, "damage", WriteNote(disk.under(root, marker), None))
-    if scan.blobs and not (scan.files or scan.flawed or listed.selected or file_list):
-        detail = "it is empty, and may have lost its links; only the repo's file list can show that"
-        yield StoreFault(f"snapshots/{commit}", Problem("unproven", detail), "unchecked")
-
-
-def of_refs(root: str, repo: RepoId, commits: list[str], listed: Sequence[Listed]) -> Iterator[StoreFault]:
-    contents = {name: data for name in layout.ref_names(root) if (data := layout.read_ref(root, name)) is not None}
-    named = {name: layout.commit_in_ref(root, name) for name in contents}
-    locked = {each.locked_revision: each.commit for each in listed if each.locked_revision and each.commit}
-    recorded = _recorded_refs(listed)
-
-    def bad(name: str, detail: str, remedy: Remedy) -> StoreFault:
-        return StoreFault(f"refs/{name}", Problem("bad-ref", detail), "damage", remedy)
-
-    def write(name: str, commit: str | None) -> WriteNote:
-        return WriteNote(disk.under(root, f"refs/{name}"), commit.encode("ascii") if commit else None)
-
-    for name, commit in named.items():
-        if commit is None:
-            # Only ever to a commit that is cached: a repair does not update a model.
-            unnamed = [other for other in commits if other not in named.values()] or commits
-            known = recorded.get(name) or (unnamed[0] if len(unnamed) == 1 else None)
-            remedy = write(name, known)
-            detail = "it should name a commit, and does not" if contents[name].strip(b"\0 \t\r\n") else "it is empty"
-            yield bad(name, detail, remedy if known or not commits else WriteHead(remedy.path, repo, name, (*commits,)))
-        elif contents[name] != commit.encode("ascii"):
-            detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"
-            yield bad(name, detail, write(name, commit))
-        if commit and commits and commit not in commits:
-            detail = f"it names commit {commit[:8]}, which is not in the cache, so offline loading by name fails"
-            yield StoreFault(f"refs/{name}", Problem(NO_SNAPSHOT, detail), "unchecked")
-        if commit and locked.get(name, commit) != commit:
-            detail = f"it names commit {commit[:8]}, which loading by name will use; get --lock sets it back"
-            yield StoreFault(f"refs/{name}", Problem("outdated", detail), "note")
-    # A ref is a download's last step, so it is due only once all of the selection is here.
-    whole = {each.commit for each in listed if _is_finished(each)}
-    for name, due in (recorded | locked).items():
-        if name not in named and due in whole and is_safe(name) and not is_hash(name):
-            yield bad(name, "it was never written, so offline loading cannot find the snapshot", write(name, due))
-
-
-def _is_finished(listed: Listed) -> bool:
-    scan, selected = listed.scan, listed.selected
-    return bool(selected and selected <= scan.files.keys() and not scan.is_downloading)
-
-
-def _recorded_refs(listed: Sequence[Listed]) -> dict[str, str]:
-    """The commit that we fetched last under each revision."""
-    origins = sorted(
-        (each.scan.origin for each in listed if isinstance(each.scan.origin, Origin)), key=lambda o: o.noted_at
-    )
-    return {name: origin.commit for origin in origins if origin.commit for name in origin.revisions}
-
+from fetchsafe.stores.store import IsCorrupt, Label, Listed, leftover_faults
 
 _BEGINNING = Problem(IN_PROGRESS, "a download is running, and no file has arrived yet")
 _ONLY_BEGUN = Problem("only-partials", "a download was begun here, and no file of it was finished")
@@ -124,7 +54,7 @@ class CachedRepo:
         was_downloading = writers.is_downloading(root, self.cache_dir)
         commits = [self._commit] if self._commit else self._commits()
         scans = [self._snapshot(commit) for commit in commits]
-        # One may have begun since the first look, and recorded files that were not here yet.
+        # A download may have begun during the scan, and recorded files that were not here yet.
         is_downloading = was_downloading or writers.is_downloading(root, self.cache_dir)
         file_lists = (scan.origin.file_list if isinstance(scan.origin, Origin) else None for scan in scans)
         unused = frozenset(() if self._commit or is_downloading else self._unused(zip(scans, file_lists, strict=True)))
@@ -148,9 +78,9 @@ class CachedRepo:
         ]
 
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
-        found = [fault for each in listed for fault in of_snapshot(self._root, each)]
+        found = [fault for each in listed for fault in _snapshot_faults(self._root, each)]
         if not self._only:
-            found += of_refs(self._root, self._repo, self._commits(), listed)
+            found += _ref_faults(self._root, self._repo, self._commits(), listed)
         if self._commit:
             return found
         odd = Problem("odd-snapshot", "it is not named after a commit; copy it out of the cache to verify it")
@@ -166,7 +96,7 @@ class CachedRepo:
                     orphan = Problem("orphan-blob", f"{human_size(stat.size)} that no snapshot uses")
                     found.append(StoreFault(f"blobs/{name}", orphan, "note", size=stat.size))
         everything = leftovers.leftovers_in(self._root, self.cache_dir)
-        return found + leftovers.as_faults(everything, (each.file_list for each in listed))
+        return found + leftover_faults(everything, (each.file_list for each in listed))
 
     def bytes_at_hand(self, entry: Entry) -> int:
         blob = look_at(layout.blob_path(self._root, entry.digest.hex))
@@ -176,7 +106,10 @@ class CachedRepo:
         return CacheDestination(self._cache_dir, self._repo, commit)
 
     def _commits(self) -> list[str]:
-        """Those with a snapshot, and those that a ref names while blobs lie unused: their snapshot may be lost."""
+        """The commits to scan: those with a snapshot, and those whose snapshot seems lost.
+
+        A snapshot seems lost if a ref names its commit while blobs lie unused.
+        """
         commits = list(filter(is_hash, layout.snapshot_names(self._root)))
         named = {layout.commit_in_ref(self._root, name) for name in layout.ref_names(self._root)}
         lost = sorted(commit for commit in named if commit and commit not in commits)
@@ -202,7 +135,7 @@ class CachedRepo:
         return Scan(folder, files, origin, self._state, self._only, flawed, links, faults=tuple(flaws))
 
     def _saved_origin(self, commit: str) -> tuple[Origin, list[StoreFault]]:
-        """Our record's file list, or failing that hf's, and what is wrong with either."""
+        """A commit's origin with our record's file list, or failing that hf's, and the faults of either."""
         origin, flaws = Origin(self._repo, commit, None, Trust.SAVED), []
         name = f"{STATE_FOLDER}/records/{commit}.json"
         try:
@@ -219,7 +152,7 @@ class CachedRepo:
         try:
             entries = hf_files.read_tree(self._root, commit)
         except ValueError as error:
-            return origin, [*flaws, corrupt_file_list(self._root, commit, str(error), ours)]
+            return origin, [*flaws, _corrupt_file_list(self._root, commit, str(error), ours)]
         except OSError:
             entries = None  # hf writes it for its owner alone
         if entries is None:
@@ -229,10 +162,11 @@ class CachedRepo:
             return replace(origin, file_list=file_list, is_listed_by_hf=True), flaws
         if not hf_files.same_files(entries, ours.entries):
             why = "this saved file list differs from the one that the Hub gave"
-            flaws.append(corrupt_file_list(self._root, commit, why, ours))
+            flaws.append(_corrupt_file_list(self._root, commit, why, ours))
         return origin, flaws
 
     def _unused(self, snapshots: Iterable[tuple[Scan, FileList | None]]) -> list[str]:
+        """The names of the blobs that these snapshots neither link to nor have a copy of."""
         used: set[str] = set()
         for scan, file_list in snapshots:
             used.update(scan.links.values())
@@ -243,24 +177,24 @@ class CachedRepo:
         return [name for name in blobs if disk.stat_of(layout.blob_path(self._root, name))]
 
     def _unfinished(self) -> tuple[leftovers.Leftover, ...]:
-        """A partial may outlive the download that another run has finished."""
+        """The abandoned partials whose blobs are still absent."""
         partials = (each for each in leftovers.leftovers_in(self._root, self.cache_dir) if each.key)
         return tuple(each for each in partials if not os.path.exists(layout.blob_path(self._root, str(each.key))))
 
     def _is_named_and_unlisted(self, commit: str, scan: Scan) -> bool:
-        """A repo that the user names is compared with a file list, unless a saved part of one has every name here."""
+        """Whether the user named this repo, and no saved file list covers every name in the snapshot."""
         file_list = scan.origin.file_list if isinstance(scan.origin, Origin) else None
         if not (self.is_named and file_list):
             return self.is_named
         return any(name not in file_list.entries for name in (*scan.files, *layout.markers_in(self._root, commit)))
 
     def _has_doubtful_marker(self, commit: str, scans: list[Scan]) -> bool:
-        """Markers are ordinary, except for a name that a snapshot has."""
+        """Whether a `.no_exist` marker names a file that one of the snapshots has."""
         return any(name in scan.files for name in layout.markers_in(self._root, commit) for scan in scans)
 
 
 class SharedBlobs:
-    """A `Store` with faults and no files of its own: those that are in use are checked through their snapshots."""
+    """A `Store` that reports the cache's unused shared blobs. Those in use are checked through their snapshots."""
 
     def __init__(self, cache_dir: str, repos: list[RepoId]) -> None:
         self.path, self._repos, self.is_named = cache_dir, repos, False
@@ -296,13 +230,14 @@ class SharedBlobs:
         return CacheDestination(self.path, repo, commit)
 
     def _unreached(self) -> dict[str, tuple[str, str, disk.Stat]]:
+        """The name, path and stat of each shared blob that no snapshot leads to, by its Xet hash."""
         found = {}
         for name, item in disk.walk(disk.under(disk.long_path(self.path), "blobs")):
             if is_hash(item.name) and (stat := disk.stat_of(item.path)):
                 found[item.name] = f"blobs/{name}", item.path, stat
         keys = {stat: key for key, (_, _, stat) in found.items()}
         for repo in self._repos if found else []:
-            with contextlib.suppress(OSError):  # the repo's own store reports that
+            with contextlib.suppress(OSError):  # the repo's own store reports the error
                 for _, item in disk.walk(disk.under(layout.repo_folder(self.path, repo), "snapshots")):
                     if stat := disk.stat_of(item.path):
                         found.pop(keys.get(stat, ""), None)
@@ -315,3 +250,75 @@ class SharedBlobs:
                 record = usable_record(disk.under(root, STATE_FOLDER), commit)
                 entries = hf_files.usable_tree(root, commit) or (record.file_list.entries if record else {})
                 yield from ((repo, commit, entry) for entry in entries.values())
+
+
+def _corrupt_file_list(root: str, commit: str, why: str, truth: FileList | None) -> StoreFault:
+    """The fault for a wrong file in `trees/`. A repair writes `truth` there if that is whole, or else removes it."""
+    remedy = SaveFileList(truth) if truth and truth.whole else WriteNote(hf_files.tree_path(root, commit), None)
+    return StoreFault(f"trees/{commit}.json", Problem(CORRUPT_FILE_LIST, why), "damage", remedy)
+
+
+def _snapshot_faults(root: str, listed: Listed) -> Iterator[StoreFault]:
+    """A snapshot's wrong file list, its untrue `.no_exist` markers, and its being empty."""
+    scan, commit, file_list = listed.scan, str(listed.commit), listed.file_list
+    if listed.saved_file_list_flaw:
+        yield _corrupt_file_list(root, commit, listed.saved_file_list_flaw, file_list)
+    for name in layout.markers_in(root, commit):
+        # A file that someone has added to the snapshot does not make the marker untrue of the repo.
+        if name in (file_list.entries if file_list else scan.files):
+            marker = f".no_exist/{commit}/{name}"
+            problem = Problem("false-marker", f"it tells loaders that {name} does not exist, and it does")
+            yield StoreFault(marker, problem, "damage", WriteNote(disk.under(root, marker), None))
+    if scan.blobs and not (scan.files or scan.flawed or listed.selected or file_list):
+        detail = "it is empty, and may have lost its links; only the repo's file list can show that"
+        yield StoreFault(f"snapshots/{commit}", Problem("unproven", detail), "unchecked")
+
+
+def _ref_faults(root: str, repo: RepoId, commits: list[str], listed: Sequence[Listed]) -> Iterator[StoreFault]:
+    """The refs that are malformed, missing, or name a commit that is not among the cached `commits`."""
+    contents = {name: data for name in layout.ref_names(root) if (data := layout.read_ref(root, name)) is not None}
+    named = {name: layout.commit_in_ref(root, name) for name in contents}
+    locked = {each.locked_revision: each.commit for each in listed if each.locked_revision and each.commit}
+    recorded = _recorded_refs(listed)
+
+    def bad(name: str, detail: str, remedy: Remedy) -> StoreFault:
+        return StoreFault(f"refs/{name}", Problem("bad-ref", detail), "damage", remedy)
+
+    def write(name: str, commit: str | None) -> WriteNote:
+        return WriteNote(disk.under(root, f"refs/{name}"), commit.encode("ascii") if commit else None)
+
+    for name, commit in named.items():
+        if commit is None:
+            # The ref is only ever set to a cached commit, since a repair does not update a model.
+            unnamed = [other for other in commits if other not in named.values()] or commits
+            known = recorded.get(name) or (unnamed[0] if len(unnamed) == 1 else None)
+            remedy = write(name, known)
+            detail = "it should name a commit, and does not" if contents[name].strip(b"\0 \t\r\n") else "it is empty"
+            yield bad(name, detail, remedy if known or not commits else WriteHead(remedy.path, repo, name, (*commits,)))
+        elif contents[name] != commit.encode("ascii"):
+            detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"
+            yield bad(name, detail, write(name, commit))
+        if commit and commits and commit not in commits:
+            detail = f"it names commit {commit[:8]}, which is not in the cache, so offline loading by name fails"
+            yield StoreFault(f"refs/{name}", Problem(NO_SNAPSHOT, detail), "unchecked")
+        if commit and locked.get(name, commit) != commit:
+            detail = f"it names commit {commit[:8]}, which loading by name will use; get --lock sets it back"
+            yield StoreFault(f"refs/{name}", Problem("outdated", detail), "note")
+    # A ref is a download's last step, so it is due only once all of the selection is here.
+    whole = {each.commit for each in listed if _is_finished(each)}
+    for name, due in (recorded | locked).items():
+        if name not in named and due in whole and is_safe(name) and not is_hash(name):
+            yield bad(name, "it was never written, so offline loading cannot find the snapshot", write(name, due))
+
+
+def _is_finished(listed: Listed) -> bool:
+    scan, selected = listed.scan, listed.selected
+    return bool(selected and selected <= scan.files.keys() and not scan.is_downloading)
+
+
+def _recorded_refs(listed: Sequence[Listed]) -> dict[str, str]:
+    """The commit that we fetched last under each revision."""
+    origins = sorted(
+        (each.scan.origin for each in listed if isinstance(each.scan.origin, Origin)), key=lambda o: o.noted_at
+    )
+    return {name: origin.commit for origin in origins if origin.commit for name in origin.revisions}

@@ -1,11 +1,11 @@
-"""What ModelScope's clients keep on disk, and a folder that receives one of its repos.
+"""ModelScope's cache, and the notes and partials that its client leaves in a folder.
 
-Up to 1.37: `[hub/]models/org/name___with___dots/`. Later: `models/org--name/snapshots/REVISION/`.
+Up to client 1.37 a repo is in `[hub/]models/org/name___with___dots/`, with pickled notes. Later it is in
+`models/org--name/snapshots/REVISION/`, with none.
 """
 
 import contextlib
 import os
-import pickletools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -24,21 +24,27 @@ from fetchsafe.stores.scan import Origin
 from fetchsafe.stores.state.records import usable_record
 
 # A part's name could be a real file's, such as `rows_0_999`, so it counts only after an extension.
-_NAME = re.compile(r"(?P<whole>.+)\.(?:incomplete|parallel_tmp)|(?P<split>.+\.[^\W_]+)_(\d{1,15})_(\d{1,15})")
+_PARTIAL_NAME = re.compile(r"(?P<whole>.+)\.(?:incomplete|parallel_tmp)|(?P<split>.+\.[^\W_]+)_(\d{1,15})_(\d{1,15})")
+OLD_NOTES = (".mdl", ".msc", ".mv")
+OLD_PARTIALS = "._____temp"
+PLURALS = ("models", "datasets")
+_MOST_REVISION_PARTS = 4
+"""A revision such as `release/v1` takes a level of folders for each part."""
+_LARGEST_PICKLE = 16 * MIB
 
 
 class ClientPartial(NamedTuple):
-    """What a partial's name tells."""
+    """What the name of one of the client's partials tells."""
 
     name: str
-    """Of the file that it is for."""
+    """The name of the file that it is to become."""
     start: int = 0
     end: int | None = None
     """For one worker's part: the offset after its last byte."""
 
 
 def read_partial_name(name: str) -> ClientPartial | None:
-    if not (match := _NAME.fullmatch(name)):
+    if not (match := _PARTIAL_NAME.fullmatch(name)):
         return None
     if match["whole"]:
         return ClientPartial(match["whole"])
@@ -46,15 +52,8 @@ def read_partial_name(name: str) -> ClientPartial | None:
     return ClientPartial(match["split"], start, last + 1) if start <= last else None
 
 
-OLD_NOTES = (".mdl", ".msc", ".mv")
-OLD_PARTIALS = "._____temp"
-PLURALS = ("models", "datasets")
-_MOST_PARTS = 4
-"""Of a revision, such as `release/v1`."""
-
-
-class Copy(NamedTuple):
-    """One folder that holds a repo. In the old layout its path tells no revision."""
+class RepoFolder(NamedTuple):
+    """A folder in the cache that holds a copy of a repo. In the old layout, its path tells no revision."""
 
     folder: str
     repo: RepoId
@@ -70,7 +69,7 @@ def root_for(settings: Settings) -> str:
 
 
 def folder_for(settings: Settings, repo: RepoId, revision: str) -> str:
-    """Where today's client looks. It goes on using an old folder that is not empty."""
+    """The folder in which the current client looks for a repo. It goes on using an old one that is not empty."""
     root, (owner, _, name) = root_for(settings), repo.id.partition("/")
     for base in (root, os.path.join(root, "hub")):
         if disk.readable_names_in(old := os.path.join(base, f"{repo.type}s", owner, name.replace(".", "___"))):
@@ -78,8 +77,11 @@ def folder_for(settings: Settings, repo: RepoId, revision: str) -> str:
     return os.path.join(root, f"{repo.type}s", f"{owner}--{name}", "snapshots", *revision.split("/"))
 
 
-def copy_at(folder: str) -> Copy | None:
-    """Any tree can have `models/org/name`, so an old folder counts only with its notes, or in the usual cache."""
+def copy_at(folder: str) -> RepoFolder | None:
+    """The copy of a repo that this folder is, if any.
+
+    Any tree can have `models/org/name`, so the old layout counts only with its notes, or in the usual cache.
+    """
     if snapshot := _as_snapshot(folder):
         return snapshot if os.path.isdir(folder) and _ends_revision(snapshot) else None
     plural, owner, name = ["", "", *folder.split(os.sep)][-3:]
@@ -87,12 +89,15 @@ def copy_at(folder: str) -> Copy | None:
         root, usual = os.path.realpath(os.path.join(folder, *[os.pardir] * 3)), os.path.realpath(usual_root())
         has_notes = any(os.path.isfile(os.path.join(folder, note)) for note in OLD_NOTES)
         if has_notes or root in (usual, os.path.join(usual, "hub")):
-            return Copy(folder, repo, None)
+            return RepoFolder(folder, repo, None)
     return None
 
 
-def copies_below(folder: str, depth: int = 4 + _MOST_PARTS) -> Iterator[Copy | str]:
-    """The copies, and the paths of whatever lies beside them. An old folder's second name, a link, is left out."""
+def copies_below(folder: str, depth: int = 4 + _MOST_REVISION_PARTS) -> Iterator[RepoFolder | str]:
+    """The copies of repos below a folder, and the paths of whatever lies beside them.
+
+    The old client links `name.with.dots` to each copy. That second name is left out.
+    """
     names = disk.names_in(folder)
     for name in names:
         path = os.path.join(folder, name)
@@ -108,23 +113,26 @@ def copies_below(folder: str, depth: int = 4 + _MOST_PARTS) -> Iterator[Copy | s
 
 
 def repo_named(name: str, plural: str = "models") -> RepoId | None:
-    """Nothing that the client leaves tells the site, so it is the one that the client would try first."""
+    """The repo for a name in the cache. The client notes no site, so this takes the one that it would try first."""
     name, site = name.replace("___", "."), "modelscope-ai" if env_flag("MODELSCOPE_PREFER_AI_SITE") else "modelscope"
     return RepoId(name, plural[:-1], site) if "/" in name and is_repo_id(name) else None
 
 
-def _as_snapshot(folder: str) -> Copy | None:
-    """By the path alone."""
+def _as_snapshot(folder: str) -> RepoFolder | None:
+    """Read a path as a snapshot of the new layout, without looking at the disk."""
     parts = folder.split(os.sep)
-    for at in range(max(len(parts) - 1 - _MOST_PARTS, 2), len(parts) - 1):
+    for at in range(max(len(parts) - 1 - _MOST_REVISION_PARTS, 2), len(parts) - 1):
         if parts[at] == "snapshots" and parts[at - 2] in PLURALS:
             repo = repo_named(parts[at - 1].replace("--", "/"), parts[at - 2])
-            return Copy(folder, repo, "/".join(parts[at + 1 :])) if repo else None
+            return RepoFolder(folder, repo, "/".join(parts[at + 1 :])) if repo else None
     return None
 
 
-def _ends_revision(snapshot: Copy) -> bool:
-    """Only a record of ours tells a revision `release/v1` from a subfolder of the revision `release`."""
+def _ends_revision(snapshot: RepoFolder) -> bool:
+    """Whether the folder is a whole snapshot, rather than a part of one or the start of a longer revision.
+
+    Only a record of ours tells the revision `release/v1` from a subfolder of the revision `release`.
+    """
     names = disk.readable_names_in(snapshot.folder)
     if "/" in str(snapshot.revision):
         top = os.path.normpath(os.path.join(snapshot.folder, *[os.pardir] * str(snapshot.revision).count("/")))
@@ -134,7 +142,7 @@ def _ends_revision(snapshot: Copy) -> bool:
         for name in names
         if not is_litter(name)
     )
-    return has_own or not _leads_to_record(snapshot.folder, _MOST_PARTS - 1)
+    return has_own or not _leads_to_record(snapshot.folder, _MOST_REVISION_PARTS - 1)
 
 
 def _leads_to_record(folder: str, depth: int) -> bool:
@@ -149,23 +157,22 @@ def _may_lead_to_copies(folder: str) -> bool:
     return is_above_snapshots or _as_snapshot(folder) is not None
 
 
-_LARGEST_PICKLE = 16 * MIB
-
-
 def from_modelscope(folder: str, was_fetched: Callable[[str], bool]) -> Origin | None:
-    """By the folder's place in a cache, or else by `.mdl`. What was fetched or begun counts as asked for.
+    """A folder's origin, by its place in the cache or by `.mdl`. Files that were fetched or begun count as selected.
 
     People upload the old client's notes with their models. One that `was_fetched` says nothing about this folder.
     """
     copy = copy_at(disk.plain_path(folder))
     if copy and copy.revision:
-        return _origin(copy.repo, copy.revision, _begun(folder, copy), [])
+        return _origin(copy.repo, copy.revision, _unfinished_files(folder, copy), [])
     if not copy and (not os.path.isfile(disk.under(folder, ".mdl")) or was_fetched(".mdl")):
         return None
-    if not (repo := copy.repo if copy else repo_named("".join(_values(folder, ".mdl", "id")[:1]))):
+    if not (repo := copy.repo if copy else repo_named("".join(_pickled_values(folder, ".mdl", "id")[:1]))):
         return None
-    names = [*_values(folder, ".msc", "Path"), *_begun(folder, copy)]
-    origin = _origin(repo, _noted_revision(folder) or repo.default_branch, names, _values(folder, ".msc", "Revision"))
+    names = [*_pickled_values(folder, ".msc", "Path"), *_unfinished_files(folder, copy)]
+    origin = _origin(
+        repo, _noted_revision(folder) or repo.default_branch, names, _pickled_values(folder, ".msc", "Revision")
+    )
     return replace(origin, may_be_uploaded=not (copy or os.path.isdir(disk.under(folder, OLD_PARTIALS))))
 
 
@@ -175,7 +182,8 @@ def _origin(repo: RepoId, revision: str, names: list[str], file_commits: list[st
     return Origin(repo, commit, revision, selected=selected or None, likely_commits=likely)
 
 
-def _begun(folder: str, copy: Copy | None) -> list[str]:
+def _unfinished_files(folder: str, copy: RepoFolder | None) -> list[str]:
+    """The names of the files that the client has a partial of."""
     homes, names = [disk.under(folder, OLD_PARTIALS)], list[str]()
     if copy and not copy.revision:
         shared = os.path.join(os.path.dirname(os.path.dirname(folder)), OLD_PARTIALS)
@@ -193,8 +201,10 @@ def _noted_revision(folder: str) -> str | None:
     return None
 
 
-def _values(folder: str, name: str, key: str) -> list[str]:
+def _pickled_values(folder: str, name: str, key: str) -> list[str]:
     """The strings that follow `key` in a pickle of dicts. A broken one gives those before the break."""
+    import pickletools  # slow to import, and only the old layout needs it
+
     found: list[str] = []
     memo: dict[object, str | None] = {}
     last: str | None = None
@@ -211,8 +221,8 @@ def _values(folder: str, name: str, key: str) -> list[str]:
     return found
 
 
-class ScopeDestination(BareDestination):
-    """ModelScope's client needs no notes: it hashes what it finds."""
+class ModelScopeDestination(BareDestination):
+    """Writes a repo into a plain folder. ModelScope's client needs no notes, since it hashes what it finds."""
 
     holds_one_commit = True
     keeps_records = True
@@ -223,7 +233,7 @@ class ScopeDestination(BareDestination):
         self._partials: dict[str, dict[str, list[tuple[str, ClientPartial]]]] = {}
 
     def incomplete_files(self, entry: Entry, *, fresh: bool = False) -> list[str]:
-        """Those that begin where the file does."""
+        """The client's partials of this entry that begin at its first byte."""
         return [path for path, partial in self._partials_of(entry, fresh=fresh) if not partial.start]
 
     def remove_leftovers(self, entry: Entry) -> None:
@@ -233,7 +243,7 @@ class ScopeDestination(BareDestination):
                     gate.give_up(path, gate.Examined(disk.stat_of(path), "abandoned-partial"))
 
     def _partials_of(self, entry: Entry, *, fresh: bool) -> list[tuple[str, ClientPartial]]:
-        """Without any that the repo itself has, or that cannot be a part of this file."""
+        """The client's partials of this entry, except files of the repo and parts that do not fit its size."""
         folder, name = os.path.split(self.visible(entry))
         if fresh or folder not in self._partials:
             self._partials[folder] = defaultdict(list)

@@ -15,8 +15,8 @@ from fetchsafe.stores.modelscope.layout import (
     OLD_NOTES,
     OLD_PARTIALS,
     PLURALS,
-    Copy,
-    ScopeDestination,
+    ModelScopeDestination,
+    RepoFolder,
     copies_below,
     copy_at,
     folder_for,
@@ -29,17 +29,17 @@ from fetchsafe.stores.scan import Scan
 from fetchsafe.stores.store import FoundById, Label, RegistryClient, Statement, Store, StoreKind, ancestors
 
 
-class CachedCopy(Folder):
-    """A plain folder that goes by its repo's name, and that the client may be writing to."""
+class ModelScopeRepo(Folder):
+    """A `Store` of one copy of a repo in the cache: a plain folder that is shown under its repo's name."""
 
-    def __init__(self, copy: Copy, only: str | None = None, *, is_named: bool = True) -> None:
+    def __init__(self, copy: RepoFolder, only: str | None = None, *, is_named: bool = True) -> None:
         super().__init__(copy.folder, only, HUB, is_one_model=True)
         revision = "" if copy.revision in (None, copy.repo.default_branch) else f"@{copy.revision}"
         self.label, self.is_named = Label("ModelScope", copy.repo.url_path + revision), is_named
         self._copy = copy
 
     def site(self) -> str:
-        """The one that it is checked against, unless the user states a repo."""
+        """The site that this copy is checked against, unless the user states a repo."""
         recorded = (record.repo for record in FolderNotes(self._root, HUB).records)
         return next(filter(None, recorded), self._copy.repo).registry
 
@@ -49,51 +49,53 @@ class CachedCopy(Folder):
         return [replace(scan, is_downloading=scan.is_downloading or writers.is_any_open(partials))]
 
 
-def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> list[CachedCopy]:
-    """The two sites share a cache."""
+def named_repo(settings: Settings, repo: RepoId, revision: str | None, only: str | None) -> list[ModelScopeRepo]:
+    """The cached copies of a repo, from either site, since the two share a cache. Raises NotFoundError."""
     root, name = root_for(settings), repo.url_path.lower()
-    copies = [each for each in copies_below(root) if isinstance(each, Copy) and each.repo.url_path.lower() == name]
+    copies = [
+        each for each in copies_below(root) if isinstance(each, RepoFolder) and each.repo.url_path.lower() == name
+    ]
     if not (copies := [copy for copy in copies if revision is None or copy.revision in (None, revision)]):
         which = f"{repo} at {revision!r}" if revision else repo
         raise NotFoundError(
             f"{which} is not in ModelScope's cache at {root}", "download it first, with the get command"
         )
-    return [CachedCopy(copy, only) for copy in copies]
+    return [ModelScopeRepo(copy, only) for copy in copies]
 
 
 def locked_repo(settings: Settings, repo: RepoId, revision: str, only: str | None = None) -> Store:
-    """Where `get --lock` puts the repo, whether or not it is there."""
-    return CachedCopy(Copy(folder_for(settings, repo, revision), repo, revision), only)
+    """The store where `get --lock` puts the repo, whether or not it is there."""
+    return ModelScopeRepo(RepoFolder(folder_for(settings, repo, revision), repo, revision), only)
 
 
 def beside_hf_cache(root: str) -> list[Store]:
-    """One folder may be the cache of both."""
-    return [CachedCopy(copy, is_named=False) for place in _places_in(root) for copy in _copies_in(place)]
+    """ModelScope's repos in a folder that is hf's cache as well."""
+    return [ModelScopeRepo(copy, is_named=False) for place in _places_in(root) for copy in _copies_in(place)]
 
 
 def _places_in(root: str) -> list[str]:
     return [os.path.join(root, name) for name in PLURALS]
 
 
-def _copies_in(place: str) -> list[Copy]:
-    return [each for each in copies_below(place) if isinstance(each, Copy)] if os.path.isdir(place) else []
+def _copies_in(place: str) -> list[RepoFolder]:
+    return [each for each in copies_below(place) if isinstance(each, RepoFolder)] if os.path.isdir(place) else []
 
 
 def _stores_at(path: str, statement: Statement) -> list[Store] | None:
     for spelling in (os.path.realpath(path), path) if os.path.isdir(path) else (path,):
         for folder, below in ancestors(spelling):
             if copy := copy_at(folder):
-                return [CachedCopy(copy, "/".join(below) or None)]
-    found: list[Copy | str] = []
+                return [ModelScopeRepo(copy, "/".join(below) or None)]
+    found: list[RepoFolder | str] = []
     with contextlib.suppress(OSError):  # as a plain tree, it is reported with what cannot be read
         found = list(copies_below(path))
-    copies = [each for each in found if isinstance(each, Copy)]
+    copies = [each for each in found if isinstance(each, RepoFolder)]
     # Other models beside them make it a tree, in which each copy is still recognised.
     if not copies or any(_holds_models(each) for each in found if isinstance(each, str)):
         return None
     if statement != Statement() and copies[1:]:
         raise UsageError(f"{path} holds several of ModelScope's repos", "name the folder of one")
-    return [CachedCopy(copy, is_named=False) for copy in copies]
+    return [ModelScopeRepo(copy, is_named=False) for copy in copies]
 
 
 def _holds_models(path: str) -> bool:
@@ -105,7 +107,7 @@ def _holds_models(path: str) -> bool:
 
 
 def _usual_places(settings: Settings) -> list[str]:
-    """Not the root itself, which may be hf's cache as well."""
+    """The folders just below the cache's root. The root itself may be hf's cache as well."""
     given = _places_in(settings.given_cache_dir) if settings.given_cache_dir else []
     places = [*_places_in(usual_root()), os.path.join(usual_root(), "hub")]
     with contextlib.suppress(OSError):
@@ -123,7 +125,7 @@ KIND = StoreKind(
     _stores_at,
     client=RegistryClient(
         folder_for=folder_for,
-        destination=ScopeDestination,
+        destination=ModelScopeDestination,
         find_by_id=_find_by_id,
         find_by_lock=locked_repo,
         find_in_hf_cache=beside_hf_cache,

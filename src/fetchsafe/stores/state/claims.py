@@ -21,9 +21,13 @@ from fetchsafe.stores import disk, gate
 
 HEARTBEAT = 2.0
 STALE_AFTER = Tuning.stale_after
-# By the file's own date, which another machine's clock may have set.
+# Seconds after which an untouched claim has lapsed. Generous, because it goes by the file's date,
+# which another machine's clock may have set.
 LONG_SILENT = 120.0
 _RETRY_AFTER = 0.01
+_RUN = "run"
+_BEAT = 0.5
+_LOOK_EVERY = 0.1
 
 
 def _short_hash(text: str) -> str:
@@ -72,6 +76,10 @@ class Holder:
         return is_provably_dead(self.owner, self.touched) or time.time() - self.touched > LONG_SILENT
 
 
+_seen_still: set[Holder] = set()
+"""Claims that were watched and did not move, so that one check waits for each only once."""
+
+
 class Claims:
     """The claims in one folder, as one owner sees them."""
 
@@ -82,7 +90,7 @@ class Claims:
         label = f"fetchsafe (pid {os.getpid()} on {socket.gethostname()})"
         self._content = json.dumps({"version": 1, "owner": self.owner, "label": label}).encode("ascii")
         self._mine: dict[str, float] = {}
-        """When each was taken."""
+        """When each of our claims was taken."""
         self._watched: dict[str, tuple[Holder, float]] = {}
         self.taken_over: set[str] = set()
 
@@ -135,7 +143,10 @@ class Claims:
 
     @contextlib.contextmanager
     def exclusive(self, key: str) -> Iterator[None]:
-        """One process at a time, for a short read and write. It needs no flock: creating a file is atomic."""
+        """Hold `key` for a short read and write, waiting for it if need be.
+
+        Needs no flock: creating a file is atomic.
+        """
         while self.take(key):
             time.sleep(_RETRY_AFTER)
         try:
@@ -169,17 +180,9 @@ class Claims:
         return disk.under(self.folder, f"{key}.claim")
 
 
-_RUN = "run"
-_BEAT = 0.5
-_LOOK_EVERY = 0.1
-
-_seen_still: set[Holder] = set()
-"""Claims that were watched and did not move, so that one check waits for each only once."""
-
-
 @contextlib.contextmanager
 def running(partials: str) -> Iterator[str]:
-    """Holds a claim of this run's own, whose date moves for as long as the process does. Gives its key."""
+    """Show other processes that a download is running here, by a claim that a thread keeps touching. Yields its key."""
     claims, ended = Claims(partials), threading.Event()
     key = f"{_RUN}-{os.urandom(4).hex()}"
     claims.take(key)
@@ -202,7 +205,10 @@ def running(partials: str) -> Iterator[str]:
 
 
 def is_running(partials: str) -> bool:
-    """A claim from another machine or container counts only if its date moves, which can take seconds to see."""
+    """Whether a live process has a claim in this folder.
+
+    A claim from another machine or container counts only if its date moves, which can take seconds to see.
+    """
     claims, deadline = Claims(partials), time.monotonic() + 1.5 * HEARTBEAT
     first = {key: holder for key, holder in claims.holders().items() if not (holder in _seen_still or holder.is_gone)}
     if any(is_in_this_container(each.owner) and time.time() - each.touched < STALE_AFTER for each in first.values()):

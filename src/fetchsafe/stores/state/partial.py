@@ -1,9 +1,9 @@
-"""A file on its way: `<digest>.<id>.<owner>.part`, and the journal of the bytes that it holds.
+"""An unfinished download, `<digest>.<id>.<owner>.part`, and the journal of the byte ranges that it holds.
 
-Its entries are never synced. After a power cut it may claim bytes that the disk lost; the digest then fails,
+A journal is never synced. After a power cut it may claim bytes that the disk lost; the digest then fails,
 and the checksums say which stretches to fetch again.
 
-Only the owner in the name ever writes to it. One whose owner has finished with it, or is provably dead, is taken over
+Only the owner in its name writes to a partial. One whose owner has finished with it, or is provably dead, is taken over
 by renaming it; any other is moved into a new file, piece by piece. So whatever is published has had one writer at a
 time.
 """
@@ -32,12 +32,19 @@ from fetchsafe.stores.state.claims import is_provably_dead
 # A piece's origin is the index of a source in this run, or one of these.
 EARLIER_RUN = -1
 SEEDED = -2
-"""Taken from a file that was lying about: unproven, and without a checksum."""
+"""The piece was copied from a local file, so it is not verified and has no checksum."""
+IDLE = "idle"
+"""The owner in the name of a partial that a run has left for the next."""
+# The owner of a partial that is being moved. Its writer may be alive, so it is never free, and never published.
+_MOVING = "moving"
 
 _VERSION = 1
 _LARGEST = 512 * MIB
 _FIELDS = struct.Struct("<QQQi")
 _SLOT = _FIELDS.size + 4
+_LARGEST_PIECE = 4 * MIB
+_HOLE = bytes(512)
+Write = Callable[[int, memoryview], None]
 
 
 @dataclass(eq=False, slots=True)
@@ -71,7 +78,7 @@ class Journal:
         self.adoption: Adoption | None = None
         self.is_on_disk = False
         self.is_unreadable = False
-        """Then nobody knows whether the partial was adopted."""
+        """If so, the partial may be a user's file that was adopted."""
         self._file: disk.File | None = None
         self._next_slot = 0
         self._lock = threading.Lock()
@@ -147,15 +154,6 @@ def _entry(piece: Piece) -> bytes:
     return fields + _check(fields)
 
 
-IDLE = "idle"
-# The owner of a partial that is being moved. Its writer may be alive, so it is never free, and never published.
-_MOVING = "moving"
-_LARGEST_PIECE = 4 * MIB
-_HOLE = bytes(512)
-
-Write = Callable[[int, memoryview], None]
-
-
 class PartName(NamedTuple):
     """The names of one partial's two files."""
 
@@ -173,7 +171,7 @@ class PartName(NamedTuple):
         return disk.under(self.folder, f"{self.key}.{self.id}.journal")
 
     def read_journal(self, size: int, into: Journal) -> Journal:
-        """Without a journal, all of the data is a candidate, and the digest decides."""
+        """Load this partial's journal. Without one, all of its data counts as seeded, and the digest decides."""
         length = min(size, (disk.stat_of(self.data) or (0,))[0])
         if not into.load(self.journal, length) and length:
             into.pieces = [Piece(0, length, 0, SEEDED)]
@@ -194,7 +192,7 @@ class PartName(NamedTuple):
         return self.owner == IDLE or (stat is not None and is_provably_dead(self.owner, stat.mtime_ns / 1e9))
 
     def remove(self, *, is_carried_over: bool = False) -> None:
-        """One that may be a user's file stays, unless all of that has been carried over to another."""
+        """Remove both files. A partial that may be a user's file stays, unless it was carried over to another."""
         is_dispensable = is_carried_over or not self.may_be_users()
         with contextlib.suppress(OSError):
             gate.give_up(self.data, gate.is_own_partial if is_dispensable else None)
@@ -211,7 +209,7 @@ def partials_in(folder: str) -> dict[str, list[PartName]]:
 
 
 def written_parts(file: disk.File, spans: Iterable[Span], check: Callable[[], None]) -> Iterator[Span]:
-    """The data in `spans`. All that it leaves out is zeros."""
+    """The stretches within `spans` that hold data. Everything between them is zeros."""
     for start, end in spans:
         for offset in range(start, end, BLOCK):
             check()
@@ -313,7 +311,7 @@ class Partial:
             self.file.truncate(offset)
 
     def writer(self, origin: int) -> Write:
-        """For one connection."""
+        """A function that writes one connection's bytes, and notes them in the journal."""
         record = self.recorder(origin)
 
         def write(offset: int, data: memoryview) -> None:
@@ -452,7 +450,7 @@ class Partial:
         return is_whole
 
     def _fill_hole(self, source: disk.File, piece: Piece, check: Callable[[], None], shift: int) -> None:
-        """In an adopted file, only the user's bytes may count as seeded."""
+        """Copy a piece into an adopted file, with a checksum, since there only the user's bytes may count as seeded."""
         write, end = self.writer(EARLIER_RUN), min(piece.end, self.size)
         for offset in range(piece.start, end, BLOCK):
             check()
@@ -461,7 +459,7 @@ class Partial:
 
 
 def _in_steps(piece: Piece) -> list[Piece]:
-    """Only a piece without a checksum can be longer than a step."""
+    """Cut a piece into parts of at most `_LARGEST_PIECE`. One with a checksum is never longer than that."""
     if piece.origin != SEEDED:
         return [piece]
     starts = range(piece.start, piece.end, _LARGEST_PIECE)

@@ -27,9 +27,9 @@ class Record:
     """The fingerprint of the last selection whose structure was checked and had no flaw."""
     updated: float = field(default=0.0, compare=False)
     stat: disk.Stat | None = field(default=None, compare=False)
-    """Of its file, when it was read."""
+    """The stat of the record's own file, when it was read."""
     folders: frozenset[str] = frozenset()
-    """Of a partial file list, the folders that it has in full."""
+    """If the file list is not whole: the folders that it lists in full."""
     locked: bool = False
     """Every file of a lock has been fetched, so that offline the selection stands for the repo."""
 
@@ -48,7 +48,7 @@ def recorded_commits(state: str) -> list[str]:
 
 
 def read_record(state: str, commit: str) -> Record | None:
-    """None if there is none. Raises ValueError if it is corrupt, or from a later release, and OSError if too large."""
+    """A commit's record, or None. Raises ValueError if it is corrupt or too new, and OSError if it is too large."""
     stat = disk.stat_of(path := record_path(state, commit))
     if (file := file_list_json.open_file_list(path)) is None:
         return None
@@ -91,7 +91,7 @@ def usable_record(state: str, commit: str) -> Record | None:
 
 
 def usable_records(state: str) -> list[Record]:
-    """Newest first."""
+    """All records that can be read, the newest first."""
     records = (usable_record(state, commit) for commit in recorded_commits(state))
     return sorted((record for record in records if record), key=lambda record: -record.updated)
 

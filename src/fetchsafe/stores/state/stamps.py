@@ -18,7 +18,7 @@ _BLOCKS_HEADER = b"fetchsafe blocks 1\n"
 
 
 class Stamps:
-    """An append-only file of JSON lines, so that processes see each other's work and a kill loses none."""
+    """The stamps of one folder, in an append-only file of JSON lines: processes share them, and a kill loses none."""
 
     def __init__(self, state: str) -> None:
         self._state = state
