@@ -64,7 +64,7 @@ def test_get_verify_and_repair_work_without_posix_calls(hub, like_windows, no_re
     os.truncate(folder / SHARD, 2 * MIB)
     (folder / "config.json").write_bytes(b'{"edited": "by its owner"}')
     assert fetchsafe.verify(folder, offline=True).status == "damaged"
-    repair = fetchsafe.repair(folder)
+    repair = fetchsafe.repair(folder, replace_changed=True)
     assert repair.ok and repair.bytes_fetched <= len(MODEL[SHARD]) - 2 * MIB + 1000
     assert_holds(folder, files)
 
