@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fetchsafe
-from fetchsafe.commands import get as fetch
+from fetchsafe.download import transfer
 from fetchsafe.stores.state.claims import running
 from mock_hub import faults
 from tests.support.builders import INDEX, KIB, safetensors_bytes, shard_name, sharded_model
@@ -284,8 +284,8 @@ def test_a_narrower_get_leaves_the_selection_of_a_running_one(hub, repo, folder)
 
 
 def test_a_download_counts_as_running_before_its_first_file(repo, monkeypatch):
-    seen, carry_out = [], fetch.carry_out
-    monkeypatch.setattr(fetch, "carry_out", lambda *a: seen.append(fetchsafe.audit()) or carry_out(*a))
+    seen, start = [], transfer.compare_and_replace
+    monkeypatch.setattr(transfer, "compare_and_replace", lambda *a, **k: seen.append(fetchsafe.audit()) or start(*a, **k))
     fetchsafe.get("org/model")
     assert (seen[0].exit_code, notes_in(seen[0])) == (3, {"in-progress"})  # no file is here yet to be verified
 

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
+from fetchsafe.catalog import Access
 from fetchsafe.core.model import RepoId
-from fetchsafe.download import execute
 from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.plan import Planner
+from fetchsafe.download.plan import make_plan
+from fetchsafe.download.transfer import download
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.session import open_session
 from fetchsafe.stores import disk
@@ -33,11 +34,11 @@ def mend(rig, *, together=(), cache=None, **settings):
         listing = session.catalog.file_list(RepoId(REPO), "main")
         kind, place = (CacheDestination, cache) if cache else (FolderDestination, rig.folder)
         destination = kind(str(place), listing.repo, listing.commit)
-        planner = Planner(session, destination, [], LocalCopies(session.settings))
-        entries = list(listing.entries.values())
-        plan = planner.plan(entries, trust_stamps=False, force=False, tested=listing.entries, together=together)
-        options = {"obstacle": None, "branch": "main", "is_locked": False, "check_space": True, "begin": lambda: None}
-        return execute.mend(session, destination, listing, plan, **options)
+        entries, copies = list(listing.entries.values()), LocalCopies(session)
+        options = {"trust_stamps": False, "tested": listing.entries, "together": together}
+        plan = make_plan(session, destination, listing, entries, copies, **options)
+        access = Access(listing.commit, branch="main")
+        return session.loop.call(lambda: download(session, destination, plan, access, check_space=True))
 
 
 def rewritten(data, start, length):
