@@ -28,6 +28,19 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+# A test that uses one of these starts a new Python, or waits on another program.
+SLOW_FIXTURES = {"fetchsafe", "hf", "http_proxy", "socks_proxy"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real_hub" in item.fixturenames:
+            item.add_marker(pytest.mark.network)
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def dead_endpoint():
     """A loopback URL that refuses connections."""

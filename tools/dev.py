@@ -2,6 +2,7 @@
 
 python tools/dev.py run get org/model    the command itself
 python tools/dev.py test [PYTEST ARGS]   the tests
+python tools/dev.py quick [PYTEST ARGS]  the tests that are not slow and need no network
 python tools/dev.py lowest [PYTEST ARGS] the tests, on the oldest dependencies that we declare (use Python 3.10)
 python tools/dev.py fleet [PYTEST ARGS]  the tests on real Ray nodes, in namespaces with loopback alone
 python tools/dev.py lint                 ruff, mypy and import-linter
@@ -61,6 +62,10 @@ def test(arguments: list[str]) -> None:
     run_tests(environment(".venv", "-e", ".[test]"), arguments)
 
 
+def quick(arguments: list[str]) -> None:
+    test(["-m", "not slow and not network", *arguments])
+
+
 def lowest(arguments: list[str]) -> None:
     declared = (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("dependencies = [")[2].partition("]")[0]
     pins = [f"{name}=={floor}" for name, floor in re.findall(r'"([\w-]+)>=([\d.]+)', declared)]
@@ -101,7 +106,7 @@ def add(requirements: list[str]) -> None:
 if __name__ == "__main__":
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("fetchsafe needs Python 3.10 or later")
-    tasks = {task.__name__: task for task in (run, test, lowest, fleet, lint, wheel, add)}
+    tasks = {task.__name__: task for task in (run, test, quick, lowest, fleet, lint, wheel, add)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     tasks[sys.argv[1]](sys.argv[2:])

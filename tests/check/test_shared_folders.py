@@ -285,7 +285,9 @@ def test_a_narrower_get_leaves_the_selection_of_a_running_one(hub, repo, folder)
 
 def test_a_download_counts_as_running_before_its_first_file(repo, monkeypatch):
     seen, start = [], transfer.compare_and_replace
-    monkeypatch.setattr(transfer, "compare_and_replace", lambda *a, **k: seen.append(fetchsafe.audit()) or start(*a, **k))
+    monkeypatch.setattr(
+        transfer, "compare_and_replace", lambda *a, **k: seen.append(fetchsafe.audit()) or start(*a, **k)
+    )
     fetchsafe.get("org/model")
     assert (seen[0].exit_code, notes_in(seen[0])) == (3, {"in-progress"})  # no file is here yet to be verified
 

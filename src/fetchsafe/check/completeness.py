@@ -3,7 +3,7 @@
 import contextlib
 import json
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from fetchsafe.check.diagnosis import aria2_progress
@@ -49,32 +49,48 @@ def missing_files(model: Model) -> dict[str, Problem]:
 
 def set_problems(model: Model, inspections: Inspections) -> list[tuple[str, Problem]]:
     """What the rules for shards, indexes and external data find, in each repo's files and in the extras."""
-    scan, found = model.scan, []
-    sizes = {name: stat.size for name, stat in scan.files.items()}
-    for version in model.versions:
-        own = {name: size for name, size in sizes.items() if _has_under_that_name(model, version, name)}
-        kept = {name: inspection for name, inspection in inspections.kept.items() if name in own}
-        listed = version.file_list.entries if version.file_list and version.file_list.whole else None
-        problems = check_sets(kept, own, listed, None) if own else []
-        # A selection may take a part of a set on purpose. It says nothing of the sets that another tool added.
-        added = {series_of(name) for name in own if name not in (version.selected or ())} - {None}
-        is_chosen = version.selected is not None or bool(version.origin.renamed)
-        found += [(n, p) for n, p in problems if p.kind != "missing" or not is_chosen or series_of(n) in added]
-    rest = {name for name in sizes if not any(_has_under_that_name(model, v, name) for v in model.versions)}
-    if rest:
-        # With no repo's file list to go by, all files count, so that an index can show a set to be a leftover.
-        sets = {series_of(name) for name in rest} - {None}
-        has_repo = len(rest) < len(sizes)
-        chosen = {series_of(name) for version in model.versions for name in version.selected or ()} - {None}
-        for name, problem in check_sets(inspections.kept, sizes, None, None):
-            is_left_out = problem.kind == "missing" and series_of(name) in chosen
-            if not is_left_out and (not has_repo or name in rest or series_of(name) in sets):
-                found.append((name, problem))
+    sizes = {name: stat.size for name, stat in model.scan.files.items()}
+    by_version: dict[Version | None, dict[str, int]] = {}
+    for name, size in sizes.items():
+        by_version.setdefault(_version_listing(model, name), {})[name] = size
+    found = [each for v in model.versions if v in by_version for each in _in_repos_sets(v, by_version[v], inspections)]
+    if rest := by_version.get(None):
+        found += _in_other_sets(model, rest.keys(), sizes, inspections)
     return [
         (name, problem)
         for name, problem in found
-        if scan.covers(name) and not (problem.kind == "missing" and name in sizes)
+        if model.scan.covers(name) and not (problem.kind == "missing" and name in sizes)
     ]
+
+
+def _version_listing(model: Model, name: str) -> Version | None:
+    """The version whose file list has the file under this very name."""
+    expected = model.expected.get(name)
+    return expected.version if expected and expected.entry.path == name and expected.version.file_list else None
+
+
+def _in_repos_sets(version: Version, sizes: dict[str, int], inspections: Inspections) -> list[tuple[str, Problem]]:
+    kept = {name: inspections.kept[name] for name in sizes if name in inspections.kept}
+    listed = version.file_list.entries if version.file_list and version.file_list.whole else None
+    problems = check_sets(kept, sizes, listed, None)
+    if version.selected is None and not version.origin.renamed:
+        return problems
+    # A selection may take a part of a set on purpose. It says nothing of the sets that another tool added.
+    added = {series_of(name) for name in sizes if name not in (version.selected or ())} - {None}
+    return [(name, problem) for name, problem in problems if problem.kind != "missing" or series_of(name) in added]
+
+
+def _in_other_sets(
+    model: Model, unlisted: Collection[str], sizes: dict[str, int], inspections: Inspections
+) -> Iterator[tuple[str, Problem]]:
+    """With no repo's file list to go by, all files count, so that an index can show a set to be a leftover."""
+    sets = set(map(series_of, unlisted)) - {None}
+    chosen = {series_of(name) for version in model.versions for name in version.selected or ()} - {None}
+    for name, problem in check_sets(inspections.kept, sizes, None, None):
+        is_left_out = problem.kind == "missing" and series_of(name) in chosen
+        is_unlisted = len(unlisted) == len(sizes) or name in unlisted or series_of(name) in sets
+        if is_unlisted and not is_left_out:
+            yield name, problem
 
 
 def expected_of_absent(model: Model, names: Iterable[str]) -> dict[str, Expected]:
@@ -149,13 +165,6 @@ def _is_on_disk(scan: Scan, name: str) -> bool:
     return name in scan.files or name in scan.flawed
 
 
-def _has_under_that_name(model: Model, version: Version, name: str) -> bool:
-    expected = model.expected.get(name)
-    return (
-        expected is not None and expected.version is version and expected.entry.path == name and bool(version.file_list)
-    )
-
-
 def _json_in(scan: Scan, name: str) -> Any:
     with contextlib.suppress(OSError, ValueError, RecursionError):
         return json.loads(disk.read_small(scan.path(name), MIB) or b"null") if name in scan.files else None
@@ -217,15 +226,19 @@ def _parts(model: Model) -> Iterator[tuple[str, Problem]]:
         return
     sizes = main.file_list.sizes() if main and main.file_list and main.file_list.whole else None
     for index, folder in _named_parts(scan):
-        here = [name for name in (*scan.files, *scan.flawed) if name.startswith(folder + "/")]
-        if any(disk.is_inside(scan.path(folder), nested) for nested in scan.nested):
-            continue
-        problem = Problem("missing", f"{index} calls for it") if here or index == _MODULES else LEFT_OUT_PART
-        lacks_its_weights = not any(role_of(name) == "weights" for name in here)
-        if sizes is not None:
-            yield from ((name, problem) for name in _files_of_part(sizes, folder, lacks_its_weights))
-        elif not here or (lacks_its_weights and f"{folder}/config.json" in here and index == _PIPELINE):
-            yield folder, problem
+        if not any(disk.is_inside(scan.path(folder), nested) for nested in scan.nested):
+            yield from _needed_by_part(scan, index, folder, sizes)
+
+
+def _needed_by_part(scan: Scan, index: str, folder: str, sizes: dict[str, int] | None) -> list[tuple[str, Problem]]:
+    """The part's files, if the repo's `sizes` are known. Otherwise its folder, if that is evidently not whole."""
+    here = [name for name in (*scan.files, *scan.flawed) if name.startswith(folder + "/")]
+    problem = Problem("missing", f"{index} calls for it") if here or index == _MODULES else LEFT_OUT_PART
+    lacks_its_weights = not any(role_of(name) == "weights" for name in here)
+    if sizes is not None:
+        return [(name, problem) for name in _files_of_part(sizes, folder, lacks_its_weights)]
+    is_bare_config = lacks_its_weights and f"{folder}/config.json" in here and index == _PIPELINE
+    return [(folder, problem)] if is_bare_config or not here else []
 
 
 def _named_parts(scan: Scan) -> Iterator[tuple[str, str]]:

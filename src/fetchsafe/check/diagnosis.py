@@ -89,6 +89,11 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
         return Diagnosis(_differing("mismatch", same.gaps(entry.size), "something differs within the {}"), same)
     if size > entry.size:
         return Diagnosis(_another_file(size, entry.size), is_another_file=True)
+    return _diagnose_same_size(path, size, flaw, monitor)
+
+
+def _diagnose_same_size(path: str, size: int, flaw: Problem | None, monitor: Monitor) -> Diagnosis:
+    """With no block sums to say where the file differs, only runs of zeros can."""
 
     def read_at(offset: int, length: int) -> bytes:
         monitor.pace_reading(length)

@@ -89,7 +89,7 @@ def check(resolved: Resolved, context: Context) -> Checked:
         faults.append(StoreFault(".", unreadable(error), "unchecked"))
     faults += _remarks_on_versions(judged) if not store.repo else []
     checked = Checked(store, resolved.repo, tuple(judged), tuple(faults))
-    if fault := _lack_of_files(checked):
+    if fault := _nothing_to_check(checked) or _lack_of_weights(checked):
         checked = replace(checked, faults=(*faults, fault))
     return _with_notes_if_unnamed(checked, _is_part_of_a_model)
 
@@ -117,20 +117,28 @@ def _with_notes_if_unnamed(checked: Checked, is_allowed: Callable[[Problem], boo
     return replace(checked, judged=tuple(judged), faults=tuple(faults))
 
 
-def _lack_of_files(checked: Checked) -> StoreFault | None:
-    """For a store in which nothing is wrong with the files that are there."""
+def _nothing_to_check(checked: Checked) -> StoreFault | None:
+    """For a store that the user named, and that has no file of any repo."""
+    store, models = checked.store, [each.model for each in checked.judged]
+    if not (store.is_named and (models or store.repo) and checked.states() <= {"noted"}):
+        return None
+    is_empty = not any(model.names for model in models)
+    detail = "there are no files to check" if is_empty else f"none of the files here belongs to {checked.repo}"
+    return StoreFault(".", Problem(NOTHING_THERE, detail), "unchecked")
+
+
+def _lack_of_weights(checked: Checked) -> StoreFault | None:
+    """For a store whose files are all right, and that has no weights among them."""
     store, models, states = checked.store, [each.model for each in checked.judged], checked.states()
-    if store.is_named and (models or store.repo) and states <= {"noted"}:
-        is_empty = not any(model.names for model in models)
-        detail = "there are no files to check" if is_empty else f"none of the files here belongs to {checked.repo}"
-        return StoreFault(".", Problem(NOTHING_THERE, detail), "unchecked")
+    if not (models and states <= {*WITHOUT_FAULT} and states - {"noted"}):
+        return None
     # A cached repo is loaded by its name from one snapshot, whatever the older ones hold.
     main = commit_in_ref(store.path, store.repo.default_branch) if store.cache_dir and store.repo else None
     models = [model for model in models if model.main and model.main.commit == main] or models
-    if models and states <= {*WITHOUT_FAULT} and states - {"noted"} and all(map(completeness.lacks_weights, models)):
-        is_on_purpose = all(map(completeness.is_all_chosen, models))
-        return None if is_on_purpose and store.is_named else StoreFault(".", _NO_WEIGHTS, "unchecked")
-    return None
+    if not all(map(completeness.lacks_weights, models)):
+        return None
+    is_on_purpose = store.is_named and all(map(completeness.is_all_chosen, models))
+    return None if is_on_purpose else StoreFault(".", _NO_WEIGHTS, "unchecked")
 
 
 def judge_just_downloaded(model: Model, context: Context) -> Judged:

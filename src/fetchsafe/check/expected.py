@@ -97,6 +97,20 @@ class Model:
         """The files and broken links that were asked about."""
         return sorted(filter(self.scan.covers, self.scan.files.keys() | self.scan.flawed.keys()))
 
+    @cached_property
+    def unnamed_versions(self) -> list[Version]:
+        """Those whose notes give a commit, and no repo."""
+        return [version for version in self.versions if not version.repo]
+
+    @cached_property
+    def shards_here(self) -> dict[str, list[str]]:
+        """The repos' shards that are on the disk, by their series."""
+        shards: dict[str, list[str]] = {}
+        for name in self.expected:
+            if name in self.scan.files and (series := series_of(name)):
+                shards.setdefault(series, []).append(name)
+        return shards
+
     def is_extra(self, name: str) -> bool:
         return name not in self.expected and name not in self.unknown
 

@@ -22,7 +22,7 @@ def mixtures(model: Model, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[st
             continue
         is_main = expected is not None and expected.version is main
         found = None if is_main or role_of(name) != "weights" else _shadowing(model, name, expected)
-        if expected and model.versions[1:]:
+        if expected and len(model.versions) > 1:
             found = found or _left_behind(model, name, expected) or _from_another_download(model, name, expected)
         if found:
             yield name, found
@@ -86,9 +86,8 @@ def _from_another_download(model: Model, name: str, expected: Expected) -> Outco
                 "unproven", Problem(MIXED, f"the {posixpath.basename(other_name)} beside it is from {source}")
             )
     # A later download, which may be of the same repo, has another version of this file.
-    for later in model.versions:
-        is_later = later.origin.noted_at > own.origin.noted_at and later is not own
-        if is_later and not (own.repo and later.repo) and _lists_another(later, expected):
+    for later in model.unnamed_versions if own.repo else model.versions:
+        if later.origin.noted_at > own.origin.noted_at and _lists_another(later, expected):
             detail = f"it is from commit {str(own.commit)[:8]}, and a later download is from {str(later.commit)[:8]}"
             return Outcome("unproven", Problem(MIXED, detail))
     return None
@@ -100,7 +99,7 @@ def _loaded_with(model: Model, name: str) -> Iterator[str]:
     if config in model.expected and config in model.scan.files and not is_gguf(name):
         yield config
     if series := series_of(name):
-        yield from (other for other in model.expected if other in model.scan.files and series_of(other) == series)
+        yield from model.shards_here.get(series, ())
 
 
 def _lists_another(version: Version, expected: Expected) -> bool:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from fetchsafe.check.expected import Model
 from fetchsafe.check.findings import Location
 from fetchsafe.check.judge import Outcome
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, RepoId
 from fetchsafe.core.report import SEVERITY_OF, STATE_OF, Check, Finding, State, Target, verdict
 from fetchsafe.core.units import MIB, human_size
@@ -29,6 +30,12 @@ class Judged:
 
     model: Model
     outcomes: Mapping[str, Outcome]
+
+    @property
+    def obstacle(self) -> Fault | None:
+        """Why the endpoint gave no file list, if that left any file unproven."""
+        is_unproven = any(outcome.state == "unproven" for outcome in self.outcomes.values())
+        return next((version.obstacle for version in self.model.versions if version.obstacle and is_unproven), None)
 
     def location_of(self, name: str) -> Location:
         """A broken file names a repo only if that repo is known to have it, since a repair would go by that."""
@@ -89,6 +96,12 @@ def labelled(item: Placed, store: Store) -> Placed:
     return replace(item, app=store.label.app, model=store.label.model) if store.label else item
 
 
+def hint_for(obstacle: Fault) -> str:
+    if obstacle.kind == "offline":
+        return "run it again online, without --offline or HF_HUB_OFFLINE; or use the verify command with --lock"
+    return obstacle.hint if obstacle.final else "run it again when the server answers"
+
+
 class Tally:
     """Fills a report in, store by store."""
 
@@ -105,8 +118,8 @@ class Tally:
         files, sizes = 0, {}
         for judged in checked.judged:
             model, scan = judged.model, judged.model.scan
-            if any(outcome.state == "unproven" for outcome in judged.outcomes.values()):
-                report._obstacle = report._obstacle or next(filter(None, (v.obstacle for v in model.versions)), None)
+            if report._unchecked_hint is None and (obstacle := judged.obstacle):
+                report._unchecked_hint = hint_for(obstacle)
             for name, outcome in judged.outcomes.items():
                 if name != "." and (model.other_model or outcome.state == "damaged" or not model.is_extra(name)):
                     files += 1

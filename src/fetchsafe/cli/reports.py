@@ -32,6 +32,32 @@ _UNFINISHED = ("unfinished", "yellow")
 _WIDEST_NAME = 44
 _ALIKE_SHOWN = {"damage": 100, "upstream": 20, "unchecked": 5, "note": 5}
 _SUMMED = {"orphan-blob": "unused file", "abandoned-partial": "unfinished download", "set-aside": "set-aside file"}
+_STATUS_COLOURS = {
+    "damaged": "bold red",
+    "broken-upstream": "bold magenta",
+    "unchecked": "yellow",
+    "unfinished": "yellow",
+    "no weights": "cyan",
+}
+STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
+_STATE_WORDS = {
+    "fetched": "fetched",
+    "repaired": "repaired or replaced",
+    "copied": "copied from disk",
+    "shared": "fetched by another process",
+    "hashed": "already here and checked now",
+    "unchanged": "unchanged since the last check",
+    "failed": "failed",
+}
+_LEFTOVER_WORDS = {
+    "set-aside": "set aside",
+    "abandoned-partial": "leftover",
+    "orphan-blob": "unused",
+    "kept-blob": "kept",
+}
+_MAY_BE_WORK = ("mismatch", "surplus", "zeroed", "malformed", "set-aside")
+_NAMED_UP_TO = 3
+_CHANGES_SHOWN = 20
 
 
 def finding_lines(
@@ -42,38 +68,44 @@ def finding_lines(
     alike_shown: int | None = None,
 ) -> list[Line]:
     """The worst first. A long run of one kind is cut short; `--json` has them all."""
-    order = list(_LABELS)
-    ranked = sorted(findings, key=lambda finding: order.index(finding.severity))
-    totals = Counter((finding.severity, finding.kind) for finding in ranked)
-    reasons = Counter(finding.detail for finding in ranked if finding.kind == "unproven")
-    rows: list[tuple[tuple[str, str], str, str]] = []
-    seen: Counter[tuple[str, str]] = Counter()
-    for finding in ranked:
-        key = finding.severity, finding.kind
-        style = label or _label_of(finding)
-        seen[key] += 1
-        most = alike_shown or (
-            totals[key] if finding.moved_to or label or finding.kind == "unproven" else _ALIKE_SHOWN[finding.severity]
-        )
-        if summed and finding.kind in _SUMMED and finding.size is not None:
-            if seen[key] == 1:
-                size = sum(other.size or 0 for other in ranked if other.kind == finding.kind)
-                amount = finding.detail if totals[key] == 1 else human_size(size)
-                rows.append((style, f"{counted(totals[key], _SUMMED[finding.kind])}, {amount}", ""))
-        elif finding.kind == "unproven" and reasons[finding.detail] != 1 and not _is_named(finding):
-            if count := reasons.pop(finding.detail, 0):
-                rows.append((style, counted(count, "file"), finding.detail))
-        elif seen[key] <= most:
-            detail = described(finding)
-            rows.append((style, detail, "") if finding.path == "." else (style, finding.path, detail))
-        elif seen[key] == most + 1:
-            rows.append((style, f"and {totals[key] - most:,} more of this kind", ""))
+    rows = list(_finding_rows(findings, label, summed, alike_shown))
     label_width = max((len(style[0]) for style, _, _ in rows), default=0) + 2
     name_width = min(max((len(name) for _, name, detail in rows if detail), default=0), _WIDEST_NAME)
     return [
         Line(name.ljust(name_width) if detail else name, word.ljust(label_width), colour, detail)
         for (word, colour), name, detail in rows
     ]
+
+
+def _finding_rows(
+    findings: list[Finding], label: tuple[str, str] | None, summed: bool, alike_shown: int | None
+) -> Iterator[tuple[tuple[str, str], str, str]]:
+    """Each row's label with its colour, its subject, and its detail."""
+    order = list(_LABELS)
+    ranked = sorted(findings, key=lambda finding: order.index(finding.severity))
+    totals = Counter((finding.severity, finding.kind) for finding in ranked)
+    reasons = Counter(finding.detail for finding in ranked if finding.kind == "unproven")
+    seen: Counter[tuple[str, str]] = Counter()
+    for finding in ranked:
+        key, style = (finding.severity, finding.kind), label or _label_of(finding)
+        seen[key] += 1
+        is_never_cut = finding.moved_to or label or finding.kind == "unproven"
+        most = alike_shown or (totals[key] if is_never_cut else _ALIKE_SHOWN[finding.severity])
+        if summed and finding.kind in _SUMMED and finding.size is not None:
+            if seen[key] == 1:
+                yield style, _sum_of_kind(finding, totals[key], ranked), ""
+        elif finding.kind == "unproven" and reasons[finding.detail] != 1 and not _is_named(finding):
+            if count := reasons.pop(finding.detail, 0):
+                yield style, counted(count, "file"), finding.detail
+        elif seen[key] <= most:
+            yield (style, described(finding), "") if finding.path == "." else (style, finding.path, described(finding))
+        elif seen[key] == most + 1:
+            yield style, f"and {totals[key] - most:,} more of this kind", ""
+
+
+def _sum_of_kind(first: Finding, count: int, findings: list[Finding]) -> str:
+    size = sum(finding.size or 0 for finding in findings if finding.kind == first.kind)
+    return f"{counted(count, _SUMMED[first.kind])}, {first.detail if count == 1 else human_size(size)}"
 
 
 def _label_of(finding: Finding) -> tuple[str, str]:
@@ -118,62 +150,41 @@ def repo_name(repo: str | None, repo_type: str | None) -> str | None:
     return repo if repo_type in ("model", None) else f"{scheme}{separator}{repo_type}s/{name}"
 
 
-_STATUS_COLOURS = {
-    "damaged": "bold red",
-    "broken-upstream": "bold magenta",
-    "unchecked": "yellow",
-    "unfinished": "yellow",
-    "no weights": "cyan",
-}
-STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
-_STATE_WORDS = {
-    "fetched": "fetched",
-    "repaired": "repaired or replaced",
-    "copied": "copied from disk",
-    "shared": "fetched by another process",
-    "hashed": "already here and checked now",
-    "unchanged": "unchanged since the last check",
-    "failed": "failed",
-}
-_LEFTOVER_WORDS = {
-    "set-aside": "set aside",
-    "abandoned-partial": "leftover",
-    "orphan-blob": "unused",
-    "kept-blob": "kept",
-}
-_MAY_BE_WORK = ("mismatch", "surplus", "zeroed", "malformed", "set-aside")
-_NAMED_UP_TO = 3
-_CHANGES_SHOWN = 20
-
-
 def download_lines(download: Download, seconds: float) -> Iterator[Line]:
+    yield from _download_findings(download)
+    if download.ok:
+        size = human_size(sum(file.size for file in download.files))
+        what = f"{repo_name(download.repo, download.repo_type)} at {download.commit[:8]}"
+        yield Line(f"{what}: {counted(len(download.files), 'file')}, {size}", "verified ", "bold green")
+    if download.bytes_fetched:
+        kept = f", kept {human_size(download.bytes_kept)}" if download.bytes_kept else ""
+        yield Line(_counts_by_state(download))
+        yield from _reused_lines(download)
+        yield Line(f"downloaded {human_size(download.bytes_fetched)}{kept}, in {human_duration(seconds)}")
+    else:
+        yield Line(f"{_counts_by_state(download)}; {human_duration(seconds)}")
+
+
+def _download_findings(download: Download) -> Iterator[Line]:
     repaired = {file.path for file in download.files if file.state == "repaired"}
     findings = [finding for finding in download.findings if finding.kind != "token-on-disk"]
     mended = [finding for finding in findings if finding.path in repaired and finding.size is not None]
     replaced = [finding for finding in mended if finding.moved_to or finding.kind in ("mismatch", "surplus")]
+    failed = [finding for finding in findings if finding.severity == "unchecked"]
     yield from finding_lines([finding for finding in mended if finding not in replaced], label=("repaired", "green"))
     yield from finding_lines(replaced, label=("replaced", "yellow"))
-    failed = [finding for finding in findings if finding.severity == "unchecked"]
     yield from finding_lines(failed, label=("failed", "bold red"), alike_shown=5)
     yield from finding_lines([f for f in findings if f.severity != "unchecked" and f not in mended])
     yield from moved_lines(download, replaced)
-    states = Counter(file.state for file in download.files)
+
+
+def _counts_by_state(download: Download) -> str:
     parts = []
     for state, word in _STATE_WORDS.items():
-        names = [file.path for file in download.files if file.state == state] if state == "hashed" else []
-        listed = f" ({', '.join(names)})" if names and len(names) <= _NAMED_UP_TO < len(download.files) else ""
-        parts += [f"{states[state]:,} {word}{listed}"] if states[state] else []  # type: ignore[index]
-    size = human_size(sum(file.size for file in download.files))
-    what = f"{repo_name(download.repo, download.repo_type)} at {download.commit[:8]}"
-    if download.ok:
-        yield Line(f"{what}: {counted(len(download.files), 'file')}, {size}", "verified ", "bold green")
-    kept = f", kept {human_size(download.bytes_kept)}" if download.bytes_kept else ""
-    if download.bytes_fetched:
-        yield Line(", ".join(parts))
-        yield from _reused_lines(download)
-        yield Line(f"downloaded {human_size(download.bytes_fetched)}{kept}, in {human_duration(seconds)}")
-    else:
-        yield Line(f"{', '.join(parts)}; {human_duration(seconds)}")
+        if names := [file.path for file in download.files if file.state == state]:
+            is_named = state == "hashed" and len(names) <= _NAMED_UP_TO < len(download.files)
+            parts.append(f"{len(names):,} {word}" + (f" ({', '.join(names)})" if is_named else ""))
+    return ", ".join(parts)
 
 
 def _reused_lines(download: Download) -> Iterator[Line]:
@@ -348,25 +359,10 @@ def _summary(report: Check, quick: bool) -> Line:
     size = sum(target.size for target in report.targets) - report._repeated_size
     total = f"{counted(files, 'file')}, {human_size(size)}"
     not_hashed = " Contents were not checked." if quick else ""
-
-    def count(severity: str) -> int:
-        return len({(f.folder, f.path) for f in report.findings if f.severity == severity})
-
     if report.status == "damaged":
-        is_known = report.bytes_to_fetch or all(f.repo for f in report.findings if f.severity == "damage")
-        has_unknowns = any(f.severity == "damage" and f.commit and f.bytes_to_fetch is None for f in report.findings)
-        amount = ("at least " if has_unknowns else "") + human_size(report.bytes_to_fetch)
-        cost = f"; {amount} to fetch" if is_known and (report.bytes_to_fetch or not has_unknowns) else ""
-        share = f"{count('damage'):,} of {counted(max(files, count('damage')), 'file')}"
-        if _is_unfinished(report.findings):
-            return Line(f"A download is unfinished: {share} not here yet{cost}.{not_hashed}")
-        if all(f.left_in_place for f in report.findings if f.severity == "damage"):
-            left = sum(bool(finding.left_in_place) for finding in report.findings)
-            return Line(f"{counted(left, 'file')} left in place, as someone's work.")
-        is_changed = any(f.kind == "mismatch" for f in report.findings if f.severity == "damage")
-        return Line(f"{share} damaged{' or changed' * is_changed}{cost}.{not_hashed}")
+        return Line(_summary_of_damage(report, files, not_hashed))
     if report.status == "broken-upstream":
-        broken = counted(count("upstream"), "file")
+        broken = counted(_files_with(report, "upstream"), "file")
         return Line(f"No damage here, but the repo itself has {broken} that cannot load.{not_hashed}")
     if any(finding.kind == "other-model" for finding in report.findings):
         return Line("Not everything could be checked: some files seem to be another model, or another version.")
@@ -378,22 +374,48 @@ def _summary(report: Check, quick: bool) -> Line:
         what = "not everything could be checked" if quick else "not all contents could be verified"
         return Line(f"No damage found, but {what}.{not_hashed}" if files else "Nothing was checked.")
     if any(finding.kind == "in-progress" for finding in report.findings):
-        return Line(
-            f"No damage in {total}. A download is running, and what it has yet to fetch was not checked.{not_hashed}"
-        )
+        running = "A download is running, and what it has yet to fetch was not checked."
+        return Line(f"No damage in {total}. {running}{not_hashed}")
     if quick:
         return Line(f"{total}: sizes and structure are sound.{not_hashed}", "structure-ok ", "green")
-    if unlisted := sum(not target.listed for target in report.targets):
-        whose = "the repo" if len(report.targets) == 1 else counted(unlisted, "repo")
+    return Line(f"{total}, {_what_was_proven(report.targets)}", "verified ", "bold green")
+
+
+def _files_with(report: Check, severity: str) -> int:
+    return len({(finding.folder, finding.path) for finding in report.findings if finding.severity == severity})
+
+
+def _summary_of_damage(report: Check, files: int, not_hashed: str) -> str:
+    damage = [finding for finding in report.findings if finding.severity == "damage"]
+    damaged, cost = _files_with(report, "damage"), _cost_of_repair(damage, report.bytes_to_fetch)
+    share = f"{damaged:,} of {counted(max(files, damaged), 'file')}"
+    if _is_unfinished(damage):
+        return f"A download is unfinished: {share} not here yet{cost}.{not_hashed}"
+    if all(finding.left_in_place for finding in damage):
+        left = sum(bool(finding.left_in_place) for finding in report.findings)
+        return f"{counted(left, 'file')} left in place, as someone's work."
+    is_changed = any(finding.kind == "mismatch" for finding in damage)
+    return f"{share} damaged{' or changed' * is_changed}{cost}.{not_hashed}"
+
+
+def _cost_of_repair(damage: list[Finding], known_bytes: int) -> str:
+    has_unknowns = any(finding.commit and finding.bytes_to_fetch is None for finding in damage)
+    if not known_bytes and (has_unknowns or not all(finding.repo for finding in damage)):
+        return ""
+    return f"; {'at least ' * has_unknowns}{human_size(known_bytes)} to fetch"
+
+
+def _what_was_proven(targets: list[Target]) -> str:
+    if unlisted := sum(not target.listed for target in targets):
+        whose = "the repo" if len(targets) == 1 else counted(unlisted, "repo")
         limit = f"Without the file list of {whose}, a missing file or two swapped links may not show."
-        return Line(f"{total}, each matching the digest that it was saved under. {limit}", "verified ", "bold green")
-    if any(target.app for target in report.targets):
-        return Line(f"{total}, each matching the digest that it was published with.", "verified ", "bold green")
-    target = report.targets[0]
-    is_one = len(report.targets) == len(target.commits) == 1
-    name = repo_name(target.repo, target.repo_type) or "the repo"
-    source = f"{name} at {target.commits[0][:8]}" if is_one else "the originals"
-    return Line(f"{total}, identical to {source}.", "verified ", "bold green")
+        return f"each matching the digest that it was saved under. {limit}"
+    if any(target.app for target in targets):
+        return "each matching the digest that it was published with."
+    first = targets[0]
+    if len(targets) == len(first.commits) == 1:
+        return f"identical to {repo_name(first.repo, first.repo_type) or 'the repo'} at {first.commits[0][:8]}."
+    return "identical to the originals."
 
 
 def _hint(report: Report) -> Iterator[Line]:

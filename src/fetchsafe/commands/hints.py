@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fetchsafe.commands.query import Query
-from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Check, Finding
 from fetchsafe.core.text import shell_word
@@ -66,32 +65,60 @@ def to_get(
 def after_check(report: Check, query: Query, *, is_repair_tried: bool = False, could_guess: bool = False) -> str | None:
     """`could_guess` says that a folder's name was kept from the endpoint."""
     serious = [finding for finding in report.findings if finding.severity != "note"]
+    if not serious:
+        return _to_clean(report)
+    if hint := _to_replace(serious, query) or (None if is_repair_tried else _to_repair(serious, query)):
+        return hint
+    if report.status == "broken-upstream":
+        return "downloading again will not help; try another revision or upload of this model"
+    return _to_name_the_repo(serious, report, query, could_guess) or _for_the_rest(serious, report, query)
+
+
+def _to_replace(serious: list[Finding], query: Query) -> str | None:
     if left := next((finding for finding in serious if finding.left_in_place), None):
         words = [*as_words(_narrowed(query, left)), "--replace-changed"]
         return f"to replace what was left, and keep a copy of it: {command('repair', words)}"
-    damage = [finding for finding in serious if finding.severity == "damage"]
+    return None
+
+
+def _to_repair(serious: list[Finding], query: Query) -> str | None:
     # A file that is not checked has a price only if a repair can tell what it is.
     mendable = [f for f in serious if f.repo and (f.severity == "damage" or f.bytes_to_fetch is not None)]
-    if mendable and not is_repair_tried:
-        repair = command("repair", as_words(_narrowed(query, mendable[0])))
-        return repair if damage else f"a repair compares the bytes, and leaves a file that is someone's work: {repair}"
-    if report.status == "broken-upstream":
-        return "downloading again will not help; try another revision or upload of this model"
-    if anonymous := next((f for f in damage or serious if not f.repo and (damage or f.kind == "unproven")), None):
+    if not mendable:
+        return None
+    repair = command("repair", as_words(_narrowed(query, mendable[0])))
+    if any(finding.severity == "damage" for finding in serious):
+        return repair
+    return f"a repair compares the bytes, and leaves a file that is someone's work: {repair}"
+
+
+def _to_name_the_repo(serious: list[Finding], report: Check, query: Query, could_guess: bool) -> str | None:
+    """For damaged or unproven files that are not known to be any repo's."""
+    damage = [finding for finding in serious if finding.severity == "damage"]
+    candidates = damage or [finding for finding in serious if finding.kind == "unproven"]
+    anonymous = next((finding for finding in candidates if not finding.repo), None)
+    if anonymous is None:
+        return None
+    if damage and anonymous.size is not None and (query.repo or _is_in_known_folder(anonymous, report)):
         path = disk.under(str(anonymous.folder), anonymous.path)
-        if damage and anonymous.size is not None and (query.repo or _is_in_known_folder(anonymous, report)):
-            return f"nothing says where {path} came from: remove it, or use the repair command on it, with --repo URL"
-        if not query.repo:
-            return _asking_for_repo(anonymous, "repair" if damage else "verify", could_guess)
-    if damage:
-        is_outage = report._obstacle is not None or any(f.kind in ("connection", "server") for f in serious)
-        return "run it again when the server answers" if is_outage else "no good copy of the remaining files was found"
+        return f"nothing says where {path} came from: remove it, or use the repair command on it, with --repo URL"
+    if query.repo:
+        return None
+    by_guess = "add --guess to send folders' names to the Hub, or " if could_guess else ""
+    verb = "repair" if damage else "verify"
+    return f"nothing says where {anonymous.folder} came from: {by_guess}use the {verb} command on it, with --repo"
+
+
+def _for_the_rest(serious: list[Finding], report: Check, query: Query) -> str:
     kinds = {finding.kind for finding in serious}
+    if any(finding.severity == "damage" for finding in serious):
+        is_outage = report._unchecked_hint is not None or kinds & {"connection", "server"}
+        return "run it again when the server answers" if is_outage else "no good copy of the remaining files was found"
     if hint := next((hint for kind, hint in _by_kind(report, query).items() if kind in kinds), None):
         return hint
     if any(finding.path == "." and finding.commit for finding in serious):
         return "run it again when the server answers, or add --offline to use only the digests that are saved here"
-    return "see the lines above" if serious else _cleaning(report)
+    return "see the lines above"
 
 
 def _is_in_known_folder(finding: Finding, report: Check) -> bool:
@@ -104,19 +131,12 @@ def _is_in_known_folder(finding: Finding, report: Check) -> bool:
 
 def _by_kind(report: Check, query: Query) -> dict[str, str]:
     by_kind = dict(_BY_KIND)
-    if obstacle := report._obstacle:
-        by_kind["unproven"] = _past(obstacle) or by_kind["unproven"]
+    by_kind["unproven"] = report._unchecked_hint or by_kind["unproven"]
     if query.all:
         by_kind["nothing-there"] = "list your models' folders in the config file, and see that their disks are mounted"
     elif not query.names:
         by_kind["nothing-there"] = "if your models are elsewhere, name their folder, or their cache with --cache-dir"
     return by_kind
-
-
-def _past(obstacle: Fault) -> str:
-    if obstacle.kind == "offline":
-        return "run it again online, without --offline or HF_HUB_OFFLINE; or use the verify command with --lock"
-    return obstacle.hint if obstacle.final else "run it again when the server answers"
 
 
 def _narrowed(query: Query, damage: Finding) -> Query:
@@ -128,12 +148,7 @@ def _narrowed(query: Query, damage: Finding) -> Query:
     return replace(query, names=(next(names, str(damage.folder)),))
 
 
-def _asking_for_repo(finding: Finding, verb: str, could_guess: bool) -> str:
-    by_guess = "add --guess to send folders' names to the Hub, or " if could_guess else ""
-    return f"nothing says where {finding.folder} came from: {by_guess}use the {verb} command on it, with --repo"
-
-
-def _cleaning(report: Check) -> str | None:
+def _to_clean(report: Check) -> str | None:
     """One command serves a folder, a cached repo, or all the repos of a cache."""
     folders = {f.folder for f in report.findings if f.kind == PARTIAL and f.folder}
     if len(folders) > 1 and all(map(is_cached_repo, folders)):

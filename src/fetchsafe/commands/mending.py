@@ -101,9 +101,12 @@ class Mender:
         for judged in checked.judged:
             model, names = judged.model, self._untried(judged)
             self._offer_renamed_files(checked.store, judged)
-            for version in model.versions:
-                if own := [name for name in names if model.expected[name].version is version]:
-                    yield from self._plans_for(checked.store, judged, version, own)
+            by_commit = _by_commit(model, names).items()
+            mends = [
+                mend for version, own in by_commit for mend in self._plans_for(checked.store, judged, version, own)
+            ]
+            # Weights that have to be tested come first, since they may hold the others back.
+            yield from sorted(mends, key=lambda mend: "weights" not in map(role_of, mend.tested))
             unlisted = (
                 name for name, each in judged.outcomes.items() if each.state == "damaged" and name in model.unknown
             )
@@ -358,6 +361,18 @@ class Mender:
                     gate.give_up(link, gate.is_link)
                 return moved_to
         return None
+
+
+def _by_commit(model: Model, names: list[str]) -> dict[Version, list[str]]:
+    """The files of one commit are mended together, whichever notes led to it, so that one can hold the others back."""
+    first: dict[tuple[RepoId | None, str | None], Version] = {}
+    for version in model.versions:
+        first.setdefault((version.repo, version.commit), version)
+    groups: dict[Version, list[str]] = {}
+    for name in names:
+        version = model.expected[name].version
+        groups.setdefault(first.get((version.repo, version.commit), version), []).append(name)
+    return groups
 
 
 def is_download(checked: Checked) -> bool:

@@ -77,9 +77,8 @@ class _Repairing:
         if not self._consent.to_fetch(report.bytes_to_fetch):
             return self._with_hint(report, was_tried=False)
         self._mend_in_rounds(mends)
-        if (left := [each for each in self._report().findings if each.left_in_place]) and self._consent.to_replace(
-            left
-        ):
+        left = [finding for finding in self._report().findings if finding.left_in_place]
+        if left and self._consent.to_replace(left):
             self._mender.replace_changed()
             self._mend_in_rounds(self._plans())
         for checked in self._writable():
@@ -99,7 +98,7 @@ class _Repairing:
             if sum(map(self._mender.put_right, self._writable())):
                 self._check_again()
             mends = self._plans()
-            cost = sum(mend.plan.likely_cost(task) for mend in mends for task in mend.plan.tasks)
+            cost = sum(mend.plan.bytes_to_fetch for mend in mends)
             if not mends or (cost and not self._consent.to_fetch(cost)):
                 return
 
@@ -143,13 +142,13 @@ class _Repairing:
     def _with_hint(self, report: Repair, *, was_tried: bool) -> Repair:
         mender, could_guess = self._mender, self._targets.guesses.has_withheld
         is_tried = was_tried or bool(mender.hint)
-        report.hint = hints.after_check(report, self._query, is_repair_tried=is_tried, could_guess=could_guess)
         unmended = [f for f in report.findings if f.severity == "damage" or f.bytes_to_fetch is not None]
         unmended = [finding for finding in unmended if not finding.left_in_place]
-        if unmended:
-            report.findings += mender.obstacles
-            if mender.hint and all(finding.repo for finding in unmended):
-                report.hint = mender.hint
+        report.findings += mender.obstacles if unmended else []
+        if unmended and mender.hint and all(finding.repo for finding in unmended):
+            report.hint = mender.hint
+        else:
+            report.hint = hints.after_check(report, self._query, is_repair_tried=is_tried, could_guess=could_guess)
         return report
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.examine import Resolved, allowing_for_downloads, check, hash_ahead
-from fetchsafe.check.results import NOTHING_THERE, Checked, Duplicates, Tally
+from fetchsafe.check.results import NOTHING_THERE, Checked, Duplicates, Tally, hint_for
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.core.errors import UsageError
@@ -55,8 +55,8 @@ def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Cont
         if query.all:
             duplicates.add(checked)
     report.findings += duplicates.findings
-    if context.settings.offline:
-        report._obstacle = context.catalog.unavailable
+    if context.settings.offline and (offline := context.catalog.unavailable):
+        report._unchecked_hint = hint_for(offline)
     if not report.ok and all(finding.severity == "note" for finding in report.findings):
         place = query.names[0] if query.names else context.settings.cache_dir
         detail = f"there is nothing to check at {place}" + (", nor among other apps' models" if query.all else "")

@@ -5,8 +5,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fetchsafe.core.faults import Fault
-
 SCHEMA = 1
 
 Severity = Literal["damage", "upstream", "unchecked", "note"]
@@ -193,10 +191,8 @@ class Check(Report):
     """The files and bytes that several targets share, and that their counts therefore include more than once."""
     _has_unnamed: bool = field(default=False, repr=False)
     """Whether a target was found inside a larger store, and so was not named by the user."""
-    _unchecked_hint: str = field(default="", repr=False, compare=False)
-    """What to do about the files for which a server gave no digests."""
-    _obstacle: Fault | None = field(default=None, repr=False, compare=False)
-    """Why a server gave no digests for files that were left without any."""
+    _unchecked_hint: str | None = field(default=None, repr=False, compare=False)
+    """What to do about the files for which a server gave no digests. None if no server failed."""
 
     def _file_states(self) -> set[State]:
         return self._states
