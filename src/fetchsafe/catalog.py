@@ -35,7 +35,7 @@ from fetchsafe.sources.protocols import (
 )
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
-from fetchsafe.stores.kinds import own_folder as own_folder
+from fetchsafe.stores.kinds import own_folder
 from fetchsafe.stores.saved_file_lists import files_at_ref, saved_file_list, selected_earlier
 from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 

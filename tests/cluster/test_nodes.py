@@ -122,10 +122,10 @@ def test_one_good_copy_spares_the_origin_and_a_corrupt_one_is_replaced(hub, repo
     assert_all_hold(result, folders)
     assert hub.log.bytes_served() == 0
     assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["STATUS", *["verified"] * 3, "3"]
-    assert "was set aside" in result.stderr
+    assert f"{BIG} differed, and was replaced" in result.stderr
 
 
-def test_a_node_that_sends_wrong_bytes_for_a_file_it_vouches_for(hub, repo, folders, fleet):
+def test_a_node_whose_verified_file_has_rotted_spoils_no_other_node(hub, repo, folders, fleet):
     path = api.get(repo.id, local_dir=folders[0]).path / BIG
     spoil(path)
     entry = Entry(BIG, len(FILES[BIG]), Digest.of(repo.blob(BIG).sha256, lfs=True))
@@ -145,7 +145,7 @@ def test_a_text_file_that_comes_whole_whatever_the_range_is_sent_once(hub, repo,
     assert hub.log.bytes_served() == len(text)
 
 
-def test_an_origin_whose_copy_is_bad_proves_no_node(hub, repo, folders, fleet):
+def test_no_node_is_verified_if_the_origins_copy_is_bad(hub, repo, folders, fleet):
     hub.inject(faults.corrupt(at=2), file="sub/*")
     result = fleet("--json", "--exclude", BIG)
     assert result.code == 3 and result.json["error"]["kind"] == "wrong-bytes", result
@@ -173,7 +173,7 @@ def test_a_full_disk_stops_one_node_and_a_rerun_finishes(hub, nodes, folders, fl
     assert hub.log.bytes_served() <= 1.1 * SIZE
 
 
-def test_from_python_with_a_lock_a_resource_and_the_cache(hub, repo, nodes, tmp_path):
+def test_fleet_from_python_takes_a_lock_a_resource_and_the_cache(hub, repo, nodes, tmp_path):
     data = hub.add_repo("org/data", {"a.csv": "1", "b.csv": "2"}, type="dataset")
     api.lock(repo.id, lock=tmp_path / "lock", include="sub/*")
     api.lock("datasets/org/data", lock=tmp_path / "lock")
@@ -210,7 +210,7 @@ def test_from_python_with_a_lock_a_resource_and_the_cache(hub, repo, nodes, tmp_
         ("org/model org/other --ray-address auto --local-dir /m", 2, "takes one repo"),
     ],
 )
-def test_what_is_refused(nodes, hub, cli, monkeypatch, flags, code, cause):
+def test_fleet_refuses_bad_arguments(nodes, hub, cli, monkeypatch, flags, code, cause):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was called"))
     words = flags.replace("WEB", hub.url.removeprefix("http://")).split()
@@ -220,7 +220,9 @@ def test_what_is_refused(nodes, hub, cli, monkeypatch, flags, code, cause):
     assert result.code == code and cause in result.stderr and "secret" not in result.stderr, result
 
 
-def test_a_node_that_is_killed_half_way(hub, repo, nodes, folders, fleet, fetchsafe, words, monkeypatch):
+def test_the_other_nodes_finish_when_one_is_killed_half_way(
+    hub, repo, nodes, folders, fleet, fetchsafe, words, monkeypatch
+):
     repo.gated = True
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     before, go_on = list(nodes.live), threading.Event()

@@ -54,13 +54,13 @@ def test_a_pasted_reference_selects_what_it_names(hub, tmp_path, text, expected)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gpt2", "model"), ("org/data", "dataset"), ("org/app", "space")])
-def test_every_kind_of_repo(hub, cli, cache, name, kind):
+def test_get_downloads_every_kind_of_repo(hub, cli, cache, name, kind):
     repo = hub.add_repo(name, {"a.txt": "a", "empty": "", "b.bin": random_bytes(999)}, type=kind)
     assert cli("get", name, "--type", kind + "s").code == 0
     assert set(read_files(snapshot_folder(cache, repo))) == {"a.txt", "empty", "b.bin"}
 
 
-def test_branches_tags_commits_and_pull_requests(hub, cache):
+def test_get_takes_branches_tags_commits_and_pull_requests(hub, cache):
     repo = hub.add_repo("org/model", {"a.txt": "one"})
     first = repo["main"].sha
     repo.tag("v1", repo.head)
@@ -71,7 +71,7 @@ def test_branches_tags_commits_and_pull_requests(hub, cache):
     assert set(read_files(repo_folder(cache, repo) / "refs")) == {"v1", "main", "refs/pr/1"}
 
 
-def test_a_sha256_repo(hub, tmp_path):
+def test_get_verifies_a_repo_whose_git_uses_sha256(hub, tmp_path):
     hub.add_repo("org/model", MODEL, git_hash="sha256")
     download = fetchsafe.get("org/model", local_dir=tmp_path)
     assert len(download.commit) == 64
@@ -97,7 +97,7 @@ def test_patterns_and_files_add_up_in_any_order(hub, cli, tmp_path, arguments):
     assert set(read_files(tmp_path / "out")) == {"a.txt", "b.txt", "c.txt"}
 
 
-def test_an_absent_file_or_an_empty_selection_is_exit_2_and_an_idle_pattern_a_warning(hub, cli, cache):
+def test_an_absent_file_or_an_empty_selection_is_exit_2_and_an_unmatched_pattern_a_warning(hub, cli, cache):
     hub.add_repo("org/model", MODEL)
     for arguments in (["confg.json"], ["--include", "confg.json"]):
         result = cli("get", "org/model", *arguments)
@@ -198,7 +198,7 @@ def test_force_download_fetches_everything_again(hub, tmp_path):
 
 
 @pytest.mark.parametrize("offline", [True, False])
-def test_the_cache_serves_a_folder(hub, tmp_path, offline):
+def test_a_folder_download_copies_from_the_cache(hub, tmp_path, offline):
     hub.add_repo("org/model", MODEL)
     fetchsafe.get("org/model")
     hub.log.clear()
@@ -209,7 +209,7 @@ def test_the_cache_serves_a_folder(hub, tmp_path, offline):
     assert hub.log.bytes_served() == 0 and (not offline or not hub.log.requests())
 
 
-def test_a_corrupt_cache_does_not_serve_a_folder(hub, tmp_path):
+def test_a_folder_download_copies_no_corrupt_blob_from_the_cache(hub, tmp_path):
     hub.add_repo("org/model", MODEL)
     (fetchsafe.get("org/model").path / shard_name(1)).write_bytes(MODEL[shard_name(2)])
     fetchsafe.get("org/model", local_dir=tmp_path)
@@ -284,7 +284,7 @@ def test_a_file_that_is_broken_upstream_is_kept_and_is_exit_4(hub, cli, tmp_path
     assert allowed.code == 0 and name in allowed.stderr
 
 
-def test_a_stale_index_is_a_note_and_a_subset_is_nothing(hub):
+def test_a_stale_index_gets_a_note_and_a_subset_of_shards_gets_none(hub):
     hub.add_repo("org/stale", {INDEX: MODEL[INDEX], "model.safetensors": safetensors_bytes()})
     assert [(f.kind, f.severity) for f in fetchsafe.get("org/stale").findings] == [("stale-index", "note")]
     hub.add_repo("org/model", MODEL)

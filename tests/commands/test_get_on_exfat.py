@@ -92,3 +92,21 @@ def test_a_refused_name_is_blamed_before_any_fetch_and_the_hint_works(hub, cli, 
     advice = shlex.split(result.stderr[result.stderr.index("--exclude") :])
     assert cli("get", "org/model", "--local-dir", exfat, *advice).code == 0
     assert_holds(exfat, {"é" * 200: b"fine"})
+
+
+def test_one_exclude_covers_every_refused_name(hub, cli, exfat):
+    refused = [f"{number}_<old>.dat" for number in range(20)] + ["why?/a.dat", "x" * 256, "y" * 257]
+    hub.add_repo("org/model", dict.fromkeys(refused, b"refused") | {"ok.dat": b"fine"})
+    result = cli("get", "org/model", "--local-dir", exfat)
+    advice = shlex.split(result.stderr[result.stderr.index("--exclude") :])
+    assert ("22 more names" in result.stderr, len(advice)) == (True, 5), result
+    assert cli("get", "org/model", "--local-dir", exfat, *advice).code == 0
+    assert_holds(exfat, {"ok.dat": b"fine"})
+
+
+def test_a_refused_name_under_output_gets_the_hint_to_choose_another(hub, exfat):
+    hub.add_repo("org/model", {"a_<old>.dat": b"data"})
+    with pytest.raises(fetchsafe.DiskError) as refusal:
+        fetchsafe.get("org/model", "a_<old>.dat", output=exfat)
+    assert refusal.value.hint.startswith("give --output a file name")
+    assert fetchsafe.get("org/model", "a_<old>.dat", output=exfat / "a.dat").path.read_bytes() == b"data"

@@ -1,6 +1,6 @@
 """One `fleet`: runs rounds for each repo until every node has verified its copy or cannot, and reports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -23,8 +23,32 @@ _MOST_ROUNDS = 4
 ByNode = dict[str, Any]
 
 
-def spread(session: Session, pinned: PinnedRepo, members: list[Member]) -> tuple[list[NodeStatus], list[Finding]]:
-    """Each node's status ends with a download or a failure. The findings are the notes of the nodes' `get`."""
+def run_fleet(session: Session, order: Order, address: str | None, resource: str | None) -> Fleet:
+    """Returns only if every node has verified every repo. An error carries the report."""
+    address = checked_address(address)
+    repos = pin_repos(session, order)
+    report, failures = Fleet(), []
+    with joined(address, resource) as members:
+        for pinned in repos:
+            where = f"{pinned.file_list.repo} at {pinned.file_list.commit[:8]}"
+            session.monitor.say("info", f"putting {where} on {counted(len(members), 'node')}")
+            statuses, notes = _spread(session, pinned, members)
+            report.nodes += [_row(pinned, state) for state in statuses]
+            report.findings += notes
+            failures += [(state.member, state.failure) for state in statuses if state.failure]
+    report.bytes_from_origin = sum(row.bytes_from_origin for row in report.nodes)
+    if failures:
+        member, worst = max(failures, key=lambda failure: failure[1].exit_code)
+        nodes = f"{len({member.id for member, _ in failures}):,} of {counted(len(members), 'node')}"
+        kind = type(worst) if worst.exit_code == report.exit_code else FetchsafeError
+        error = kind(f"not verified on {nodes}; {member.host} {member.id[:8]}: {worst.message}", worst.hint)
+        report.hint, error.report = error.hint, report
+        raise error
+    return report
+
+
+def _spread(session: Session, pinned: PinnedRepo, members: list[Member]) -> tuple[list[NodeStatus], list[Finding]]:
+    """Run rounds until each node has a verified copy or a failure. Also returns the notes of the nodes' `get`."""
     statuses = {member.id: NodeStatus(member) for member in members}
     room = min(member.object_store for member in members) // 2
     packer, shared = Packer(pinned.entries, room // most_under_way(len(members))), ray.put(pinned)
@@ -36,11 +60,11 @@ def spread(session: Session, pinned: PinnedRepo, members: list[Member]) -> tuple
         wrong = {entry.path for entry in pinned.entries if any(entry.digest in each.wrong for each in surveys.values())}
         Delivery(session, pinned, statuses, packer, surveys).run()
         notes |= dict.fromkeys(_finish(session, statuses, gather))
-        if all(node_status.download or node_status.failure for node_status in statuses.values()):
+        if all(state.download or state.failure for state in statuses.values()):
             break
     why_lacking = _why_lacking(session, list(statuses.values()), wrong)
-    for node_status in statuses.values():
-        node_status.failure = node_status.failure or (None if node_status.download else why_lacking)
+    for state in statuses.values():
+        state.failure = state.failure or (None if state.download else why_lacking)
     return list(statuses.values()), list(notes)
 
 
@@ -58,9 +82,9 @@ def _survey(
     statuses: dict[str, NodeStatus], gather: Callable[[ByNode], ByNode], pinned: Any, *, is_retry: bool
 ) -> dict[str, Survey]:
     calls = {
-        node: node_status.member.actor.survey.remote(pinned, is_retry, node_status.has_sent_own_files)
-        for node, node_status in statuses.items()
-        if not node_status.failure
+        node: state.member.actor.survey.remote(pinned, is_retry, state.has_sent_own_files)
+        for node, state in statuses.items()
+        if not state.failure
     }
     surveys = {}
     for node, answer in gather(calls).items():
@@ -73,26 +97,30 @@ def _survey(
 
 
 def _finish(session: Session, statuses: dict[str, NodeStatus], gather: Callable[[ByNode], ByNode]) -> list[Finding]:
-    calls = {
-        node: node_status.member.actor.finish.remote()
-        for node, node_status in statuses.items()
-        if not node_status.failure
-    }
+    calls = {node: state.member.actor.finish.remote() for node, state in statuses.items() if not state.failure}
     notes = []
     for node, answer in gather(calls).items():
-        node_status = statuses[node]
+        state = statuses[node]
         result, warnings = (answer, []) if isinstance(answer, FetchsafeError) else answer
         report = result if isinstance(result, Download) else result.report
         found = [finding for finding in report.findings if finding.severity == "note"] if report else []
-        moves = [f"{finding.path} was set aside, as {finding.moved_to}" for finding in found if finding.moved_to]
-        for warning in dict.fromkeys([*warnings, *moves]):
-            session.monitor.say_once("warning", f"{node_status.member.host} {node[:8]}: {warning}")
+        for warning in dict.fromkeys([*warnings, *_replacements(found)]):
+            session.monitor.say_once("warning", f"{state.member.host} {node[:8]}: {warning}")
         notes += found
         if isinstance(result, Download):
-            node_status.download = result
+            state.download = result
         elif not isinstance(result, NetworkError | IntegrityError):  # those mean that bytes are lacking or wrong
-            node_status.failure = result
+            state.failure = result
     return notes
+
+
+def _replacements(notes: list[Finding]) -> Iterator[str]:
+    """A line for each old file that may have been someone's work."""
+    for note in notes:
+        if note.moved_to:
+            yield f"{note.path} was set aside, as {note.moved_to}"
+        elif note.kind in ("mismatch", "surplus"):
+            yield f"{note.path} differed, and was replaced; repair --undo on that node puts it back"
 
 
 def _why_lacking(session: Session, statuses: list[NodeStatus], wrong: set[str]) -> FetchsafeError:
@@ -103,43 +131,20 @@ def _why_lacking(session: Session, statuses: list[NodeStatus], wrong: set[str]) 
         return NetworkError(
             "working offline, and no node has every file", "get the repo onto one node first, or drop --offline"
         )
-    errors = (node_status.origin_error for node_status in statuses if node_status.origin_error)
+    errors = (state.origin_error for state in statuses if state.origin_error)
     return next(errors, NetworkError("some bytes never arrived", "run the same command again"))
 
 
-def run_fleet(session: Session, order: Order, address: str | None, resource: str | None) -> Fleet:
-    address = checked_address(address)
-    repos = pin_repos(session, order)
-    report, failures = Fleet(), []
-    with joined(address, resource) as members:
-        for pinned in repos:
-            where = f"{pinned.file_list.repo} at {pinned.file_list.commit[:8]}"
-            session.monitor.say("info", f"putting {where} on {counted(len(members), 'node')}")
-            statuses, notes = spread(session, pinned, members)
-            report.nodes += [_row(pinned, node_status) for node_status in statuses]
-            report.findings += notes
-            failures += [(node_status.member, node_status.failure) for node_status in statuses if node_status.failure]
-    report.bytes_from_origin = sum(row.bytes_from_origin for row in report.nodes)
-    if failures:
-        member, worst = max(failures, key=lambda failure: failure[1].exit_code)
-        nodes = f"{len({member.id for member, _ in failures}):,} of {counted(len(members), 'node')}"
-        kind = type(worst) if worst.exit_code == report.exit_code else FetchsafeError
-        error = kind(f"not verified on {nodes}; {member.host} {member.id[:8]}: {worst.message}", worst.hint)
-        report.hint, error.report = error.hint, report
-        raise error
-    return report
-
-
-def _row(pinned: PinnedRepo, node_status: NodeStatus) -> NodeResult:
-    member, failure, repo = node_status.member, node_status.failure, pinned.file_list.repo
-    download = None if failure else node_status.download
+def _row(pinned: PinnedRepo, state: NodeStatus) -> NodeResult:
+    member, failure, repo = state.member, state.failure, pinned.file_list.repo
+    download = None if failure else state.download
     status = "broken-upstream" if isinstance(failure, BrokenUpstreamError) else "incomplete"
     return NodeResult(
         *(member.id, member.host, repo.id, repo.type, pinned.file_list.commit),
         status=download.status if download else status,
         path=str(download.path) if download else None,
-        bytes_received=node_status.received,
-        bytes_from_origin=node_status.from_origin,
+        bytes_received=state.received,
+        bytes_from_origin=state.from_origin,
         error=failure.kind if failure else None,
         detail=failure.message if failure else None,
     )

@@ -130,7 +130,7 @@ class Delivery:
         nodes = [node for node in parcel.senders.nodes if not self._statuses[node].failure]
         if parcel.senders.from_disk:
             return nodes
-        refused = {node for node, node_status in self._statuses.items() if node_status.origin_error}
+        refused = {node for node, state in self._statuses.items() if state.origin_error}
         if len(refused) >= _MOST_NODES_REFUSED or self._session.settings.offline:
             return []
         others = [node for node in self._surveys if not self._statuses[node].failure and node not in refused]
@@ -141,21 +141,21 @@ class Delivery:
             error = ray.get(call)
         except RayError as failure:
             error = NetworkError(f"Ray could not run the read ({type(failure).__name__})", "run the same command again")
-        node_status = self._statuses[sender]
+        state = self._statuses[sender]
         if error and parcel.senders.from_disk:
             self._packer.rule_out(sender, parcel)
         elif error:  # this node alone may have no way out
-            node_status.origin_error = error
+            state.origin_error = error
             self._waiting.appendleft(parcel)
         else:
-            node_status.from_origin += 0 if parcel.senders.from_disk else parcel.size
+            state.from_origin += 0 if parcel.senders.from_disk else parcel.size
             for node in parcel.receivers:
                 if not self._statuses[node].failure:
                     call = self._statuses[node].member.actor.write.remote(parcel.parts, data)
                     self._expect(call, parcel, partial(self._was_written, node))
 
     def _was_written(self, node: str, call: Any) -> None:
-        node_status = self._statuses[node]
+        state = self._statuses[node]
         try:
             answer = ray.get(call)
         except RayActorError:
@@ -163,9 +163,9 @@ class Delivery:
         except RayError:
             return  # the parcel was lost with its sender
         if isinstance(answer, FetchsafeError):
-            node_status.failure = node_status.failure or answer
+            state.failure = state.failure or answer
         else:
-            node_status.received += answer[0]
+            state.received += answer[0]
             self._written[node] += answer[0]
             self._files_done += answer[1]
 

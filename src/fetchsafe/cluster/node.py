@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from random import Random
 
 import anyio
@@ -29,7 +28,7 @@ from fetchsafe.download.transfer import prepare
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.runtime.workers import task_group
 from fetchsafe.session import Session, open_session
-from fetchsafe.sources.protocols import FileHandle, Reply, Silences
+from fetchsafe.sources.replies import RangeReader
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import Claims
@@ -54,7 +53,7 @@ def read_from_disk(parts: list[Part], paths: list[str]) -> Read:
 
 
 def read_from_origin(parts: list[Part], settings: Settings, repo: RepoId, commit: str) -> Read:
-    """The token is in `settings`, and reaches a node in no other way."""
+    """Fetch a parcel from the endpoint. The token is in `settings`, and reaches a node in no other way."""
     try:
         with open_session(settings, None) as session:
             return session.loop.call(_fetch, session, parts, repo, commit), None
@@ -73,53 +72,30 @@ async def _fetch(session: Session, parts: list[Part], repo: RepoId, commit: str)
             step = _LARGEST_RANGE if entry.digest.is_lfs else LARGEST_TEXT
             for offset in range(start, end, step):
                 length = min(step, end - offset)
-                group.start_soon(partial(_Range(handle, offset, rest[:length], session.settings).fetch, turns))
+                group.start_soon(_fill, RangeReader(handle, offset, rest[:length]), session.settings, turns)
                 rest = rest[length:]
     return bytes(data)
 
 
-class _Range:
-    """Bytes of one file that are still to come, and the buffer that is left for them."""
-
-    def __init__(self, handle: FileHandle, offset: int, buffer: memoryview, settings: Settings) -> None:
-        self._handle, self._offset, self._buffer, self._tuning = handle, offset, buffer, settings.tuning
-        self._silences = Silences(settings.read_timeout, settings.read_timeout)
-
-    async def fetch(self, turns: anyio.Semaphore) -> None:
-        """Pauses are made here, since Ray would run a task again at once and without the bytes that have arrived."""
-        backoff = Backoff()
-        async with turns:
-            while self._buffer:
-                began, before = time.monotonic(), self._offset
-                try:
-                    await self._request()
-                except Fault as fault:
-                    if self._offset > before:
-                        backoff.forgive()
-                    now = time.monotonic()
-                    backoff.fail(now, now - began, fault.wait, Random(), self._tuning)
-                    if fault.final or backoff.exhausted(self._tuning.patience):
-                        raise
-                    await anyio.sleep(backoff.not_before - now)
-
-    async def _request(self) -> None:
-        reply = await self._handle.open((self._offset, self._offset + len(self._buffer)), self._silences)
-        try:
-            if not 0 <= (surplus := self._offset - reply.start) <= LARGEST_TEXT:
-                hint = "get the repo on one node first; fleet then copies it from there"
-                raise Fault("bad-range", "the source cannot send parts of a file", hint=hint, final=True)
-            while surplus:
-                surplus -= await self._read(reply, self._buffer[:surplus])
-            while self._buffer:
-                count = await self._read(reply, self._buffer)
-                self._offset, self._buffer = self._offset + count, self._buffer[count:]
-        finally:
-            reply.body.close()
-
-    async def _read(self, reply: Reply, buffer: memoryview) -> int:
-        if count := await reply.body.read_into(buffer, self._tuning.tick):
-            return count
-        raise Fault("connection", "the source stopped sending early")
+async def _fill(reader: RangeReader, settings: Settings, turns: anyio.Semaphore) -> None:
+    """Retries are made here, since Ray would run a task again at once and without the bytes that have arrived."""
+    backoff, tuning = Backoff(), settings.tuning
+    async with turns:
+        while True:
+            began, before = time.monotonic(), reader.offset
+            try:
+                return await reader.read(settings.read_timeout, tuning.tick)
+            except Fault as fault:
+                if fault.kind == "bad-range" and fault.final:
+                    hint = "get the repo on one node first; fleet then copies it from there"
+                    raise Fault(fault.kind, fault.detail, hint=hint, final=True) from None
+                if reader.offset > before:
+                    backoff.forgive()
+                now = time.monotonic()
+                backoff.fail(now, now - began, fault.wait, Random(), tuning)
+                if fault.final or backoff.exhausted(tuning.patience):
+                    raise
+                await anyio.sleep(backoff.not_before - now)
 
 
 class Node:

@@ -17,8 +17,7 @@ from fetchsafe.core.report import Download, Finding, described
 from fetchsafe.core.units import counted
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.repo_download import RepoDownload
-from fetchsafe.download.request import Request as Request
-from fetchsafe.download.request import look_up, output_file
+from fetchsafe.download.request import Request, look_up, output_file
 from fetchsafe.download.transfer import Transferred
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.loop import in_thread

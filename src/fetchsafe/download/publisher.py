@@ -1,4 +1,4 @@
-"""Giving verified bytes their final names, and keeping what was there. Nothing else in fetchsafe writes under one."""
+"""Gives verified bytes their final names, and keeps what was there. No other module writes under a final name."""
 
 import contextlib
 import errno
@@ -80,7 +80,7 @@ class Publisher:
             return
         destination.require_inside(os.path.dirname(need.home))
         proof = self._keep_stretches(verified, need)
-        if not _may_replace(need):  # that may have taken minutes
+        if not _may_replace(need):  # keeping the stretches may have taken minutes
             return
         gate.take_owner_and_mode(verified, need.home)
         written = os.stat(verified)
@@ -99,7 +99,7 @@ class Publisher:
         need.met = True
 
     def _keep_stretches(self, verified: str, need: Need) -> gate.Proof | None:
-        """Gives the proof that the old file can go. Without one, it is set aside whole."""
+        """Save the parts of the old file that differ. Returns the gate's proof, or None to set the file aside whole."""
         with contextlib.suppress(OSError):
             if (stat := disk.stat_of(need.home)) is None:
                 return None
@@ -121,7 +121,7 @@ class Publisher:
         return None
 
     def _keep_stretches_of_adopted(self, task: Task, partial: Partial) -> None:
-        """The user's file had what the partial took from it, and zeros in the rest."""
+        """Save how an adopted file differed: it had the bytes that the partial took from it, and zeros elsewhere."""
         adoption, users = partial.journal.adoption, partial.journal.seeded()
         assert adoption
 
@@ -138,13 +138,13 @@ class Publisher:
     def _save(
         self, need: Need, kept: aside.Stretches | None, old: ReadAt, mtime_ns: int | None, *, in_place: bool = False
     ) -> str:
-        """Gives the path of the note."""
+        """Save the old file's stretches, with a note on how to put them back. Returns the note's path."""
         note = _note_on(self._destination, need)
         note.mtime_ns, note.stretches = mtime_ns, kept
         return self._destination.aside.save_stretches(note, old, self._check, in_place=in_place)
 
     def _write_in_place(self, overlay: Overlay, need: Need) -> None:
-        """For a disk with no room for a copy. Whenever this is killed, each byte is the old one or the right one."""
+        """Mend a file on a disk with no room for a copy. After a kill, each byte is the old one or the right one."""
         stat = disk.stat_of(need.home)
         if not _may_replace(need):
             overlay.discard()

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fetchsafe.catalog import Access, Found, own_folder
+from fetchsafe.catalog import Access, Found
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import (
     NetworkError,
@@ -25,6 +25,7 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder.destination import folder_destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, commit_in_ref, repo_folder
+from fetchsafe.stores.kinds import own_folder
 from fetchsafe.stores.single_file import FileDestination
 from fetchsafe.stores.state.records import Record, usable_record, usable_records
 

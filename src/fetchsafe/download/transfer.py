@@ -114,7 +114,7 @@ def prepare(
     with optional_writes(plan):
         destination.prepare()
     if names:
-        require_usable(destination.state, () if name_hint == _USE_ANOTHER_DISK else names)
+        require_usable(destination.state, names, name_hint)
 
 
 def optional_writes(plan: Plan) -> contextlib.AbstractContextManager[None]:

@@ -28,7 +28,7 @@ _CONTENT_RANGE = re.compile(r"bytes[ =]*(\d{1,20})-(\d{1,20})(?:/(\d{1,20}|\*))?
 _SNIFF = 4 * KIB
 _STAND_IN_HINT = "a proxy, captive portal or mirror answers in the file's place: sign in to it, or try --mirror"
 _MARKUP_NAMES = (".html", ".htm", ".xhtml", ".xml", ".svg", ".md")
-_MOST_SKIPPED = 4 * MIB
+_MOST_SKIPPED = 10 * MIB
 _SLOWEST = KIB
 """Bytes a second. A source that drips is never silent, and would hold a sample for as long as it likes."""
 
