@@ -124,3 +124,10 @@ def test_every_finding_kind_in_the_source_is_in_the_manual():
     kinds = set(re.findall(r'\b(?:Problem|Fault|denied|absent)\(\s*"([a-z-]+)"', source))
     assert len(kinds) > 30
     assert sorted(kind for kind in kinds if f"`{kind}`" not in text_of(ROOT / "docs/output.md")) == []
+
+
+def test_the_architecture_names_only_modules_that_exist():
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", text_of(ROOT / "docs/architecture.md"))) - {"src/fetchsafe/"}
+    paths = [f"/{path.relative_to(ROOT).as_posix()}{'/' * path.is_dir()}" for path in ROOT.glob("[std]*/**/*")]
+    paths += ["/tests/", "/docs/"]
+    assert sorted(n for n in named if "NAME" not in n and not any(p.endswith(f"/{n}") for p in paths)) == []
