@@ -8,7 +8,7 @@ import pytest
 
 import fetchsafe as api
 from fetchsafe.stores import disk
-from fetchsafe.stores.destination import DiskDestination
+from fetchsafe.stores.destination import Destination
 from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes
 from tests.support.folders import read_files, repo_folder, write_files
 from tests.support.origins import by_hf
@@ -62,7 +62,7 @@ def test_a_table_of_web_pages_is_not_taken_for_an_error_page(hub, folder, right,
 def test_a_file_that_a_trainer_is_writing_survives_a_tight_disk(hub, folder, monkeypatch, seed, is_stalled):
     hub.add_repo("org/model", model(1, 3 * MIB))
     tuned = model(seed, 3 * MIB)[WEIGHTS][: -10 * KIB] + random_bytes(10 * KIB)
-    monkeypatch.setattr(DiskDestination, "free_space", lambda _: 2 * MIB)
+    monkeypatch.setattr(Destination, "free_space", lambda _: 2 * MIB)
     folder.mkdir()
     with open(folder / WEIGHTS, "wb", buffering=0) as trainer:
         trainer.write(tuned[: 2 * MIB])
@@ -95,7 +95,7 @@ def test_another_clients_partial_is_left_while_it_is_in_use(hub, cache, cli, mon
     with open(cache / lock, "ab") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert (cli("clean", "--yes").code, partial.exists()) == (0, True)
-        monkeypatch.setattr(DiskDestination, "free_space", lambda _: 0)  # a tight disk makes get adopt what it can
+        monkeypatch.setattr(Destination, "free_space", lambda _: 0)  # a tight disk makes get adopt what it can
         assert (cli("get", "org/model", "--no-space-check").code, partial.exists()) == (0, True)
     assert (cli("clean", "--yes").code, partial.exists()) == (0, False)
 

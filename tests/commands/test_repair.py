@@ -11,7 +11,7 @@ import fetchsafe
 from fetchsafe.cli import commands
 from fetchsafe.cli.main import main
 from fetchsafe.core.blocks import BLOCK
-from fetchsafe.stores.destination import DiskDestination
+from fetchsafe.stores.destination import Destination
 from mock_hub import TOKEN, faults
 from tests.formats.specimens import aria2_control
 from tests.support.builders import KIB, MIB, safetensors_bytes
@@ -177,7 +177,7 @@ def test_nothing_is_written_through_a_link_even_when_space_is_tight(folder, tmp_
     other = (folder / NAME).rename(tmp_path / "other")
     os.truncate(other, 3 * MIB)
     make_link(folder / NAME, other)
-    monkeypatch.setattr(DiskDestination, "free_space", lambda _: MIB)
+    monkeypatch.setattr(Destination, "free_space", lambda _: MIB)
     report = repair(folder)
     assert report.exit_code == 1 and any("not enough disk space" in f.detail for f in report.findings)
     assert repair(folder, space_check=False).ok
@@ -192,7 +192,7 @@ def test_an_unfinished_file_is_finished_in_place_when_space_is_tight(folder, mon
         flip(folder / NAME, 5000)
     os.utime(folder / NAME, (0, 0))
     inode, spoilt = (folder / NAME).stat().st_ino, (folder / NAME).read_bytes()
-    monkeypatch.setattr(DiskDestination, "free_space", lambda _: MIB)
+    monkeypatch.setattr(Destination, "free_space", lambda _: MIB)
     assert repair(folder).ok
     assert (folder / NAME).stat().st_ino == inode
     assert_holds(folder, FILES)
@@ -201,8 +201,8 @@ def test_an_unfinished_file_is_finished_in_place_when_space_is_tight(folder, mon
 
 _WITH_A_TIGHT_DISK = """
 from fetchsafe.cli.main import run
-from fetchsafe.stores.destination import DiskDestination
-DiskDestination.free_space = lambda _: 2**21
+from fetchsafe.stores.destination import Destination
+Destination.free_space = lambda _: 2**21
 run()
 """
 

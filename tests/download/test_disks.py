@@ -13,7 +13,7 @@ import pytest
 from fetchsafe import DiskError
 from fetchsafe.cli.main import main
 from fetchsafe.stores import disk
-from fetchsafe.stores.destination import DiskDestination
+from fetchsafe.stores.destination import Destination
 from mock_hub import Virtual, faults
 from tests.download.rig import BIG, HELD_BYTES, REPO, SMALL, size_of
 from tests.support.builders import KIB, MIB
@@ -38,7 +38,7 @@ def refuse(code):
 
 
 def test_free_space_is_checked_first_counts_what_is_held_and_can_be_overridden(rig, monkeypatch):
-    monkeypatch.setattr(DiskDestination, "free_space", lambda _: 2 * MIB)
+    monkeypatch.setattr(Destination, "free_space", lambda _: 2 * MIB)
     assert "--no-space-check" in rig.fails(DiskError, "not enough disk space.*needed.*free").hint
     assert rig.hub.log.resolves() == 0
     rig.succeeds(space_check=False, local_dir=rig.folder.with_name("other"))

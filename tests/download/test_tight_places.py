@@ -17,7 +17,7 @@ from fetchsafe import DiskError
 from fetchsafe.http.transport import Body
 from fetchsafe.runtime import workers
 from fetchsafe.stores import writers
-from fetchsafe.stores.destination import DiskDestination
+from fetchsafe.stores.destination import Destination
 from mock_hub import faults
 from tests.download.rig import BIG, REPO, SMALL, size_of
 from tests.support.builders import KIB, MIB, random_bytes
@@ -53,7 +53,7 @@ def shrink_disk(rig, monkeypatch):
 
             return write
 
-        monkeypatch.setattr(DiskDestination, "free_space", lambda _: size - used(rig.folder))
+        monkeypatch.setattr(Destination, "free_space", lambda _: size - used(rig.folder))
         monkeypatch.setattr(os, "pwrite", watched(pwrite))
         monkeypatch.setattr(os, "copy_file_range", watched(copy))
 
@@ -96,7 +96,7 @@ def test_an_update_works_within_the_room_for_one_file_and_is_refused_with_less(r
     rig.succeeds()
     rig.repo.commit(shards(10))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(DiskError, match="not enough disk space"):
-        patch.setattr(DiskDestination, "free_space", lambda _: SHARD // 2)
+        patch.setattr(Destination, "free_space", lambda _: SHARD // 2)
         rig.run()
     rig.files = shards(10)
     shrink_disk(3 * SHARD // 2)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fetchsafe import AccessError, FetchsafeError, ListingError, NetworkError, NotFoundError
-from fetchsafe.stores.destination import DiskDestination
+from fetchsafe.stores.destination import Destination
 from mock_hub import TOKEN, TOKEN_WITHOUT_ACCESS, faults
 from tests.download.rig import BIG, HELD_BYTES, SMALL, size_of
 from tests.support.builders import safetensors_bytes
@@ -149,7 +149,7 @@ def test_a_name_that_leaves_the_folder_is_refused_before_any_write(rig, name):
 
 
 def test_names_that_collide_on_this_disk_are_refused_before_any_write(rig, monkeypatch):
-    monkeypatch.setattr(DiskDestination, "folds_case", lambda _: True)
+    monkeypatch.setattr(Destination, "folds_case", lambda _: True)
     rig.publish({"README.md": b"one", "readme.md": b"two"})
     rig.fails(ListingError, "collide")
     assert not rig.folder.exists()

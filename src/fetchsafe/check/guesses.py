@@ -87,7 +87,7 @@ class Guesses:
 
     @cached_property
     def _app_places(self) -> dict[str, StoreKind]:
-        having = (kind for kind in kinds.KINDS if kind.repo_at)
+        having = (kind for kind in kinds.all_kinds() if kind.repo_at)
         return {os.path.realpath(place): kind for kind in having for place in kind.usual_places(self._context.settings)}
 
     def _file_list(self, repo: RepoId) -> FileList | None:

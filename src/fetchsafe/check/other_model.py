@@ -10,7 +10,7 @@ from fetchsafe.formats.standins import lfs_pointer
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
-from fetchsafe.stores.folder.notes import NOTE_FILES
+from fetchsafe.stores.folder.notes import note_files
 from fetchsafe.stores.scan import Origin, Trust
 
 
@@ -24,7 +24,7 @@ def contradiction_by_notes(model: Model, share: Share, foreign: list[Origin], co
     }
     differing = entries.keys() - context.fitting(scan, entries)
     for origin in foreign:
-        is_among_repos_files = origin.may_be_uploaded and any(map(share.version.entry, NOTE_FILES))
+        is_among_repos_files = origin.may_be_uploaded and any(map(share.version.entry, note_files()))
         gives_any = any(_is_given_to(origin, name, entries[name], share) for name in differing)
         if gives_any and not is_among_repos_files and (source := _other_source(origin, repo, context)):
             return f"the folder's metadata says that it came from {source}"

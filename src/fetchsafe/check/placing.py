@@ -15,7 +15,7 @@ from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder.notes import NOTE_FILES, is_partial_beside_files
+from fetchsafe.stores.folder.notes import is_partial_beside_files, note_files
 from fetchsafe.stores.scan import Origin, Scan, Trust, look_at
 from fetchsafe.stores.store import Statement
 
@@ -34,14 +34,14 @@ class Share:
 
     def trust_in(self, name: str) -> Trust:
         trust, repo = max(origin.trust_in(name) for origin in self.origins), self.version.repo
-        # Only the Hub lists a repo's history. Elsewhere, a small file may be from a commit that cannot be found.
-        may_be_older = repo is not None and not repo.is_on_hub and not self.version.origin.commit
+        # Where the registry lists no history, a small file may be from a commit that cannot be found.
+        may_be_older = repo is not None and not repo.registry_info.lists_history and not self.version.origin.commit
         return Trust.GUESSED if trust is Trust.STATED and may_be_older and role_of(name) != "weights" else trust
 
 
 def is_noise(name: str) -> bool:
     """Whether a file manager or a downloader made this file for itself."""
-    return is_litter(name) or name in (*NOTE_FILES, ".git")
+    return is_litter(name) or name in (*note_files(), ".git")
 
 
 def place_files(scan: Scan, shares: list[Share], statement: Statement, context: Context) -> Model:

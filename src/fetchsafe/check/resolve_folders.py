@@ -16,7 +16,7 @@ from fetchsafe.check.placing import NO_REPO, Share, is_noise, place_files
 from fetchsafe.check.resolve_stores import locked_version
 from fetchsafe.core.model import FileList, RepoId
 from fetchsafe.formats.base import Problem
-from fetchsafe.stores.folder.notes import NOTE_FILES
+from fetchsafe.stores.folder.notes import note_files
 from fetchsafe.stores.hf_cache.layout import repos_with_commit
 from fetchsafe.stores.lockfile import LockedRepo
 from fetchsafe.stores.scan import Notes, Origin, Scan
@@ -102,7 +102,8 @@ class FolderResolver:
     def _origins(self) -> list[Origin]:
         """All that the notes say, the newest first, with the repos of hf's commits filled in where they can be."""
         notes = self._notes
-        known = [*notes.records, *map(self._at_named_site, notes.by_others)]
+        named_repos = [self._statement.repo, *(record.repo for record in notes.records)]
+        known = [*notes.records, *(origin.at_named_site(named_repos) for origin in notes.by_others)]
         if not (known or self._statement.repo) and (by_app := self._guesses.by_app_layout(self._scan)):
             known.append(by_app)
         if not self._is_all_as_recorded():  # spares reading hf's metadata for each file
@@ -119,15 +120,6 @@ class FolderResolver:
             return False
         entries = {name: last.file_list.entries[name] for name in self._names if self._scan.covers(name)}
         return self._context.fitting(self._scan, entries) == entries.keys() and not self._statement.revision
-
-    def _at_named_site(self, origin: Origin) -> Origin:
-        """Some registries have two sites, and their client does not note which it used. The user or a record may."""
-        noted = origin.repo
-        named = (self._statement.repo, *(record.repo for record in self._notes.records))
-        for repo in filter(None, named if noted and not noted.is_on_hub else ()):
-            if noted and not repo.is_on_hub and repo.is_same(replace(noted, registry=repo.registry)):
-                return replace(origin, repo=repo)
-        return origin
 
     def _with_repo(self, by_hf: Origin, nearby: list[RepoId], may_look_up: bool) -> Origin:
         """hf notes no repo. A record of the commit, a trace in the cache or the endpoint may tell it."""
@@ -185,4 +177,4 @@ class FolderResolver:
 
 
 def _has_note_files(file_list: FileList) -> bool:
-    return any(name in file_list.entries for name in NOTE_FILES)
+    return any(name in file_list.entries for name in note_files())

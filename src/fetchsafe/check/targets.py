@@ -26,9 +26,8 @@ from fetchsafe.stores.hf_cache import kind as hf_cache
 from fetchsafe.stores.hf_cache.layout import cached_repos
 from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.lockfile import LockedRepo
-from fetchsafe.stores.modelscope import store as modelscope
 from fetchsafe.stores.scan import StoreFault, Trust
-from fetchsafe.stores.store import Statement, Store, ancestors
+from fetchsafe.stores.store import RegistryClient, Statement, Store, ancestors
 
 _ANY_SHA256 = Digest("sha256", "")
 
@@ -75,10 +74,10 @@ class Targets:
         return [partial(read, store) for store in stores]
 
     def _locked(self, pin: LockedRepo, only: str | None, root: str | None = None) -> list[Reading]:
-        """A repo that a lock file pins in ModelScope's cache."""
+        """A repo that a lock file pins in the cache of another registry's client."""
         settings = replace(self.context.settings, given_cache_dir=root) if root else self.context.settings
-        store = modelscope.locked_repo(settings, pin.file_list.repo, pin.revision, only)
-        return self._stating(pin.file_list.repo)._readings([store])
+        repo = pin.file_list.repo
+        return self._stating(repo)._readings([_client_of(repo).find_by_lock(settings, repo, pin.revision, only)])
 
     def _stating(self, repo: RepoId) -> "Targets":
         return replace(self, statement=replace(self.statement, repo=self.statement.repo or repo))
@@ -88,10 +87,10 @@ class Targets:
         return [pin for pin in pins if not pin.file_list.repo.is_on_hub]
 
     def _beside_cache(self, path: str) -> list[Reading]:
-        """ModelScope's repos, in a folder that is hf's cache as well."""
+        """Other registries' repos, in a folder that is hf's cache as well."""
         if not (root := hf_cache.cache_at(path)):
             return []
-        stores = modelscope.beside_hf_cache(root)
+        stores = [store for client in kinds.clients() for store in client.find_in_hf_cache(root)]
         if not self.statement.lock:
             return self._readings(stores)
         settings, pins = self.context.settings, self._locked_elsewhere()
@@ -101,8 +100,8 @@ class Targets:
         def unread(pin: LockedRepo) -> list[Resolved]:
             """With the usual caches, `get` puts it outside the target, where nothing is to be read or changed."""
             repo = pin.file_list.repo
-            why = Problem("elsewhere", f"{repo} belongs in ModelScope's cache, outside this folder")
-            store = modelscope.locked_repo(settings, repo, pin.revision)
+            why = Problem("elsewhere", f"{repo} belongs in {repo.registry_info.name}'s cache, outside this folder")
+            store = _client_of(repo).find_by_lock(settings, repo, pin.revision, None)
             return [Resolved(store, (), (StoreFault(".", why, "unchecked", repo=repo),), is_readable=False)]
 
         return [partial(unread, pin) for pin in pins]
@@ -115,12 +114,11 @@ class Targets:
         except UsageError:
             raise nowhere from None
         revision = self.statement.revision or reference.revision
-        if not reference.repo.is_on_hub:
+        if client := kinds.client_for(reference.repo):
             if self.statement.lock:
                 return self._locked(self.statement.lock.only(reference.repo), reference.path)
-            copies = modelscope.named_repo(settings, reference.repo, revision, reference.path)
-            is_other_site = any(copy.site() != reference.repo.registry for copy in copies)
-            return (self._stating(reference.repo) if is_other_site else self)._readings([*copies])
+            found = client.find_by_id(settings, reference.repo, revision, reference.path)
+            return (self._stating(reference.repo) if found.is_from_other_site else self)._readings(found.stores)
         repos = sorted(cached_repos(settings.cache_dir), key=lambda repo: repo != reference.repo)
         repo = next(filter(reference.repo.is_same, repos), None)
         if repo is None and self.repo_type is None:
@@ -211,6 +209,12 @@ class Targets:
         scan, expected = resolved.models[0].scan, resolved.models[0].expected
         entries = {name: each.entry for name, each in expected.items() if name in scan.files}
         return sum(entries[name].size + 1 for name in self.context.fitting(scan, entries)), len(entries)
+
+
+def _client_of(repo: RepoId) -> RegistryClient:
+    client = kinds.client_for(repo)
+    assert client, "only the Hub has none"
+    return client
 
 
 def _with_unclaimed_files(found: Resolved, nested: list[Resolved]) -> Resolved:

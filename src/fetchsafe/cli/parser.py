@@ -81,7 +81,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--offline": _switch("use no network (HF_HUB_OFFLINE)"),
     "--connections --max-workers": _value("N", "connections at once (default: adapts, up to 64)"),
     "--limit-rate": _value("RATE", "at most this many bytes a second, such as 5M"),
-    "--retry-for": _value("TIME", "outlast an outage this long: 8h, 0, forever (default: 1h)"),
+    "--retry-for": _value("TIME", "outlast an outage this long: 1h (default), 0, forever"),
     "--host": _value("HOST", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1"),
     "--port": _value("N", "the port (default: 8090; 0 takes any that is free)", default=8090, type=int),
     "--key-file": _value("FILE", "a file with the key that clients must send as HF_TOKEN"),
@@ -116,7 +116,7 @@ _COMMANDS = {
         "download, resume and verify a repo, and print where it is",
         f"{_SELECT} --local-dir --output --lock --force-download --dry-run --allow-broken-upstream {_HUB} {_TRANSFER}",
         "get org/model\nget org/model --weights auto --local-dir model\nget org/model-GGUF:Q4_K_M\n"
-        "get https://huggingface.co/org/model/blob/main/config.json\nget --lock fetchsafe.lock",
+        "get https://huggingface.co/org/model/blob/main/config.json",
     ),
     "verify": (
         "TARGET...",

@@ -16,8 +16,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.session import Session, open_session
-from fetchsafe.stores import disk, gate, kinds
-from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores import disk, gate, hf_files, kinds
 from fetchsafe.stores.folder.notes import hf_metadata
 from fetchsafe.stores.hf_cache.kind import LISTED
 from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo, snapshots_folder
@@ -76,7 +75,7 @@ def _leftovers(session: Session, folder: str, orphans: bool) -> tuple[dict[Lefto
                 found[each] = _finding(each)
         except OSError as error:
             unread.append(place.finding(".", unreadable(error), "unchecked"))
-    for find in [kind.partials for kind in kinds.KINDS] + [kind.orphans for kind in kinds.KINDS if orphans]:
+    for find in [kind.partials for kind in kinds.all_kinds()] + [kind.orphans for kind in kinds.all_kinds() if orphans]:
         try:
             unused = _by_file_lists(session, find(folder))
             found |= {each: _finding(each) for each in _with_linked_kept(unused, folder, session.settings)}
@@ -149,7 +148,7 @@ def _destinations(top: str) -> Iterator[Location]:
     yield Location(top)
     for folder, names, _ in os.walk(start := disk.long_path(top)):
         path = disk.plain_path(folder)
-        if folder != start and (STATE_FOLDER in names or os.path.isdir(disk.under(folder, HF_HOME))):
+        if folder != start and (STATE_FOLDER in names or os.path.isdir(disk.under(folder, hf_files.NOTES_FOLDER))):
             yield Location(path)
         repos = {name: repo for name in sorted(names) if (repo := RepoId.from_cache_folder(name))}
         yield from (Location(os.path.join(path, name), repo) for name, repo in repos.items())

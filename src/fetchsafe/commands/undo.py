@@ -16,9 +16,8 @@ from fetchsafe.core.units import MIB, human_size
 from fetchsafe.formats.base import ReadAt
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.session import Session
-from fetchsafe.stores import aside, disk, gate
+from fetchsafe.stores import aside, disk, gate, hf_files
 from fetchsafe.stores.aside import SavedNote, Stretches
-from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.store import ancestors
@@ -231,7 +230,7 @@ class _Restorer:
 
     def _remove_hf_metadata(self) -> None:
         """hf trusts a file that is older than its metadata. Our stamp needs no such care: it is of another file."""
-        downloads = disk.under(self._saved.root, f"{HF_HOME}/download")
+        downloads = disk.under(self._saved.root, hf_files.DOWNLOAD_NOTES)
         metadata = disk.under(downloads, f"{self._note.visible}.metadata")
         if os.path.isfile(metadata) and all(disk.is_inside(metadata, top) for top in (downloads, self._saved.root)):
             gate.give_up(metadata, gate.is_bookkeeping)

@@ -7,9 +7,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, get_args
 
-from fetchsafe.core.registries import HUB_REGISTRY as HUB_REGISTRY
-from fetchsafe.core.registries import REGISTRIES as REGISTRIES
-from fetchsafe.core.registries import RegistryInfo
+from fetchsafe.core.registries import HUB_REGISTRY, REGISTRIES, RegistryInfo
 
 REPO_TYPES = REGISTRIES[HUB_REGISTRY].repo_types
 

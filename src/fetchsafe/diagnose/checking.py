@@ -11,7 +11,8 @@ from fetchsafe.commands.query import Query
 from fetchsafe.commands.verify import verify_query
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import HUB_REGISTRY, Entry, FileList, RepoId, is_hash
+from fetchsafe.core.model import Entry, FileList, RepoId, is_hash
+from fetchsafe.core.registries import HUB_REGISTRY
 from fetchsafe.core.report import Check, Finding, Severity, Target
 from fetchsafe.diagnose.logs import Clues
 from fetchsafe.names.paths import STATE_FOLDER

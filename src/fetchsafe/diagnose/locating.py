@@ -18,8 +18,7 @@ from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.names.roles import is_companion, role_of
 from fetchsafe.names.shards import parse_shard
 from fetchsafe.session import Session
-from fetchsafe.stores import disk
-from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.folder.notes import HFD_FOLDER
 from fetchsafe.stores.hf_cache.kind import cache_at
 from fetchsafe.stores.hf_cache.layout import (
@@ -171,7 +170,7 @@ def _model_that_lacks(path: str) -> Iterator[str]:
 
 
 def _has_hf_notes(folder: str, subfolder: str = "") -> bool:
-    return os.path.isdir(os.path.join(folder, HF_HOME, "download", subfolder))
+    return os.path.isdir(os.path.join(folder, hf_files.DOWNLOAD_NOTES, subfolder))
 
 
 def is_weights_or_index(name: str) -> bool:

@@ -16,10 +16,8 @@ from fetchsafe.guard.place import Place, is_payload
 from fetchsafe.names.paths import STATE_FOLDER, is_litter, is_safe
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.stores import disk
-from fetchsafe.stores.folder.destination import HF_HOME
+from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.hf_cache.layout import commit_in_ref, markers_in, repo_folder, snapshot_folder, write_ref
-from fetchsafe.stores.hf_files import read_metadata
 
 if TYPE_CHECKING:
     from fetchsafe.guard.supplier import Supplier
@@ -160,7 +158,9 @@ def _commit_of(request: FileRequest) -> str:
     if request.commit and is_hash(request.commit):
         return request.commit
     if request.folder:
-        metadata = read_metadata(disk.under(request.folder, f"{HF_HOME}/download/{request.name}.metadata"))
+        metadata = hf_files.read_metadata(
+            disk.under(request.folder, f"{hf_files.DOWNLOAD_NOTES}/{request.name}.metadata")
+        )
         return metadata.commit if metadata else ""
     with contextlib.suppress(IndexError):
         return os.path.normpath(request.path or "").split(os.sep)[-2 - request.name.count("/")]

@@ -11,7 +11,7 @@ from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.guard.ledger import FileRequest
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
-from fetchsafe.stores.destination import DiskDestination
+from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder.destination import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, snapshot_name
@@ -33,7 +33,7 @@ class Place:
 
     def __init__(self, cache_dir: str, folder: str | None, repo: RepoId, commit: str) -> None:
         self._cache_dir, self._is_local_dir = cache_dir, folder is not None
-        self.destination: DiskDestination = (
+        self.destination: Destination = (
             FolderDestination(folder, repo, commit) if folder else CacheDestination(cache_dir, repo, commit)
         )
         self.folder = self.destination.folder

@@ -225,6 +225,3 @@ class BareDestination(Destination):
 
     def save_file_list(self, file_list: FileList) -> None:
         """Nothing to do: the app does not read hf's file lists."""
-
-
-DiskDestination = Destination

@@ -67,9 +67,3 @@ def own_folder(settings: Settings, repo: RepoId, revision: str) -> str | None:
     """The folder that a repo is downloaded to if the user names none. None stands for hf's cache."""
     client = client_for(repo)
     return client.folder_for(settings, repo, revision) if client else None
-
-
-def __getattr__(name: str) -> tuple[StoreKind, ...]:
-    if name == "KINDS":
-        return all_kinds()
-    raise AttributeError(name)

@@ -6,7 +6,6 @@ from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.stores import disk, hf_files, kinds
 from fetchsafe.stores.destination import Destination
 
-HF_HOME = hf_files.NOTES_FOLDER
 ARIA2_SUFFIX = ".aria2"
 
 
@@ -17,7 +16,7 @@ class FolderDestination(Destination):
 
     def __init__(self, folder: str, repo: RepoId, commit: str) -> None:
         root = disk.long_path(folder)
-        super().__init__(root, root, disk.under(root, HF_HOME), repo, commit)
+        super().__init__(root, root, disk.under(root, hf_files.NOTES_FOLDER), repo, commit)
 
     def home(self, entry: Entry) -> str:
         return self.visible(entry)

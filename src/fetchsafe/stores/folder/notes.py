@@ -22,7 +22,6 @@ from fetchsafe.names.reference import check_revision, is_repo_id, repo_in_url
 from fetchsafe.names.selection import Selection, select
 from fetchsafe.stores import disk, hf_files, kinds
 from fetchsafe.stores.file_list_json import TooLargeError
-from fetchsafe.stores.folder.destination import HF_HOME
 from fetchsafe.stores.scan import Origin, StoreFault, unreadable
 from fetchsafe.stores.state.records import read_record, recorded_commits
 
@@ -95,12 +94,6 @@ def note_files() -> tuple[str, ...]:
     return (WEBUI_NOTES, *(name for client in kinds.clients() for name in client.note_files))
 
 
-def __getattr__(name: str) -> tuple[str, ...]:
-    if name == "NOTE_FILES":
-        return note_files()
-    raise AttributeError(name)
-
-
 def has_notes(folder: str, endpoint: str) -> bool:
     """Whether any downloader has left notes in this folder."""
     names = (f"{STATE_FOLDER}/records", hf_files.DOWNLOAD_NOTES, HFD_FOLDER, *note_files())
@@ -114,7 +107,7 @@ def from_hf(folder: str) -> tuple[Origin, ...]:
         by_commit[metadata.commit][name] = metadata
     origins = []
     for commit, files in by_commit.items():
-        entries = hf_files.usable_tree(disk.under(folder, HF_HOME), commit)
+        entries = hf_files.usable_tree(disk.under(folder, hf_files.NOTES_FOLDER), commit)
         origins.append(
             Origin(
                 None,

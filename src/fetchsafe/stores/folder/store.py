@@ -9,10 +9,10 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.quants import is_gguf, is_quant_name
 from fetchsafe.names.roles import role_of
-from fetchsafe.stores import disk, kinds, leftovers, writers
+from fetchsafe.stores import disk, hf_files, kinds, leftovers, writers
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder import notes
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, HF_HOME, folder_destination
+from fetchsafe.stores.folder.destination import ARIA2_SUFFIX, folder_destination
 from fetchsafe.stores.hf_cache.layout import is_cached_repo
 from fetchsafe.stores.scan import CORRUPT_FILE_LIST, SaveFileList, Scan, StoreFault, look_at, unreadable
 from fetchsafe.stores.single_file import FileNote, notes_in
@@ -106,7 +106,7 @@ class Folder:
         for each in listed:
             if each.saved_file_list_flaw and each.file_list:
                 name, problem = (
-                    f"{HF_HOME}/trees/{each.commit}.json",
+                    f"{hf_files.NOTES_FOLDER}/trees/{each.commit}.json",
                     Problem(CORRUPT_FILE_LIST, each.saved_file_list_flaw),
                 )
                 found.append(StoreFault(name, problem, "damage", SaveFileList(each.file_list)))
@@ -140,7 +140,7 @@ class Folder:
                 if not (item.is_dir(follow_symlinks=False) or (item.is_symlink() and os.path.isdir(item.path))):
                     found[name] = look_at(item.path)
                     continue
-                is_hf_home = f"/{name}".endswith(f"/{HF_HOME}")
+                is_hf_home = f"/{name}".endswith(f"/{hf_files.NOTES_FOLDER}")
                 # In a user's home it holds the cache, and elsewhere only hf's notes.
                 if is_hf_home and is_tree and self._is_store(disk.under(item.path, "hub")):
                     nested.append(f"{name}/hub")
