@@ -1,7 +1,8 @@
 """The one answer to: which commit, which files, and from which sources.
 
 A download calls `Catalog.look_up` for a file list, and then `Catalog.sources` for places that have the bytes. A check
-calls `file_list`, `head`, `has_commit` and `history`. The network stack is imported only once a registry is asked.
+calls `file_list`, `head`, `has_commit` and `history`, which block, and so are for any thread but the loop's.
+The loop is started, and the network stack imported, only once a registry is asked.
 """
 
 from collections import defaultdict
@@ -18,7 +19,7 @@ from fetchsafe.core.registries import HUB_REGISTRY, REGISTRIES
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.privacy import may_hear
 from fetchsafe.names.reference import parse_reference
-from fetchsafe.runtime.loop import in_thread
+from fetchsafe.runtime.loop import Loop, in_thread
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import (
@@ -34,9 +35,10 @@ from fetchsafe.sources.protocols import (
     is_covered,
 )
 from fetchsafe.stores import disk
-from fetchsafe.stores.hf_cache.layout import repo_folder
+from fetchsafe.stores.hf_cache.layout import has_trace, repo_folder
 from fetchsafe.stores.kinds import own_folder
 from fetchsafe.stores.saved_file_lists import files_at_ref, saved_file_list, selected_earlier
+from fetchsafe.stores.scan import Origin
 from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 
 if TYPE_CHECKING:
@@ -75,7 +77,7 @@ class Found:
     endpoint: str | None = None
     record: Record | None = None
     """The destination's own record of this commit, if it has been read."""
-    was_hasty: bool = field(default=False, kw_only=True)
+    gave_up_early: bool = field(default=False, kw_only=True)
     """The endpoint was given only a few seconds, and the file list is from the disk.
 
     A caller that turns out to need bytes should look up again with `patient=True`.
@@ -95,7 +97,7 @@ class _RegistryStatus:
     limit_can_be_waited_out: bool = False
     """`unavailable` is a rate limit that the caller who met it chose not to wait for."""
     answers_quickly: bool = True
-    """False once `Catalog.head` has failed, so that it does not cost its timeout for every repo."""
+    """False once `Catalog.ask_head` has failed, so that it does not cost its timeout for every repo."""
 
 
 class _Origins:
@@ -152,8 +154,8 @@ class _ForbiddenSource:
 class Catalog:
     """Asks each repo's registry, remembers its answers for one command, and stops asking after a limit or an outage."""
 
-    def __init__(self, settings: Settings, monitor: Monitor, network: "Network | None" = None) -> None:
-        self._settings, self._monitor = settings, monitor
+    def __init__(self, settings: Settings, monitor: Monitor, loop: Loop, network: "Network | None" = None) -> None:
+        self._settings, self._monitor, self._loop = settings, monitor, loop
         self._network, self._owns_network = network, network is None
         self._patient = Patience(settings.tuning.api_patience)
         self._brief = Patience(settings.tuning.brief_patience, waits_out_limits=False)
@@ -162,7 +164,7 @@ class Catalog:
         self._registries: dict[str, Registry] = {}
         self._other_registries: dict[tuple[RepoId, str], ByteSource | None] = {}
         self._origins = _Origins()
-        self.file_lists: dict[tuple[RepoId, str], FileList] = {}
+        self._file_lists: dict[tuple[RepoId, str], FileList] = {}
         hint = _FILL_THE_MIRROR if settings.mirror_folders else _GO_ONLINE
         offline = Fault("offline", "working offline", hint=hint, final=True) if settings.offline else None
         self._status: dict[str, _RegistryStatus] = defaultdict(partial(_RegistryStatus, offline))
@@ -215,7 +217,9 @@ class Catalog:
         if record := await in_thread(partial(saved_file_list, cache_dir, folder and state, repo, revision, covers)):
             self.note_origin(record.file_list)
             access = Access(record.file_list.commit, unavailable=fault, branch=revision)
-            return Found(FileListReply(record.file_list, record.folders), access, record.endpoint, was_hasty=is_brief)
+            return Found(
+                FileListReply(record.file_list, record.folders), access, record.endpoint, gave_up_early=is_brief
+            )
         if is_brief:
             return await self.look_up(repo, revision, folder, subset, patient=True)
         if self._settings.offline:
@@ -320,11 +324,12 @@ class Catalog:
         address = self._address(repo)
         return _kind_of(address).byte_source(self.network, address, repo, ref, self._settings)
 
-    async def bars_mirrors(self, repo: RepoId, commit: str, branch: str | None) -> bool:
+    def bars_mirrors(self, repo: RepoId, commit: str, branch: str | None) -> bool:
         """Whether the repo is gated or private. That costs a request, so it is asked only if there are mirrors."""
         if not (self._settings.mirrors and repo.is_on_hub) or self._privacy_objection(repo):
             return False
-        return (self._pins.get((repo, commit)) or await self._pin(repo, commit, self._patient, branch)).restricted
+        pin = self._pins.get((repo, commit)) or self._loop.call(self._pin, repo, commit, self._patient, branch)
+        return pin.restricted
 
     def can_fetch(self, obstacle: Fault | None) -> bool:
         """Whether files can be downloaded although listing them has met `obstacle`.
@@ -339,11 +344,32 @@ class Catalog:
 
     # What a check asks
 
-    async def file_list(
-        self, repo: RepoId, revision: str, patient: bool, branch: str | None, names: Sequence[str] = ()
+    def file_list(
+        self,
+        repo: RepoId,
+        revision: str,
+        *,
+        patient: bool = False,
+        branch: str | None = None,
+        names: Sequence[str] = (),
     ) -> FileList:
-        """The endpoint's own file list: the whole, unless `names` are enough and that saves calls. Raises Fault."""
+        """The endpoint's own file list. Raises Fault.
+
+        `patient` is for a file list that the command cannot do without: a rate limit is then waited out. Where the
+        endpoint serves only branches, a commit is looked for at `branch`, or without one at main. With `names`, a huge
+        repo may be listed in part.
+        """
+        if known := self._file_lists.get((repo, revision)):
+            return known
+        waits_out_limit = patient and self._status[repo.registry].limit_can_be_waited_out
+        if refusal := self._privacy_objection(repo) if waits_out_limit else self.unavailable_for(repo):
+            raise refusal
         patience = self._patient if patient else self._brief
+        return self._loop.call(self._ask_file_list, repo, revision, patience, branch, names)
+
+    async def _ask_file_list(
+        self, repo: RepoId, revision: str, patience: Patience, branch: str | None, names: Sequence[str]
+    ) -> FileList:
         subset = Subset(frozenset(names)) if 0 < len(names) <= _MOST_NAMES else None
         try:
             pin = await self._pin(repo, revision, patience, branch)
@@ -357,11 +383,15 @@ class Catalog:
             raise Fault(error.kind, error.message, hint=error.hint, final=True, error=ListingError) from None
         self._status[repo.registry] = _RegistryStatus(None, answers_quickly=self._status[repo.registry].answers_quickly)
         if listed.file_list.whole or not subset:
-            self.file_lists[repo, revision] = self.file_lists[repo, listed.file_list.commit] = listed.file_list
+            self._file_lists[repo, revision] = self._file_lists[repo, listed.file_list.commit] = listed.file_list
         return listed.file_list
 
-    async def head(self, repo: RepoId, revision: str) -> str | None:
+    def head(self, repo: RepoId, revision: str) -> str | None:
         """The commit that a revision names now, if the endpoint says so quickly."""
+        return None if self.unavailable_for(repo) else self._loop.call(self.ask_head, repo, revision)
+
+    async def ask_head(self, repo: RepoId, revision: str) -> str | None:
+        """`head`, for a coroutine."""
         patience = self._brief._replace(seconds=self._settings.tuning.news_patience)
         status = self._status[repo.registry]
         try:
@@ -373,27 +403,34 @@ class Catalog:
             pass
         return None
 
-    async def has_commit(self, repo: RepoId, commit: str) -> bool | None:
-        """Whether the repo has this commit. None if the endpoint cannot tell."""
+    def has_commit(self, repo: RepoId, commit: str) -> bool | None:
+        """Whether the repo has this commit, by the cache or by the endpoint. None if neither can tell."""
+        if (repo, commit) in self._file_lists or has_trace(repo_folder(self._settings.cache_dir, repo), commit):
+            return True
+        if self.unavailable_for(repo):
+            return None
         try:
-            return (await self._pin(repo, commit, self._brief, None)).commit == commit
+            return self._loop.call(self._pin, repo, commit, self._brief, None).commit == commit
         except Fault as fault:
             self._stop_asking_after(repo, fault, self._brief)
             return False if fault.kind == "no-revision" else None
         except ListingError:
             return None
 
-    async def history(self, repo: RepoId, branch: str) -> list[str]:
+    def history(self, repo: RepoId, branch: str) -> list[str]:
+        """The commits of the repo's tags, and the branch's latest ones. Empty where the endpoint does not tell."""
+        if self.unavailable_for(repo):
+            return []
         try:
-            return await self._registry(repo).history(repo, branch, self._brief)
+            return self._loop.call(lambda: self._registry(repo).history(repo, branch, self._brief))
         except Fault as fault:
             self._stop_asking_after(repo, fault, self._brief)
             return []
 
-    async def ask_origin(self, repo: RepoId, revision: str) -> tuple[str, bool]:
+    def ask_origin(self, repo: RepoId, revision: str) -> tuple[str, bool]:
         """The endpoint, and whether a repo that the user has named is private there."""
         self.note_named(repo)
-        pin = await self._pin(repo, revision, self._patient, None)
+        pin = self._loop.call(self._pin, repo, revision, self._patient, None)
         return self._registry(repo).name, pin.private
 
     # Whether a registry may be asked
@@ -407,14 +444,6 @@ class Catalog:
         """Why this repo's registry is not to be asked about it. Without a repo, the Hub is meant."""
         return (self._privacy_objection(repo) or self._status[repo.registry].unavailable) if repo else self.unavailable
 
-    def refusal(self, repo: RepoId, *, patient: bool) -> Fault | None:
-        """Like `unavailable_for`, but a `patient` caller may still ask after a rate limit, and wait it out."""
-        return (
-            self._privacy_objection(repo)
-            if patient and self._status[repo.registry].limit_can_be_waited_out
-            else self.unavailable_for(repo)
-        )
-
     def _stop_asking_after(self, repo: RepoId, fault: Fault, patience: Patience) -> None:
         status = self._status[repo.registry]
         if _is_outage(fault):
@@ -426,10 +455,13 @@ class Catalog:
                 fault.final or patience.waits_out_limits
             )
 
-    def note_origin(self, file_list: FileList) -> None:
-        """Call this with each file list from a record or a lock, before asking about its repo. Any thread may."""
-        if file_list.endpoint:
-            self._origins.note(file_list.repo, file_list.endpoint, private=file_list.private, is_current=False)
+    def note_origin(self, saved: FileList | Origin) -> None:
+        """Call this with what a record, a lock or a tool's notes say, before asking about the repo. Any thread may."""
+        if saved.repo and saved.endpoint:
+            private = saved.private if isinstance(saved, FileList) else True  # other tools do not note it
+            self._origins.note(saved.repo, saved.endpoint, private=private, is_current=False)
+        if isinstance(saved, Origin) and saved.file_list:
+            self.note_origin(saved.file_list)
 
     def note_named(self, repo: RepoId) -> None:
         """The user has named this repo, so the endpoint may be asked about it. Mirrors still may not."""
@@ -456,7 +488,7 @@ class Catalog:
                 raise
             for name in branches_to_try(repo, branch):
                 if (repo, name) not in self._heads:
-                    self._heads[repo, name] = await self.head(repo, name)
+                    self._heads[repo, name] = await self.ask_head(repo, name)
                 if self._heads[repo, name] == revision:
                     pin = replace(await self._registry(repo).pin(repo, name, patience), ref=name)
                     if pin.commit == revision:

@@ -1,76 +1,23 @@
 """A session is what one command works with. Blocking callers use `open_session`, and async ones `run_in_session`."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from fetchsafe.catalog import Catalog
 from fetchsafe.check.hashes import Hashes
 from fetchsafe.core.events import OnEvent
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import FileList, RepoId
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.aside import one_batch
-from fetchsafe.stores.hf_cache.layout import has_trace, repo_folder
 
 if TYPE_CHECKING:
     from fetchsafe.sources.site import Network
 
 R = TypeVar("R")
-
-
-class BlockingCatalog:
-    """The catalog, for any thread but the loop's. What is known already is answered without a loop."""
-
-    def __init__(self, catalog: Catalog, loop: Loop, settings: Settings) -> None:
-        self._catalog, self._loop, self._settings = catalog, loop, settings
-
-    @property
-    def unavailable(self) -> Fault | None:
-        """Why the Hub's endpoint is not to be asked again in this call."""
-        return self._catalog.unavailable
-
-    def unavailable_for(self, repo: RepoId | None) -> Fault | None:
-        return self._catalog.unavailable_for(repo)
-
-    def file_list(
-        self,
-        repo: RepoId,
-        revision: str,
-        *,
-        patient: bool = False,
-        branch: str | None = None,
-        names: Sequence[str] = (),
-    ) -> FileList:
-        """The endpoint's own. Raises Fault.
-
-        `patient` is for a file list that the command cannot do without. Where the endpoint serves only branches, a
-        commit is looked for at `branch`, or without one at main. With `names`, a huge repo may be listed in part.
-        """
-        if known := self._catalog.file_lists.get((repo, revision)):
-            return known
-        if refusal := self._catalog.refusal(repo, patient=patient):
-            raise refusal
-        return self._loop.call(self._catalog.file_list, repo, revision, patient, branch, names)
-
-    def note_origin(self, file_list: FileList) -> None:
-        self._catalog.note_origin(file_list)
-
-    def head(self, repo: RepoId, revision: str) -> str | None:
-        """The commit that a revision names now, if the endpoint says so quickly."""
-        return None if self.unavailable_for(repo) else self._loop.call(self._catalog.head, repo, revision)
-
-    def has_commit(self, repo: RepoId, commit: str) -> bool | None:
-        """By the cache or by the endpoint. None if neither can tell."""
-        if (repo, commit) in self._catalog.file_lists or has_trace(repo_folder(self._settings.cache_dir, repo), commit):
-            return True
-        return None if self.unavailable_for(repo) else self._loop.call(self._catalog.has_commit, repo, commit)
-
-    def history(self, repo: RepoId, branch: str) -> list[str]:
-        return [] if self.unavailable_for(repo) else self._loop.call(self._catalog.history, repo, branch)
 
 
 class Session:
@@ -84,8 +31,7 @@ class Session:
         self.monitor = monitor
         self.loop = loop
         self.hashes = Hashes(monitor)
-        self.async_catalog = Catalog(settings, monitor, network)
-        self.catalog = BlockingCatalog(self.async_catalog, loop, settings)
+        self.catalog = Catalog(settings, monitor, loop, network)
         self.set_aside: list[tuple[str, str]] = []
         """The files that were set aside, each with its new path. If the command fails, a warning names them."""
 
@@ -121,7 +67,7 @@ def open_session(settings: Settings, progress: OnEvent | None) -> Iterator[Sessi
         with session.with_own_errors():
             yield session
     finally:
-        loop.close(session.async_catalog.close)
+        loop.close(session.catalog.close)
 
 
 async def run_in_session(
@@ -165,7 +111,7 @@ async def run_in_session(
                 monitor.stop.set()
                 await portal.stop(cancel_remaining=True)
     finally:
-        session.async_catalog.close()
+        session.catalog.close()
         with anyio.move_on_after(settings.tuning.wind_down, shield=True):
             await monitor.deliver_on_loop(lambda: True)  # the warnings on files set aside before a cancellation
     if errors:

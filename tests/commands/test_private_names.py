@@ -9,7 +9,7 @@ from fetchsafe.names.privacy import may_hear
 from fetchsafe.stores.single_file import note_on
 from fetchsafe.stores.state.records import usable_records
 from mock_hub import TOKEN, faults
-from tests.support.folders import assert_holds
+from tests.support.folders import assert_holds, write_files
 
 FILES = {"config.json": b"{}", "data.bin": bytes(range(256)) * 40}
 HUB, OPEN_MIRROR, IN_HOUSE = "https://huggingface.co", "https://hf-mirror.com", "https://acme.example/api/hf"
@@ -138,3 +138,27 @@ def test_a_check_tells_another_endpoint_nothing_of_a_private_repo(hub, mirror, f
     assert not hub.log.requests() + mirror.log.requests()
     if place == "folder":
         assert fetchsafe.repair(target, repo="org/model", endpoint=mirror.url, token=TOKEN).ok
+
+
+def noted_by(tool, endpoint):
+    if tool == "hfd":
+        return {".hfd/last_download_command": f"REPO_ID=org/model HF_ENDPOINT={endpoint} REVISION=main".encode()}
+    return {"huggingface-metadata.txt": f"url: {endpoint}/org/model\nbranch: main\n".encode()}
+
+
+@pytest.mark.parametrize("tool", ["hfd", "webui"])
+def test_a_folder_that_another_tool_got_in_house_is_asked_about_there_alone(hub, mirror, folder, tool):
+    hub.add_repo("org/model", FILES)
+    write_files(folder, FILES | noted_by(tool, hub.url))
+    assert not fetchsafe.verify(folder, endpoint=mirror.url).ok
+    assert not fetchsafe.repair(folder, endpoint=mirror.url).ok
+    assert not hub.log.requests() + mirror.log.requests()
+    assert fetchsafe.verify(folder).ok
+    assert fetchsafe.verify(folder, repo="org/model", endpoint=mirror.url).ok
+
+
+@pytest.mark.parametrize("tool", ["hfd", "webui"])
+def test_a_folder_that_another_tool_got_from_an_open_mirror_is_checked_at_any_endpoint(hub, folder, tool):
+    hub.add_repo("org/model", FILES)
+    write_files(folder, FILES | noted_by(tool, OPEN_MIRROR))
+    assert fetchsafe.verify(folder).ok

@@ -1,38 +1,14 @@
 """What the steps of one check share."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
+from fetchsafe.catalog import Catalog
 from fetchsafe.check.hashes import Hashes, Wanted
-from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, FileList, RepoId
+from fetchsafe.core.model import Entry
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.scan import Scan
-
-
-class FileLists(Protocol):
-    """The part of the catalog that a check uses. Each call blocks."""
-
-    @property
-    def unavailable(self) -> Fault | None: ...
-
-    def unavailable_for(self, repo: RepoId | None) -> Fault | None: ...
-
-    def note_origin(self, file_list: FileList) -> None:
-        """Tell the catalog where a saved file list came from, so that it keeps a private name from other servers."""
-
-    def file_list(
-        self, repo: RepoId, revision: str, *, patient: bool = False, branch: str | None = None
-    ) -> FileList: ...
-
-    def head(self, repo: RepoId, revision: str) -> str | None: ...
-
-    def has_commit(self, repo: RepoId, commit: str) -> bool | None: ...
-
-    def history(self, repo: RepoId, branch: str) -> list[str]:
-        """The commits of the repo's tags, and the branch's latest ones. Empty where the endpoint does not tell."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +16,7 @@ class Context:
     """With `quick`, a check goes by sizes and structure, and hashes only the odd file whose structure is broken."""
 
     settings: Settings
-    catalog: FileLists
+    catalog: Catalog
     hashes: Hashes
     monitor: Monitor
     quick: bool = False

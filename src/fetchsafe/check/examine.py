@@ -61,9 +61,9 @@ def resolve(store: Store, statement: Statement, guesses: Guesses, context: Conte
         return Resolved(store, (), (StoreFault(".", unreadable(error), "unchecked"),), is_readable=False)
     models = []
     for scan in scans:
-        origins = [scan.origin] if isinstance(scan.origin, Origin) else scan.origin.records
-        for file_list in filter(None, (origin.file_list for origin in origins)):
-            context.catalog.note_origin(file_list)
+        noted = scan.origin
+        for origin in [noted] if isinstance(noted, Origin) else [*noted.records, *noted.by_others]:
+            context.catalog.note_origin(origin)
         if not isinstance(scan.origin, Origin):
             model = FolderResolver(scan, scan.origin, statement, guesses, context).resolve()
         elif store.cache_dir:
@@ -303,6 +303,6 @@ def _remarks_on_versions(judged: list[Judged]) -> list[StoreFault]:
         main = model.main
         if main and main.is_outdated:
             details.append(f"this is commit {str(main.commit)[:8]}, and {main.origin.branch} has newer ones")
-        elif main and any(main.repo and main.repo.is_same(other.repo) for other in model.versions[1:]):
+        elif main and main.repo and any(main.repo.is_same(v.repo) and v.commit != main.commit for v in model.versions):
             details.append(f"some files are from another commit than {str(main.commit)[:8]}")
     return [StoreFault(".", Problem("outdated", detail), "note") for detail in details]

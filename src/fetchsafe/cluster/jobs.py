@@ -74,10 +74,10 @@ def pin_repos(session: Session, order: Order) -> list[PinnedRepo]:
 def _pin(session: Session, repo: RepoId, revision: str | None, lock: Lock | None) -> tuple[str, FileListReply]:
     if lock:
         pin = locked_at(lock, repo, revision)
-        session.async_catalog.note_origin(pin.file_list)
+        session.catalog.note_origin(pin.file_list)
         return pin.revision, FileListReply(pin.file_list)
     revision = revision or "main"
-    found = session.loop.call(partial(session.async_catalog.look_up, repo, revision, None, patient=True))
+    found = session.loop.call(partial(session.catalog.look_up, repo, revision, None, patient=True))
     if found.access.unavailable and not session.settings.offline:
         session.monitor.say("warning", f"could not look for updates ({found.access.unavailable.detail})")
     return revision, found.listed

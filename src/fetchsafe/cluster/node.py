@@ -62,7 +62,7 @@ def read_from_origin(parts: list[Part], settings: Settings, repo: RepoId, commit
 
 
 async def _fetch(session: Session, parts: list[Part], repo: RepoId, commit: str) -> bytes:
-    origin = (await session.async_catalog.sources(repo, Access(commit)))[0]
+    origin = (await session.catalog.sources(repo, Access(commit)))[0]
     data = bytearray(sum(part.end - part.start for part in parts))
     rest, turns = memoryview(data), anyio.Semaphore(_CONNECTIONS)
     async with task_group() as group:

@@ -101,7 +101,7 @@ def _digests_listed(session: Session, root: str, commits: tuple[str, ...]) -> se
     repo = RepoId.from_cache_folder(os.path.basename(root))
     assert repo
     for record in usable_records(disk.under(root, STATE_FOLDER)):
-        session.async_catalog.note_origin(record.file_list)
+        session.catalog.note_origin(record.file_list)
     try:
         file_lists = [session.catalog.file_list(repo, commit) for commit in commits]
     except Fault:

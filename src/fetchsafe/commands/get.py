@@ -33,7 +33,7 @@ _MOST_RESTARTS = 3
 
 async def fetch(session: Session, request: Request) -> Download:
     """Returns only if every selected file is verified, or after a dry run. An error carries the report."""
-    catalog, copies = session.async_catalog, LocalCopies(session)
+    catalog, copies = session.catalog, LocalCopies(session)
     ask_endpoint = partial(
         catalog.look_up, request.repo, request.revision, request.folder, subset_for(request.selection)
     )
@@ -46,7 +46,7 @@ async def fetch(session: Session, request: Request) -> Download:
     # The endpoint was given little time, since a saved file list was at hand. That list will do for a commit, but a
     # branch may have moved: before fetching anything by it, wait for the endpoint's answer.
     is_pinned = is_hash(request.revision) and catalog.can_fetch(found.access.unavailable)
-    if found.was_hasty and attempt.plan.bytes_to_fetch and not (is_pinned or request.dry_run):
+    if found.gave_up_early and attempt.plan.bytes_to_fetch and not (is_pinned or request.dry_run):
         attempt = await planned(await ask_endpoint(patient=True))
     result = await attempt.run()
     for _ in range(0 if request.locked or is_hash(request.revision) else _MOST_RESTARTS):

@@ -60,7 +60,7 @@ def _listed(session: Session, repo: RepoId, revision: str, selection: Selection,
     """Pin the selected files at `commit`, or without one, wherever the revision is now."""
     wanted = commit if commit and not is_file_list_pin(commit) else revision  # such a pin cannot be asked for again
     subset, afresh = subset_for(selection), not session.settings.offline
-    found = session.loop.call(partial(session.async_catalog.look_up, repo, wanted, None, subset, afresh=afresh))
+    found = session.loop.call(partial(session.catalog.look_up, repo, wanted, None, subset, afresh=afresh))
     if commit and found.file_list.commit != commit:
         raise UsageError(
             f"{repo} has changed, and the file list that was locked is no longer available", "add --update"
@@ -71,7 +71,7 @@ def _listed(session: Session, repo: RepoId, revision: str, selection: Selection,
 
 def _with_new_origin(session: Session, pin: LockedRepo) -> LockedRepo:
     file_list = pin.file_list
-    endpoint, private = session.loop.call(session.async_catalog.ask_origin, file_list.repo, pin.revision)
+    endpoint, private = session.catalog.ask_origin(file_list.repo, pin.revision)
     return replace(pin, file_list=replace(file_list, endpoint=endpoint, private=private))
 
 

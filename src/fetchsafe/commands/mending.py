@@ -287,7 +287,7 @@ class Mender:
         session, destination, plan = self.session, mend.destination, mend.plan
         session.catalog.note_origin(plan.file_list)
         obstacle = self._obstacle_to_fetching(mend)
-        if not session.async_catalog.can_fetch(obstacle):
+        if not session.catalog.can_fetch(obstacle):
             drop_tasks_that_fetch(plan)
         if not (plan.tasks or plan.present):
             return Transferred()
@@ -312,7 +312,7 @@ class Mender:
         repo, commit = mend.plan.file_list.repo, mend.plan.file_list.commit
         unavailable = obstacle or (None if origin.source else session.catalog.unavailable_for(repo))
         may_ask = bool(mend.plan.bytes_to_fetch) and not (unavailable or origin.is_locked or origin.source)
-        restricted = may_ask and session.loop.call(session.async_catalog.bars_mirrors, repo, commit, origin.branch)
+        restricted = may_ask and session.catalog.bars_mirrors(repo, commit, origin.branch)
         return Access(commit, restricted, unavailable, origin.branch, origin.source)
 
     def _add_result(self, mend: Mend, result: Transferred) -> None:

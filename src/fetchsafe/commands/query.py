@@ -48,7 +48,7 @@ def targets_of(session: Session, query: Query) -> "Targets":
     if query.repo is not None:
         repo, revision, selection = read_repo(session, query.repo, repo_type, revision, Selection())
         path = next(iter(selection.files), None)
-        session.async_catalog.note_named(repo)
+        session.catalog.note_named(repo)
     if query.lock and revision:
         raise UsageError("a lock file names its own commit", "drop --revision, or --lock")
     statement = Statement(repo, revision, read_lock(absolute(query.lock)) if query.lock else None, path)

@@ -76,7 +76,7 @@ def _look_for_updates(resolved: Resolved, session: Session) -> Callable[[], Reso
     if is_hash(branch):
         return lambda: resolved
     try:
-        asking = session.loop.start(partial(session.async_catalog.head, repo, branch))
+        asking = session.loop.start(partial(session.catalog.ask_head, repo, branch))
     except UsageError:
         return lambda: resolved  # there is no thread for a loop
 

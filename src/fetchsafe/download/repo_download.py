@@ -132,7 +132,7 @@ class RepoDownload:
     def _require_a_source(self) -> None:
         """Fail before anything is written if files are lacking and nothing can supply any of them."""
         fault, tasks = self._found.access.unavailable, self.plan.tasks
-        if not (fault and self.plan.bytes_to_fetch) or self._session.async_catalog.can_fetch(fault):
+        if not (fault and self.plan.bytes_to_fetch) or self._session.catalog.can_fetch(fault):
             return
         can_copy_some = self._session.settings.mirror_folders and not all(task.to_fetch for task in tasks)
         if can_copy_some or self._request.finishes_what_is_here:

@@ -66,7 +66,7 @@ class Request:
 
 async def look_up(session: Session, request: Request) -> Found:
     """The file list to download by. Without the Hub, a finished lock or blobs' names may stand in for a saved one."""
-    catalog, settings, subset = session.async_catalog, session.settings, subset_for(request.selection)
+    catalog, settings, subset = session.catalog, session.settings, subset_for(request.selection)
     repo, revision = request.repo, request.revision
     if request.locked:
         return found_in_lock(session, request, request.locked)
@@ -89,8 +89,8 @@ async def look_up(session: Session, request: Request) -> Found:
 
 def found_in_lock(session: Session, request: Request, locked: FileList) -> Found:
     """A lock's file list needs no request to the endpoint."""
-    session.async_catalog.note_origin(locked)
-    return _found(locked, request.revision, session.async_catalog.unavailable_for(request.repo))
+    session.catalog.note_origin(locked)
+    return _found(locked, request.revision, session.catalog.unavailable_for(request.repo))
 
 
 def _found(file_list: FileList, revision: str, unavailable: Fault | None) -> Found:

@@ -156,7 +156,7 @@ class _Fetcher:
             # Some endpoints serve only branches, and one of those may be at this commit.
             refused = [task for task in tasks if task.failure and task.failure.kind == "no-revision"]
             for branch in branches_to_try(destination.repo, self._access.branch) if refused else ():
-                if await session.async_catalog.head(destination.repo, branch) == destination.commit:
+                if await session.catalog.ask_head(destination.repo, branch) == destination.commit:
                     await self._run_engine(refused, branch, others=list(set(tasks) - set(refused)))
         except OSError as error:
             raise disk.disk_error(error, destination.root) from error
@@ -168,7 +168,7 @@ class _Fetcher:
         """`others` count as finished in the progress reports."""
         from fetchsafe.download.engine import Engine  # late, because a rerun with nothing to do needs no engine
 
-        session, catalog, fault = self._session, self._session.async_catalog, self._access.unavailable
+        session, catalog, fault = self._session, self._session.catalog, self._access.unavailable
         finished = [*(present.entry.size for present in self._plan.present), *(task.entry.size for task in others)]
         engine = Engine(
             tasks,

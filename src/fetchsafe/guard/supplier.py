@@ -232,7 +232,7 @@ def _warn(
 
 def _look_up(session: Session, request: FileRequest, commit: str, subset: Subset | None) -> Found:
     """Raises Fault unless the file list has digests and some source can be asked for the files."""
-    catalog = session.async_catalog
+    catalog = session.catalog
     found = session.loop.call(catalog.look_up, request.repo_id, commit, request.folder, subset)
     if found.listed.why_masked:
         raise found.listed.why_masked
