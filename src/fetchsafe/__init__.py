@@ -19,8 +19,8 @@ if TYPE_CHECKING:
         NotFoundError,
         UsageError,
     )
-    from fetchsafe.core.events import Notice, Progress
     from fetchsafe.core.report import Check, Download, Explanation, Finding, Fleet, Locking, Repair, Report
+    from fetchsafe.runtime.monitor import Notice, Progress
 
 __all__ = [
     "AccessError",
@@ -62,7 +62,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Imported on first use, so that `fetchsafe --help` does not pay for the download engine."""
-        for module in ("core.errors", "core.events", "core.report", "api") if name in __all__ else ():
+        for module in ("core.errors", "core.report", "runtime.monitor", "api") if name in __all__ else ():
             if hasattr(found := importlib.import_module(f"fetchsafe.{module}"), name):
                 return getattr(found, name)
         raise AttributeError(f"module 'fetchsafe' has no attribute {name!r}")

@@ -21,11 +21,11 @@ from fetchsafe.commands.arguments import (
 )
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.events import OnEvent
 from fetchsafe.core.report import Check, Download, Explanation, Finding, Fleet, Locking, Repair
-from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.loop import in_thread
+from fetchsafe.runtime.monitor import OnEvent
 from fetchsafe.runtime.settings import Settings, StrPath, absolute
+from fetchsafe.runtime.system import require_extra
 from fetchsafe.session import Session, open_session, run_in_session
 from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
 
@@ -298,8 +298,7 @@ def fleet(
 ) -> Fleet:
     """Put one commit of each repo on every node of a running Ray cluster. Returns only if all are verified."""
     require_extra("ray", "ray")
-    from fetchsafe.cluster.command import run_fleet
-    from fetchsafe.cluster.jobs import Order
+    from fetchsafe.cluster.command import Order, run_fleet
 
     selection = selection_of(None, include, exclude, weights, variant)
     order = Order(

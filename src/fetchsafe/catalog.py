@@ -33,6 +33,7 @@ from fetchsafe.sources.protocols import (
     Silences,
     Subset,
     is_covered,
+    kind_of,
 )
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import has_trace, repo_folder
@@ -42,7 +43,6 @@ from fetchsafe.stores.scan import Origin
 from fetchsafe.stores.state.records import Record, recorded_commits, usable_record
 
 if TYPE_CHECKING:
-    from fetchsafe.sources.kinds import SourceKind
     from fetchsafe.sources.site import Network
 
 _OUT_OF_REACH = ("connection", "stalled", "certificate", "proxy")
@@ -261,13 +261,13 @@ class Catalog:
     async def sources(self, repo: RepoId, access: Access) -> list[ByteSource]:
         """The places to fetch bytes from: the repo's registry, which alone gets the token, and then the mirrors."""
         if access.source:
-            return [_kind_of(access.source).byte_source(self.network, access.source, repo, access.ref, None)]
+            return [kind_of(access.source).byte_source(self.network, access.source, repo, access.ref, None)]
         if objection := self._privacy_objection(repo):
             return [_ForbiddenSource(objection)]
         sources = [await self._own_source(repo, access)]
         for mirror in self._mirrors(repo, access):
             if not _is_registry(mirror):
-                sources.append(_kind_of(mirror).byte_source(self.network, mirror, repo, access.ref, None))
+                sources.append(kind_of(mirror).byte_source(self.network, mirror, repo, access.ref, None))
             elif not self._settings.offline and (matched := await self._registry_as_mirror(repo, mirror)):
                 sources.append(matched)
         return sources
@@ -322,7 +322,7 @@ class Catalog:
 
     def _files_at(self, repo: RepoId, ref: str) -> ByteSource:
         address = self._address(repo)
-        return _kind_of(address).byte_source(self.network, address, repo, ref, self._settings)
+        return kind_of(address).byte_source(self.network, address, repo, ref, self._settings)
 
     def bars_mirrors(self, repo: RepoId, commit: str, branch: str | None) -> bool:
         """Whether the repo is gated or private. That costs a request, so it is asked only if there are mirrors."""
@@ -538,7 +538,7 @@ class Catalog:
 
     def _new_registry(self, repo: RepoId, monitor: Monitor) -> Registry:
         endpoint = self._address(repo)
-        return _kind_of(endpoint).registry(self.network, endpoint, self._settings, monitor)
+        return kind_of(endpoint).registry(self.network, endpoint, self._settings, monitor)
 
     def _address(self, repo: RepoId) -> str:
         return self._settings.endpoint if repo.is_on_hub else f"{repo.registry}://"
@@ -553,14 +553,8 @@ def _is_registry(mirror: str) -> bool:
     return mirror.partition("://")[0] in REGISTRIES
 
 
-def _kind_of(address: str) -> "SourceKind":
-    from fetchsafe.sources.kinds import kind_of
-
-    return kind_of(address)
-
-
 def _url_of(address: str) -> str:
-    return _kind_of(address).endpoint_of(address) if _is_registry(address) else address
+    return kind_of(address).endpoint_of(address) if _is_registry(address) else address
 
 
 def _is_outage(fault: Fault) -> bool:

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from fetchsafe.catalog import Catalog
 from fetchsafe.check.hashes import Hashes
-from fetchsafe.core.events import OnEvent
 from fetchsafe.core.faults import Fault
 from fetchsafe.runtime.loop import Loop
-from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.runtime.monitor import Monitor, OnEvent
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk
 from fetchsafe.stores.aside import one_batch

@@ -24,12 +24,11 @@ if sys.platform == "linux":
         "api",
         "commands.get",
         "sources.hub",
-        "sources.kinds",
-        "transfer.engine",
+        "download.engine",
         "cli.main",
         "cli.commands",
-        "ui.progress",
-        "ui.reports",
+        "cli.progress",
+        "cli.reports",
     ]
     _context.set_forkserver_preload(
         [__name__, "pytest", "psutil", "httpx", "anyio._backends._asyncio", *(f"fetchsafe.{name}" for name in _ours)]

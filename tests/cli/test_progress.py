@@ -9,7 +9,7 @@ import pytest
 
 from fetchsafe.cli import progress
 from fetchsafe.cli.screen import Line, fitted, start_line
-from fetchsafe.core.events import Notice, Progress
+from fetchsafe.runtime.monitor import Notice, Progress
 from mock_hub import faults
 from tests.support.builders import MIB, random_bytes
 

@@ -13,7 +13,7 @@ from fetchsafe.cli import reports, screen
 from fetchsafe.cli.parser import build
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.report import Fleet, NodeResult
-from fetchsafe.runtime import extras
+from fetchsafe.runtime import system
 from mock_hub import faults
 from tests.support import ollama
 from tests.support.builders import MIB, random_bytes, shard_name, sharded_model
@@ -227,10 +227,10 @@ def test_a_listed_folder_is_absent(terminal, tmp_path, monkeypatch):
 
 
 def test_extras(terminal, tmp_path, monkeypatch):
-    find_spec = extras.importlib.util.find_spec
+    find_spec = system.importlib.util.find_spec
     absent = {"aiohttp": None, "pip": True}
     monkeypatch.setattr(
-        extras.importlib.util, "find_spec", lambda name: absent[name] if name in absent else find_spec(name)
+        system.importlib.util, "find_spec", lambda name: absent[name] if name in absent else find_spec(name)
     )
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.setattr(sys, "executable", "python")

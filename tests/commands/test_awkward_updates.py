@@ -7,8 +7,8 @@ import struct
 import pytest
 
 import fetchsafe
-from fetchsafe.core.events import Progress
 from fetchsafe.formats import matching
+from fetchsafe.runtime.monitor import Progress
 from mock_hub import faults
 from tests.commands.test_updates import MENDED, NAME, OLD, OTHERS, TENSORS, checkpoint, publish
 from tests.download.tuning import SHORT_PAUSES, tuned

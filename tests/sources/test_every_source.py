@@ -12,8 +12,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.sources.kinds import MODULES, kind_of
-from fetchsafe.sources.protocols import Patience, Subset
+from fetchsafe.sources.protocols import MODULES, Patience, Subset, kind_of
 from fetchsafe.sources.site import Network
 from mock_hub.modelscope import MockModelScope
 from mock_hub.ollama import OllamaRegistry

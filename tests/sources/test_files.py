@@ -10,7 +10,7 @@ import pytest
 from fetchsafe import AccessError, NetworkError, NotFoundError
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.sources.hub import byte_source
-from fetchsafe.sources.refusals import asked_wait
+from fetchsafe.sources.replies import asked_wait
 from fetchsafe.sources.site import Network
 from mock_hub import Virtual, faults
 from tests.download.rig import BIG, HELD_BYTES, REPO, size_of

@@ -8,10 +8,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.model import Entry
 from fetchsafe.core.units import KIB
-from fetchsafe.runtime.monitor import TICK, Monitor, Stopped
+from fetchsafe.runtime.monitor import TICK, ActiveFile, Monitor, Progress, Stopped
 from fetchsafe.runtime.threads import Job, on_all_cores
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.hashing import hash_file

@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from fetchsafe.cli.screen import Line, fitted
-from fetchsafe.core.events import Progress
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import human_size
+from fetchsafe.runtime.monitor import Progress
 
 _FILES_SHOWN = 4
 _REDRAW_GAP = 0.19

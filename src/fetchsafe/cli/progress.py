@@ -6,8 +6,8 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from fetchsafe.cli.screen import Line, is_terminal, show
-from fetchsafe.core.events import Event, Notice, Progress
 from fetchsafe.core.units import human_duration, human_size, part_of
+from fetchsafe.runtime.monitor import Event, Notice, Progress
 
 if TYPE_CHECKING:
     from fetchsafe.cli.live import LiveView

@@ -6,11 +6,11 @@ from typing import Any
 
 from fetchsafe.cli.screen import Line, hint_line, show, start_line
 from fetchsafe.core.errors import FetchsafeError, UsageError
-from fetchsafe.core.events import Notice
 from fetchsafe.core.units import counted
 from fetchsafe.guard.ledger import Ledger
 from fetchsafe.guard.program import end_like
 from fetchsafe.guard.running import ProgramEnd, explain_failure, run_guarded
+from fetchsafe.runtime.monitor import Notice
 from fetchsafe.runtime.settings import Settings, env_flag
 
 _LABEL = "fetchsafe: "

@@ -12,8 +12,8 @@ from fetchsafe.cli.screen import Line, hint_line, show
 from fetchsafe.core.errors import NotFoundError, UsageError
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import SCHEMA
-from fetchsafe.runtime.extras import require_extra
 from fetchsafe.runtime.settings import Settings, absolute
+from fetchsafe.runtime.system import require_extra
 from fetchsafe.server.access import Admission, is_loopback, tls_context
 from fetchsafe.stores import disk
 

@@ -1,21 +1,29 @@
-"""One `fleet`: runs rounds for each repo until every node has verified its copy or cannot, and reports."""
+"""One `fleet`: pins each repo to a commit, runs rounds until every node has verified it or cannot, and reports."""
 
+import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import ray
 
 from fetchsafe.cluster.delivery import Delivery, NodeStatus, answer_of, most_under_way
-from fetchsafe.cluster.jobs import Order, PinnedRepo, pin_repos
 from fetchsafe.cluster.members import Member, checked_address, joined
+from fetchsafe.cluster.node import PinnedRepo
 from fetchsafe.cluster.parcels import Packer, Survey
-from fetchsafe.core.errors import BrokenUpstreamError, FetchsafeError, IntegrityError, NetworkError
-from fetchsafe.core.events import Progress
+from fetchsafe.commands.arguments import locked_at, read_repo
+from fetchsafe.core.errors import BrokenUpstreamError, FetchsafeError, IntegrityError, NetworkError, UsageError
+from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Download, Finding, Fleet, NodeResult
 from fetchsafe.core.units import counted
-from fetchsafe.runtime.monitor import TICK
+from fetchsafe.download.request import Request, choose
+from fetchsafe.names.selection import Selection
+from fetchsafe.runtime.monitor import TICK, Progress
+from fetchsafe.runtime.settings import StrPath, absolute
 from fetchsafe.session import Session
+from fetchsafe.sources.protocols import FileListReply
+from fetchsafe.stores.lockfile import Lock, read_lock
 
 # Wrong bytes from several senders, then from one alone, leave two rounds for others to send the right ones.
 _MOST_ROUNDS = 4
@@ -23,10 +31,25 @@ _MOST_ROUNDS = 4
 ByNode = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Order:
+    """The arguments of `fleet` that say what goes where."""
+
+    repos: tuple[str, ...]
+    repo_type: str | None
+    revision: str | None
+    selection: Selection
+    lock: StrPath | None
+    cache_dir: StrPath | None
+    local_dir: StrPath | None
+    allow_broken_upstream: bool
+    check_space: bool
+
+
 def run_fleet(session: Session, order: Order, address: str | None, resource: str | None) -> Fleet:
     """Returns only if every node has verified every repo. An error carries the report."""
     address = checked_address(address)
-    repos = pin_repos(session, order)
+    repos = _pin_repos(session, order)
     report, failures = Fleet(), []
     with joined(address, resource) as members:
         for pinned in repos:
@@ -148,3 +171,47 @@ def _row(pinned: PinnedRepo, state: NodeStatus) -> NodeResult:
         error=failure.kind if failure else None,
         detail=failure.message if failure else None,
     )
+
+
+def _pin_repos(session: Session, order: Order) -> list[PinnedRepo]:
+    cache_dir, folder = _on_nodes(order.cache_dir, "--cache-dir"), _on_nodes(order.local_dir, "--local-dir")
+    lock = None if order.lock is None else read_lock(absolute(order.lock))
+    wishes = [read_repo(session, text, order.repo_type, order.revision, order.selection) for text in order.repos]
+    if lock and not wishes:
+        wishes = [(pin.file_list.repo, order.revision, order.selection) for pin in lock.matching(None)]
+    if not wishes:
+        raise UsageError("name a repo, or a lock file", "fetchsafe fleet org/model --ray-address auto")
+    if folder and wishes[1:]:
+        raise UsageError("--local-dir takes one repo, and there are several", "name one, or use the cache")
+    for repo, _, _ in wishes:
+        if not repo.is_on_hub:  # another registry's address and token would be each node's own
+            raise UsageError(f"fleet takes only the Hub's repos, not {repo}", "run fetchsafe get on each node")
+    repos = []
+    for repo, asked, selection in wishes:
+        revision, listed = _pin(session, repo, asked, lock)
+        request = Request(
+            *(listed.file_list.repo, revision, selection, folder),
+            allow_broken_upstream=order.allow_broken_upstream,
+            check_space=order.check_space,
+        )
+        repos.append(PinnedRepo(request, listed.file_list, choose(session, listed, selection), cache_dir))
+    return repos
+
+
+def _pin(session: Session, repo: RepoId, revision: str | None, lock: Lock | None) -> tuple[str, FileListReply]:
+    if lock:
+        pin = locked_at(lock, repo, revision)
+        session.catalog.note_origin(pin.file_list)
+        return pin.revision, FileListReply(pin.file_list)
+    revision = revision or "main"
+    found = session.loop.call(partial(session.catalog.look_up, repo, revision, None, patient=True))
+    if found.access.unavailable and not session.settings.offline:
+        session.monitor.say("warning", f"could not look for updates ({found.access.unavailable.detail})")
+    return revision, found.listed
+
+
+def _on_nodes(path: StrPath | None, flag: str) -> str | None:
+    """A node's working folder is Ray's choice."""
+    if path is not None and not os.path.isabs(os.path.expanduser(path)):
+        raise UsageError(f"{flag} is a folder on each node, so it cannot be relative", "begin it with / or with '~/'")
+    return None if path is None else os.fspath(path)

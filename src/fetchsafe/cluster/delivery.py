@@ -9,14 +9,12 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from fetchsafe.cluster.jobs import PinnedRepo
 from fetchsafe.cluster.members import Member, on_node
-from fetchsafe.cluster.node import read_from_disk, read_from_origin
+from fetchsafe.cluster.node import PinnedRepo, read_from_disk, read_from_origin
 from fetchsafe.cluster.parcels import Packer, Parcel, Survey
 from fetchsafe.core.errors import FetchsafeError, NetworkError
-from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.report import Download
-from fetchsafe.runtime.monitor import TICK
+from fetchsafe.runtime.monitor import TICK, ActiveFile, Progress
 from fetchsafe.session import Session
 
 _MOST_UNDER_WAY = 32

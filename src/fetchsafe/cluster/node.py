@@ -3,19 +3,17 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
 
 import anyio
 
 from fetchsafe.catalog import Access
-from fetchsafe.cluster.jobs import PinnedRepo
 from fetchsafe.cluster.parcels import LARGEST_TEXT, Part, Survey
 from fetchsafe.commands.get import fetch
 from fetchsafe.core.errors import FetchsafeError, UsageError
-from fetchsafe.core.events import Event, Notice
 from fetchsafe.core.faults import Backoff, Fault
-from fetchsafe.core.model import Digest, Entry, RepoId
+from fetchsafe.core.model import Digest, Entry, FileList, RepoId
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import Download
 from fetchsafe.core.units import MIB
@@ -25,6 +23,7 @@ from fetchsafe.download.plan import Plan
 from fetchsafe.download.repo_download import RepoDownload
 from fetchsafe.download.request import Request, found_in_lock
 from fetchsafe.download.transfer import prepare
+from fetchsafe.runtime.monitor import Event, Notice
 from fetchsafe.runtime.settings import Settings, absolute
 from fetchsafe.runtime.workers import task_group
 from fetchsafe.session import Session, open_session
@@ -38,6 +37,21 @@ Read = tuple[bytes, FetchsafeError | None]
 
 _CONNECTIONS = 8
 _LARGEST_RANGE = 8 * MIB
+
+
+@dataclass(frozen=True)
+class PinnedRepo:
+    """One repo at one commit. `~` in its folders is each node's own home."""
+
+    request: Request
+    file_list: FileList
+    paths: list[str]
+    cache_dir: str | None
+    version: str = __version__
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.file_list.entries[path] for path in self.paths]
 
 
 def read_from_disk(parts: list[Part], paths: list[str]) -> Read:

@@ -14,7 +14,7 @@ from fetchsafe.commands.query import Query, readings_of, targets_of
 from fetchsafe.commands.verify import sum_up, when_and_where
 from fetchsafe.core.model import Digest
 from fetchsafe.core.report import Finding, Repair
-from fetchsafe.download.mirror_folders import refusal_to_write
+from fetchsafe.download.local_copies import refusal_to_write
 from fetchsafe.runtime.settings import absolute
 from fetchsafe.session import Session
 from fetchsafe.stores import kinds

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import KIB, MIB
-from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
+from fetchsafe.download.task import OpenTask
 from fetchsafe.formats import matching
 from fetchsafe.stores.hashing import RunningHash
 

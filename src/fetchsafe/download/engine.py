@@ -16,21 +16,19 @@ from typing import Literal
 import anyio
 import anyio.lowlevel
 
-from fetchsafe.core.events import ActiveFile, Progress
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.download.finishing import Finisher, shelve
-from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.opening import Busy, Opener
 from fetchsafe.download.receiving import Receiver
 from fetchsafe.download.scheduling.concurrency import START, Concurrency
 from fetchsafe.download.scheduling.leases import Lease, Route
 from fetchsafe.download.scheduling.scheduler import Scheduler
-from fetchsafe.download.task import Backlog, Task
+from fetchsafe.download.task import Backlog, OpenTask, Task
 from fetchsafe.download.updating import Sampler, Update
-from fetchsafe.runtime.monitor import Monitor, Stopped, waiting_notice
+from fetchsafe.runtime.monitor import ActiveFile, Monitor, Progress, Stopped, waiting_notice
 from fetchsafe.runtime.settings import Settings
-from fetchsafe.runtime.threads import soft_limit
+from fetchsafe.runtime.system import soft_limit
 from fetchsafe.runtime.workers import task_group, workers
 from fetchsafe.sources.protocols import ByteSource
 from fetchsafe.stores.destination import Destination

@@ -18,11 +18,11 @@ from fetchsafe.core.errors import DiskError, IntegrityError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import KIB, MIB, human_size
-from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.publisher import Publisher, keep_adopted
 from fetchsafe.download.scheduling.leases import Standing
 from fetchsafe.download.scheduling.scheduler import Scheduler
+from fetchsafe.download.task import OpenTask
 from fetchsafe.formats.standins import identify
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.workers import workers

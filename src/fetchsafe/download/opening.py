@@ -7,10 +7,9 @@ from collections.abc import Callable
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.download.comparing import Comparison
 from fetchsafe.download.hf_locks import LOCK_HOLDER, HfLocks
-from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.publisher import keep_adopted
-from fetchsafe.download.task import CHANGED_MEANWHILE, Need, Seed, Task, is_same_file
+from fetchsafe.download.task import CHANGED_MEANWHILE, Need, OpenTask, Seed, Task, is_same_file
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.tuning import Tuning

@@ -14,8 +14,7 @@ from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import FileState
 from fetchsafe.core.units import MIB
-from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.mirror_folders import Offer
+from fetchsafe.download.local_copies import LocalCopies, Offer
 from fetchsafe.download.task import (
     EDITED,
     RESIZED,

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.units import KIB, MIB
-from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.overlay import Overlay
-from fetchsafe.download.task import CHANGED_MEANWHILE, Need, Task, is_same_file
+from fetchsafe.download.task import CHANGED_MEANWHILE, Need, OpenTask, Task, is_same_file
 from fetchsafe.formats.base import ReadAt
 from fetchsafe.formats.standins import identify
 from fetchsafe.names.roles import role_of

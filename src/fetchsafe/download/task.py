@@ -1,19 +1,26 @@
-"""Tasks, which are a plan's units of work, and the order in which the engine takes them."""
+"""Tasks, which are a plan's units of work: the order in which the engine takes them, and their state once open."""
 
 import contextlib
 import heapq
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import MIB, human_size
+from fetchsafe.download.scheduling.leases import FileSchedule
+from fetchsafe.sources.protocols import FileHandle
 from fetchsafe.stores.disk import Stat, stat_of
+from fetchsafe.stores.hashing import RunningHash
+from fetchsafe.stores.state.partial import Partial, Piece
+
+if TYPE_CHECKING:
+    import anyio
 
 SPARE_SPACE = MIB
 """Disk space that is kept free for journals and notes."""
@@ -211,3 +218,40 @@ class Backlog:
 
     def _room(self) -> int:
         return self._free_space() - sum(task.space for task in self._reserved)
+
+
+class ComparisonSteps(Protocol):
+    """The calls that steer a comparison while its file is fetched. `comparing.Comparison` describes them."""
+
+    def begin(self, *, doubts_seeds: bool = False) -> None: ...
+
+    def follow(self) -> None: ...
+
+    def next_look(self) -> None: ...
+
+    def ask_again(self, sources: list[int]) -> bool: ...
+
+
+class OpenTask(FileSchedule):
+    """What the engine knows of one file, from its claim to its rename."""
+
+    def __init__(self, task: Task, partial: Partial, release: Callable[[], None]) -> None:
+        super().__init__(task.entry.size, partial.held(), 0)
+        self.task = task
+        self.partial = partial
+        self.release = release
+        """Gives up the claim and hf's lock."""
+        self.handles: list[FileHandle | None] = []
+        """One for each source, like `routes`."""
+        self.hash = RunningHash(task.entry.digest, self.size)
+        self.hashing: anyio.Event | None = None
+        self.syncing: anyio.Event | None = None
+        """While a thread hashes or syncs the file, the event that marks its end."""
+        self.comparison: ComparisonSteps | None = None
+        """Set if the partial is an overlay."""
+
+        self.mismatches = 0
+        self.remedies_tried: set[str] = set()
+        self.wrong_digests: defaultdict[int, list[str | None]] = defaultdict(list)
+        self.dropped: list[Piece] = []
+        """Pieces that were given up after a mismatch. The verified file later shows which of them were wrong."""

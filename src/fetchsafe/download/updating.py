@@ -10,8 +10,8 @@ import anyio
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.ranges import RangeSet, Span
 from fetchsafe.core.units import KIB, MIB, human_duration
-from fetchsafe.download.open_task import OpenTask
 from fetchsafe.download.scheduling.leases import SourceState
+from fetchsafe.download.task import OpenTask
 from fetchsafe.formats import matching
 from fetchsafe.formats.base import Layout
 from fetchsafe.formats.matching import Match

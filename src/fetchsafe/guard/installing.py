@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Callable
 
-from fetchsafe.core.events import Notice
 from fetchsafe.guard.keeper import Keeper, OnProgress
 from fetchsafe.guard.ledger import Message
 from fetchsafe.guard.startup._fetchsafe_hooks import when_imported
+from fetchsafe.runtime.monitor import Notice
 from fetchsafe.runtime.settings import Settings
 
 _LOG = logging.getLogger("fetchsafe")

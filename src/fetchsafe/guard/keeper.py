@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import FetchsafeError
-from fetchsafe.core.events import Event, Notice
 from fetchsafe.core.model import RepoId, is_hash
 from fetchsafe.guard.ledger import FileRequest, Handover, Ledger, Message
 from fetchsafe.guard.place import Place, is_payload
 from fetchsafe.names.paths import STATE_FOLDER, is_litter, is_safe
 from fetchsafe.names.roles import role_of
+from fetchsafe.runtime.monitor import Event, Notice
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.hf_cache.layout import commit_in_ref, markers_in, repo_folder, snapshot_folder, write_ref

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, Listener
 from typing import TYPE_CHECKING
 
-from fetchsafe.core.events import Notice, OnEvent
 from fetchsafe.guard.ledger import Ledger, Message
 from fetchsafe.guard.program import Program
-from fetchsafe.runtime.monitor import Stopped
+from fetchsafe.runtime.monitor import Notice, OnEvent, Stopped
 from fetchsafe.runtime.settings import Settings
 
 if TYPE_CHECKING:

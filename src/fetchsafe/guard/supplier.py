@@ -15,20 +15,18 @@ from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.commands import hints
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import DiskError, FetchsafeError, IntegrityError
-from fetchsafe.core.events import Event
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, FileList, is_hash
 from fetchsafe.core.report import Finding, described
 from fetchsafe.core.units import MIB
 from fetchsafe.download import refs
-from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.mirror_folders import refusal_to_write
+from fetchsafe.download.local_copies import LocalCopies, refusal_to_write
 from fetchsafe.download.plan import make_plan
 from fetchsafe.download.transfer import download
 from fetchsafe.guard.ledger import FileRequest, Handover
 from fetchsafe.guard.place import Place, entry_with_etag, is_payload
 from fetchsafe.runtime.loop import Loop
-from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.runtime.monitor import Event, Monitor
 from fetchsafe.runtime.settings import DEFAULT_CONNECTIONS, Settings
 from fetchsafe.session import Session
 from fetchsafe.sources.protocols import Subset

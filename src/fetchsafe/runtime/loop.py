@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fetchsafe.runtime.monitor import Monitor, Stopped
-from fetchsafe.runtime.threads import no_thread
+from fetchsafe.runtime.system import no_thread
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

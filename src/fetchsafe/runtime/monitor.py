@@ -7,9 +7,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from fetchsafe.core.events import Event, Notice, OnEvent, Progress
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import human_duration
 
@@ -27,7 +27,42 @@ _REST_FACTOR = 9
 """A callback that runs on the working thread rests nine times as long as it ran, and so takes a tenth of the time."""
 _RATE_CREDIT = 0.25
 """A rate limit makes up for at most this many idle seconds, so a pause is not followed by a long burst."""
-_FIRST_REPORT = Progress("listing", 0, 0, 0, 0, 0)
+
+
+@dataclass(frozen=True)
+class ActiveFile:
+    """One of the files that are being worked on."""
+
+    path: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a phase has got, in bytes and in files."""
+
+    phase: Literal["listing", "hashing", "downloading"]
+    """In the phase `listing`, the endpoint is being asked for the file list, and every number is 0."""
+    done: int
+    total: int
+    files_done: int
+    files_total: int
+    moved: int
+    """Bytes read or received in this phase. Unlike `done`, it leaves out what was resumed, so speed comes from it."""
+    active: tuple[ActiveFile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line for the user."""
+
+    kind: Literal["info", "warning", "retry", "wait"]
+    message: str
+
+
+Event = Progress | Notice
+OnEvent = Callable[[Event], object]
 
 
 class Stopped(BaseException):
@@ -50,7 +85,7 @@ class Monitor:
         self._queue: deque[Event] = deque()
         self._queue_lock = threading.Lock()
         self._woken: threading.Event | anyio.Event = threading.Event()
-        self._last_report = _FIRST_REPORT
+        self._last_report = Progress("listing", 0, 0, 0, 0, 0)
         self._called_at, self._rests_until = time.monotonic(), 0.0
         self._said: set[str] = set()
         self._read_pacer: Pacer | None = None

@@ -1,56 +1,19 @@
-"""What the system allows this process, and a way to use all cores without an event loop.
+"""Uses all cores without an event loop.
 
 A check hashes with `on_all_cores`, so that it need not import anyio. Coroutines use `workers.py`.
 """
 
-import contextlib
 import itertools
 import math
-import os
 import queue
-import sys
 import threading
 from collections.abc import Callable, Iterable
 
-from fetchsafe.core.errors import UsageError
-from fetchsafe.core.units import MIB
 from fetchsafe.runtime.monitor import TICK
+from fetchsafe.runtime.system import thread_allowance, usable_cores
 
 Job = tuple[int, Callable[[], object]]
 """The size of a piece of work, and the function that does it."""
-
-# The address space that a thread takes: its stack, and the heap that glibc reserves for it.
-_THREAD_SIZE = 72 * MIB
-_MOST_THREADS = 96
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def soft_limit(name: str) -> int:
-    """What `ulimit` allows of a resource, such as "NOFILE"."""
-    if sys.platform != "win32":
-        with contextlib.suppress(ImportError, AttributeError):
-            import resource
-
-            if (soft := resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0]) > 0:
-                return soft
-    return sys.maxsize
-
-
-def memory_allowance() -> int:
-    """The bytes of memory that `ulimit -v` and `ulimit -d` allow."""
-    return min(soft_limit("AS"), soft_limit("DATA"))
-
-
-def thread_allowance() -> int:
-    """How many worker threads may run: up to a third of `ulimit -u` and of `ulimit -v`, which login nodes set low."""
-    return max(min(soft_limit("NPROC") // 3, soft_limit("AS") // 3 // _THREAD_SIZE, _MOST_THREADS), 1)
-
-
-def no_thread() -> UsageError:
-    return UsageError("the system refuses to start a thread", "raise ulimit -u and ulimit -v, or end other programs")
 
 
 def on_all_cores(jobs: Iterable[Job], meanwhile: Callable[[], object]) -> None:

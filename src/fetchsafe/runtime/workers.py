@@ -12,7 +12,7 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from fetchsafe.runtime.monitor import Stopped
-from fetchsafe.runtime.threads import no_thread, thread_allowance, usable_cores
+from fetchsafe.runtime.system import no_thread, thread_allowance, usable_cores
 
 T = TypeVar("T")
 WorkKind = Literal["command", "check", "receive", "hash", "copy", "sync", "other"]

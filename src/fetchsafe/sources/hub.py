@@ -26,8 +26,7 @@ from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.api_calls import ApiCall, ApiClient
 from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
-from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
-from fetchsafe.sources.replies import open_reply, range_headers
+from fetchsafe.sources.replies import cdn_refusal, common_refusal, describe, open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
 _LONGEST_MESSAGE = 300

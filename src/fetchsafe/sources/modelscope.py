@@ -26,8 +26,7 @@ from fetchsafe.runtime.settings import Settings, checked_url
 from fetchsafe.sources.api_calls import ApiCall, ApiClient, ask_once
 from fetchsafe.sources.hub import FileListBuilder
 from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
-from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
-from fetchsafe.sources.replies import WITH_BYTES, open_reply, range_headers
+from fetchsafe.sources.replies import WITH_BYTES, cdn_refusal, common_refusal, describe, open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
 CHECK_ENDPOINT = "check the network, MODELSCOPE_ENDPOINT and any proxy"

@@ -13,8 +13,7 @@ from fetchsafe.core.ranges import Span
 from fetchsafe.http.client import skim
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import ByteSource, Reply, Silences
-from fetchsafe.sources.refusals import cdn_refusal, common_refusal, describe
-from fetchsafe.sources.replies import open_reply, range_headers
+from fetchsafe.sources.replies import cdn_refusal, common_refusal, describe, open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
 _BY_HAND = "move the damaged blob out of blobs/, and then pull or create the model again with ollama"

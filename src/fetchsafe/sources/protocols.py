@@ -3,17 +3,31 @@
 Every failure is a Fault, or for a file list that cannot be relied on, a ListingError.
 """
 
+import importlib
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, FileList, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.names.selection import Selection
+from fetchsafe.runtime.monitor import Monitor
+from fetchsafe.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from fetchsafe.sources.site import Network
 
 _WILDCARD = re.compile(r"[*?\[]")
+# The kinds of source, by the scheme of their address. A new kind is one module and one line here.
+MODULES = {
+    "http": "fetchsafe.sources.hub",
+    "https": "fetchsafe.sources.hub",
+    "ollama": "fetchsafe.sources.ollama",
+    "modelscope": "fetchsafe.sources.modelscope",
+    "modelscope-ai": "fetchsafe.sources.modelscope",
+}
 
 
 @dataclass(frozen=True)
@@ -174,3 +188,21 @@ class Matched:
     def file(self, entry: Entry) -> FileHandle | None:
         theirs = self._entries[self._paths[entry.digest]] if entry.digest in self._paths else None
         return self._source.file(theirs) if theirs and theirs.size == entry.size else None
+
+
+class SourceKind(Protocol):
+    """What a module in `MODULES` provides. One that is no registry needs only `byte_source`."""
+
+    def endpoint_of(self, address: str) -> str:
+        """The URL of the server that an address stands for."""
+
+    def registry(self, network: "Network", address: str, settings: Settings, monitor: Monitor) -> Registry: ...
+
+    def byte_source(
+        self, network: "Network", address: str, repo: RepoId, ref: str, token_from: Settings | None
+    ) -> ByteSource:
+        """`token_from` is given only where `address` is a registry, which then gets its own kind of token."""
+
+
+def kind_of(address: str) -> SourceKind:
+    return cast(SourceKind, importlib.import_module(MODULES[address.partition("://")[0].lower()]))

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 from fetchsafe.core.model import Entry, PackedEntries
 from fetchsafe.core.units import GIB, KIB, MIB
-from fetchsafe.runtime.threads import memory_allowance
+from fetchsafe.runtime.system import memory_allowance
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.json_files import TooMuchError, parse_json
 

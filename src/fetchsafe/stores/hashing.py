@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fetchsafe.core.blocks import BLOCK, block_sum
 from fetchsafe.core.model import Digest
-from fetchsafe.runtime.buffers import page_aligned
+from fetchsafe.runtime.system import page_aligned
 from fetchsafe.stores.disk import File
 
 _buffers = threading.local()
