@@ -87,7 +87,8 @@ def _is_worth_keeping(command, history, path):
     old = command.before.kept(path)
     if holds_nothing(old) or path.endswith("/.gitignore"):
         return False
-    if is_content(path):
+    # A repair may mend a file and then set it aside as outdated. Undoing both removes the mended one.
+    if is_content(path) or (command.asked.undo and ASIDE in path):
         return not owners(old) & command.repos_at(path)
     return ASIDE in path or old in history.adopted
 

@@ -5,7 +5,7 @@ Files are planned and downloaded as for `get`. Links, refs and notes are changed
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -99,7 +99,7 @@ class Mender:
     def plans(self, checked: Checked) -> Iterator[Mend]:
         """Plan to mend the files that have not been tried yet. This writes nothing."""
         for judged in checked.judged:
-            model, names = judged.model, self._untried(judged)
+            model, names = judged.model, self._sparing_work(judged, self._untried(judged))
             self._offer_renamed_files(checked.store, judged)
             by_commit = _by_commit(model, names).items()
             mends = [
@@ -120,7 +120,7 @@ class Mender:
 
     def fetch(self, mend: Mend) -> None:
         """Carry out one of the plans. It is made again if files are now held back, or a good copy has arrived."""
-        held = self._held_back(mend.model, list(mend.entries))
+        held = self._hold_back(mend.model, mend.entries)
         if held or any(entry.digest in self._mended for entry in mend.entries.values()):
             mend = self._planned(mend, {name: entry for name, entry in mend.entries.items() if name not in held})
         try:
@@ -161,30 +161,34 @@ class Mender:
         self.hint = self.hint or cause.hint
 
     def _untried(self, judged: Judged) -> list[str]:
-        """The files to fetch that no earlier round has tried, and that would displace no one's work."""
-        model, folder, names = judged.model, disk.plain_path(judged.model.scan.folder), []
-        for name, outcome in judged.outcomes.items():
-            if isinstance(outcome.remedy, Fetch):
-                attempt = (folder, name), model.expected[name].entry.digest, model.expected[name].version.repo
-                names += [] if attempt in self._tried else [name]
-                self._tried.add(attempt)
+        """The files to fetch that no earlier round has tried. They now count as tried."""
+        folder, expected = disk.plain_path(judged.model.scan.folder), judged.model.expected
+        attempts = {
+            name: ((folder, name), expected[name].entry.digest, expected[name].version.repo)
+            for name, outcome in judged.outcomes.items()
+            if isinstance(outcome.remedy, Fetch)
+        }
+        names = [name for name, attempt in attempts.items() if attempt not in self._tried]
+        self._tried.update(attempts.values())
+        return names
+
+    def _sparing_work(self, judged: Judged, names: list[str]) -> list[str]:
+        """Those of `names` that can be fetched without harm to someone's work."""
+        model, folder = judged.model, disk.plain_path(judged.model.scan.folder)
         may_be_work = {name for name, outcome in judged.outcomes.items() if outcome.may_be_work}
         absent = may_be_work.difference(model.scan.files)
-        displacing = set() if self.replaces_changed else absent.intersection(names)
-        self.left |= {(folder, name): WOULD_DISPLACE for name in displacing}
+        spared = set() if self.replaces_changed else absent.intersection(names)
+        self.left |= {(folder, name): WOULD_DISPLACE for name in spared}
+        spared |= self._hold_back(model, names)
         # Sound weights that differ from a guess are left without a test, and count as someone's work all the same.
-        guessed = (name for name in may_be_work - absent if role_of(name) == "weights")
-        held = self._held_back(model, names, set(map(model.weights_group, guessed)), note=False)
-        self._held_back(model, [name for name in names if name not in displacing])
-        return [name for name in names if name not in held and name not in displacing]
+        spared |= _weights_of_same_models(model, names, may_be_work - absent)
+        return [name for name in names if name not in spared]
 
-    def _held_back(self, model: Model, names: list[str], groups: set[str] | None = None, note: bool = True) -> set[str]:
-        """Those of `names` that are weights of a model in which other weights are someone's work."""
+    def _hold_back(self, model: Model, names: Iterable[str]) -> set[str]:
+        """Leave those of `names` that are weights of a model in which other weights have been left. Returns them."""
         folder = disk.plain_path(model.scan.folder)
-        left = (name for place, name in self.left if place == folder and role_of(name) == "weights")
-        groups = {*(groups or ()), *map(model.weights_group, left)}
-        held = {name for name in names if groups and role_of(name) == "weights" and model.weights_group(name) in groups}
-        self.left = {(folder, name): HELD_BACK for name in held if note} | self.left
+        held = _weights_of_same_models(model, names, (name for place, name in self.left if place == folder))
+        self.left = {(folder, name): HELD_BACK for name in held} | self.left
         return held
 
     def _local_copies(self, store: Store) -> LocalCopies:
@@ -361,6 +365,12 @@ class Mender:
                     gate.give_up(link, gate.is_link)
                 return moved_to
         return None
+
+
+def _weights_of_same_models(model: Model, names: Iterable[str], others: Iterable[str]) -> set[str]:
+    """The weights among `names` that load together with any weights among `others`."""
+    groups = {model.weights_group(name) for name in others if role_of(name) == "weights"}
+    return {name for name in names if groups and role_of(name) == "weights" and model.weights_group(name) in groups}
 
 
 def _by_commit(model: Model, names: list[str]) -> dict[Version, list[str]]:
