@@ -43,8 +43,8 @@ class LocalCopies:
 
     def __init__(self, session: Session, cache_dir: str | None = None) -> None:
         self._session, self._cache = session, disk.long_path(cache_dir or session.settings.cache_dir)
-        self._mirror_folders = MirrorFolders(session)
-        self._snapshots: dict[RepoId, list[str]] = {}
+        self._mirror_folders = _MirrorFolders(session)
+        self._snapshots = _Snapshots(self._cache)
         self._added: dict[Digest, str] = {}
 
     def add(self, digest: Digest, path: str) -> None:
@@ -63,7 +63,7 @@ class LocalCopies:
 
     def earlier_version(self, repo: RepoId, task: Task) -> str | None:
         """The newest file that the cache has under the task's name, apart from those that the task is to replace."""
-        return newest_file(self._in_snapshots(repo, task.entry), besides=[need.home for need in task.needs])
+        return newest_file(self._snapshots.paths_of(repo, task.entry), besides=[need.home for need in task.needs])
 
     def blobs_named(self, name: str) -> list[str]:
         """In every repo of the cache. They are not hashed."""
@@ -81,18 +81,11 @@ class LocalCopies:
         if entry.xet_hash:
             paths.append(shared_blob_path(self._cache, entry.xet_hash))
         # A cache without symlinks keeps its files in the snapshots.
-        paths += [path for path in self._in_snapshots(repo, entry) if not os.path.islink(path)]
+        paths += [path for path in self._snapshots.paths_of(repo, entry) if not os.path.islink(path)]
         if entry.digest.is_lfs:
             paths += self._other_apps.candidates(repo, entry)
         stats = ((path, readable_stat(path)) for path in paths if path not in own)
         return [Wanted(path, stat, entry) for path, stat in stats if stat and stat.size == entry.size]
-
-    def _in_snapshots(self, repo: RepoId, entry: Entry) -> list[str]:
-        """The entry's path at each commit that the cache has, whether or not a file is there."""
-        if repo not in self._snapshots:
-            snapshots = snapshots_folder(repo_folder(self._cache, repo))
-            self._snapshots[repo] = [disk.under(snapshots, commit) for commit in disk.readable_names_in(snapshots)]
-        return [disk.under(snapshot, entry.path) for snapshot in self._snapshots[repo]]
 
     @cached_property
     def _other_apps(self) -> "_OtherApps":
@@ -107,6 +100,21 @@ class LocalCopies:
                 for blob in disk.readable_names_in(blobs):
                     folders[blob].append(blobs)
         return folders
+
+
+class _Snapshots:
+    """The snapshots in a folder that is laid out as hf's cache."""
+
+    def __init__(self, cache: str) -> None:
+        self._cache = cache
+        self._folders: dict[RepoId, list[str]] = {}
+
+    def paths_of(self, repo: RepoId, entry: Entry) -> list[str]:
+        """The entry's path at each commit that the cache has, whether or not a file is there."""
+        if repo not in self._folders:
+            snapshots = snapshots_folder(repo_folder(self._cache, repo))
+            self._folders[repo] = [disk.under(snapshots, commit) for commit in disk.readable_names_in(snapshots)]
+        return [disk.under(snapshot, entry.path) for snapshot in self._folders[repo]]
 
 
 class _OtherApps:
@@ -154,7 +162,7 @@ def refusal_to_write(session: Session, path: str) -> UsageError | None:
     return None
 
 
-class MirrorFolders:
+class _MirrorFolders:
     """Searches all the mirror folders, first by name and then by size. They are only ever read."""
 
     def __init__(self, session: Session) -> None:
@@ -184,7 +192,7 @@ class MirrorFolders:
 
     def _at_another_commit(self, destination: Destination, entry: Entry, differing: list[Wanted]) -> str | None:
         """The newest file of this name in a mirrored cache's snapshots, apart from the `differing` ones."""
-        paths = (path for folder in self._folders for path in folder.in_snapshots(destination.repo, entry))
+        paths = (path for folder in self._folders for path in folder.snapshots.paths_of(destination.repo, entry))
         return newest_file(paths, besides=[wanted.path for wanted in differing])
 
     def _namesakes(self, destination: Destination, entry: Entry) -> Iterator[Wanted]:
@@ -258,7 +266,7 @@ class _Index:
     def __init__(self, path: str, monitor: Monitor) -> None:
         self._path, self._monitor = disk.long_path(path), monitor
         self._by_ending: dict[str, dict[int, dict[str, list[str]]]] = defaultdict(dict)
-        self._snapshots: dict[RepoId, list[str]] = {}
+        self.snapshots = _Snapshots(self._path)
 
     def obvious_places(self, repo: RepoId, commit: str, entry: Entry) -> list[str]:
         cached = repo_folder(self._path, repo)
@@ -269,13 +277,6 @@ class _Index:
         """At any depth, the files whose place suggests that they are this one."""
         names = [*_names_in_a_cache(commit, entry), f"{repo.id.rpartition('/')[2]}/{entry.path}"]
         return [path for name in names for path in self._ending_in(name)]
-
-    def in_snapshots(self, repo: RepoId, entry: Entry) -> list[str]:
-        """Where a cache would have this path, at each of its commits."""
-        if repo not in self._snapshots:
-            snapshots = disk.under(repo_folder(self._path, repo), "snapshots")
-            self._snapshots[repo] = [disk.under(snapshots, commit) for commit in disk.readable_names_in(snapshots)]
-        return [disk.under(snapshot, entry.path) for snapshot in self._snapshots[repo]]
 
     def of_size(self, size: int) -> list[str]:
         return self._files[1].get(size, [])
@@ -316,12 +317,8 @@ class _Index:
 
 def _is_named_as(path: str, commit: str, entry: Entry) -> bool:
     """Whether the place leaves no doubt about what the file should hold."""
-    return any(_is_at(path, name) for name in _names_in_a_cache(commit, entry))
+    return any(path.endswith(disk.under(os.sep, name)) for name in _names_in_a_cache(commit, entry))
 
 
 def _names_in_a_cache(commit: str, entry: Entry) -> tuple[str, str]:
     return f"snapshots/{commit}/{entry.path}", f"blobs/{entry.digest.hex}"
-
-
-def _is_at(path: str, name: str) -> bool:
-    return path.endswith(disk.under(os.sep, name))
