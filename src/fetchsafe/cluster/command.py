@@ -25,7 +25,7 @@ from fetchsafe.session import Session
 from fetchsafe.sources.protocols import FileListReply
 from fetchsafe.stores.lockfile import Lock, read_lock
 
-# Wrong bytes from several senders, then from one alone, leave two rounds for others to send the right ones.
+# Finding a sender of wrong bytes takes two rounds: one with several senders, and one with a single one. Two remain.
 _MOST_ROUNDS = 4
 
 ByNode = dict[str, Any]
@@ -211,7 +211,7 @@ def _pin(session: Session, repo: RepoId, revision: str | None, lock: Lock | None
 
 
 def _on_nodes(path: StrPath | None, flag: str) -> str | None:
-    """A node's working folder is Ray's choice."""
+    """A path for use on the nodes. A relative one is refused, since Ray chooses their working folders."""
     if path is not None and not os.path.isabs(os.path.expanduser(path)):
         raise UsageError(f"{flag} is a folder on each node, so it cannot be relative", "begin it with / or with '~/'")
     return None if path is None else os.fspath(path)

@@ -36,7 +36,7 @@ class NodeStatus:
 
     member: Member
     failure: FetchsafeError | None = None
-    """Why it takes no further part."""
+    """Why the node takes no further part."""
     download: Download | None = None
     received: int = 0
     from_origin: int = 0
@@ -82,7 +82,7 @@ class Delivery:
         self._waiting = deque(packer.pack(surveys))
         self._calls: dict[Any, Callable[[Any], None]] = {}
         self._open_calls: Counter[int] = Counter()
-        """For each parcel that is under way."""
+        """How many Ray calls are unfinished, by the id of each parcel that is under way."""
         self._reads: Counter[str] = Counter()
         self._wanted = {node: sum(gaps.total for gaps in survey.gaps.values()) for node, survey in surveys.items()}
         self._files = sum(bool(gaps) for survey in surveys.values() for gaps in survey.gaps.values())

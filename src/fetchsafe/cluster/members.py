@@ -39,7 +39,7 @@ def on_node(node: str, *, or_elsewhere: bool = False) -> dict[str, Any]:
 
 
 def checked_address(address: str | None) -> str:
-    """Given `local` or nothing, Ray would start a cluster. It would try a wrong address for minutes."""
+    """The address of a running cluster. Ray would start one for `local`, and try a wrong address for minutes."""
     if ray.is_initialized():
         if address not in (None, "auto"):
             raise UsageError("this process is connected to a Ray cluster already", "leave out ray_address to use it")

@@ -11,7 +11,7 @@ from fetchsafe.core.units import KIB, MIB
 
 _SMALLEST = 64 * KIB
 _LARGEST = 64 * MIB
-# A node that dies may take a few parcels with it, which the origin must then send again.
+# A repo is cut into at least this many parcels, so that those lost with a dying node are cheap to fetch again.
 _FEWEST = 64
 _MOST_PARTS = 256
 LARGEST_TEXT = 10 * MIB

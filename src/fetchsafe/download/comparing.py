@@ -23,7 +23,7 @@ _AROUND = 128 * KIB
 
 
 class Comparison:
-    """Narrows what the scheduler may fetch of one file, look by look."""
+    """Lets the scheduler fetch one file in stages, called looks. Each is a set of samples to compare."""
 
     def __init__(self, file: OpenTask, overlay: Overlay) -> None:
         self._file, self._overlay = file, overlay

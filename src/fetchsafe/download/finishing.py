@@ -61,9 +61,10 @@ def partly_wrong(file: OpenTask, trusted: dict[int, Standing], check: Callable[[
     if seeded and file.task.predecessor:
         return seeded  # samples prove nothing, so they are doubted before any source
     if seeded and first_time("holes") and (holes := zero_runs(read_at, seeded)):
-        # The runs take in short stretches of data between them, which may be the user's work.
+        # `zero_runs` joins runs across short stretches of data. In an adopted file, those may be the user's work.
         return holes.without(written_parts(partial.file, holes, check)) if partial.journal.adoption else holes
-    # Seeds are unproven, so they are doubted first unless that is dear. An earlier run's bytes are as good as new ones.
+    # Seeds are unproven, so they are fetched again first, unless they far outweigh the new bytes.
+    # An earlier run's bytes are trusted as much as new ones.
     new_bytes = spans_of(fetched).total
     if new_bytes * _DEAR <= inherited.total if seeded else new_bytes < inherited.total * _DEAR:
         best = min(trusted.values(), default=None)
@@ -308,7 +309,7 @@ class Finisher:
 
 
 def _note_as_damage(file: OpenTask) -> None:
-    """The old file with the stretches laid over it has the right digest. They wait for the task that mends it."""
+    """Call once the old file with its overlay has the right digest. Keeps the stretches for the task that mends it."""
     (need,), overlay = file.task.needs, file.partial
     assert need.old
     assert isinstance(overlay, Overlay)

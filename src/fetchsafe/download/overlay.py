@@ -43,7 +43,7 @@ class Overlay(Partial):
         self.short: dict[int, bytes] = {}
         """The stretches that are in memory, by their offsets."""
         self.stored = RangeSet()
-        """Those that are in the store."""
+        """The stretches that are in the store."""
         self.rewritten: dict[Span, int] = {}
         """For each sector in which the old file differs other than by zeros: in how many bytes. Tuned weights
         count as more than the limit."""
@@ -128,7 +128,7 @@ class Overlay(Partial):
         return differing
 
     def retract(self) -> None:
-        """Forget all that spoke against the old file, so that another source can be heard."""
+        """Drop the stretches that counted as rewritten, so that they can be fetched from another source."""
         doubted = RangeSet(self.rewritten)
         pieces = [(p.start, p.end) for p in self.journal.pieces if any(doubted.within(p.start, p.end))]
         self.forget(RangeSet([*doubted, *pieces]))

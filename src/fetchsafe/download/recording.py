@@ -278,7 +278,7 @@ class _OldFiles:
                 going.remove(name)
                 self.note(name, "mixed-commits", f"from an earlier commit, and kept until {successor} is fetched")
             elif disk.is_inside(os.path.dirname(path), destination.root):
-                with contextlib.suppress(FileNotFoundError):  # another process was quicker
+                with contextlib.suppress(FileNotFoundError):  # another process has moved it already
                     self.note(name, "dropped", why, destination.set_aside(path, name))
         return going
 

@@ -119,7 +119,7 @@ class Task:
     """What those files give back, unless they are set aside."""
     from_scratch: bool = False
     goal: Literal["replace", "compare", "mend-in-place"] = "replace"
-    """The last two are for a task with one need, and store only the bytes that differ from its old file."""
+    """`compare` and `mend-in-place` are for a task with one need. They store only what differs from its old file."""
     fetched: int = 0
     reused: int = 0
     """Bytes of the verified file that came from its predecessor."""

@@ -104,7 +104,7 @@ class TlsPipe:
         self._error: OSError | None = None
 
     async def shake_hands(self, silence: float) -> "TlsPipe":
-        """Its steps take milliseconds of CPU time, and on macOS and Windows may wait for the system's verdict."""
+        """Each step runs in a thread: it takes CPU time, and may wait for the system to check the certificate."""
 
         def step() -> bool:
             try:
@@ -132,18 +132,15 @@ class TlsPipe:
                     if not (arrived := self._inner.take(room)):
                         return filled or arrived
                     self._incoming.write(room[:arrived])
-                    self._is_drained = False
                 try:
-                    while filled < wanted:
-                        count: int = read(wanted - filled, into[filled:])  # type: ignore[assignment]
-                        if not count:
-                            return filled
-                        filled += count
-                        if not (self._incoming.pending or (filled == wanted and self._tls.pending())):
-                            self._is_drained = True
-                            break
+                    count: int = read(wanted - filled, into[filled:])  # type: ignore[assignment]
                 except ssl.SSLWantReadError:
                     self._is_drained = True
+                    continue
+                if not count:
+                    break
+                filled += count
+                self._is_drained = not (self._incoming.pending or (filled == wanted and self._tls.pending()))
         except ssl.SSLZeroReturnError:
             pass
         except OSError as error:

@@ -68,7 +68,7 @@ async def _raw_message(response: httpx.Response) -> str:
 
 
 async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Response) -> Fault:
-    """What an error response means, with the way on."""
+    """What an error response means, with a hint for the user."""
     status, code = response.status_code, response.headers.get("x-error-code", "")
     message = await server_message(site, response)
     log_in = "" if site.has_token or site.is_mirror else f"try again later; logging in raises the limit: {_LOG_IN}"

@@ -60,7 +60,7 @@ class FileListReply:
 
     file_list: FileList
     folders: frozenset[str] = frozenset()
-    """Those that are listed in full."""
+    """The folders that are listed in full."""
     masked: dict[str, int] = field(default_factory=dict)
     """Sizes of the files whose digests the registry withholds."""
     why_masked: Fault | None = None

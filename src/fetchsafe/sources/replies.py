@@ -59,7 +59,7 @@ def common_refusal(response: httpx.Response, message: str = "", *, rate_limit_hi
 
 
 def cdn_refusal(response: httpx.Response) -> Fault:
-    """It is retried, since a new signed URL may work."""
+    """A CDN's refusal is retried, since a new signed URL may work."""
     detail = f"the CDN at {response.url.host} refused the file (HTTP {response.status_code})"
     return Fault("cdn-refused", detail, hint="a firewall or a proxy may block that host: try --mirror")
 
@@ -216,7 +216,7 @@ class Gunzipped:
 
 
 async def read_samples(handle: FileHandle, spans: list[Span], silence: float) -> list[bytes]:
-    """Raises Fault. The first goes ahead of the others, so that all share one resolved URL."""
+    """The bytes of each span. The first is read alone, so that all share one resolved URL. Raises Fault."""
     samples = {spans[0]: await _read(handle, spans[0], silence)}
     faults: list[Fault] = []
 

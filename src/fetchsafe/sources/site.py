@@ -38,9 +38,9 @@ class Site:
         self.base = str(url.copy_with(userinfo=b"")).rstrip("/")
         self.has_answered = False
         self.is_slow = False
-        """It has needed the user's raised timeout for an API call."""
+        """The site has needed the user's raised timeout for an API call."""
         self.has_delivered = False
-        """It has answered with a file."""
+        """The site has answered with a file."""
         self.is_mirror = read_token is None
         self._client, self._origin = client, origin_of(url)
         self._secrets = {url.password} if url.password else set()

@@ -39,7 +39,7 @@ class Concurrency:
             self._window = now, work_done
             return
         since, work_then = self._window
-        # Halving has to prove a small difference, so it is measured for longer.
+        # Halving the connections changes the rate only a little, so that trial is measured for longer.
         shortest = _BRIEF_WINDOW if self._upward else _LONG_WINDOW
         if now - since < min(max(shortest, 4 * latency), 5) or work_done - work_then < self.limit * _LEAST_WORK:
             return

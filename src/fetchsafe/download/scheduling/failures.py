@@ -185,7 +185,7 @@ class Replacements:
         self._trials: deque[Lease] = deque(maxlen=2 * _ENOUGH_TRIALS)
 
     def pay(self, in_flight: int, download_size: int, repeated: int = 0) -> bool:
-        """Book a cut, or return False if it is too dear. `repeated` bytes would have to be read again."""
+        """Count the bytes that cutting a lease wastes, or return False if too many. `repeated` ones are read again."""
         if in_flight > _TRICKLE and self._wasted + in_flight + repeated > download_size * _WASTE_SHARE:
             return False
         self._wasted += in_flight + repeated

@@ -42,7 +42,7 @@ class SourceState:
     """The outage has gone on for long, so the source gets one request at a time, and long pauses."""
     left_out_until: float = 0.0
     complaint: str = ""
-    """Why it was first left out; until then, its latest failure."""
+    """Why the source was first left out; until then, its latest failure."""
     times_left_out: int = 0
     failures: int = 0
     failed_connects: int = 0
@@ -54,7 +54,7 @@ class SourceState:
     """Seconds spent waiting for it in vain since its last byte."""
     silence_counted_at: float = float("-inf")
     full_wait: Literal["untried", "due", "tried"] = "untried"
-    """Whether a try has waited the user's whole timeout since the last byte. Giving up for silence takes one."""
+    """Whether a try has waited the user's whole timeout since the last byte. A silent source gets one such try."""
     latency: float = 0.0
     first_byte_wait: float = 0.0
     """The longest that a body has lately taken to begin, from the request on."""

@@ -201,7 +201,7 @@ class Scheduler:
         return self._failures.needs_probe(lease, fault)
 
     def withdraw(self, file: FileSchedule) -> None:
-        """Take a file that has no lease out of the schedule, unsettled."""
+        """Take a file that has no lease out of the schedule, as neither complete nor failed."""
         del self.files[file]
         self._added_bytes -= file.free.total
 
@@ -391,7 +391,7 @@ class Scheduler:
         return lease.remaining / (lease.rate or 1.0)
 
     def _settle(self, file: FileSchedule) -> None:
-        """A file that no connection holds leaves the schedule when it is complete or has nowhere left to turn."""
+        """A file that no connection holds leaves the schedule when it is complete, or no source can serve it."""
         if file.leases or (file.free and self.viable(file)):
             return
         if file.free:
