@@ -126,10 +126,10 @@ def _finish(session: Session, statuses: dict[str, NodeStatus], gather: Callable[
         state = statuses[node]
         result, warnings = (answer, []) if isinstance(answer, FetchsafeError) else answer
         report = result if isinstance(result, Download) else result.report
-        found = [finding for finding in report.findings if finding.severity == "note"] if report else []
-        for warning in dict.fromkeys([*warnings, *_replacements(found)]):
+        replacements = _replacements(report) if isinstance(report, Download) else ()
+        for warning in dict.fromkeys([*warnings, *replacements]):
             session.monitor.say_once("warning", f"{state.member.host} {node[:8]}: {warning}")
-        notes += found
+        notes += [finding for finding in report.findings if finding.severity == "note"] if report else []
         if isinstance(result, Download):
             state.download = result
         elif not isinstance(result, NetworkError | IntegrityError):  # those mean that bytes are lacking or wrong
@@ -137,12 +137,13 @@ def _finish(session: Session, statuses: dict[str, NodeStatus], gather: Callable[
     return notes
 
 
-def _replacements(notes: list[Finding]) -> Iterator[str]:
+def _replacements(download: Download) -> Iterator[str]:
     """A line for each old file that may have been someone's work."""
-    for note in notes:
+    repaired = {file.path for file in download.files if file.state == "repaired"}
+    for note in download.findings:
         if note.moved_to:
             yield f"{note.path} was set aside, as {note.moved_to}"
-        elif note.kind in ("mismatch", "surplus"):
+        elif note.path in repaired and note.kind in ("mismatch", "surplus"):
             yield f"{note.path} differed, and was replaced; repair --undo on that node puts it back"
 
 
