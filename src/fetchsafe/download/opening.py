@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.download.comparing import Comparison
-from fetchsafe.download.hf_locks import LOCK_HOLDER, HfLocks
 from fetchsafe.download.overlay import Overlay
 from fetchsafe.download.publisher import keep_adopted
 from fetchsafe.download.task import CHANGED_MEANWHILE, Need, OpenTask, Seed, Task, is_same_file
@@ -18,6 +17,7 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.state.claims import Claims
 from fetchsafe.stores.state.partial import EARLIER_RUN, Adoption, Partial, PartName, partials_in
+from fetchsafe.stores.writers import LOCK_HOLDER, HfLocks
 
 _LISTING_AGE = 1.0
 

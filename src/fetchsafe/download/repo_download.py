@@ -17,7 +17,6 @@ from fetchsafe.core.report import Finding
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.core.version import __version__
 from fetchsafe.download import refs
-from fetchsafe.download.hf_locks import HfLocks
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.plan import Present, make_plan
 from fetchsafe.download.recording import Recording
@@ -35,6 +34,7 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.scan import UNREADABLE, unreadable
 from fetchsafe.stores.spelling import Spellings
+from fetchsafe.stores.writers import HfLocks
 
 _SAVING_WORTH_MENTIONING = 100 * MIB
 _RENAME_THE_OUTPUT = "give --output a file name that the disk allows, or use another disk"

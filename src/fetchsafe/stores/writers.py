@@ -11,21 +11,27 @@ import contextlib
 import errno
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from fetchsafe.core.model import is_hash
+from fetchsafe.core.model import Entry, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.runtime.monitor import TICK, Monitor
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.open_files import is_at_rest as is_at_rest
 from fetchsafe.stores.open_files import is_open_for_writing as is_open_for_writing
 from fetchsafe.stores.state.claims import is_running
 
+if TYPE_CHECKING:
+    from fetchsafe.stores.destination import Destination
+
 _HELD = (errno.EAGAIN, errno.EWOULDBLOCK, errno.EACCES)
 _PARTIAL_SUFFIXES = (".incomplete", ".downloadInProgress", ".part")
 
 _open_locks: set[int] = set()
+LOCK_HOLDER = "hf, or another program that holds the file's lock"
 
 
 class ForeignPartial(NamedTuple):
@@ -157,3 +163,34 @@ def _lock(fd: int) -> None:
         import fcntl
 
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+class HfLocks:
+    """Decides how long to wait for the programs that hold hf's locks on one destination's files."""
+
+    def __init__(self, destination: "Destination", monitor: Monitor, idle_limit: float) -> None:
+        self._destination, self._monitor, self._idle_limit = destination, monitor, idle_limit
+        self._progress: dict[str, tuple[int, float]] = {}
+
+    def is_working_on(self, entry: Entry) -> bool:
+        """Whether the lock's holder has written to its partial file lately. A hung hf holds its lock for good."""
+        key, now = entry.digest.hex, time.monotonic()
+        stats = [disk.stat_of(path) for path in self._destination.incomplete_files(entry, fresh=True)]
+        progress = sum(stat.size + stat.mtime_ns for stat in stats if stat)
+        seen, since = self._progress.get(key, (None, now))
+        if seen != progress:
+            self._progress[key] = progress, now
+        elif now - since > self._idle_limit:
+            self._monitor.say_once(
+                "warning", f"the program that has locked {entry.path} makes no progress; going ahead without it"
+            )
+            return False
+        return True
+
+    def wait_for(self, entries: set[Entry]) -> None:
+        """Block until no other program is at work on these files."""
+        lock_path = self._destination.hf_lock_path
+        while entries := {each for each in entries if is_held(lock_path(each)) and self.is_working_on(each)}:
+            name = min(entry.path for entry in entries)
+            self._monitor.say_once("wait", f"waiting for {LOCK_HOLDER}, which is replacing {name}")
+            self._monitor.sleep(TICK)
