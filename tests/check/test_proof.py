@@ -9,7 +9,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.core.report import verdict
-from fetchsafe.stores import file_list_json
+from fetchsafe.stores import json_files
 from mock_hub import faults
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import repo_folder, snapshot_folder, write_files
@@ -187,7 +187,7 @@ def test_running_out_of_memory_is_said_plainly_and_costs_no_record(hub, cache, c
         raise MemoryError
 
     root = fetchsafe.get(hub.add_repo("org/model", FILES).id).path.parent.parent
-    monkeypatch.setattr(file_list_json, "packed", exhausted)
+    monkeypatch.setattr(json_files, "packed", exhausted)
     result = cli("repair", "--json")
     assert (result.code, result.json["error"]["kind"]) == (3, "memory")
     assert list(root.glob(".fetchsafe/records/*.json"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fetchsafe
-from fetchsafe.cli.hints import fitted_hint
+from fetchsafe.cli.parser import fitted_hint
 from tests.support.hints import flags_by_command, stray_flags
 
 

@@ -14,7 +14,7 @@ import pytest
 import fetchsafe as api
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.stores.disk import stat_of
-from fetchsafe.stores.folder.destination import FolderDestination
+from fetchsafe.stores.folder import FolderDestination
 from mock_hub import TOKEN, faults
 from tests.cluster.namespaces import why_not_isolated
 from tests.cluster.nodes import keep_from_asking_clouds, ray_nodes

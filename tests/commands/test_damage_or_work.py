@@ -15,7 +15,7 @@ from fetchsafe.download.transfer import download
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.session import open_session
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder.destination import FolderDestination
+from fetchsafe.stores.folder import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from mock_hub import faults
 from tests.download.rig import BIG, REPO, SMALL, rig  # noqa: F401

@@ -8,7 +8,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.stores import kinds
-from fetchsafe.stores.folder.store import Folder
+from fetchsafe.stores.folder import Folder
 from fetchsafe.stores.store import Statement
 from mock_hub.ollama import OllamaRegistry
 from tests.support import llama_cpp, modelscope, ollama

@@ -17,7 +17,7 @@ from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.names.weights import find_weight_sets, redundant_weights, sets_with
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.scan import INTERRUPTED_REPAIR, Scan, Trust
 
 NO_WEIGHTS = "no-weights"

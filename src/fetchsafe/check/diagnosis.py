@@ -13,7 +13,7 @@ from fetchsafe.formats.aria2 import held_ranges
 from fetchsafe.formats.base import Problem
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.state.stamps import Stamps
 
 STAND_INS = ("lfs-pointer", "web-page", "error-body", "empty")

@@ -20,7 +20,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores.disk import require_spelling
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.hf_cache.layout import commit_in_ref
 from fetchsafe.stores.scan import (
     DANGLING_LINK,

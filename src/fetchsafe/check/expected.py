@@ -13,7 +13,7 @@ from fetchsafe.core.model import Digest, Entry, FileList, RepoId
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.shards import series_of
-from fetchsafe.stores.folder.store import MODEL_CONFIGS
+from fetchsafe.stores.folder import MODEL_CONFIGS
 from fetchsafe.stores.scan import Origin, Scan, Trust
 
 

@@ -15,7 +15,7 @@ from fetchsafe.core.units import KIB, MIB
 from fetchsafe.formats.base import Inspection, Problem
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.stores import disk, writers
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.scan import IN_PROGRESS, UNREADABLE, unreadable
 from fetchsafe.stores.state.stamps import Stamps
 

@@ -9,8 +9,7 @@ from fetchsafe.core.units import KIB
 from fetchsafe.formats.standins import lfs_pointer
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
-from fetchsafe.stores.folder.notes import note_files
+from fetchsafe.stores.folder import ARIA2_SUFFIX, note_files
 from fetchsafe.stores.scan import Origin, Trust
 
 

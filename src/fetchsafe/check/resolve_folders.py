@@ -16,7 +16,7 @@ from fetchsafe.check.placing import NO_REPO, Share, is_noise, place_files
 from fetchsafe.check.resolve_stores import locked_version
 from fetchsafe.core.model import FileList, RepoId
 from fetchsafe.formats.base import Problem
-from fetchsafe.stores.folder.notes import note_files
+from fetchsafe.stores.folder import note_files
 from fetchsafe.stores.hf_cache.layout import repos_with_commit
 from fetchsafe.stores.lockfile import LockedRepo
 from fetchsafe.stores.scan import Notes, Origin, Scan

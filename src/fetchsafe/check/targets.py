@@ -19,9 +19,7 @@ from fetchsafe.names.reference import parse_reference
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.settings import absolute
 from fetchsafe.stores import kinds
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
-from fetchsafe.stores.folder.notes import has_notes
-from fetchsafe.stores.folder.store import Folder
+from fetchsafe.stores.folder import ARIA2_SUFFIX, Folder, has_notes
 from fetchsafe.stores.hf_cache import kind as hf_cache
 from fetchsafe.stores.hf_cache.layout import cached_repos
 from fetchsafe.stores.leftovers import adopted_files

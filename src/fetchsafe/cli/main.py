@@ -8,8 +8,8 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fetchsafe.cli.parser import BadArguments, build
-from fetchsafe.cli.streams import guard_streams
+from fetchsafe.cli.parser import BadArguments, build, completion_script, fitted_hint
+from fetchsafe.cli.screen import guard_streams
 
 if TYPE_CHECKING:
     from fetchsafe.core.report import Report
@@ -59,8 +59,6 @@ def main(arguments: list[str]) -> int:
         from fetchsafe.core.errors import FetchsafeError
 
         if isinstance(error, FetchsafeError):
-            from fetchsafe.cli.hints import fitted_hint
-
             hint = _keeping_progress(fitted_hint(error.hint, _command_in(arguments) or ""), arguments)
             return _fail(error.kind, error.message, hint, error.exit_code, wants_json, error.report)
         if os.environ.get("HF_DEBUG"):
@@ -94,8 +92,6 @@ def _dispatch(arguments: list[str]) -> int:
     parse = parsers[name].parse_args if "--" in rest else parsers[name].parse_intermixed_args
     options = vars(parse(rest))
     if name == "completion":
-        from fetchsafe.cli.completion import completion_script
-
         print(completion_script(parser, list(parsers.values()), options["shell"]))
         return 0
 

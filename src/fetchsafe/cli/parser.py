@@ -1,9 +1,26 @@
-"""The command line's grammar and help. Each flag is defined once, so it means the same on every command."""
+"""The command line's grammar, and what follows from it: help, shell completion, and which flags a hint may name.
+
+Each flag is defined once, so it means the same on every command.
+"""
 
 import argparse
+import re
+from functools import cache
 from typing import Any, NoReturn
 
 from fetchsafe.core.version import __version__
+
+_CHOICES = {"weights": ("auto", "safetensors", "pytorch", "onnx", "gguf"), "repo_type": ("model", "dataset", "space")}
+
+_STAND_INS = {
+    "--endpoint": ("HF_ENDPOINT",),
+    "--offline": ("HF_HUB_OFFLINE",),
+    "--token": ("--hf_token", "HF_TOKEN"),
+    "--repo-type": ("--dataset",),
+}
+_QUOTED = r"""(?<!\S)(?:\$?'[^']*'(?:\\''[^']*')*|"[^"]*")"""
+_FLAG = re.compile(rf"{_QUOTED}|(?<![^\s(])(--[a-z][\w-]*)")
+_JOINT = re.compile(rf"{_QUOTED}|(; (?:or )?|,? or )")
 
 
 class BadArguments(Exception):
@@ -81,7 +98,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--offline": _switch("use no network (HF_HUB_OFFLINE)"),
     "--connections --max-workers": _value("N", "connections at once (default: adapts, up to 64)"),
     "--limit-rate": _value("RATE", "at most this many bytes a second, such as 5M"),
-    "--retry-for": _value("TIME", "outlast an outage this long: 1h (default), 0, forever"),
+    "--retry-for": _value("TIME", "outlast an outage for 1h (default), 8h, 0, forever"),
     "--host": _value("HOST", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1"),
     "--port": _value("N", "the port (default: 8090; 0 takes any that is free)", default=8090, type=int),
     "--key-file": _value("FILE", "a file with the key that clients must send as HF_TOKEN"),
@@ -249,3 +266,56 @@ def build() -> tuple[Parser, dict[str, Parser]]:
 
 def _epilog(examples: str, exit_codes: str = _EXIT_CODES) -> str:
     return "examples:\n" + "".join(f"  fetchsafe {line}\n" for line in examples.splitlines()) + "\n" + exit_codes
+
+
+def completion_script(parser: argparse.ArgumentParser, commands: list[argparse.ArgumentParser], shell: str) -> str:
+    import shtab
+
+    completers = {"DIR": shtab.DIRECTORY, "TARGET": shtab.FILE, "LOG": shtab.FILE, "MODEL": shtab.FILE}
+    for action in (action for command in commands for action in command._actions):
+        action.choices = _CHOICES.get(action.dest, action.choices)
+        if completer := shtab.FILE if action.dest == "lock" else completers.get(str(action.metavar)):
+            vars(action)["complete"] = completer
+    return str(shtab.complete(parser, shell))
+
+
+def fitted_hint(hint: str, command: str) -> str:
+    """A flag that `command` lacks gives way to what does its job there. Failing that, its advice is left out."""
+    taken = _flags_by_command()
+    if command not in taken:
+        return hint
+    foreign = set().union(*taken.values()) - taken[command]
+    verbs = "|".join(taken)
+    # From here on, the flags are those of the command that the hint names.
+    named = re.search(rf"\bfetchsafe (?:{verbs})\b|\bthe (?:{verbs}) command\b", hint)
+    own, rest = (hint[: named.start()], hint[named.start() :]) if named else (hint, "")
+
+    def stand_in(found: re.Match[str]) -> str:
+        others = _STAND_INS.get(found[1], ()) if found[1] in foreign else ()
+        return next((other for other in others if other not in foreign), found[0])
+
+    own = re.sub(r"\b(HF_\w+) (?:and|or) \1\b", r"\1", _FLAG.sub(stand_in, own))
+    kept, is_dropping = "", False
+    for joint, advice in _alternatives(own):
+        is_foreign = not foreign.isdisjoint(_FLAG.findall(advice))
+        begins_clause = not joint or joint.startswith(";")
+        # Without its first words, the rest of a clause makes no sense.
+        is_dropping = is_foreign if begins_clause else is_dropping
+        if not (is_foreign or is_dropping):
+            kept += joint + advice if kept else advice
+    return kept + rest or f"fetchsafe {command} --help"
+
+
+@cache
+def _flags_by_command() -> dict[str, set[str]]:
+    return {name: set(parser._option_string_actions) for name, parser in build()[1].items()}
+
+
+def _alternatives(hint: str) -> list[tuple[str, str]]:
+    """Each with the words that join it to the one before."""
+    parts, joint, start = [], "", 0
+    for found in _JOINT.finditer(hint):
+        if found[1]:
+            parts.append((joint, hint[start : found.start()]))
+            joint, start = found[1], found.end()
+    return [*parts, (joint, hint[start:])]

@@ -2,8 +2,10 @@
 
 import contextlib
 import sys
+from functools import partial
 from typing import Any
 
+from fetchsafe.cli.parser import fitted_hint
 from fetchsafe.cli.screen import Line, hint_line, show, start_line
 from fetchsafe.core.errors import FetchsafeError, UsageError
 from fetchsafe.core.units import counted
@@ -44,7 +46,7 @@ def run_program(options: dict[str, Any]) -> int:
             show(sys.stderr, [Line(notice.message, _LABEL, "yellow" if notice.kind == "warning" else "dim")])
 
     try:
-        ending = run_guarded(command, settings, say, _fit_hint)
+        ending = run_guarded(command, settings, say, partial(fitted_hint, command="run"))
     except OSError as error:
         kind = NoSuchProgram if isinstance(error, FileNotFoundError) else CannotStart
         raise kind(f"cannot run {command[0]}: {error.strerror}", "check the program's name and permissions") from None
@@ -54,12 +56,6 @@ def run_program(options: dict[str, Any]) -> int:
     if ending.ledger.folders and not quiet:
         show(sys.stderr, [Line(_summary(ending.ledger), _LABEL, "dim")])
     return end_like(ending.code)
-
-
-def _fit_hint(hint: str) -> str:
-    from fetchsafe.cli.hints import fitted_hint
-
-    return fitted_hint(hint, "run")
 
 
 def _cause(ending: ProgramEnd, command: list[str], settings: Settings, *, quiet: bool) -> list[Line]:
@@ -89,7 +85,7 @@ def _cause(ending: ProgramEnd, command: list[str], settings: Settings, *, quiet:
         Line(f"the program failed; checked {checked or 'no files'}", _LABEL, "dim", verbatim=True),
         *finding_lines(faults),
         *(Line(sentence, _LABEL, "dim") for sentence in sentences),
-        *([hint_line(_fit_hint(hint))] if hint else []),
+        *([hint_line(fitted_hint(hint, "run"))] if hint else []),
     ]
 
 

@@ -17,11 +17,10 @@ from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.session import Session, open_session
 from fetchsafe.stores import disk, gate, hf_files, kinds
-from fetchsafe.stores.folder.notes import hf_metadata
+from fetchsafe.stores.folder import hf_metadata
 from fetchsafe.stores.hf_cache.kind import LISTED
 from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo, snapshots_folder
-from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, SET_ASIDE, Leftover, leftovers_in
-from fetchsafe.stores.links import links_in, place_of, way_from
+from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, SET_ASIDE, Leftover, leftovers_in, links_in, place_of, way_from
 from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.state.records import usable_records
 

@@ -26,7 +26,7 @@ from fetchsafe.session import Session
 from fetchsafe.sources.protocols import subset_for
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.folder import notes
+from fetchsafe.stores.folder import TOKEN_WARNING, hfd_files_with_token
 
 _MOST_RESTARTS = 3
 
@@ -86,14 +86,14 @@ async def get_as_hfd(
     selection = replace(selection, include=include, exclude=exclude, dialect="hfd")
     repo, revision, selection = read_repo(session, text, "dataset" if dataset else None, revision or None, selection)
     folder = absolute(local_dir or repo.id.rpartition("/")[2])
-    exposed = notes.hfd_files_with_token(disk.long_path(folder))
+    exposed = hfd_files_with_token(disk.long_path(folder))
     for name in exposed:
-        session.monitor.say("warning", f"{name}: {notes.TOKEN_WARNING}")
+        session.monitor.say("warning", f"{name}: {TOKEN_WARNING}")
     request = Request(repo, revision or repo.default_branch, selection, folder)
     download = await fetch(
         session, replace(request, allow_broken_upstream=allow_broken_upstream, check_space=space_check)
     )
-    download.findings += [Finding(name, "token-on-disk", "note", notes.TOKEN_WARNING) for name in exposed]
+    download.findings += [Finding(name, "token-on-disk", "note", TOKEN_WARNING) for name in exposed]
     return download
 
 

@@ -32,7 +32,7 @@ from fetchsafe.names.selection import Selection
 from fetchsafe.session import Session
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.folder.store import Folder
+from fetchsafe.stores.folder import Folder
 from fetchsafe.stores.scan import (
     Fetch,
     Origin,

@@ -19,7 +19,7 @@ from fetchsafe.names.roles import is_companion, role_of
 from fetchsafe.names.shards import parse_shard
 from fetchsafe.session import Session
 from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.folder.notes import HFD_FOLDER
+from fetchsafe.stores.folder import HFD_FOLDER
 from fetchsafe.stores.hf_cache.kind import cache_at
 from fetchsafe.stores.hf_cache.layout import (
     cached_repos,

@@ -32,8 +32,8 @@ from fetchsafe.session import Session
 from fetchsafe.stores import aside, disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.disk_limits import Spellings
 from fetchsafe.stores.scan import unreadable
-from fetchsafe.stores.spelling import Spellings
 from fetchsafe.stores.state.partial import PartName, partials_in, written_parts
 
 _MOST_NOTED_COMMITS = 8

@@ -301,7 +301,7 @@ class _OldFiles:
         return gone
 
     def _from_other_commits(self) -> set[str]:
-        from fetchsafe.stores.folder.notes import downloaded_names
+        from fetchsafe.stores.folder import downloaded_names
 
         is_folder = self._destination.holds_one_commit
         return downloaded_names(self._destination.folder, but_not_at=self._file_list.commit) if is_folder else set()

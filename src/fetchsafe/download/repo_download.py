@@ -31,9 +31,9 @@ from fetchsafe.runtime.loop import in_thread
 from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
+from fetchsafe.stores.disk_limits import Spellings
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.scan import UNREADABLE, unreadable
-from fetchsafe.stores.spelling import Spellings
 from fetchsafe.stores.writers import HfLocks
 
 _SAVING_WORTH_MENTIONING = 100 * MIB

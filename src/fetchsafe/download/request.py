@@ -22,7 +22,7 @@ from fetchsafe.session import Session
 from fetchsafe.sources.protocols import FileListReply, Subset, subset_for
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.folder.destination import folder_destination
+from fetchsafe.stores.folder import folder_destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, commit_in_ref, repo_folder
 from fetchsafe.stores.kinds import own_folder

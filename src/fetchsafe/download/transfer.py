@@ -25,7 +25,7 @@ from fetchsafe.session import Session
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk_limits import require_usable
-from fetchsafe.stores.folder.destination import ARIA2_SUFFIX
+from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.state.claims import running
 
 _USE_ANOTHER_DISK = "use another disk"

@@ -1,7 +1,7 @@
-"""Checks Arrow IPC files, which end in a footer, and streams, which are bare runs of messages."""
+"""Checks the tables that Apache Arrow writes: IPC files and Parquet, which end in a footer, and IPC streams."""
 
 from fetchsafe.formats.base import Inspection
-from fetchsafe.formats.reading import FileBytes, Stop, cut, footer_start, surplus, too_large
+from fetchsafe.formats.reading import FileBytes, Stop, cut, footer_start, malformed, surplus, too_large
 
 MAX_MESSAGES = 1_000_000
 MAGIC = b"ARROW1"
@@ -9,6 +9,8 @@ CONTINUATION = b"\xff\xff\xff\xff"
 
 _HEADER_TYPE, _BODY_LENGTH = 1, 3
 _SCHEMA = 1
+
+PARQUET, ENCRYPTED_PARQUET = b"PAR1", b"PARE"
 
 
 def check_file(file: FileBytes, found: Inspection) -> None:
@@ -72,3 +74,13 @@ def _message(file: FileBytes, start: int, length: int) -> tuple[int, int]:
     if not (header_type := field(_HEADER_TYPE, 1)):
         raise Stop(file.unreadable(start, "a message"))
     return header_type, field(_BODY_LENGTH, 8)
+
+
+def check_parquet(file: FileBytes, found: Inspection) -> None:
+    magic = ENCRYPTED_PARQUET if file.head.startswith(ENCRYPTED_PARQUET) else PARQUET
+    if not magic.startswith(file.head[:4]):
+        raise Stop(malformed("no Parquet header", 0))
+    start = footer_start(file, magic, header_length=len(magic))
+    # In Thrift a zero closes a structure, so a footer that starts with one lacks its required fields.
+    if file.read(start, 1) == b"\0":
+        raise Stop(file.unreadable(start, "the footer"))

@@ -15,10 +15,8 @@ from fetchsafe.formats import (
     json_file,
     msgpack,
     npy,
-    onnx,
-    parquet,
+    protobuf,
     safetensors,
-    sentencepiece,
     standins,
     tar,
     torch,
@@ -61,10 +59,10 @@ _CHECKS: dict[str, Callable[[FileBytes, Inspection], None]] = {
     "json": json_file.check,
     "msgpack": msgpack.check,
     "npy": npy.check,
-    "onnx": onnx.check,
-    "parquet": parquet.check,
+    "onnx": protobuf.check_onnx,
+    "parquet": arrow.check_parquet,
     "safetensors": safetensors.check,
-    "sentencepiece": sentencepiece.check,
+    "sentencepiece": protobuf.check_sentencepiece,
     "tar": tar.check,
     "torch-distcp": torch.check_distcp,
     "torch-legacy": torch.check_legacy,
@@ -133,7 +131,7 @@ def _format_by_signature(head: bytes) -> str | None:
     # A text can start with GGUF or PAR1 too, so the bytes after those must be binary.
     if head.startswith(b"GGUF") and 0 in head[4:8]:
         return "gguf"
-    if head.startswith((parquet.PLAIN, parquet.ENCRYPTED)) and (head[4:5] == b"\x15" or 0 in head[4:8]):
+    if head.startswith((arrow.PARQUET, arrow.ENCRYPTED_PARQUET)) and (head[4:5] == b"\x15" or 0 in head[4:8]):
         return "parquet"
     if (head.startswith(b"\x80") and _LEGACY_BINARY in head[:24]) or head.startswith(_LEGACY_TEXT):
         return "torch-legacy"

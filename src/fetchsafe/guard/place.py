@@ -12,7 +12,7 @@ from fetchsafe.guard.ledger import FileRequest
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.folder.destination import FolderDestination
+from fetchsafe.stores.folder import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, snapshot_name
 from fetchsafe.stores.saved_file_lists import saved_file_list

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import is_listable, is_reserved
-from fetchsafe.stores import disk, file_list_json, gate
+from fetchsafe.stores import disk, gate, json_files
 
 NOTES_FOLDER = ".cache/huggingface"
 """Where hf keeps its bookkeeping in a `--local-dir`."""
 DOWNLOAD_NOTES = f"{NOTES_FOLDER}/download"
 """Where it keeps each file's metadata, lock and partial."""
+BLOBS = "blobs"
+"""Where it keeps a cached repo's contents and partials."""
 
 _TREE_VERSION = 1
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# Backup tools may skip this folder: it is a cache.\n"
@@ -32,12 +34,12 @@ def tree_path(home: str, commit: str) -> str:
 
 def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
     """The file list that hf saved for a commit, or None if there is none that we can use. Raises ValueError."""
-    if (file := file_list_json.open_file_list(tree_path(home, commit))) is None:
+    if (file := json_files.open_file_list(tree_path(home, commit))) is None:
         return None
 
     def read() -> Iterator[Entry]:
         file.seek(0)
-        reader = file_list_json.FileListReader(file)
+        reader = json_files.FileListReader(file)
         if reader.head.get("format_version", _TREE_VERSION) != _TREE_VERSION:
             raise _NotUnderstood
         for path, facts in (member for batch in reader.batches() for member in batch.items()):
@@ -49,7 +51,7 @@ def read_tree(home: str, commit: str) -> Mapping[str, Entry] | None:
 
     try:
         with file:
-            return file_list_json.packed(commit, read)
+            return json_files.packed(commit, read)
     except _NotUnderstood:
         return None
     except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
@@ -86,14 +88,14 @@ def same_files(one: Mapping[str, Entry], other: Mapping[str, Entry]) -> bool:
 def write_tree(home: str, file_list: FileList, scratch: str) -> None:
     """Save a file list for hf, if it is whole. hf never revalidates one, so a part would hide the other files."""
     entries = file_list.entries
-    file_list_json.offer_for_sharing(file_list.commit, entries)
+    json_files.offer_for_sharing(file_list.commit, entries)
     if not file_list.whole or (
         (saved := usable_tree(home, file_list.commit)) is not None and same_files(saved, entries)
     ):
         return
-    files = file_list_json.in_batches((path, _tree_facts(entries[path])) for path in sorted(entries))
-    parts = itertools.chain(file_list_json.text_of({"format_version": _TREE_VERSION}, files), [b"}"])
-    file_list_json.write_file_list(tree_path(home, file_list.commit), parts, scratch)
+    files = json_files.in_batches((path, _tree_facts(entries[path])) for path in sorted(entries))
+    parts = itertools.chain(json_files.text_of({"format_version": _TREE_VERSION}, files), [b"}"])
+    json_files.write_file_list(tree_path(home, file_list.commit), parts, scratch)
 
 
 def _tree_facts(entry: Entry) -> dict[str, object]:
@@ -135,3 +137,10 @@ def write_once(path: str, data: bytes) -> None:
 def tag_as_cache(folder: str) -> None:
     with contextlib.suppress(OSError):
         write_once(disk.under(folder, "CACHEDIR.TAG"), _CACHE_TAG)
+
+
+def blob_locks(root: str, blob: str) -> list[str]:
+    """Where hf, the Swift client and the Rust client lock a blob of the repo's folder `root`, or its partial."""
+    lock = f"{blob.partition('.')[0]}.lock"
+    shared = disk.under(os.path.dirname(root), f".locks/{os.path.basename(root)}")
+    return [disk.under(shared, lock), disk.under(shared, f"{BLOBS}/{lock}"), disk.under(root, f"{BLOBS}/{lock}")]

@@ -21,7 +21,7 @@ _MODULES: dict[str, str | None] = {
     "hf_cache.kind": None,
     "ollama": None,
     "lm_studio": None,
-    "modelscope.store": "ModelScope",
+    "modelscope": "ModelScope",
 }
 """Each module in stores/ that defines a `KIND`, with the name of the registry whose client it describes, if any."""
 

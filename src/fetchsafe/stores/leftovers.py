@@ -1,10 +1,10 @@
-"""What downloads leave behind: partials, ours and other clients', and files that were set aside."""
+"""What downloads leave behind (partials, files that were set aside, unused blobs), and the links that keep a blob."""
 
 import contextlib
 import errno
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +18,8 @@ from fetchsafe.stores.state.partial import PartName, partials_in
 PARTIAL = "abandoned-partial"
 SET_ASIDE = "set-aside"
 ORPHAN = "orphan-blob"
+
+_MOST_LINKS = 40
 
 
 @dataclass(frozen=True)
@@ -151,3 +153,33 @@ def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
                 companions = name.journal, disk.under(folder, f"{key}.claim")
                 kind = SET_ASIDE if name.may_be_users() else PARTIAL  # it may be the only copy of the user's file
                 yield Leftover(root, relative, kind, space_taken(name.data), key, companions, stat)
+
+
+def links_in(folders: Iterable[str]) -> Iterator[str]:
+    """Every link to a file, also below links to folders. What cannot be read is passed over."""
+    waiting, seen = [disk.long_path(folder) for folder in folders], set[str]()
+    while waiting:
+        if (folder := os.path.realpath(waiting.pop())) in seen:
+            continue
+        seen.add(folder)
+        with contextlib.suppress(OSError), os.scandir(folder) as items:
+            for item in items:
+                if os.path.isdir(item.path) if item.is_symlink() else item.is_dir():
+                    waiting.append(item.path)
+                elif item.is_symlink():
+                    yield item.path
+
+
+def place_of(path: str) -> str:
+    """A canonical path for a name, with links resolved in its folder but not in the name itself."""
+    folder, name = os.path.split(path)
+    return os.path.normcase(disk.plain_path(os.path.join(os.path.realpath(folder), name)))
+
+
+def way_from(path: str) -> Iterator[str]:
+    """The path, and each further path in its chain of links, as `place_of` spells them."""
+    for _ in range(_MOST_LINKS):
+        yield place_of(path)
+        if not os.path.islink(path):
+            return
+        path = os.path.join(os.path.dirname(place_of(path)), os.readlink(path))

@@ -16,7 +16,7 @@ from fetchsafe.names.shards import series_of
 from fetchsafe.runtime.settings import HUB, Settings
 from fetchsafe.stores import disk, leftovers
 from fetchsafe.stores.destination import BareDestination
-from fetchsafe.stores.folder.store import Folder
+from fetchsafe.stores.folder import Folder
 from fetchsafe.stores.hf_cache import kind as hf_cache
 from fetchsafe.stores.hf_cache.kind import whole_cache
 from fetchsafe.stores.hf_cache.layout import cached_repos, is_cached_repo

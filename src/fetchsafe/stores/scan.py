@@ -19,7 +19,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.file_list_json import TooLargeError
+from fetchsafe.stores.json_files import TooLargeError
 from fetchsafe.stores.state.records import Record
 
 if TYPE_CHECKING:

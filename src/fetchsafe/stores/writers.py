@@ -19,7 +19,6 @@ from fetchsafe.core.model import Entry, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.runtime.monitor import TICK, Monitor
 from fetchsafe.stores import disk, hf_files
-from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.open_files import is_at_rest as is_at_rest
 from fetchsafe.stores.open_files import is_open_for_writing as is_open_for_writing
 from fetchsafe.stores.state.claims import is_running
@@ -74,10 +73,10 @@ def is_in_use(partial: str, locks: list[str]) -> bool:
 
 def foreign_partials(root: str, cache_dir: str | None) -> Iterator[ForeignPartial]:
     """Other clients' partials in a plain folder, or in a repo's folder in `cache_dir`."""
-    home = layout.BLOBS if cache_dir else hf_files.DOWNLOAD_NOTES
+    home = hf_files.BLOBS if cache_dir else hf_files.DOWNLOAD_NOTES
     for name, item in disk.walk(disk.under(root, home)):
         if is_partial(item.name) and (cache_dir or disk.is_inside(item.path, root)):
-            locks = layout.lock_paths(root, name) if cache_dir else _locks_beside(item.path)
+            locks = hf_files.blob_locks(root, name) if cache_dir else _locks_beside(item.path)
             yield ForeignPartial(f"{home}/{name}", item.path, is_in_use(item.path, locks))
 
 

@@ -13,7 +13,6 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hf_cache.layout import (
     blob_path,
     blobs_folder,
-    lock_paths,
     repo_folder,
     shared_blob_path,
     write_ref,
@@ -58,7 +57,7 @@ class CacheDestination(Destination):
         return blobs_folder(self.root)
 
     def locks_on(self, entry: Entry, partial: str) -> list[str]:
-        return lock_paths(self.root, entry.digest.hex)
+        return hf_files.blob_locks(self.root, entry.digest.hex)
 
     def prepare(self) -> None:
         # The snapshots folder comes first: without it, `hf cache ls` calls the repo corrupt.

@@ -12,8 +12,7 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores import disk, hf_files, writers
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.store import CachedRepo, SharedBlobs
-from fetchsafe.stores.leftovers import ORPHAN, Leftover, space_taken
-from fetchsafe.stores.links import place_of, way_from
+from fetchsafe.stores.leftovers import ORPHAN, Leftover, place_of, space_taken, way_from
 from fetchsafe.stores.state.records import read_record, recorded_commits
 from fetchsafe.stores.store import Statement, Store, StoreKind, ancestors
 
@@ -191,7 +190,7 @@ class _BlobUse:
         for name, path in self.blobs.items():
             stat = disk.stat_of(path)
             if stat and place_of(path) not in reached and stat.size not in self._sizes_of_copies:
-                is_busy = _is_busy(stat, layout.lock_paths(self.root, name))
+                is_busy = _is_busy(stat, hf_files.blob_locks(self.root, name))
                 why = _RUNNING if is_busy else LISTED if name in self.needed else self.doubt
                 unlisted = () if why else tuple(sorted(self._unlisted))
                 why = _MAY_BE_LISTED if unlisted else why

@@ -8,8 +8,7 @@ from fetchsafe.core.text import decode_text
 from fetchsafe.core.units import KIB
 from fetchsafe.names.paths import is_litter, is_safe
 from fetchsafe.stores import disk, gate
-
-BLOBS = "blobs"
+from fetchsafe.stores.hf_files import BLOBS
 
 
 def repo_folder(cache_dir: str, repo: RepoId) -> str:
@@ -78,13 +77,6 @@ def shared_blob_path(cache_dir: str, name: str) -> str:
 
 def blob_path(root: str, name: str) -> str:
     return disk.under(root, f"blobs/{name}")
-
-
-def lock_paths(root: str, blob: str) -> list[str]:
-    """Where hf, the Swift client and the Rust client lock a blob of the repo's folder `root`, or its partial."""
-    lock = f"{blob.partition('.')[0]}.lock"
-    shared = disk.under(os.path.dirname(root), f".locks/{os.path.basename(root)}")
-    return [disk.under(shared, lock), blob_path(shared, lock), blob_path(root, lock)]
 
 
 def cached_repos(cache_dir: str) -> list[RepoId]:

@@ -9,7 +9,7 @@ import xxhash
 
 from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.names.paths import is_safe
-from fetchsafe.stores import disk, file_list_json, stored_repos
+from fetchsafe.stores import disk, json_files, stored_repos
 
 
 @dataclass
@@ -50,17 +50,17 @@ def recorded_commits(state: str) -> list[str]:
 def read_record(state: str, commit: str) -> Record | None:
     """A commit's record, or None. Raises ValueError if it is corrupt or too new, and OSError if it is too large."""
     stat = disk.stat_of(path := record_path(state, commit))
-    if (file := file_list_json.open_file_list(path)) is None:
+    if (file := json_files.open_file_list(path)) is None:
         return None
     document: dict[str, Any] = {}
 
     def read() -> Iterator[Entry]:
         file.seek(0)
-        reader, checksum = file_list_json.FileListReader(file), xxhash.xxh3_64()
+        reader, checksum = json_files.FileListReader(file), xxhash.xxh3_64()
         document.update(reader.head)
         if document["version"] > stored_repos.NEWEST_VERSION:
             raise NewerRecordError("it was written by a newer fetchsafe")
-        file_list_json.require_memory_for(len(document["selected"]))
+        json_files.require_memory_for(len(document["selected"]))
         latest: list[dict[str, Any]] = []
 
         def batches() -> Iterator[dict[str, Any]]:
@@ -68,7 +68,7 @@ def read_record(state: str, commit: str) -> Record | None:
                 latest.append(batch)
                 yield batch
 
-        for part in file_list_json.text_of(reader.head, batches()):
+        for part in json_files.text_of(reader.head, batches()):
             checksum.update(part)
             yield from (_entry(name, *facts) for name, facts in (latest.pop().items() if latest else ()))
         checksum.update(b"}")
@@ -77,7 +77,7 @@ def read_record(state: str, commit: str) -> Record | None:
 
     try:
         with file:
-            entries = file_list_json.packed(commit, read)
+            entries = json_files.packed(commit, read)
         return replace(_parse(document, entries), stat=stat)
     except (TypeError, KeyError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeError):
         raise ValueError("it is not a valid record") from None
@@ -118,14 +118,14 @@ def write_record(state: str, record: Record) -> None:
     def parts() -> Iterator[bytes]:
         """The checksum is that of the document without it."""
         checksum = xxhash.xxh3_64()
-        for part in file_list_json.text_of(document, file_list_json.in_batches(files)):
+        for part in json_files.text_of(document, json_files.in_batches(files)):
             checksum.update(part)
             yield part
         checksum.update(b"}")
         yield f', "checksum": "{checksum.hexdigest()}"}}'.encode("ascii")
 
-    file_list_json.write_file_list(record_path(state, file_list.commit), parts(), state)
-    file_list_json.offer_for_sharing(file_list.commit, file_list.entries)
+    json_files.write_file_list(record_path(state, file_list.commit), parts(), state)
+    json_files.offer_for_sharing(file_list.commit, file_list.entries)
 
 
 def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) -> Entry:

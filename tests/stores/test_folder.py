@@ -2,7 +2,7 @@
 
 import pytest
 
-from fetchsafe.stores.folder.notes import from_hfd, from_webui
+from fetchsafe.stores.folder import from_hfd, from_webui
 from tests.support.folders import write_files
 
 

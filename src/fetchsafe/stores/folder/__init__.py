@@ -1,1 +1,0 @@
-"""A plain folder of files."""

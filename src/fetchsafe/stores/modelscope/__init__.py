@@ -1,1 +1,0 @@
-"""ModelScope's cache, in both of its layouts."""
