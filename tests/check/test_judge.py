@@ -9,7 +9,7 @@ from fetchsafe.check.judge import Condition, Observed, judge
 from fetchsafe.formats.base import Problem
 from fetchsafe.stores.scan import Trust
 
-# What a check says, and what a repair does: "mend", mend after the "test", or leave ("-").
+# What a check says, and what a repair does: "mend", mend after the "test", mend only if "told" to, or leave ("-").
 # The columns are SAVED, STATED and GUESSED, each with another weight file that matches and without; then no digest.
 TABLE = """
 matches             ok -      ok -      ok -      ok -      ok -      ok -      ok -
@@ -18,6 +18,7 @@ sound-unhashed      quick -   quick -   quick -   quick -   quick -   quick -   
 extra               note -    note -    note -    note -    note -    note -    note -
 unchecked           exit3 -   exit3 -   exit3 -   exit3 -   exit3 -   exit3 -   exit3 -
 unusable            exit1 mend exit1 mend exit1 mend exit1 mend exit1 mend exit1 -    exit1 -
+leads-elsewhere     exit1 told exit1 told exit1 told exit1 told exit1 told exit1 -    exit1 -
 other-commit        exit1 mend exit1 mend exit1 mend exit1 mend exit1 mend exit1 -    exit1 -
 cut                 exit1 test exit1 test exit1 test exit1 test exit1 test exit1 test exit1 -
 zeroed              exit1 test exit1 test exit1 test exit1 test exit1 test exit3 -    exit1 -
@@ -30,8 +31,9 @@ WORDS["broken-upstream"] = "exit4"
 
 
 def said(outcome):
-    remedy = "-" if outcome.remedy is None else "test" if outcome.remedy.is_tested else "mend"
-    return [WORDS[outcome.state], remedy]
+    if outcome.remedy is None:
+        return [WORDS[outcome.state], "-"]
+    return [WORDS[outcome.state], "told" if outcome.may_be_work else "test" if outcome.remedy.is_tested else "mend"]
 
 
 @pytest.mark.parametrize("condition", get_args(Condition))

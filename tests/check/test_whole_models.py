@@ -56,6 +56,28 @@ def test_a_named_model_whose_weights_never_came_is_exit_3(hub, repo, folder, int
         assert (report.exit_code, faults_in(report)) == (3, {".": "no-weights"})
 
 
+@pytest.mark.parametrize("other", ["colbert_linear.safetensors", "2_Dense/model.safetensors"])
+@pytest.mark.parametrize("files", [MODEL, sharded_model()], ids=["single", "sharded"])
+def test_a_head_does_not_stand_in_for_the_models_weights(hub, files, other):
+    repo = hub.add_repo("org/model", files | {other: safetensors_bytes(KIB)})
+    by_hf(None, hub, repo, ignore_patterns=["model*.safetensors"])
+    assert faults_in(fetchsafe.verify(repo.id)) == {".": "no-weights"}
+
+
+@pytest.mark.parametrize("copy", ["onnx/model.onnx", "model-int4.safetensors"])
+def test_a_copy_in_another_format_or_a_quant_does_stand_in_for_the_models_weights(hub, copy):
+    repo = hub.add_repo("org/model", MODEL | {copy: safetensors_bytes(16 * KIB)})
+    by_hf(None, hub, repo, ignore_patterns=[NAME])
+    assert "no-weights" not in faults_in(fetchsafe.verify(repo.id)).values()
+
+
+def test_an_adapter_in_a_subfolder_does_not_stand_in_for_the_models_weights(hub, repo, folder):
+    by_hf(folder, hub, repo, ignore_patterns=[NAME])
+    hub.add_repo("org/lora", {"adapter_config.json": b"{}", "adapter_model.safetensors": safetensors_bytes(64 * KIB)})
+    fetchsafe.get("org/lora", local_dir=folder / "lora")
+    assert faults_in(fetchsafe.verify(folder)) == {".": "no-weights"}
+
+
 def test_in_an_audit_a_tokenizer_alone_is_healthy_and_its_row_says_so(hub, repo, cli):
     by_hf(None, hub, repo, ignore_patterns=[NAME])
     result = cli("audit")

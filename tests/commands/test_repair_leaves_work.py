@@ -7,7 +7,8 @@ import pytest
 
 import fetchsafe
 from tests.support.builders import KIB, random_bytes, shard_name, sharded_model
-from tests.support.folders import assert_holds, write_files
+from tests.support.folders import assert_holds, read_files, write_files
+from tests.support.origins import by_git
 
 WEIGHTS = "model.safetensors"
 ROWS = random_bytes(600 * KIB)
@@ -67,3 +68,46 @@ def test_an_edited_blob_is_not_restored_for_another_snapshot_that_lacks_its_link
     (new / "config.json").unlink()
     fetchsafe.repair("org/model")
     assert (old / "config.json").read_bytes() == b'{"rope_scaling": 2}'
+
+
+def test_the_base_models_index_is_not_added_beside_a_fine_tune_in_one_file(hub, folder):
+    hub.add_repo("org/sharded", sharded_model())
+    fetchsafe.get("org/sharded", local_dir=folder)
+    for path in folder.glob("model*"):
+        path.unlink()
+    before = read_files(write_files(folder, {"pytorch_model.bin": ROWS}))
+    assert "model.safetensors.index.json" in left_in(fetchsafe.repair(folder))
+    assert read_files(folder) == before
+
+
+def test_base_weights_are_added_beside_part_of_a_fine_tune_only_when_told_and_undo_removes_them(repo, folder):
+    fetchsafe.get("org/model", local_dir=folder)
+    (folder / WEIGHTS).unlink()
+    tuned = {name: data for name, data in sharded_model(seed=9).items() if name.startswith("model")}
+    del tuned[shard_name(2)]
+    before = read_files(write_files(folder, tuned))
+    assert left_in(fetchsafe.repair(folder)) == {WEIGHTS}
+    fetchsafe.repair(folder, replace_changed=True)
+    assert (folder / WEIGHTS).exists()
+    assert fetchsafe.repair(folder, undo=True).ok
+    assert read_files(folder) == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks")
+def test_a_link_to_a_disk_that_is_not_mounted_stays(repo, folder, tmp_path):
+    fetchsafe.get("org/model", local_dir=folder)
+    (folder / WEIGHTS).unlink()
+    (folder / WEIGHTS).symlink_to(tmp_path / "nas/tuned.safetensors")
+    assert left_in(fetchsafe.repair(folder)) == {WEIGHTS}
+    assert (folder / WEIGHTS).is_symlink()
+    assert fetchsafe.repair(folder, replace_changed=True).ok
+    assert_holds(folder, FILES)
+
+
+def test_a_clones_pointer_to_the_users_own_weights_stays(hub, folder):
+    files = sharded_model()
+    hub.add_repo("org/sharded", files)
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize {len(files[shard_name(1)])}\n"
+    by_git(folder, f"{hub.url}/org/sharded", files | {shard_name(1): pointer}, "a" * 40)
+    assert left_in(fetchsafe.repair(folder)) == {shard_name(1)}
+    assert (folder / shard_name(1)).read_text(encoding="ascii") == pointer

@@ -15,7 +15,7 @@ from fetchsafe.formats.sets import check_sets
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.names.shards import series_of
-from fetchsafe.names.weights import find_weight_sets, redundant_weights, sets_with
+from fetchsafe.names.weights import MAIN_ROLES, find_weight_sets, redundant_weights, sets_with
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.scan import INTERRUPTED_REPAIR, Scan, Trust
@@ -24,7 +24,9 @@ NO_WEIGHTS = "no-weights"
 BEGUN = Problem("missing", "its download was begun, and never finished")
 LEFT_OUT_PART = Problem("missing", "the pipeline's model_index.json calls for this part, which is not here at all")
 _ASKED_FOR = Problem("missing", "it was asked for, and is not here")
-_PIPELINE, _MODULES = "model_index.json", "modules.json"
+_CONFIG, _PIPELINE, _MODULES = "config.json", "model_index.json", "modules.json"
+# Weights under an unknown name may be a quantised copy of the model, which is at least this fraction of its size.
+_MOST_SHRINKING = 10
 # diffusers loads a pipeline without these.
 _OPTIONAL_PARTS = ("safety_checker", "feature_extractor", "image_encoder", "watermarker")
 _PART_CONFIGS = ("config.json", "scheduler_config.json", "tokenizer_config.json")
@@ -108,17 +110,21 @@ def expected_of_absent(model: Model, names: Iterable[str]) -> dict[str, Expected
 
 
 def would_displace_other_weights(model: Model, names: Iterable[str]) -> set[str]:
-    """The absent weights that a loader would take in place of a model that someone has saved under other names."""
+    """The absent weights and indexes that a loader would take in place of a model saved under other names."""
     scan = model.scan
     extras = {name: stat.size for name, stat in scan.files.items() if name not in model.expected}
-    taken = {
-        each.folder for each in find_weight_sets(extras) if each.role in ("model", "diffusion") and each.is_complete
-    }
+    taken = {each.folder for each in find_weight_sets(extras) if each.role in MAIN_ROLES}
     if not taken or scan.is_content_addressed:
         return set()
     begun = {series_of(name) for name in scan.files} - {None}
-    weights = (name for name in names if role_of(name) == "weights" and not is_gguf(name))
-    return {name for name in weights if posixpath.dirname(name) in taken and series_of(name) not in begun}
+    with_shards = {posixpath.dirname(shard) for shards in model.shards_here.values() for shard in shards}
+
+    def would_be_loaded(name: str) -> bool:
+        if role_of(name) == "index":
+            return posixpath.dirname(name) not in with_shards
+        return role_of(name) == "weights" and not is_gguf(name) and series_of(name) not in begun
+
+    return {name for name in names if posixpath.dirname(name) in taken and would_be_loaded(name)}
 
 
 def gap_in(model: Model) -> Problem | None:
@@ -136,16 +142,49 @@ def lacks_weights(model: Model) -> bool:
     scan, main = model.scan, model.main
     if scan.only or (main and (main.origin.source or (main.repo and main.repo.type != "model"))):
         return False
-    if any(role_of(name) == "weights" for name in (*scan.files, *scan.flawed)):
-        return False
-    if scan.nested:
+    if _has_own_weights(model):
         return False
     if main and main.file_list and main.file_list.whole:
-        return any(role_of(name) == "weights" for name in main.file_list.entries)
-    config = _json_in(scan, "config.json")
-    return _PIPELINE in scan.files or (
-        isinstance(config, dict) and ("architectures" in config or "model_type" in config)
-    )
+        weights = (name for name in main.file_list.entries if role_of(name) == "weights")
+        return any(not _is_in_nested_model(scan, name) for name in weights)
+    config = _json_in(scan, _CONFIG)
+    is_for_a_model = isinstance(config, dict) and ("architectures" in config or "model_type" in config)
+    return is_for_a_model or (_PIPELINE in scan.files and not scan.nested)
+
+
+def _has_own_weights(model: Model) -> bool:
+    """Whether the weights here may be the model's, in any format, and are not only a head, a projector or the like."""
+    sizes = _weights_here(model.scan)
+    if not sizes or _is_named_as_the_model(model.scan, sizes):
+        return bool(sizes)
+    return sum(sizes.values()) * _MOST_SHRINKING >= _size_of_own_weights(model)
+
+
+def _weights_here(scan: Scan) -> dict[str, int]:
+    sizes = dict.fromkeys(scan.flawed, 0) | {name: stat.size for name, stat in scan.files.items()}
+    return {name: size for name, size in sizes.items() if role_of(name) == "weights"}
+
+
+def _is_named_as_the_model(scan: Scan, weights: Mapping[str, int]) -> bool:
+    """Whether these weights have a name that loaders know for the config's model. Without a config, any name does."""
+    copies = (each for each in find_weight_sets(weights) if each.role in (*MAIN_ROLES, "export", "original"))
+    return _CONFIG not in scan.files or any(each.component == "" for each in copies)
+
+
+def _size_of_own_weights(model: Model) -> int:
+    """The size of the weights that belong beside the config, by the file list or an index. 0 if neither tells."""
+    if (main := model.main) and main.file_list and main.file_list.whole:
+        sets = find_weight_sets(main.file_list.sizes())
+        return min((each.size for each in sets if each.role in MAIN_ROLES and each.folder == ""), default=0)
+    for name in model.scan.files:
+        if role_of(name) == "index" and "/" not in name:
+            with contextlib.suppress(TypeError, LookupError, ValueError, OverflowError):
+                return int(_json_in(model.scan, name)["metadata"]["total_size"])
+    return 0
+
+
+def _is_in_nested_model(scan: Scan, name: str) -> bool:
+    return any(disk.is_inside(scan.path(name), nested) for nested in scan.nested)
 
 
 def is_all_chosen(model: Model) -> bool:
@@ -155,10 +194,12 @@ def is_all_chosen(model: Model) -> bool:
 
 def may_be_unfinished(model: Model) -> bool:
     """Whether another client has left a partial, and the model or one of its parts has no weights."""
-    files = model.scan.files
-    supplied = {posixpath.dirname(name) for name in files if role_of(name) == "weights"}
+    if not _digests_begun(model):
+        return False
+    files, weights = model.scan.files, _weights_here(model.scan)
     parts = {posixpath.dirname(name) for name in files if _PIPELINE in files and name.endswith("/config.json")}
-    return bool(_digests_begun(model)) and (not supplied or bool(parts - supplied))
+    has_bare_part = bool(parts - set(map(posixpath.dirname, weights)))
+    return has_bare_part or not (weights and _is_named_as_the_model(model.scan, weights))
 
 
 def _is_on_disk(scan: Scan, name: str) -> bool:
@@ -188,6 +229,8 @@ def _begun_by_others(model: Model) -> Iterator[tuple[str, Problem]]:
     if not (file_list and (digests := _digests_begun(model))):
         return
     roles, series = set(map(role_of, files)), set(map(series_of, files)) - {None}
+    if not _has_own_weights(model):
+        roles.discard("weights")
 
     def is_needed(name: str) -> bool:
         role = role_of(name)
@@ -226,7 +269,7 @@ def _parts(model: Model) -> Iterator[tuple[str, Problem]]:
         return
     sizes = main.file_list.sizes() if main and main.file_list and main.file_list.whole else None
     for index, folder in _named_parts(scan):
-        if not any(disk.is_inside(scan.path(folder), nested) for nested in scan.nested):
+        if not _is_in_nested_model(scan, folder):
             yield from _needed_by_part(scan, index, folder, sizes)
 
 

@@ -34,7 +34,7 @@ from fetchsafe.stores.scan import (
 )
 from fetchsafe.stores.store import Listed, Statement, Store
 
-_NO_WEIGHTS = Problem(completeness.NO_WEIGHTS, "none of the repo's weight files is here")
+_NO_WEIGHTS = Problem(completeness.NO_WEIGHTS, "the model's weights are not here")
 _MAY_FETCH_MORE = Problem(IN_PROGRESS, "a download is running, and may have more files to fetch")
 _INVENTED = "no file matches its digest in the metadata, so a mirror must have made those up"
 

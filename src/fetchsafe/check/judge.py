@@ -17,6 +17,7 @@ Condition = Literal[
     "extra",
     "unchecked",
     "unusable",
+    "leads-elsewhere",
     "other-commit",
     "cut",
     "zeroed",
@@ -30,6 +31,7 @@ sound-unhashed       Its size and structure are right, and the check is a quick 
 extra                The repo does not have it, and it is not broken.
 unchecked            It is unreadable or open for writing, or it is sound and has no digest.
 unusable             It is absent, empty, malformed, a pointer or a page.
+leads-elsewhere      It is a broken link or a git clone's pointer, and names other weights than the repo's.
 other-commit         It is this repo's file, at another commit.
 cut                  It is cut short, is too long, or is an unfinished download of aria2c.
 zeroed               It has runs of zeroed sectors.
@@ -72,7 +74,7 @@ class Outcome(NamedTuple):
     is_unfinished: bool = False
     """The file is absent because its download never ended."""
     may_be_work: bool = False
-    """Mending it may displace someone's work, and no comparison can tell: it is guessed at, or absent."""
+    """Mending it may displace someone's work, and no comparison can tell: its repo is a guess, or it has no bytes."""
 
 
 def judge(trust: Trust | None, observed: Observed, any_weight_matches: bool) -> Outcome:
@@ -84,8 +86,9 @@ def judge(trust: Trust | None, observed: Observed, any_weight_matches: bool) -> 
         return Outcome("damaged", problem, None, cost)
 
     is_repo_known = trust > Trust.GUESSED or any_weight_matches
-    if condition in ("unusable", "other-commit"):
-        return Outcome("damaged", problem, Fetch(), cost) if is_repo_known else Outcome("damaged", problem)
+    if condition in ("unusable", "leads-elsewhere", "other-commit"):
+        mended = Outcome("damaged", problem, Fetch(), cost, may_be_work=condition == "leads-elsewhere")
+        return mended if is_repo_known else Outcome("damaged", problem)
 
     tested = Fetch(is_tested=not is_stored_by_digest)
     if condition == "cut" or (condition == "zeroed" and is_repo_known):

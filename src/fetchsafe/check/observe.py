@@ -1,6 +1,7 @@
 """A check's third step: look at each file, and say what condition it is in. Nothing here asks why a file differs."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from fetchsafe.check.structure import Inspections, first_damage
 from fetchsafe.core.model import Digest, Entry, is_hash
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.formats.base import Inspection, Problem
+from fetchsafe.formats.standins import lfs_pointer
 from fetchsafe.names.roles import is_needed_to_load, role_of
 from fetchsafe.stores import disk, writers
 from fetchsafe.stores.folder import ARIA2_SUFFIX
@@ -90,7 +92,27 @@ class Observer:
         is_extra = model.is_extra(name) and name != "." and role_of(name) == "other"
         if is_extra and not any(path.startswith(name + "/") for path in listed):
             return Observed("extra", Problem("extra", f"not among the repo's files; {problem.detail}"))
-        return self.absent(model.expected.get(name), problem) if problem.damage else Observed("unchecked", problem)
+        if not problem.damage:
+            return Observed("unchecked", problem)
+        observed = self.absent(model.expected.get(name), problem)
+        return observed._replace(condition="leads-elsewhere") if self._links_to_other_weights(name) else observed
+
+    def _links_to_other_weights(self, name: str) -> bool:
+        """Whether a broken link may lead to a fine-tune, as on a disk that is not mounted."""
+        path, expected = self._scan.path(name), self._model.expected.get(name)
+        if not (expected and role_of(name) == "weights" and os.path.islink(path)) or self._scan.is_content_addressed:
+            return False
+        return expected.entry.digest.hex not in os.path.realpath(path)
+
+    def _points_to_other_weights(self, name: str, expected: Expected) -> bool:
+        """Whether it is a git-lfs pointer to a file of the user's own commit."""
+        if not (self._has_git() and role_of(name) == "weights"):
+            return False
+        with disk.File(self._scan.path(name)) as file:
+            pointer = lfs_pointer(file.read_at(0, KIB))
+        others = (other.entries.get(expected.entry.path) for other in expected.version.other_commits)
+        known = {entry.digest.hex for entry in (expected.entry, *others) if entry}
+        return pointer is not None and pointer[0] not in known
 
     def _by_structure(self, name: str) -> Observed:
         """For a file with no expected digest."""
@@ -163,6 +185,8 @@ class Observer:
         )
         problem, inspection = diagnosis.problem, self.inspections.of(name)
         cost = expected.entry.size - (0 if diagnosis.is_long_shot else diagnosis.keep.total)
+        if problem.kind == "lfs-pointer" and self._points_to_other_weights(name, expected):
+            return Observed("leads-elsewhere", problem, cost)
         if flaw := self._own_flaw(name, inspection):
             return Observed(_CONDITION_OF_FLAW.get(flaw.kind, "unusable"), problem, cost)
         if problem.kind == "empty":

@@ -53,6 +53,7 @@ Place = tuple[str | None, str]
 
 HELD_BACK = "other weights of this model are someone's work"
 WOULD_DISPLACE = "other weights here would no longer load"
+LEADS_ELSEWHERE = "it names other weights than the repo's, which may be someone's work"
 _NO_REPO = Fault("no-source", "the repo or commit that it came from is not known", final=True, error=NotFoundError)
 
 
@@ -93,6 +94,8 @@ class Mender:
     left: dict[Place, str] = field(default_factory=dict)
     """The files that were not replaced since they, or others of their model, are someone's work; and the reason."""
     _tried: set[tuple[Place, Digest, RepoId | None]] = field(default_factory=set)
+    _displacing: set[Place] = field(default_factory=set)
+    """The absent files that are added although a loader will take them in place of someone's work."""
     _mended: set[Digest] = field(default_factory=set)
     _copies: dict[str, LocalCopies] = field(default_factory=dict)
 
@@ -176,12 +179,13 @@ class Mender:
         """Those of `names` that can be fetched without harm to someone's work."""
         model, folder = judged.model, disk.plain_path(judged.model.scan.folder)
         may_be_work = {name for name, outcome in judged.outcomes.items() if outcome.may_be_work}
-        absent = may_be_work.difference(model.scan.files)
-        spared = set() if self.replaces_changed else absent.intersection(names)
-        self.left |= {(folder, name): WOULD_DISPLACE for name in spared}
-        spared |= self._hold_back(model, names)
-        # Sound weights that differ from a guess are left without a test, and count as someone's work all the same.
-        spared |= _weights_of_same_models(model, names, may_be_work - absent)
+        untestable = may_be_work.intersection(names)
+        spared = set() if self.replaces_changed else untestable
+        self.left |= {(folder, name): LEADS_ELSEWHERE if name in model.names else WOULD_DISPLACE for name in spared}
+        self._displacing |= {(folder, name) for name in untestable.difference(spared, model.names)}
+        # Sound weights that differ from a guess have no remedy, and count as someone's work all the same.
+        guessed = (name for name in may_be_work if not judged.outcomes[name].remedy)
+        spared = spared | self._hold_back(model, names) | _weights_of_same_models(model, names, guessed)
         return [name for name in names if name not in spared]
 
     def _hold_back(self, model: Model, names: Iterable[str]) -> set[str]:
@@ -297,6 +301,10 @@ class Mender:
             return Transferred()
         if isinstance(destination, FileDestination):
             destination.save_file_list(plan.file_list)
+        for entry in plan.lacking():
+            if mend.place_of(entry.path) in self._displacing:
+                path = destination.visible(entry)
+                destination.aside.save_addition(destination.aside.note_on(path, path, entry.path, entry))
         access = self._access(mend, obstacle)
         return session.loop.call(partial(download, session, destination, plan, access, check_space=self.check_space))
 

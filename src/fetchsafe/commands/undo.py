@@ -112,9 +112,10 @@ class _Restorer:
         whole = self._note.whole and _path_of(self._saved, self._note.whole)
         if whole:
             was_replaced = self._restore_whole(whole)
-        else:
-            assert self._note.stretches
+        elif self._note.stretches:
             was_replaced = self._restore_stretches(self._note.stretches)
+        else:
+            was_replaced = self._remove_addition()
         if not self._dry_run:
             disk.sync_folder(os.path.dirname(self._path))
             gate.give_up(self._note_file, gate.Examined(disk.stat_of(self._note_file), "carried-over"))
@@ -150,6 +151,16 @@ class _Restorer:
             if os.path.isdir(whole):  # a folder cannot be renamed onto a file
                 gate.give_up(path, proof)
             gate.give_up(path, proof, replacement=whole)
+        return True
+
+    def _remove_addition(self) -> bool:
+        if not os.path.lexists(self._path):
+            return False
+        if not (proof := self._proof()):
+            raise _Changed("it has changed since", "move it away and run the same command again")
+        if not self._dry_run:
+            self._remove_hf_metadata()
+            gate.give_up(self._path, proof)
         return True
 
     def _restore_stretches(self, kept: Stretches) -> bool:

@@ -51,7 +51,7 @@ _EXPORTED_GRAPHS = frozenset(
 _EXPORT_FOLDERS = frozenset({"onnx", "openvino", "coreml", "gguf", "tflite"})
 _ORIGINAL_FOLDERS = frozenset({"original", "metal"})
 _PRECISIONS = frozenset({"fp32", "fp16", "bf16", "fp8"})
-_MAIN_ROLES = ("model", "diffusion")
+MAIN_ROLES = ("model", "diffusion")
 # Two copies differ in size by their precision at most. Beyond that, a shared name is a coincidence.
 _TWIN_SIZE_RATIO = 2.2
 _EXPORT_SIZE_RATIO = 8
@@ -227,7 +227,7 @@ def _group_copies(sets: list[WeightSet]) -> list[list[WeightSet]]:
             groups[(found.folder, found.role, "") if found.role else (found.folder, family, found.stem)].append(found)
     for found in copies:
         model = groups.get((found.component, "model", "")) or groups.get((found.component, "diffusion", "")) or []
-        model_size = max((other.size for other in model if other.role in _MAIN_ROLES), default=0)
+        model_size = max((other.size for other in model if other.role in MAIN_ROLES), default=0)
         if model and (found.format == "onnx" or found.size <= _EXPORT_SIZE_RATIO * model_size):
             model.append(found)
         else:
@@ -340,7 +340,7 @@ def _no_such_variant(sets: list[WeightSet], variant: str) -> UsageError:
 
 def _warnings(kept: list[WeightSet], sizes: Mapping[str, int], weights: str, variant: str) -> list[str]:
     warnings = []
-    models = [found for found in kept if found.role in _MAIN_ROLES]
+    models = [found for found in kept if found.role in MAIN_ROLES]
     if weights != "auto" and (others := [found for found in models if found.format != weights]):
         warnings.append(f"the weights in {_folders(others)} do not come as {weights}, so they are kept")
     if variant and (others := [found for found in models if found.variant != variant]):

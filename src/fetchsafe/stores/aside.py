@@ -69,7 +69,10 @@ class Stretches:
 
 @dataclass
 class Note:
-    """What was at one path. Paths are relative to the folder that holds `.fetchsafe/`, with forward slashes."""
+    """What was at one path: with neither `whole` nor `stretches`, nothing.
+
+    Paths are relative to the folder that holds `.fetchsafe/`, with forward slashes.
+    """
 
     path: str
     visible: str
@@ -133,6 +136,10 @@ class Aside:
         """Call before the file goes to `whole`. Until it is there, the note counts for nothing."""
         path = disk.under(self._root, note.path)
         note.whole, note.link = self._relative(whole), os.readlink(path) if os.path.islink(path) else None
+        gate.write_whole(self._note_path(), _header(note), self._batch + _NOTES, proof=None)
+
+    def save_addition(self, note: Note) -> None:
+        """Call before adding a file that an undo is to remove again."""
         gate.write_whole(self._note_path(), _header(note), self._batch + _NOTES, proof=None)
 
     def save_stretches(self, note: Note, old: ReadAt, check: Callable[[], None], *, in_place: bool = False) -> str:
@@ -270,8 +277,8 @@ def _read(root: str, batch: str, path: str) -> SavedNote:
             raise ValueError("the stretches do not fit")
         note.stretches, note.whole = Stretches(length, list(zeros), list(data), str(kept["checksum"])), None
         note.mtime_ns = None if note.mtime_ns is None else int(note.mtime_ns)
-    elif not (note.whole and note.whole.startswith(f"{BATCHES}/{batch}/")):
-        raise ValueError("it keeps nothing")
-    elif not disk.is_inside(os.path.dirname(disk.under(root, note.whole)), disk.under(root, BATCHES)):
-        raise ValueError("it names a file elsewhere")
+    elif note.whole is not None:
+        folder = os.path.dirname(disk.under(root, note.whole))
+        if not (note.whole.startswith(f"{BATCHES}/{batch}/") and disk.is_inside(folder, disk.under(root, BATCHES))):
+            raise ValueError("it names a file elsewhere")
     return SavedNote(root, batch, path, note, len(line))
