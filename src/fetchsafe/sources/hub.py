@@ -394,9 +394,8 @@ class HubRegistry:
 
         async def ask(url: httpx.URL, shape: type) -> Any:
             try:
-                return (await self._api.ask(ApiCall(url, shape, partial(refusal, self._site, repo, branch)), patience))[
-                    0
-                ]
+                call = ApiCall(url, shape, partial(refusal, self._site, repo, branch))
+                return (await self._api.ask(call, patience))[0]
             except Fault as fault:
                 if fault.kind == "rate-limited" or not fault.final:
                     raise
