@@ -41,7 +41,7 @@ class CommitSearch:
     names: list[str]
     """The files that may be this repo's."""
     origins: list[Origin]
-    """All that name the repo, the newest first."""
+    """The origins that name the repo, the newest first."""
     context: Context
     may_ask: bool
     is_stated: bool = False
@@ -184,7 +184,7 @@ class CommitSearch:
         return any(not first_damage(inspect_file(name, self.scan.path(name), self.context.monitor)) for name in misfits)
 
     def _completed(self, version: Version) -> Version:
-        """With the selection, and with all that is known of the repo's other commits."""
+        """The version, with its selection and all that is known of the repo's other commits."""
         known = [fit.version.file_list for fit in self._fits] + [origin.file_list for origin in self.origins]
         for origin in self.origins:
             if origin.commit and origin.repo and not origin.file_list:
@@ -195,7 +195,7 @@ class CommitSearch:
         return replace(version, selected=self._selection(version.file_list), other_commits=others)
 
     def _selection(self, file_list: FileList | None) -> frozenset[str] | None:
-        """By the last download that noted one."""
+        """The selection of the last download that noted one."""
         for origin in self.origins:
             if origin.selects_all and file_list and file_list.commit == origin.commit:
                 return frozenset(file_list.entries)

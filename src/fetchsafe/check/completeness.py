@@ -138,7 +138,7 @@ def gap_in(model: Model) -> Problem | None:
 
 
 def lacks_weights(model: Model) -> bool:
-    """Whether it is a model that should have weights, and has none."""
+    """Whether the model should have weights, and has none."""
     scan, main = model.scan, model.main
     if scan.only or (main and (main.origin.source or (main.repo and main.repo.type != "model"))):
         return False
@@ -213,7 +213,7 @@ def _json_in(scan: Scan, name: str) -> Any:
 
 
 def _digests_begun(model: Model) -> set[str]:
-    """Of abandoned partials. A selection that was noted after a partial's last write is the later word."""
+    """Goes by the abandoned partials, but for those that are older than the last noted selection."""
     main = model.main
     if not main or main.origin.is_locked or not model.scan.partials:
         return set()

@@ -61,14 +61,10 @@ def unfinished_by_aria2(held: int, total: int) -> Problem:
 
 
 def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monitor: Monitor) -> Diagnosis:
-    """Without `hashes`, only headers are read."""
+    """Says how a file differs from its entry. Without `hashes`, only headers are read."""
     path, (size, *_), entry = wanted
-    total, held = aria2_progress(path) or (None, RangeSet())
-    held = RangeSet(held.within(0, size))
-    if total == entry.size and held.total < entry.size:
-        return Diagnosis(
-            unfinished_by_aria2(held.total, entry.size), held, is_unfinished=True, is_broken=True, is_incomplete=True
-        )
+    if by_aria2 := _diagnose_by_aria2(path, size, entry.size):
+        return by_aria2
     if not size:
         return Diagnosis(Problem("empty", f"0 of {human_size(entry.size)}"))
 
@@ -76,8 +72,7 @@ def diagnose(wanted: Wanted, stamps: Stamps | None, hashes: Hashes | None, monit
     flaw = first_damage(inspection)
     if flaw and flaw.kind in STAND_INS:
         return Diagnosis(flaw)
-    recorded = stamps.block_sums(entry.digest, entry.size) if stamps and hashes else None
-    same = matching_blocks(recorded, hashes.of(wanted).block_sums, entry.size) if recorded and hashes else None
+    same = _unchanged_blocks(wanted, stamps, hashes) if stamps and hashes else None
 
     if size < entry.size:
         is_whole = inspection.format is not None and flaw is None
@@ -116,6 +111,23 @@ def _hole_in(start: int, data: bytes, size: int) -> Literal["sectors", "long"] |
     is_aligned = -start % _SECTOR <= _SLACK and (end % _SECTOR <= _SLACK or end == size)
     enough = _PAGE if is_aligned else max(_PAGE, min(_LONG_RUN, size // 16))
     return ("sectors" if is_aligned else "long") if bytes(min(enough, size)) in data else None
+
+
+def _diagnose_by_aria2(path: str, size: int, right_size: int) -> Diagnosis | None:
+    """None unless aria2's control file says that it has not finished this file."""
+    total, held = aria2_progress(path) or (None, RangeSet())
+    held = RangeSet(held.within(0, size))
+    if total != right_size or held.total >= right_size:
+        return None
+    problem = unfinished_by_aria2(held.total, right_size)
+    return Diagnosis(problem, held, is_unfinished=True, is_broken=True, is_incomplete=True)
+
+
+def _unchanged_blocks(wanted: Wanted, stamps: Stamps, hashes: Hashes) -> RangeSet | None:
+    """The ranges that still match the block sums saved when the file was verified. None if none were saved."""
+    entry = wanted.entry
+    recorded = stamps.block_sums(entry.digest, entry.size)
+    return matching_blocks(recorded, hashes.of(wanted).block_sums, entry.size) if recorded else None
 
 
 def _diagnose_short(wanted: Wanted, flaw: Problem | None, same: RangeSet | None, is_whole: bool) -> Diagnosis:

@@ -31,7 +31,7 @@ class Version:
     other_commits: tuple[FileList, ...] = ()
     """What is known of the same repo at other commits."""
     is_outdated: bool = False
-    """It was found among the earlier commits of the branch."""
+    """The commit was found among the earlier commits of the branch."""
     saved_file_list_flaw: str | None = None
     """What is wrong with the file list that hf saved."""
 
@@ -74,9 +74,9 @@ class Model:
 
     scan: Scan
     versions: tuple[Version, ...] = ()
-    """The main one comes first."""
+    """The main repo's version comes first."""
     expected: Mapping[str, Expected] = field(default_factory=dict)
-    """For files that are here, and for absent ones that are required."""
+    """What is expected of the files that are here, and of absent ones that are required."""
     unknown: Mapping[str, str] = field(default_factory=dict)
     """Files that have to be verified and have no digest, each with the reason. Any other file is an extra."""
     gap: Problem | None = None
@@ -99,7 +99,7 @@ class Model:
 
     @cached_property
     def unnamed_versions(self) -> list[Version]:
-        """Those whose notes give a commit, and no repo."""
+        """The versions whose notes give a commit, and no repo."""
         return [version for version in self.versions if not version.repo]
 
     @cached_property

@@ -23,9 +23,9 @@ from fetchsafe.stores.scan import Origin, Scan, Trust
 from fetchsafe.stores.store import Statement, StoreKind, ancestors
 
 MOST_GUESSES = 4
-"""For one folder."""
+"""The most names that are guessed for one folder."""
 MOST_MISSES = 200
-"""Names that the endpoint does not know, for one command."""
+"""The most names unknown to the endpoint that one command may send."""
 
 
 class Guesses:
@@ -57,7 +57,7 @@ class Guesses:
         return None
 
     def for_folder(self, scan: Scan) -> Iterator[Origin]:
-        """Those that need no network come first. Each has a file list."""
+        """Origins to try for a folder, each with a file list. Those that need no network come first."""
         weights = [name for name in scan.files if scan.covers(name) and role_of(name) == "weights"]
         if weights:
             yield from self._by_digest(scan, weights)
@@ -91,7 +91,7 @@ class Guesses:
         return {os.path.realpath(place): kind for kind in having for place in kind.usual_places(self._context.settings)}
 
     def _file_list(self, repo: RepoId) -> FileList | None:
-        """Of the main branch. What has been answered once is still at hand when no more may be asked."""
+        """The file list of the repo's main branch. An earlier answer still serves once no more may be asked."""
         if repo in self._misses or (len(self._misses) >= MOST_MISSES and repo not in self._hits):
             return None
         try:
@@ -179,7 +179,7 @@ def _spellings(scan: Scan, weights: list[str], is_flat: Callable[[str], bool], c
 
 
 def _with_file_list(scan: Scan) -> Origin:
-    """Where none was saved, the blobs' names stand in."""
+    """Where no file list was saved, the blobs' names stand in for it."""
     origin = scan.origin
     assert isinstance(origin, Origin) and origin.repo and origin.commit
     if origin.file_list:

@@ -54,7 +54,7 @@ class Hashes:
         return wanted.stat.size == wanted.entry.size and self.of(wanted).hex == wanted.entry.digest.hex
 
     def vouch(self, wanted: Wanted) -> None:
-        """For a file that this run has just verified and published."""
+        """Notes the digest of a file that this run has just verified and published."""
         self._known[self._key(wanted)] = Hashed(wanted.entry.digest.hex)
 
     def compute(self, requests: Iterable[Wanted]) -> None:
@@ -62,7 +62,7 @@ class Hashes:
             _HashPass(self._monitor, self._known).run(fresh)
 
     def compute_as_found(self, batches: Iterable[Iterable[Wanted]]) -> None:
-        """For files that take time to find. Each batch is hashed while the next is looked for."""
+        """Hashes files that take time to find. Each batch is hashed while the next is looked for."""
         _HashPass(self._monitor, self._known).run_as_found(map(self._fresh, batches))
 
     def _fresh(self, requests: Iterable[Wanted]) -> dict[Hashable, Wanted]:
@@ -110,7 +110,7 @@ class _HashPass:
         self._report()
 
     def _jobs(self, files: dict[Hashable, Wanted]) -> list[Job]:
-        """Largest first. A file that an earlier batch had, under any name, is left out."""
+        """The files to hash, largest first. A file that an earlier batch had, under any name, is left out."""
         keys = sorted((key for key in files if key not in self._files), key=lambda key: -_length(files[key]))
         self._files |= files
         self._total += sum(_length(files[key]) for key in keys)

@@ -49,7 +49,7 @@ class Observer:
             context.hashes.compute(model.hashes_wanted())
 
     def observe(self, name: str) -> Observed:
-        """For a name that is on disk."""
+        """The condition of a name that is on disk."""
         self._context.monitor.check()
         if problem := self._scan.flawed.get(name):
             return self._broken_name(name, problem)
@@ -66,7 +66,7 @@ class Observer:
         return Observed("unusable", problem, cost)
 
     def matches(self, name: str, expected: Expected) -> bool:
-        """By its digest, in a quick check too."""
+        """Compares the file by its digest, in a quick check too."""
         hashes, wanted = self._context.hashes, Wanted(self._scan.path(name), self._scan.files[name], expected.entry)
         if self._is_just_verified or hashes.matches(wanted):
             return True
@@ -115,7 +115,7 @@ class Observer:
         return pointer is not None and pointer[0] not in known
 
     def _by_structure(self, name: str) -> Observed:
-        """For a file with no expected digest."""
+        """The condition of a file with no expected digest."""
         is_extra, quick = self._model.is_extra(name), self._context.quick
         if role_of(name) == "other" and (is_extra or not self._scan.files[name].size):
             return Observed("extra")

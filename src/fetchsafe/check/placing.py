@@ -6,7 +6,7 @@ under another name, or in another subfolder.
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from fetchsafe.check.context import Context
@@ -55,16 +55,25 @@ def place_files(scan: Scan, shares: list[Share], statement: Statement, context: 
 
 def _tidied(scan: Scan, versions: list[Version]) -> Scan:
     """The scan without noise, and with the selected files that the disk spells in another case or Unicode form."""
-    repos = [version.repo for version in versions if version.repo]
-    noise = {name for name in scan.files if is_noise(name) or any(is_partial_beside_files(r, name) for r in repos)}
-    noise = {name for name in noise if not any(version.entry(name) for version in versions)}
-    unseen = {name for version in versions for name in version.selected or ()} - scan.files.keys() - scan.left_to_nested
-    respelt = {name: found for name in filter(scan.covers, unseen) if (found := look_at(scan.path(name)))}
+    noise, respelt = _noise_in(scan, versions), _spelt_otherwise(scan, versions)
     if not (noise or respelt):
         return scan
     files = {name: stat for name, stat in (*scan.files.items(), *respelt.items()) if isinstance(stat, disk.Stat)}
     flawed = {name: problem for name, problem in respelt.items() if isinstance(problem, Problem)}
     return replace(scan, files={n: s for n, s in files.items() if n not in noise}, flawed={**scan.flawed, **flawed})
+
+
+def _noise_in(scan: Scan, versions: list[Version]) -> set[str]:
+    """The litter, notes and partials that none of the repos lists as a file of its own."""
+    repos = [version.repo for version in versions if version.repo]
+    noise = {name for name in scan.files if is_noise(name) or any(is_partial_beside_files(r, name) for r in repos)}
+    return {name for name in noise if not any(version.entry(name) for version in versions)}
+
+
+def _spelt_otherwise(scan: Scan, versions: list[Version]) -> dict[str, disk.Stat | Problem]:
+    """The selected files that the scan did not list, and that the disk finds under the repo's spelling all the same."""
+    unseen = {name for version in versions for name in version.selected or ()} - scan.files.keys() - scan.left_to_nested
+    return {name: found for name in filter(scan.covers, unseen) if (found := look_at(scan.path(name)))}
 
 
 class _Placing:
@@ -89,7 +98,7 @@ class _Placing:
         return Model(scan, self._versions_used(expected), expected, unknown)
 
     def _by_file_note(self, name: str) -> Expected | None:
-        """By our record of this one file, unless the user or a later download says otherwise. A set is not divided."""
+        """What our record of this one file expects, unless the user, a later download or its set says otherwise."""
         note = self._scan.file_notes.get(name)
         if note is None or self._statement != Statement() or series_of(name) in self._sets_without_file_notes:
             return None
@@ -197,7 +206,10 @@ def _gap_in_file_list(version: Version, name: str) -> str | None:
 def renamed_files(
     scan: Scan, version: Version, placed: Mapping[str, Expected], trust: Trust, named: str | None, context: Context
 ) -> dict[str, Expected]:
-    """For the files that are not `placed` yet: by digest, or else by name or size. `named` is a lone file's path."""
+    """Recognises the files that are not `placed` yet: by digest, or else by name or size.
+
+    `named` is the path in the repo of a file that is checked alone.
+    """
     file_list = version.file_list
     if file_list is None:
         return {}
@@ -205,35 +217,55 @@ def renamed_files(
         return {scan.only: Expected(file_list.entries[named], version, trust)}
     strays = [name for name in scan.files if scan.covers(name) and name not in placed]
     absent = [entry for path, entry in file_list.entries.items() if path not in scan.files] if strays else []
-    by_size, by_name = defaultdict(list), defaultdict(list)
-    for entry in absent:
-        by_size[entry.size].append(entry)
-        by_name[posixpath.basename(entry.path)].append(entry)
+    by_size = _grouped_by_size(absent)
+    exact = _by_digest(scan, strays, by_size, context)
+    unmatched = [name for name in strays if name not in exact]
+    found = {name: Expected(entry, version, trust) for name, entry in exact.items()}
+    for name, entry, is_certain in _likely_originals(scan, unmatched, absent, exact.values(), file_list, context):
+        found[name] = Expected(entry, version, trust if is_certain else Trust.GUESSED)
+    found = _without_false_shards(found, unmatched)
+    return _other_shards(found, absent) | found
 
-    matches = _by_digest(scan, strays, by_size, context)
-    found = {name: Expected(entry, version, trust) for name, entry in matches.items()}
-    taken = {entry.digest for entry in matches.values()}
-    lacking_by_size = {size: [e for e in entries if e.digest not in taken] for size, entries in by_size.items()}
-    for name in strays:
+
+def _grouped_by_size(entries: Iterable[Entry]) -> dict[int, list[Entry]]:
+    by_size = defaultdict(list)
+    for entry in entries:
+        by_size[entry.size].append(entry)
+    return by_size
+
+
+def _likely_originals(
+    scan: Scan, names: list[str], absent: list[Entry], found: Iterable[Entry], file_list: FileList, context: Context
+) -> Iterator[tuple[str, Entry, bool]]:
+    """For files that match no digest: the absent entry that each may be a damaged copy of, and whether that is sure.
+
+    `found` are the absent entries that other files have matched.
+    """
+    taken = {entry.digest for entry in found}
+    every, lacking = _grouped_by_size(absent), _grouped_by_size(each for each in absent if each.digest not in taken)
+    by_name = defaultdict(list)
+    for entry in absent:
+        by_name[posixpath.basename(entry.path)].append(entry)
+    for name in names:
         is_large = role_of(name) in ("weights", "data")
-        if name in found or not (is_large or name == scan.only):
+        if not (is_large or name == scan.only):
             continue
         namesakes = by_name[posixpath.basename(name)]
         # Part of a file list cannot show that the repo has no other file of this name.
         if len(namesakes) == 1 and namesakes[0].digest not in taken and file_list.whole:
-            found[name] = Expected(namesakes[0], version, trust)
-        elif is_large and not context.quick and (sized := _by_size(scan, name, lacking_by_size, by_size, context)):
-            is_certain = name == scan.only and len(sized) == 1
-            found[name] = Expected(sized[0], version, trust if is_certain else Trust.GUESSED)
+            yield name, namesakes[0], True
+        elif is_large and not context.quick and (sized := _by_size(scan, name, lacking, every, context)):
+            yield name, sized[0], name == scan.only and len(sized) == 1
 
-    # A whole file that bears a shard's name, among another model's shards, would load as a part of that model.
-    foreign_sets = {series_of(name) for name in strays if name not in matches} - {None}
-    found = {n: each for n, each in found.items() if series_of(each.entry.path) or series_of(n) not in foreign_sets}
-    return _other_shards(found, absent) | found
+
+def _without_false_shards(found: dict[str, Expected], unmatched: list[str]) -> dict[str, Expected]:
+    """A whole file that bears a shard's name, among another model's shards, would load as a part of that model."""
+    foreign_sets = {series_of(name) for name in unmatched} - {None}
+    return {n: each for n, each in found.items() if series_of(each.entry.path) or series_of(n) not in foreign_sets}
 
 
 def _by_digest(scan: Scan, strays: list[str], by_size: Mapping[int, list[Entry]], context: Context) -> dict[str, Entry]:
-    # A quick check has no digest to go by, and an empty file's says nothing.
+    # A quick check computes no digests, and all empty files have the same one.
     sized = [name for name in strays if scan.files[name].size and by_size.get(scan.files[name].size)]
     sized = [] if context.quick else sized
     context.fitting(scan, {name: by_size[scan.files[name].size][0] for name in sized})

@@ -150,7 +150,7 @@ class FolderResolver:
         return [newest, *(self._with_repo(origin, [file_list.repo], may_look_up=True) for origin in by_hf[1:])]
 
     def _shares(self, origins: list[Origin]) -> list[Share]:
-        """One for each repo. Each of hf's commits whose repo is not known counts as a repo of its own."""
+        """A share for each repo. Each of hf's commits whose repo is not known counts as a repo of its own."""
         groups: dict[str | None, list[Origin]] = {}
         for origin in origins:
             groups.setdefault(str(origin.repo).lower() if origin.repo else origin.commit, []).append(origin)

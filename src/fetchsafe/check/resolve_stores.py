@@ -47,7 +47,7 @@ def resolve_snapshot(scan: Scan, origin: Origin, pin: LockedRepo | None, context
 
 
 def resolve_app_model(scan: Scan, origin: Origin, context: Context) -> Model:
-    """For files whose digests another app has written down."""
+    """The model of files whose digests another app has written down."""
     version = Version(origin, origin.file_list, selected=origin.selected)
     entries = {**(origin.file_list.entries if origin.file_list else {}), **origin.renamed}
     expected = {

@@ -156,7 +156,7 @@ class Targets:
         return [each for folder in folders for each in found[folder]]
 
     def _weights(self, folder: str, is_bare: bool) -> list[Wanted]:
-        """Those that resolving the folder is going to hash. All cores have work if a tree's are hashed together."""
+        """The files that resolving the folder will hash. Hashing a whole tree's together keeps all cores busy."""
         if is_bare or has_notes(folder, self.context.settings.endpoint):
             with contextlib.suppress(OSError):
                 (scan,) = Folder(folder, None, self.context.settings.endpoint, is_one_model=False).scan()

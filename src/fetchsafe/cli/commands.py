@@ -228,7 +228,6 @@ def lock(run: Run, options: Options) -> Report:
 
 
 def clean(run: Run, options: Options) -> Report:
-    from fetchsafe.commands import hints
     from fetchsafe.commands.clean import clean
 
     was_listed = False
@@ -248,14 +247,22 @@ def clean(run: Run, options: Options) -> Report:
         if named or os.path.isdir(folder):
             report = clean(folder, set_aside=options["set_aside"], orphans=options["orphans"], go_ahead=go_ahead)
     if removable := [finding for finding in report.findings if finding.kind != "kept-blob"]:
-        only_aside = all(finding.kind == "set-aside" for finding in removable)
-        words = [hints.as_argument(named)] if named else []
-        words += ["--set-aside"] if only_aside or options["set_aside"] else []
-        words += ["--orphans"] if options["orphans"] else []
-        report.hint = f"to remove them: {hints.command('clean', [*words, '--yes'])}"
+        report.hint = f"to remove them: {_clean_command(named, options, removable)}"
     return run.report(
         report, [*([] if was_listed else reports.leftover_lines(report, folder)), *reports.cleaning_lines(report)]
     )
+
+
+def _clean_command(named: str | None, options: Options, removable: list[Finding]) -> str:
+    """The command that removes what this run only listed."""
+    from fetchsafe.commands import hints
+
+    words = [hints.as_argument(named)] if named else []
+    if options["set_aside"] or all(finding.kind == "set-aside" for finding in removable):
+        words.append("--set-aside")
+    if options["orphans"]:
+        words.append("--orphans")
+    return hints.command("clean", [*words, "--yes"])
 
 
 def serve(run: Run, options: Options) -> Report:

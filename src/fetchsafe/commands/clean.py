@@ -96,7 +96,7 @@ def _by_file_lists(session: Session, found: list[Leftover]) -> list[Leftover]:
 
 
 def _digests_listed(session: Session, root: str, commits: tuple[str, ...]) -> set[str] | None:
-    """By the endpoint, for the cached repo at `root`. None unless it gives every digest of every commit."""
+    """The digests that the endpoint lists for these commits of the cached repo at `root`. None if any is lacking."""
     repo = RepoId.from_cache_folder(os.path.basename(root))
     assert repo
     for record in usable_records(disk.under(root, STATE_FOLDER)):
@@ -170,7 +170,7 @@ def _unused(root: str, cache_dir: str | None) -> list[Leftover]:
 
 
 def _is_resumable(leftover: Leftover, home: str | None) -> bool:
-    """It holds something of a file that has not been finished since. `home` is where that file would be."""
+    """Whether a leftover holds part of a file that is still unfinished. `home` is where that file would be."""
     finished = disk.stat_of(home) if home else None
     return bool(leftover.stat and leftover.size) and not (
         finished and leftover.stat and finished.mtime_ns >= leftover.stat.mtime_ns

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fetchsafe.commands.query import Query
 from fetchsafe.commands.verify import verify_query
+from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Check, Explanation, Finding, LoaderError
 from fetchsafe.core.units import human_size
 from fetchsafe.diagnose import absences
@@ -222,15 +223,19 @@ class _Explainer:
             report.findings += [file.finding("nothing-there", "unchecked", _ABSENT) for file in self._missed]
             report.findings += [Finding(".", "nothing-there", "unchecked", detail) for detail in details]
         elif report.ok and bare and bare.repo:
-            report.findings = [finding for finding in report.findings if finding.kind != "no-weights"]
-            detail = f"none of the weights of {bare.repo} is here"
-            report.findings.append(Finding(".", "no-weights", "unchecked", detail, folder=bare.folder))
-            settings, endpoint = self._session.settings, self._query.endpoint
-            report.hint = absences.get_command(bare, bare.repo, ["--weights", "auto"], settings, endpoint)
+            self._report_no_weights(bare, bare.repo)
         elif report.ok:
             self._account_for_unnamed_files(has_cause)
         elif report.exit_code == 3 and self._are_only_foreign_files_unchecked():
             report.hint = _UNPROVEN_HINT
+
+    def _report_no_weights(self, copy: ModelCopy, repo: RepoId) -> None:
+        report = self._report
+        report.findings = [finding for finding in report.findings if finding.kind != "no-weights"]
+        detail = f"none of the weights of {repo} is here"
+        report.findings.append(Finding(".", "no-weights", "unchecked", detail, folder=copy.folder))
+        settings, endpoint = self._session.settings, self._query.endpoint
+        report.hint = absences.get_command(copy, repo, ["--weights", "auto"], settings, endpoint)
 
     def _gaps_in_coverage(self) -> list[str]:
         """Why the checked files cannot include the one that failed."""
@@ -324,6 +329,9 @@ class _Explainer:
             return f"The files that are here match the originals, but {lacking}."
         if not report.ok:
             return "No damage was found, but the files that the loader needs could not be verified."
+        return self._verdict_on_intact_files(cause)
+
+    def _verdict_on_intact_files(self, cause: Cause | None) -> str:
         if any(copy.cache_dir and not copy.is_listed_whole for copy in self._copies):
             return "The files that are here match the originals. Without the repo's file list, absent ones do not show."
         errors = self._clues.errors

@@ -60,6 +60,7 @@ def models_among(paths: Iterable[str]) -> list[str]:
 
 
 def _candidates(clues: Clues, cache_dir: str) -> Iterator[str]:
+    """The folders and files on this machine that the log may be about."""
     in_cache = cached_repos(cache_dir) if clues.cached else []
     yield from filter(None, (cached_folder(cached, cache_dir, in_cache) for cached in clues.cached))
     mentioned = [text for spellings in clues.mentions for text in spellings]
@@ -69,6 +70,11 @@ def _candidates(clues: Clues, cache_dir: str) -> Iterator[str]:
     for path in (path for sought in clues.sought for path in sought.paths):
         if not any(cached.repo.cache_folder in path for cached in clues.cached):
             yield from _model_that_lacks(path)
+    yield from _cached_by_id(clues, cache_dir)
+
+
+def _cached_by_id(clues: Clues, cache_dir: str) -> Iterator[str]:
+    """The cache folders of the repos that the log names only by their id."""
     # A log that gives the commit has said which of the repo's revisions it means.
     pinned = [cached.repo for cached in clues.cached if cached.commit]
     caches = {cache: cached_repos(cache) for cache in caches_in(clues, cache_dir)} if clues.repo_ids else {}

@@ -76,6 +76,16 @@ def other_quants(sizes: Mapping[str, int], quant: str) -> tuple[set[str], list[s
     if len(chosen) > 1:
         listed = sizes_by_name({gguf.stem: size_of[gguf] for gguf in chosen})
         warnings.append(f"{len(chosen)} models come as {printable(quant)}, and all are kept: {listed}")
+    kept, left_out = _with_companions(chosen, files, size_of, sizes)
+    if left_out:
+        warnings.append(f"left out, as they do not come as {printable(quant)}: {sizes_by_name(left_out)}")
+    return {path for gguf, splits in files.items() if gguf not in kept for path in splits}, warnings
+
+
+def _with_companions(
+    chosen: list[_Gguf], files: Mapping[_Gguf, Iterable[str]], size_of: dict[_Gguf, int], sizes: Mapping[str, int]
+) -> tuple[set[_Gguf], dict[str, int]]:
+    """The `chosen` models with the helper models that they need, and the sizes by name of the other models."""
     families = defaultdict(list)
     for gguf in files:
         families[gguf.family].append(gguf)
@@ -90,9 +100,7 @@ def other_quants(sizes: Mapping[str, int], quant: str) -> tuple[set[str], list[s
             kept.add(best)
         else:
             left_out[best.stem] = size_of[best]
-    if left_out:
-        warnings.append(f"left out, as they do not come as {printable(quant)}: {sizes_by_name(left_out)}")
-    return {path for gguf, splits in files.items() if gguf not in kept for path in splits}, warnings
+    return kept, left_out
 
 
 def _normal(quant: str) -> str:

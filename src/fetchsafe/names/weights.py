@@ -245,24 +245,29 @@ def _choose(group: list[WeightSet], weights: str, variant: str) -> list[WeightSe
     graphs = [found for found in group if found.format == "onnx" and found.is_complete]
     if graphs and (weights == "onnx" or (variant and len(graphs) == len(group))):
         return _one_variant_of_each_graph(graphs, variant)
+    return _choose_for_usual_loader(group, weights, variant)
 
+
+def _choose_for_usual_loader(group: list[WeightSet], weights: str, variant: str) -> list[WeightSet]:
+    """The best safetensors or PyTorch copy, and each set that it may not replace. Without such a copy, every set."""
     is_named_by_loader = any(found.role not in ("", "export", "original") for found in group)
-    native = [
-        found
-        for found in group
-        if found.format in NATIVE_FORMATS and not (is_named_by_loader and found.role == "original")
-    ]
-    sound = [found for found in native if found.is_loadable] or [found for found in native if found.is_complete]
+    sound = _sound_native([found for found in group if not (is_named_by_loader and found.role == "original")])
     if not sound:
         return group
     kept = _best_native(sound, weights, variant)
-    if not any(found.format == weights for found in kept):
+    if weights in NATIVE_FORMATS and not any(found.format == weights for found in kept):
         # The format asked for exists only as a copy that cannot stand in for what the usual loader needs.
         asked = [found for found in group if found.format == weights]
-        kept += _best_native(asked, weights, variant) if weights in NATIVE_FORMATS else []
+        kept += _best_native(asked, weights, variant)
     if not is_named_by_loader:
         kept += [found for found in group if not any(_similar_size(found, twin) for twin in kept)]
     return kept
+
+
+def _sound_native(sets: list[WeightSet]) -> list[WeightSet]:
+    """The safetensors and PyTorch sets that load, or failing that, those that have all their shards."""
+    native = [found for found in sets if found.format in NATIVE_FORMATS]
+    return [found for found in native if found.is_loadable] or [found for found in native if found.is_complete]
 
 
 def _best_native(sets: list[WeightSet], weights: str, variant: str) -> list[WeightSet]:
@@ -348,15 +353,22 @@ def _warnings(kept: list[WeightSet], sizes: Mapping[str, int], weights: str, var
     quants = quant_sizes({path: size for found in kept if found.format == "gguf" for path, size in found.files.items()})
     if len(quants) > 1:
         warnings.append(f"all {len(quants)} GGUF quants are kept; choose one as REPO:QUANT: {sizes_by_name(quants)}")
-    if "model_index.json" in sizes and any(found.folder for found in models):
-        loose = [found for found in kept if not found.folder and not found.role and found.format in NATIVE_FORMATS]
-        if loose and (total := sum(found.size for found in loose)) >= max(found.size for found in models):
-            largest = printable(next(iter(max(loose, key=lambda found: found.size).files)))
-            warnings.append(
-                f"{human_size(total)} of single-file checkpoints such as {largest} are kept; "
-                "--exclude them if you load the pipeline with from_pretrained"
-            )
+    if "model_index.json" in sizes and (warning := _checkpoints_beside_pipeline(kept, models)):
+        warnings.append(warning)
     return warnings
+
+
+def _checkpoints_beside_pipeline(kept: list[WeightSet], models: list[WeightSet]) -> str | None:
+    """A warning if single-file checkpoints at the top of a diffusers repo outweigh its largest component."""
+    loose = [found for found in kept if not found.folder and not found.role and found.format in NATIVE_FORMATS]
+    total = sum(found.size for found in loose)
+    if not (loose and any(found.folder for found in models)) or total < max(found.size for found in models):
+        return None
+    largest = printable(next(iter(max(loose, key=lambda found: found.size).files)))
+    return (
+        f"{human_size(total)} of single-file checkpoints such as {largest} are kept; "
+        "--exclude them if you load the pipeline with from_pretrained"
+    )
 
 
 def _folders(sets: list[WeightSet]) -> str:

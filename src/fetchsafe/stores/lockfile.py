@@ -155,20 +155,26 @@ def _parse_repo(item: Any) -> LockedRepo:
         revision = check_revision(_field(item, "revision", str))
     except UsageError as error:
         raise ValueError(error.message) from None
-    entries = {}
-    for path, facts in _field(item, "files", dict).items():
-        if not is_safe(path):
-            raise ValueError(f"the path {path[:200]!r} is unsafe: it leads outside its folder or into fetchsafe's own")
-        if not 0 <= _field(facts, "size", int) <= _LARGEST_FILE:
-            raise ValueError(f"the size of {path!r} is impossible")
-        entries[path] = Entry(path, facts["size"], Digest.parse(_field(facts, "digest", str)))
+    entries = {path: _parse_entry(path, facts) for path, facts in _field(item, "files", dict).items()}
     if not entries:
         raise ValueError(f"{repo} has no files")
-    chosen = _field(item, "selection", dict) if "selection" in item else {}
+    selection = _parse_selection(_field(item, "selection", dict) if "selection" in item else {})
+    endpoint, private = stored_repos.origin_in(item)
+    file_list = FileList(repo, commit, entries, whole=False, endpoint=endpoint, private=private)
+    return LockedRepo(file_list, revision, selection)
+
+
+def _parse_entry(path: str, facts: Any) -> Entry:
+    if not is_safe(path):
+        raise ValueError(f"the path {path[:200]!r} is unsafe: it leads outside its folder or into fetchsafe's own")
+    if not 0 <= _field(facts, "size", int) <= _LARGEST_FILE:
+        raise ValueError(f"the size of {path!r} is impossible")
+    return Entry(path, facts["size"], Digest.parse(_field(facts, "digest", str)))
+
+
+def _parse_selection(chosen: dict[str, Any]) -> Selection:
     if unknown := chosen.keys() - {*_PATTERN_KEYS, *_CHOICE_KEYS}:
         raise ValueError(f"{min(unknown)[:200]!r} is not a known way to choose files")
     patterns: dict[str, Any] = {k: tuple(map(str, _field(chosen, k, list))) for k in _PATTERN_KEYS if k in chosen}
     choices = {key: _field(chosen, key, str) for key in _CHOICE_KEYS if key in chosen}
-    endpoint, private = stored_repos.origin_in(item)
-    file_list = FileList(repo, commit, entries, whole=False, endpoint=endpoint, private=private)
-    return LockedRepo(file_list, revision, Selection(**patterns, **choices))
+    return Selection(**patterns, **choices)

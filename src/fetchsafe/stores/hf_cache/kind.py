@@ -148,9 +148,8 @@ def orphans_in(folder: str) -> list[Leftover]:
         leaving = {disk.under(each.root, each.name) for each in found if not each.kept_because}
         staying = (path for repo in repos for path in repo.blobs.values() if path not in leaving)
         found += _in_shared_store(cache, repos, reached.union(*map(way_from, staying)))
-    if any(each.kept_because == _RUNNING for each in found) or any(
-        writers.is_downloading(r.root, cache) for r in repos
-    ):
+    has_busy_blob = any(each.kept_because == _RUNNING for each in found)
+    if has_busy_blob or any(writers.is_downloading(repo.root, cache) for repo in repos):
         return [replace(each, kept_because=_RUNNING, unlisted_commits=()) for each in found]
     return found
 

@@ -280,35 +280,45 @@ def _ref_faults(root: str, repo: RepoId, commits: list[str], listed: Sequence[Li
     named = {name: layout.commit_in_ref(root, name) for name in contents}
     locked = {each.locked_revision: each.commit for each in listed if each.locked_revision and each.commit}
     recorded = _recorded_refs(listed)
-
-    def bad(name: str, detail: str, remedy: Remedy) -> StoreFault:
-        return StoreFault(f"refs/{name}", Problem("bad-ref", detail), "damage", remedy)
-
-    def write(name: str, commit: str | None) -> WriteNote:
-        return WriteNote(disk.under(root, f"refs/{name}"), commit.encode("ascii") if commit else None)
-
+    unnamed = [commit for commit in commits if commit not in named.values()] or commits
     for name, commit in named.items():
-        if commit is None:
-            # The ref is only ever set to a cached commit, since a repair does not update a model.
-            unnamed = [other for other in commits if other not in named.values()] or commits
-            known = recorded.get(name) or (unnamed[0] if len(unnamed) == 1 else None)
-            remedy = write(name, known)
-            detail = "it should name a commit, and does not" if contents[name].strip(b"\0 \t\r\n") else "it is empty"
-            yield bad(name, detail, remedy if known or not commits else WriteHead(remedy.path, repo, name, (*commits,)))
-        elif contents[name] != commit.encode("ascii"):
-            detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"
-            yield bad(name, detail, write(name, commit))
-        if commit and commits and commit not in commits:
-            detail = f"it names commit {commit[:8]}, which is not in the cache, so offline loading by name fails"
-            yield StoreFault(f"refs/{name}", Problem(NO_SNAPSHOT, detail), "unchecked")
-        if commit and locked.get(name, commit) != commit:
-            detail = f"it names commit {commit[:8]}, which loading by name will use; get --lock sets it back"
-            yield StoreFault(f"refs/{name}", Problem("outdated", detail), "note")
+        if commit:
+            yield from _faults_of_ref(root, name, contents[name], commit, commits, locked.get(name))
+            continue
+        # The ref is only ever set to a cached commit, since a repair does not update a model.
+        known = recorded.get(name) or (unnamed[0] if len(unnamed) == 1 else None)
+        write = _write_ref(root, name, known)
+        detail = "it should name a commit, and does not" if contents[name].strip(b"\0 \t\r\n") else "it is empty"
+        yield _bad_ref(name, detail, write if known or not commits else WriteHead(write.path, repo, name, (*commits,)))
     # A ref is a download's last step, so it is due only once all of the selection is here.
     whole = {each.commit for each in listed if _is_finished(each)}
     for name, due in (recorded | locked).items():
         if name not in named and due in whole and is_safe(name) and not is_hash(name):
-            yield bad(name, "it was never written, so offline loading cannot find the snapshot", write(name, due))
+            detail = "it was never written, so offline loading cannot find the snapshot"
+            yield _bad_ref(name, detail, _write_ref(root, name, due))
+
+
+def _faults_of_ref(
+    root: str, name: str, content: bytes, commit: str, cached: list[str], locked: str | None
+) -> Iterator[StoreFault]:
+    """What is wrong with a ref that does name a commit. `locked` is the commit that a lock file gives it."""
+    if content != commit.encode("ascii"):
+        detail = "a newline or other stray bytes surround the commit, so offline loading cannot find it"
+        yield _bad_ref(name, detail, _write_ref(root, name, commit))
+    if cached and commit not in cached:
+        detail = f"it names commit {commit[:8]}, which is not in the cache, so offline loading by name fails"
+        yield StoreFault(f"refs/{name}", Problem(NO_SNAPSHOT, detail), "unchecked")
+    if locked and locked != commit:
+        detail = f"it names commit {commit[:8]}, which loading by name will use; get --lock sets it back"
+        yield StoreFault(f"refs/{name}", Problem("outdated", detail), "note")
+
+
+def _bad_ref(name: str, detail: str, remedy: Remedy) -> StoreFault:
+    return StoreFault(f"refs/{name}", Problem("bad-ref", detail), "damage", remedy)
+
+
+def _write_ref(root: str, name: str, commit: str | None) -> WriteNote:
+    return WriteNote(disk.under(root, f"refs/{name}"), commit.encode("ascii") if commit else None)
 
 
 def _is_finished(listed: Listed) -> bool:
