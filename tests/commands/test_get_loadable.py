@@ -5,14 +5,15 @@ import pickle
 import shutil
 import stat
 import sys
+from functools import partial
 
 import pytest
 from huggingface_hub import hf_hub_download
 
 import fetchsafe
 from mock_hub import TOKEN
-from tests.support.builders import safetensors_bytes
-from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
+from tests.support.builders import safetensors_bytes, shard_name, sharded_model
+from tests.support.folders import assert_holds, read_files, repo_folder, snapshot_folder, write_files
 from tests.support.origins import flip, notes_in
 
 WEIGHTS = "model.safetensors"
@@ -87,6 +88,43 @@ def test_a_folder_keeps_a_dropped_tokenizer_until_its_successor_is_fetched(hub, 
     assert_holds(folder, {"vocab.txt": b"old", "README.md": b"old"})
     fetchsafe.get("org/model", local_dir=folder)
     assert_holds(folder, {"tokenizer.json": b"{}", "README.md": b"old"})
+
+
+SHARDS = {name: data for name, data in sharded_model().items() if name.startswith("model")}
+UPDATES = {
+    "a GGUF is renamed": (
+        {"a-Q8_0.gguf": b"a", "mmproj.gguf": b"p"},
+        {"a-Q8_0.gguf": None, "b-Q8_0.gguf": b"b"},
+    ),
+    "the weights are sharded": ({}, {WEIGHTS: None, **SHARDS}),
+    "a script is renamed": ({"a.py": b"a"}, {"a.py": None, "b.py": b"b", "config.json": b'{"auto_map": "b"}'}),
+    "a vocabulary is moved": ({"vocab.txt": b"v"}, {"vocab.txt": None, "tokenizer/vocab.txt": b"v"}),
+    "the data is split": ({"all.csv": b"1,2"}, {"all.csv": None, "a.csv": b"1", "b.csv": b"2"}),
+}
+
+
+@pytest.mark.parametrize("in_folder", [False, True])
+@pytest.mark.parametrize("update", UPDATES)
+def test_dropped_files_stay_until_all_that_replaces_them_is_fetched(hub, cache, folder, update, in_folder):
+    extra, change = UPDATES[update]
+    repo = hub.add_repo("org/other", FILES | extra)
+    get = partial(fetchsafe.get, repo.id, local_dir=folder if in_folder else None, allow_broken_upstream=True)
+    get()
+    repo.commit(change)
+    get(["README.md", *change.keys() & {shard_name(1), "a.csv"}])
+    loaded = read_files(folder if in_folder else repo_folder(cache, repo) / "snapshots" / ref_of(cache, repo))
+    assert loaded.items() >= (FILES | extra).items()
+    newest = {name: data for name, data in (FILES | extra | change).items() if data is not None}
+    assert_holds(get().path, newest)
+
+
+def test_a_variant_alone_does_not_move_the_ref_away_from_the_default_weights(hub, cache):
+    variant = {"config.json": b"{}", "model.fp16.safetensors": safetensors_bytes(seed=1)}
+    repo = hub.add_repo("org/other", variant | {"pytorch_model.bin": b"old"})
+    old = fetchsafe.get(repo.id, allow_broken_upstream=True).commit
+    repo.commit({"pytorch_model.bin": None, WEIGHTS: safetensors_bytes()})
+    fetchsafe.get(repo.id, variant="fp16")
+    assert ref_of(cache, repo) == old
 
 
 def test_a_damaged_blob_is_not_linked_into_the_new_snapshot(repo, cache):

@@ -127,6 +127,30 @@ def test_one_file_that_always_fails_is_not_waited_for_as_an_outage(rig, route, f
     assert set(read_files(rig.folder)) == set(rig.files) - {BIG}
 
 
+def test_one_bad_file_on_a_server_that_refuses_ranges_is_not_waited_for_as_an_outage(rig):
+    rig.publish({f"{number}.txt": b"x" * (number + 1) for number in range(3)})
+    rig.tune(outage_patience=3600.0, patience=0.2, longest_patience=0.2)
+    rig.hub.inject(faults.refuse_range())
+    rig.hub.inject(faults.status(500), file="2.txt")
+    with pytest.raises(NetworkError, match="HTTP 500"):
+        rig.run()
+
+
+def test_a_caching_mirror_whose_upstream_is_away_is_waited_for(rig):
+    rig.publish({f"{number:02}.txt": b"x" * (number + 1) for number in range(20)})
+    rig.hub.inject(faults.status(502), file="1?.txt")
+    rig.succeeds(watch=when_waiting(rig.hub.heal))
+
+
+def test_two_sources_that_are_both_late_each_get_the_users_whole_timeout(rig, make_hub):
+    mirror = make_hub(mirror_of=rig.hub)
+    rig.publish({"a.txt": b"late"})
+    rig.tune(silence=0.1)
+    for hub in (rig.hub, mirror):
+        hub.inject(faults.late_body(0.6), file="a.txt")
+    rig.succeeds(mirrors=[mirror.url], retry_for=0)
+
+
 def test_a_cdn_that_has_never_answered_is_named_as_blocked_and_not_waited_for(rig, dead_endpoint):
     rig.tune(outage_patience=3600.0)
     rig.hub.inject(faults.set_headers({"Location": f"{dead_endpoint}/x"}), route="resolve", file="*.safetensors")

@@ -37,6 +37,8 @@ class Fault(Exception):
         self.cdn = ""
         """The host that failed, if the source had redirected the request to it."""
         self.could_not_connect = False
+        self.is_upstream_out = False
+        """A gateway or a cache has said that the server behind it is away. It may still serve what it holds."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.kind, self.detail), vars(self)

@@ -4,6 +4,7 @@ The loop waits for the socket and gathers a buffer. A worker thread writes that,
 long as bytes are waiting. So a fast body stays in a thread, and a slow one holds none while it waits.
 """
 
+import math
 import threading
 import time
 from collections import defaultdict
@@ -70,8 +71,8 @@ class Prober:
                 return await reply.body.read_into(memoryview(bytearray(1))) == 1
             finally:
                 reply.body.close()
-        except Fault:
-            return False
+        except Fault as fault:
+            return not fault.may_pass_within(math.inf)  # a refusal, as of the range, comes from a server that is up
 
 
 class Receiver:
@@ -178,8 +179,10 @@ class Receiver:
             silence = max(silence, self._brief_silence * 2 ** min(lease.route.silences, 2))
         if lease.timeout == "full":
             return Silences(max(silence, self._longest_wait), max(silence, self._read_timeout))
-        if lease.timeout == "growing" and self._scheduler.sources[lease.source].down:
-            return Silences(silence, max(silence, self._read_timeout))  # it may only have begun to send bodies late
+        # A source that is down may only have begun to send bodies late. A stream that is cut starts again from 0.
+        is_cut_dear = self._scheduler.sources[lease.source].down or lease.is_stream
+        if lease.timeout == "growing" and is_cut_dear:
+            return Silences(silence, max(silence, self._read_timeout))
         return Silences(silence, silence)
 
     async def _read(self, lease: Lease, file: OpenTask, reply: Reply, buffer: memoryview) -> None:

@@ -18,6 +18,7 @@ from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import SHADOWING, SHADOWING_DETAIL, is_needed_to_load, loaded_in_place_of, role_of
 from fetchsafe.names.selection import Selection, excluded_by
 from fetchsafe.names.shards import series_of
+from fetchsafe.names.successors import awaited_successors
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import Claims
@@ -145,22 +146,31 @@ class Recording:
                 self._write(replace(self._saved, pending=set()), self._saved)
 
     def finish(
-        self, paths: list[str], selection: Selection, sound: str | None, *, locked: bool = False
+        self,
+        paths: list[str],
+        selection: Selection,
+        sound: str | None,
+        *,
+        locked: bool = False,
+        is_whole_model: bool = False,
     ) -> list[Finding]:
         """Record that all `paths` are verified, and return notes on what became of the files of earlier commits.
 
-        `locked` says that `paths` are all the files of a lock.
+        `locked` says that `paths` are all the files of a lock, and
+        `is_whole_model` that they are all that a loader wants.
         """
         if not self._destination.keeps_records:
             return []
         with self._updating():
-            return self._finish(paths, selection, sound, locked)
+            if self._saved is None:
+                return []
+            old_files = _OldFiles(self._destination, self._saved.file_list, paths, selection, is_whole_model)
+            self._finish(self._saved, paths, old_files, sound, locked)
+            return old_files.findings
 
-    def _finish(self, paths: list[str], selection: Selection, sound: str | None, locked: bool) -> list[Finding]:
-        destination, record = self._destination, self._saved
-        if record is None:
-            return []
-        old_files = _OldFiles(destination, record.file_list, paths, selection)
+    def _finish(
+        self, record: Record, paths: list[str], old_files: "_OldFiles", sound: str | None, locked: bool
+    ) -> None:
         self._clear_older_commits(record, set(paths), old_files)
         self._take_from_neighbours(old_files.clear_shadows())
         here = {path for path in paths if path in record.file_list.entries}
@@ -168,7 +178,6 @@ class Recording:
         finished.locked = (locked or record.locked) and not record.file_list.whole
         if finished != record:
             self._write(finished, record)
-        return old_files.findings
 
     def _write(self, record: Record, latest: Record | None) -> None:
         record.updated = max(time.time(), latest.updated + 0.001 if latest else 0)
@@ -219,12 +228,11 @@ class Recording:
             dropped = {path for path in old.selected if path not in file_list.entries} - protected
             # A lock file cannot say what the repo has dropped, but it must say what loads.
             dropped = dropped if file_list.whole else set(filter(is_needed_to_load, dropped))
+            if age == 0:
+                unfetched = sorted((old.selected & record.selected) - verified)
+                old_files.note_stale([name for name in unfetched if self._is_still_old(name, old, file_list)], old)
             gone = old_files.clear(dropped, why, old.file_list.entries)
             protected |= dropped - gone  # one note is enough
-            for path in sorted((old.selected & record.selected) - verified) if age == 0 else []:
-                if self._is_still_old(path, old, file_list):
-                    detail = f"not selected, so still from commit {old.file_list.commit[:8]}"
-                    old_files.note(path, "mixed-commits", detail)
             if age >= _EARLIER_COMMITS_KEPT and self._file_list.whole and gone == dropped:
                 gate.give_up(record_path(destination.state, old.file_list.commit), gate.is_bookkeeping)
             elif gone:
@@ -254,33 +262,52 @@ class _OldFiles:
     """Sets aside the files of earlier commits, with a note on each. The `verified` files must be in place."""
 
     def __init__(
-        self, destination: Destination, file_list: FileList, verified: list[str], selection: Selection
+        self,
+        destination: Destination,
+        file_list: FileList,
+        verified: list[str],
+        selection: Selection,
+        is_whole_model: bool,
     ) -> None:
         self._destination, self._file_list = destination, file_list
-        self._verified, self._selection = verified, selection
+        self._verified, self._selection, self._is_whole_model = verified, selection, is_whole_model
+        self._stale: set[str] = set()
         self._location = Location(destination.folder, file_list.repo, file_list.commit)
         self.findings: list[Finding] = []
 
     def note(self, name: str, kind: str, detail: str, moved_to: str | None = None) -> None:
         self.findings.append(self._location.finding(name, Problem(kind, detail), "note", moved_to=moved_to))
 
+    def note_stale(self, names: list[str], old: Record) -> None:
+        """Call before `clear`, with the files that the new commit has changed and this download did not fetch."""
+        self._stale.update(names)
+        for name in names:
+            self.note(name, "mixed-commits", f"not selected, so still from commit {old.file_list.commit[:8]}")
+
     def clear(self, names: set[str], why: str, listed_before: Collection[str] = ()) -> set[str]:
         """Set aside those of `names` that may go, and return them. `listed_before` has the names of their commit."""
         destination, going = self._destination, names - excluded_by(self._selection, names)
-        for name in sorted(filter(self._is_here, going)):
-            if self._is_respelt(name):
-                continue
-            path = disk.under(self._destination.folder, name)
-            if role_of(name) in ("weights", "index") and not self._has_successor(name):
-                going.remove(name)
-                self.note(name, "mixed-commits", "from an earlier commit, and kept until newer weights are fetched")
-            elif role_of(name) == "config" and (successor := self._awaited_config(name, listed_before)):
-                going.remove(name)
-                self.note(name, "mixed-commits", f"from an earlier commit, and kept until {successor} is fetched")
-            elif disk.is_inside(os.path.dirname(path), destination.root):
+        here = sorted(name for name in going if self._is_here(name) and not self._is_respelt(name))
+        if here and (awaited := self._awaited(here, listed_before)):
+            for name in here:
+                self.note(name, "mixed-commits", f"from an earlier commit, and kept until {min(awaited)} is fetched")
+            return going.difference(here)
+        for name in here:
+            path = disk.under(destination.folder, name)
+            if disk.is_inside(os.path.dirname(path), destination.root):
                 with contextlib.suppress(FileNotFoundError):  # another process has moved it already
                     self.note(name, "dropped", why, destination.set_aside(path, name))
         return going
+
+    def _awaited(self, dropped: list[str], listed_before: Collection[str]) -> set[str]:
+        """The files that have to be fetched before the model can do without the dropped ones."""
+        sizes = self._file_list.sizes()
+        here = {name for name in sizes if name not in self._stale and self._is_here(name)}
+        awaited = awaited_successors(dropped, sizes, listed_before, here, is_whole_model=self._is_whole_model)
+        if not here.isdisjoint(name for name in sizes if role_of(name) == "weights"):
+            awaited -= excluded_by(self._selection, awaited)
+        # An old config, index or script may name any of the dropped files.
+        return awaited | {name for name in self._stale if role_of(name) in ("config", "index") or name.endswith(".py")}
 
     def clear_shadows(self) -> set[str]:
         """Deal with files that would load in place of the new weights. Returns those that were set aside.
@@ -293,7 +320,8 @@ class _OldFiles:
         if not shadows:
             return set()
         downloaded = {shadow for shadow, _ in shadows} & self._from_other_commits() - spoken_of
-        gone = self.clear(downloaded, "it is from an earlier download, and would load in place of the new weights")
+        why = "it is from an earlier download, and would load in place of the new weights"
+        gone = self.clear(downloaded, why, self._file_list.entries.keys() - {name for _, name in shadows})
         spoken_of = {finding.path for finding in self.findings}
         for shadow, name in shadows:
             if name == f"{shadow}.index.json" and shadow not in spoken_of:
@@ -316,21 +344,3 @@ class _OldFiles:
     @cached_property
     def _folded_names(self) -> set[str]:
         return set(map(folded, self._file_list.entries)) if self._destination.folds_case() else set()
-
-    def _has_successor(self, name: str) -> bool:
-        """Whether newer weights are here to replace this file, or the repo has no weights now."""
-        listed, here = self._folders_with_weights
-        folder = posixpath.dirname(name)
-        return folder in here if folder in listed else bool(here) or not listed
-
-    def _awaited_config(self, dropped: str, listed_before: Collection[str]) -> str | None:
-        """A config or tokenizer file that the repo has added beside the dropped one, and that is not here yet."""
-        added = (name for name in self._file_list.entries if name not in listed_before and role_of(name) == "config")
-        beside = (name for name in added if posixpath.dirname(name) == posixpath.dirname(dropped))
-        return min((name for name in beside if not self._is_here(name)), default=None)
-
-    @cached_property
-    def _folders_with_weights(self) -> tuple[set[str], set[str]]:
-        """The folders that have weights in the repo, and those that have some of them on the disk."""
-        weights = [name for name in self._file_list.entries if role_of(name) == "weights"]
-        return set(map(posixpath.dirname, weights)), set(map(posixpath.dirname, filter(self._is_here, weights)))

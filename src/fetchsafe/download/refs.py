@@ -1,7 +1,6 @@
 """Moves a cached repo's ref, such as `refs/main`, only to a snapshot that loads as the old one did."""
 
 import os
-import posixpath
 from collections.abc import Collection
 from functools import partial
 
@@ -12,7 +11,7 @@ from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.plan import Plan, make_plan
 from fetchsafe.download.transfer import download
 from fetchsafe.formats.base import Problem
-from fetchsafe.names.roles import role_of
+from fetchsafe.names.successors import awaited_successors, is_replaceable
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.session import Session
 from fetchsafe.stores import disk
@@ -20,9 +19,6 @@ from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, write_ref
 from fetchsafe.stores.saved_file_lists import files_at_ref, saved_file_list
-
-# The roles of files that can take each other's place: an index and its shards may replace a single file of weights.
-_KINDS = (("weights", "index"), ("config",))
 
 
 async def prepare_to_move(
@@ -77,32 +73,16 @@ def _lacking_to_load(
     """The files without which the new snapshot may not load as the old one did."""
     listed = found.file_list.entries.keys() | found.listed.masked.keys()
     here = {name for name, item in disk.walk(cache.folder) if os.path.isfile(item.path)}
-    wanted = listed.intersection(old_files)
-    for roles in _KINDS:
-        if not (dropped := _with_role(roles, old_files) - listed):
-            continue
-        if is_whole_model and _with_role(roles[:1], here):
-            continue
-        if found.file_list.whole:
-            wanted |= _successors(dropped, _with_role(roles, listed), _listed_at_ref(cache, revision) or old_files)
-            wanted |= set() if _with_role(roles[:1], here) else _with_role(roles, listed)
-        else:  # a part of a file list cannot show what has replaced them
-            wanted |= dropped
+    wanted, dropped = listed.intersection(old_files), set(old_files) - listed
+    if found.file_list.whole and dropped:
+        before = _listed_at_ref(cache, revision) or old_files
+        wanted |= awaited_successors(dropped, found.file_list.sizes(), before, here, is_whole_model=is_whole_model)
+    elif not is_whole_model:  # a part of a file list cannot show what has replaced a file
+        wanted |= set(filter(is_replaceable, dropped))
     return wanted - here
-
-
-def _successors(dropped: set[str], candidates: set[str], listed_before: Collection[str]) -> set[str]:
-    """The files that may have replaced the dropped ones: those that the commit added, or else their neighbours."""
-    folders = set(map(posixpath.dirname, dropped))
-    added = candidates.difference(listed_before)
-    return added or {name for name in candidates if posixpath.dirname(name) in folders}
 
 
 def _listed_at_ref(cache: CacheDestination, revision: str) -> Collection[str] | None:
     """All the names of the ref's commit, if its file list was saved."""
     record = saved_file_list(cache.cache_dir, None, cache.repo, revision, lambda record: record.file_list.whole)
     return record.file_list.entries if record else None
-
-
-def _with_role(roles: Collection[str], names: Collection[str]) -> set[str]:
-    return {name for name in names if role_of(name) in roles}

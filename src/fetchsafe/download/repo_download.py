@@ -202,8 +202,11 @@ class RepoDownload:
     def _record_end(self, sound: str | None) -> list[Finding] | None:
         """Returns notes on the files of earlier commits, or None if the disk refused a write partway."""
         is_whole_lock = bool(self._request.locked) and len(self._paths) == len(self._file_list.entries)
+        is_whole_model = self._request.takes_whole_model(self._paths)
         with optional_writes(self.plan):
-            return self._recording.finish(self._paths, self._request.selection, sound, locked=is_whole_lock)
+            return self._recording.finish(
+                self._paths, self._request.selection, sound, locked=is_whole_lock, is_whole_model=is_whole_model
+            )
         return None
 
 

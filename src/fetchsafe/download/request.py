@@ -53,7 +53,8 @@ class Request:
         if self.locked and set(filter(is_needed_to_load, self.locked.entries)).issubset(paths):
             return True
         selection = self.selection
-        return not (selection.files or selection.include or selection.exclude) and selection.weights in (None, "auto")
+        is_narrowed = selection.files or selection.include or selection.exclude or selection.variant
+        return not is_narrowed and selection.weights in (None, "auto")
 
     def turned_down(self, file_list: FileList) -> set[str]:
         """The files that the selection excludes, as opposed to those that it merely does not name."""

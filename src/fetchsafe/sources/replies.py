@@ -55,7 +55,9 @@ def common_refusal(response: httpx.Response, message: str = "", *, rate_limit_hi
         answer += f", and asks for a wait of {human_duration(wait)}"
     if status == 429:
         return Fault("rate-limited", f"rate limit: {answer}", hint=rate_limit_hint or "try again later", wait=wait)
-    return Fault("server", answer, wait=wait)
+    fault = Fault("server", answer, wait=wait)
+    fault.is_upstream_out = status in (502, 503, 504)
+    return fault
 
 
 def cdn_refusal(response: httpx.Response) -> Fault:

@@ -61,9 +61,10 @@ class Failures:
             source.failed_connects = 0
         elif source_is_up is False or not fault.cdn:  # files that need no CDN are not held up for a blocked one
             source.failed_connects += 1
-        if source_is_up:
+        fails_alone = source_is_up and not fault.is_upstream_out
+        if fails_alone:
             source.outage, source.down, source.silent_for = None, None, 0.0
-        if not source_is_up and (limit := self._outage_limit(lease, fault)):
+        if not fails_alone and (limit := self._outage_limit(lease, fault)):
             self._wait_out(lease, now, fault, limit)
         else:
             self._spend_patience(lease, now, fault)

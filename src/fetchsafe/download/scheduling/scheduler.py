@@ -323,7 +323,8 @@ class Scheduler:
     def _timeout_for(self, lease: Lease, now: float) -> Literal["brief", "growing", "full"]:
         """The first try is short, in case its connection was lost. The second allows for a cold or scanning proxy."""
         route, source = lease.route, self.sources[lease.source]
-        others = (index for index in self._eligible(lease.file) if index != lease.source)
+        # A source that has timed out on this file too cannot stand in: both may only be late.
+        others = (i for i in self._eligible(lease.file) if i != lease.source and not lease.file.routes[i].silences)
         if len(self.sources) > 1 and any(not any(self.standing(lease.file, index, now)) for index in others):
             return "brief"
         is_second_try = route.silences == 1 and not (route.has_delivered or source.files_lost)
