@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.download.rig")
 
 from mock_hub import MockHub  # noqa: E402
 from tests.support import environment, proxies  # noqa: E402

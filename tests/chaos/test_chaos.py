@@ -4,6 +4,8 @@ from tests.chaos import scenario
 from tests.chaos.inspection import bad_in_cache, bad_in_folder
 from tests.support.folders import write_files
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(10))
 def test_faults_and_kills_break_no_promise(seed):

@@ -18,6 +18,8 @@ from tests.support.caches import MODEL, Cached
 from tests.support.folders import assert_holds, write_files
 from tests.support.origins import faults_in, flip, link, notes_in, refuse, run, state_of, timeless
 
+pytestmark = pytest.mark.slow
+
 ONE, TWO = shard_name(1), shard_name(2)
 SIZE = len(MODEL[TWO])
 current_only = pytest.mark.parametrize("cached", ["current"], indirect=True)

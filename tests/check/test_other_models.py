@@ -11,6 +11,8 @@ from tests.support.builders import KIB, random_bytes, safetensors_bytes, shard_n
 from tests.support.folders import assert_holds, read_files, write_files
 from tests.support.origins import by_hf, by_hfd, faults_in, flip, state_of
 
+pytestmark = pytest.mark.slow
+
 NAME = "model.safetensors"
 
 

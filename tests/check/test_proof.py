@@ -15,6 +15,8 @@ from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import repo_folder, snapshot_folder, write_files
 from tests.support.origins import by_hf, faults_in, flip, link, notes_in
 
+pytestmark = pytest.mark.slow
+
 NAME = "model.safetensors"
 FILES = {"config.json": b'{"a":1}', NAME: safetensors_bytes(64 * KIB)}
 LONG_LIMIT = faults.status(429, retry_after=3600)

@@ -6,7 +6,10 @@ import pytest
 
 from tests.support.folders import assert_holds
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names do not follow the locale")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names do not follow the locale"),
+]
 
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 FILES = {"config.json": b"{}", "模型/notes.txt": "模型".encode()}

@@ -13,6 +13,8 @@ from fetchsafe.runtime.monitor import Notice, Progress
 from mock_hub import faults
 from tests.support.builders import MIB, random_bytes
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_log_gets_a_line_now_and_then(capsys, monkeypatch):
     now = 0.0

@@ -12,7 +12,10 @@ from tests.support.builders import MIB, random_bytes
 from tests.support.folders import assert_holds, write_files
 from tests.support.process import sizes_now, wait_until
 
-pytestmark = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a POSIX shell and /dev/full")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a POSIX shell and /dev/full"),
+]
 
 FILES = {"config.json": b"{}", "big.bin": random_bytes(2 * MIB)}
 GET = "get org/model --local-dir out"

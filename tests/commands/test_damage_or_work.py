@@ -23,6 +23,8 @@ from tests.download.tuning import tuned
 from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes
 from tests.support.folders import read_files, write_files
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 needs_links = pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks")
 

@@ -9,6 +9,8 @@ from tests.support.builders import sharded_model
 from tests.support.folders import assert_holds, snapshot_folder
 from tests.support.process import WITNESS_PYTHON, Command, sizes_now, wait_until
 
+pytestmark = pytest.mark.slow
+
 MODEL = sharded_model() | {"sub/dir/extra.txt": b"extra", "empty.txt": b""}
 REAL = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -10,6 +10,8 @@ from tests.support.builders import MIB, safetensors_bytes
 from tests.support.folders import assert_holds, read_files, repo_folder, snapshot_folder, write_files
 from tests.support.origins import flip
 
+pytestmark = pytest.mark.slow
+
 NAME = "model.safetensors"
 WEIGHTS = safetensors_bytes(4 * MIB)
 FILES = {NAME: WEIGHTS, "config.json": b"{}"}

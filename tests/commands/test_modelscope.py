@@ -14,6 +14,8 @@ from tests.support.folders import assert_holds, write_files
 from tests.support.modelscope import snapshot
 from tests.support.origins import flip
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = safetensors_bytes(300 * KIB)
 FILES = {"config.json": b"{}", "model.safetensors": WEIGHTS, "a b/c#&.txt": b"text", "empty": b""}
 URI = "modelscope://org/m-0.5B"

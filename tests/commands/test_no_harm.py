@@ -13,6 +13,8 @@ from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes
 from tests.support.folders import read_files, repo_folder, write_files
 from tests.support.origins import by_hf
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = "model.safetensors"
 
 

@@ -21,7 +21,7 @@ from tests.support.process import Command, sizes_now, wait_until
 
 LAYERS = layers_of(WEIGHTS := gguf(3 * MIB)) | {"projector": (PROJECTOR := gguf(MIB, seed=1))}
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="a folder's name cannot hold a port")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="a folder's name cannot hold a port")]
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from tests.support.builders import KIB, random_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, write_files
 from tests.support.origins import by_git, by_hf, by_hfd, faults_in, flip, overwrite
 
+pytestmark = pytest.mark.slow
+
 SIZE = 512 * KIB
 BASE, TUNED = sharded_model(shard_size=SIZE) | {"README.md": b"# Model\n\nText.\n"}, sharded_model(3, SIZE, seed=9)
 ONE, TWO, THREE = map(shard_name, (1, 2, 3))

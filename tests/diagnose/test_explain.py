@@ -12,6 +12,8 @@ from tests.support import hfd, witness
 from tests.support.builders import INDEX, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import repo_folder, snapshot_folder, write_files
 
+pytestmark = pytest.mark.slow
+
 SHARD = shard_name(2)
 ERROR = "safetensors_rust.SafetensorError: Error while deserializing header: MetadataIncompleteBuffer"
 TRACEBACK = f"""\

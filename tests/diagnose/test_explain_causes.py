@@ -17,6 +17,8 @@ from tests.support import witness
 from tests.support.builders import random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import write_files
 
+pytestmark = pytest.mark.slow
+
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 5000\n".encode()
 TABLE = "data/test-00000-of-00001.parquet"
 

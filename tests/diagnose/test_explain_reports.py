@@ -12,6 +12,8 @@ from tests.support import hfd
 from tests.support.builders import INDEX, KIB, shard_name, sharded_model
 from tests.support.folders import snapshot_folder, write_files
 
+pytestmark = pytest.mark.slow
+
 
 def failure_of(load):
     try:

@@ -1,5 +1,1 @@
-import pytest
-
-pytest.register_assert_rewrite("tests.download.rig")
-
-from tests.download.rig import rig  # noqa: E402, F401
+from tests.download.rig import rig  # noqa: F401

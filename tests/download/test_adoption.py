@@ -12,6 +12,8 @@ from tests.download.rig import BIG
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import write_files
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def small_files_are_adopted(rig):

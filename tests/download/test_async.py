@@ -30,6 +30,8 @@ from tests.download.rig import BIG, REPO, SMALL, size_of
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["asyncio", "trio"])
 def run(request):

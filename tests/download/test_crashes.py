@@ -15,6 +15,8 @@ from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import repo_folder
 from tests.support.process import sizes_now, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("into_cache", [False, True])
 def test_a_kill_before_any_change_to_the_disk_leaves_what_the_next_run_finishes(rig, tmp_path, into_cache):

@@ -8,6 +8,8 @@ from tests.download.rig import BIG, HELD_BYTES, REPO, size_of
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds, write_files
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def mirror(rig, make_hub):

@@ -9,6 +9,8 @@ from mock_hub import faults
 from tests.download.rig import BIG
 from tests.support.folders import read_files
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def rig(rig):

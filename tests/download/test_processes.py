@@ -19,6 +19,8 @@ from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
 from tests.support.process import sizes_now, wait_until
 
+pytestmark = pytest.mark.slow
+
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP or flock")
 
 

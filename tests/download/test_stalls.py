@@ -8,6 +8,8 @@ from mock_hub import faults
 from tests.download.rig import BIG, SMALL, size_of
 from tests.support.builders import KIB, MIB, random_bytes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("direct", [False, True])
 @pytest.mark.parametrize("name", [BIG, SMALL])

@@ -23,6 +23,8 @@ from tests.download.rig import BIG, REPO, SMALL, size_of
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds, read_files, write_files
 
+pytestmark = pytest.mark.slow
+
 SHARD = 600 * KIB
 
 

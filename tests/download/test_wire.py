@@ -8,6 +8,8 @@ from tests.download.rig import BIG, HELD, HELD_BYTES, SMALL, size_of
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["redirecting", "direct"])
 def either_hub(request, rig):

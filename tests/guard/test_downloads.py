@@ -15,6 +15,8 @@ from tests.support import witness
 from tests.support.builders import MIB, shard_name, sharded_model
 from tests.support.folders import assert_holds, snapshot_folder, write_files
 
+pytestmark = pytest.mark.slow
+
 SHARD = shard_name(2)
 SNAPSHOT = "from huggingface_hub import snapshot_download as get; print(get('org/model'{}))"
 BOTH = SNAPSHOT.format("") + "; get('org/model', local_dir='out')"

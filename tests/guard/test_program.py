@@ -13,6 +13,8 @@ from tests.support.builders import random_bytes, safetensors_bytes, shard_name, 
 from tests.support.folders import write_files
 from tests.support.process import wait_until
 
+pytestmark = pytest.mark.slow
+
 posix = pytest.mark.skipif(os.name == "nt", reason="signals")
 
 

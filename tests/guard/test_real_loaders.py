@@ -15,6 +15,8 @@ from tests.support.builders import MIB
 from tests.support.folders import read_files, snapshot_folder, write_files
 from tests.support.process import wait_until
 
+pytestmark = pytest.mark.slow
+
 LOAD = """
 import sys, torch, transformers
 def load(name):

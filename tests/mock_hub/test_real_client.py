@@ -6,6 +6,8 @@ from mock_hub import TOKEN, faults
 from tests.support.builders import sharded_model
 from tests.support.folders import assert_holds, snapshot_folder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def files():

@@ -16,6 +16,8 @@ from tests.support.builders import shard_name
 from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
 from tests.support.process import WITNESS_PYTHON, Command
 
+pytestmark = pytest.mark.slow
+
 SHARD = shard_name(1, 2)
 PYTHONS = {
     "0.36": os.environ.get("FETCHSAFE_TEST_OLD_PYTHON"),

@@ -13,6 +13,8 @@ from mock_hub import faults, tls
 from tests.support.folders import assert_holds, snapshot_folder
 from tests.support.process import wait_until
 
+pytestmark = pytest.mark.slow
+
 KEY = "hf_" + "0123456789" * 4
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.builders import shard_name, sharded_model
 from tests.support.folders import assert_holds, snapshot_folder
 
+pytestmark = pytest.mark.slow
+
 MODEL = sharded_model()
 NOTES = {
     ".fetchsafe/stamps.jsonl": b"uploaded 1",

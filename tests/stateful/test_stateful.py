@@ -9,6 +9,8 @@ from tests.stateful.programs import Programs, Result
 from tests.stateful.repos import COMMITS, CONFIG, FIRST_HEAD, GGUF_REPO, QUANTS, SINGLE, etag
 from tests.stateful.world import World
 
+pytestmark = pytest.mark.slow
+
 ALPHA = COMMITS["acme/alpha"][FIRST_HEAD]
 BETA = COMMITS["acme/beta"][FIRST_HEAD]
 GAMMA = COMMITS["other/gamma"][FIRST_HEAD]

@@ -12,6 +12,8 @@ from mock_hub import faults
 from tests.support.builders import MIB, shard_name, sharded_model
 from tests.support.folders import assert_holds, read_files, write_files
 
+pytestmark = pytest.mark.slow
+
 MODEL = sharded_model(2, 3 * MIB)
 SHARD = shard_name(2, 2)
 

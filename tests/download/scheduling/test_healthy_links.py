@@ -12,6 +12,8 @@ from fetchsafe.download.scheduling.leases import FileSchedule
 from fetchsafe.download.scheduling.scheduler import Scheduler
 from fetchsafe.runtime.tuning import Tuning
 
+pytestmark = pytest.mark.slow
+
 TUNING = Tuning()
 STEP = TUNING.tick / 2
 

@@ -11,6 +11,8 @@ from fetchsafe.download.scheduling.leases import FileSchedule
 from fetchsafe.download.scheduling.scheduler import Scheduler
 from fetchsafe.runtime.tuning import Tuning
 
+pytestmark = pytest.mark.slow
+
 TUNING = Tuning()
 PASSING = [Fault(kind, kind) for kind in ("connection", "stalled", "bad-range", "server", "rate-limited")]
 PASSING.append(Fault("server", "busy", wait=2))
