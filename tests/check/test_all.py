@@ -89,7 +89,7 @@ def test_a_bad_folder_in_the_config_is_refused(cli, home, configure, value):
 @pytest.mark.parametrize(
     ("system", "llama"), [("linux", ".cache"), ("darwin", "Library/Caches"), ("win32", "AppData/Local")]
 )
-def test_the_usual_places(home, monkeypatch, system, llama):
+def test_the_usual_places_include_each_apps_model_folders(home, monkeypatch, system, llama):
     settings = Settings.load()
     write_files(home, {".lmstudio-home-pointer": f"\ufeff{home / 'lm'}\r\n"})
     write_files(home, {"lm/settings.json": json.dumps({"downloadsFolder": str(home / "disk")})})

@@ -394,7 +394,7 @@ def test_targets_inside_the_cache(cached, tmp_path):
 
 
 @current_only
-def test_the_report(cached, capsys):
+def test_audit_prints_a_row_for_each_repo_and_then_the_damage(cached, capsys):
     os.truncate(cached.blob("README.md"), 4)
     result = run(capsys, "audit", "--offline")
     assert result.code == 1

@@ -139,7 +139,7 @@ def test_hf_folder_with_a_wrong_listing_is_put_right_without_a_fetch(hub, repo, 
     assert hub.log.bytes_served() == 0 and repo.blob(TWO).etag.encode() in tree.read_bytes()
 
 
-def test_hfd_dataset(hub, folder):
+def test_a_dataset_that_hfd_fetched_is_verified_as_a_dataset(hub, folder):
     repo = hub.add_repo("org/data", {"a.csv": b"1,2\n"}, type="dataset")
     report = fetchsafe.verify(by_hfd(folder, repo, {"a.csv": b"1,2\n"}, hint=repo["main"].sha))
     assert (report.status, report.targets[0].repo_type) == ("verified", "dataset")

@@ -152,7 +152,7 @@ def test_the_json_document_is_the_apis_report(folder, capsys):
     assert (failure.code, failure.json["status"], failure.json["findings"]) == (3, "error", [])
 
 
-def test_the_report(folder, capsys, monkeypatch):
+def test_verify_prints_its_findings_a_summary_and_a_hint(folder, capsys, monkeypatch):
     monkeypatch.chdir(folder.parent)
     assert run(capsys, "verify", "model").stdout.splitlines() == [
         "not checked  5 files  the structure is sound, but the contents could not be verified: the repo is not known",

@@ -16,7 +16,7 @@ from tests.support.process import sizes_now, wait_until
 COMMANDS = list(build()[1])
 
 
-def test_version(cli):
+def test_the_version_flag_prints_the_name_and_version(cli):
     assert cli("--version").stdout == f"fetchsafe {__version__}\n"
 
 

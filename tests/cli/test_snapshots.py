@@ -68,17 +68,18 @@ def terminal(request, cli, hub, home, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(WIDTH))
     monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     hub.add_repo("org/model", FILES)
-    return Terminal(cli, steady, SNAPSHOTS / f"{request.node.name.removeprefix('test_')}.txt")
+    name = request.node.name.removeprefix("test_terminal_matches_snapshot_")
+    return Terminal(cli, steady, SNAPSHOTS / f"{name}.txt")
 
 
-def test_help(terminal):
+def test_terminal_matches_snapshot_help(terminal):
     terminal("--help")
     for name in build()[1]:
         terminal(f"{name} --help")
     terminal.compare()
 
 
-def test_mistakes(terminal, hub):
+def test_terminal_matches_snapshot_mistakes(terminal, hub):
     hub.add_repo("org/gated", FILES, gated=True)
     for line in (
         "org/model",
@@ -107,7 +108,7 @@ def test_mistakes(terminal, hub):
     terminal.compare()
 
 
-def test_download(terminal, hub, folder):
+def test_terminal_matches_snapshot_download(terminal, hub, folder):
     terminal("get org/model --local-dir model --dry-run")
     terminal("get org/model --local-dir model")
     (folder / ONE).write_bytes(FILES[ONE][:30_000])
@@ -119,7 +120,7 @@ def test_download(terminal, hub, folder):
     terminal.compare()
 
 
-def test_damage(terminal, folder):
+def test_terminal_matches_snapshot_damage(terminal, folder):
     write_files(folder, FILES | {ONE: FILES[ONE][:30_000], TWO: POINTER, "extra.safetensors": FILES[ONE]})
     flip(folder / THREE)
     terminal("verify model")
@@ -135,7 +136,7 @@ def test_damage(terminal, folder):
     terminal.compare()
 
 
-def test_four_changed_bytes(terminal, hub, cli, folder):
+def test_terminal_matches_snapshot_four_changed_bytes(terminal, hub, cli, folder):
     hub.add_repo("org/data", {"data.dat": random_bytes(3 * MIB)})
     cli("get", "org/data", "--local-dir", folder)
     overwrite(folder / "data.dat", MIB + 5, b"four")
@@ -143,7 +144,7 @@ def test_four_changed_bytes(terminal, hub, cli, folder):
     terminal.compare()
 
 
-def test_not_checked(terminal, hub, folder):
+def test_terminal_matches_snapshot_not_checked(terminal, hub, folder):
     write_files(folder, FILES)
     terminal("verify model")
     terminal("verify model --repo org/model --offline")
@@ -153,7 +154,7 @@ def test_not_checked(terminal, hub, folder):
     terminal.compare()
 
 
-def test_cache(terminal, cli, cache):
+def test_terminal_matches_snapshot_cache(terminal, cli, cache):
     terminal("audit")
     (cache / ".locks").mkdir(parents=True)
     (cache / "version.txt").write_text("1")
@@ -171,7 +172,7 @@ def test_cache(terminal, cli, cache):
     terminal.compare()
 
 
-def test_other_registries(terminal, scope, cli, home, folder):
+def test_terminal_matches_snapshot_other_registries(terminal, scope, cli, home, folder):
     scope.add_repo("org/model", FILES)
     cli("get", "modelscope://org/model", "--local-dir", folder)
     (folder / ONE).write_bytes(FILES[ONE] + b"more")
@@ -184,7 +185,7 @@ def test_other_registries(terminal, scope, cli, home, folder):
     terminal.compare()
 
 
-def test_air_gap(terminal, tmp_path):
+def test_terminal_matches_snapshot_air_gap(terminal, tmp_path):
     write_files(tmp_path / "usb", {name: data for name, data in FILES.items() if name != TWO})
     terminal("get org/model --offline --mirror ./usb")
     terminal("lock org/model")
@@ -192,7 +193,7 @@ def test_air_gap(terminal, tmp_path):
     terminal.compare()
 
 
-def test_run(terminal, cache, monkeypatch):
+def test_terminal_matches_snapshot_run(terminal, cache, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
     Path("load.py").write_text("import huggingface_hub as h; h.snapshot_download('org/model')", encoding="utf-8")
     terminal("run -- python load.py")
@@ -201,7 +202,7 @@ def test_run(terminal, cache, monkeypatch):
     terminal.compare()
 
 
-def test_fleet(terminal, monkeypatch):
+def test_terminal_matches_snapshot_fleet(terminal, monkeypatch):
     repo = ("sentence-transformers/all-MiniLM-L6-v2", "model", "c" * 40)
     rows = [
         NodeResult("a" * 8, "gpu-node-01", *repo, "verified", "/data/model", 91_600_000, 60_000_000),
@@ -219,14 +220,14 @@ def test_fleet(terminal, monkeypatch):
     terminal.compare()
 
 
-def test_a_listed_folder_is_absent(terminal, tmp_path, monkeypatch):
+def test_terminal_matches_snapshot_a_listed_folder_is_absent(terminal, tmp_path, monkeypatch):
     write_files(tmp_path, {"config.toml": f"folders = ['{tmp_path}/disk']".encode()})
     monkeypatch.setenv("FETCHSAFE_CONFIG", str(tmp_path / "config.toml"))
     terminal("audit --all")
     terminal.compare()
 
 
-def test_extras(terminal, tmp_path, monkeypatch):
+def test_terminal_matches_snapshot_extras(terminal, tmp_path, monkeypatch):
     find_spec = system.importlib.util.find_spec
     absent = {"aiohttp": None, "pip": True}
     monkeypatch.setattr(

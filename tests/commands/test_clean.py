@@ -90,7 +90,7 @@ def test_what_a_snapshot_uses_is_spared(root, capsys):
     assert left(root) == {BY_HF, ASIDE}
 
 
-def test_a_plain_folder(tmp_path, capsys):
+def test_clean_removes_only_downloaders_partials_from_a_plain_folder(tmp_path, capsys):
     mine = FILES | {"mine.incomplete": b"x"}
     folder = write_files(tmp_path / "model", mine)
     abandon(folder, {OURS: 10, f".cache/huggingface/download/x.{'b' * 64}.incomplete": 20})

@@ -41,7 +41,7 @@ def test_a_kill_before_any_change_to_the_disk_leaves_what_the_next_run_finishes(
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks")
-def test_the_write_order(rig, monkeypatch):
+def test_a_file_is_written_synced_renamed_and_linked_before_the_ref(rig, monkeypatch):
     rig.publish({BIG: rig.files[BIG]})
     steps, inodes = [], {}
 

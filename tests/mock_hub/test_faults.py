@@ -81,7 +81,7 @@ def test_answers_that_look_complete(hub, signed, fault, status, content_range, b
 @pytest.mark.parametrize(
     ("fault", "start"), [(faults.login_page(), b"<!DOCTYPE html>"), (faults.lfs_pointer(), b"version ")], ids=name_of
 )
-def test_impostors(hub, signed, fault, start):
+def test_an_impostor_fault_answers_200_with_another_body(hub, signed, fault, start):
     hub.inject(fault)
     answer = ask(signed, ASKED)
     assert (answer.status, answer.body[: len(start)]) == (200, start)
@@ -104,7 +104,7 @@ def test_dropped_connections(hub, signed, fault):
         ask(signed)
 
 
-def test_endless(hub, signed):
+def test_the_endless_fault_sends_on_past_the_file(hub, signed):
     hub.inject(faults.endless())
     with opened(signed) as response:
         assert response.read(20 * SIZE) == DATA + b"\xee" * (19 * SIZE)
@@ -121,14 +121,14 @@ def test_corruption_repeats_or_varies(hub, signed):
 
 
 @pytest.mark.parametrize("ignore_range", [True, False])
-def test_gzip(hub, signed, ignore_range):
+def test_the_gzip_fault_compresses_the_range_or_the_whole_file(hub, signed, ignore_range):
     hub.inject(faults.gzip(ignore_range=ignore_range))
     answer = ask(signed, ASKED)
     assert (answer.headers["Content-Encoding"], answer.headers["Content-Length"]) == ("gzip", None)
     assert gzip.decompress(answer.body) == (DATA if ignore_range else DATA[5000:9000])
 
 
-def test_meddled_headers(hub, resolve, signed):
+def test_header_faults_invent_strip_and_set_headers(hub, resolve, signed):
     hub.inject(faults.invented_etags())
     hub.inject(faults.strip_headers("X-Repo-Commit", "Content-Length"))
     hub.inject(faults.set_headers({"Via": "proxy"}))
@@ -181,7 +181,7 @@ def test_throttles_book_time_for_each_connection_or_for_all(monkeypatch, shared,
         assert pauses[-1] == pytest.approx(seconds)
 
 
-def test_counts_and_scope(hub, repo, resolve, signed):
+def test_a_fault_strikes_only_its_route_file_and_turns(hub, repo, resolve, signed):
     rule = hub.inject(faults.status(503), route="content", file="*.bin", skip=1, every=2, times=2)
     other = location(hub.file_url(repo, "b.txt"))
 
@@ -215,7 +215,7 @@ def test_status_with_advice(hub, tree):
     assert (headers["Retry-After"], headers["RateLimit"]) == ("7", '"api";r=0;t=9')
 
 
-def test_rate_limit(hub, resolve):
+def test_the_rate_limit_fault_counts_down_and_then_answers_429(hub, resolve):
     hub.inject(faults.rate_limit(2, window=3600))
     answers = [ask(resolve) for _ in range(3)]
     assert [answer.status for answer in answers] == [302, 302, 429]

@@ -57,7 +57,7 @@ def test_an_lfs_file_redirects_to_a_signed_url(hub):
     [("10-19", 206, WEIGHTS[10:20]), ("4990-", 206, WEIGHTS[4990:]), ("-5", 206, WEIGHTS[-5:]), ("5000-", 416, b"")],
     ids=["closed", "open", "suffix", "past the end"],
 )
-def test_ranges(hub, asked, status, body):
+def test_a_range_request_gets_its_status_and_bytes(hub, asked, status, body):
     repo = hub.add_repo("org/model", FILES)
     answer = ask(location(hub.file_url(repo, "sub/model.bin")), {"Range": f"bytes={asked}"})
     assert (answer.status, answer.body) == (status, body)
@@ -88,7 +88,7 @@ def test_each_revision_keeps_its_files(hub):
         ("gated", TOKEN, 200, None),
     ],
 )
-def test_access(hub, kind, token, status, code):
+def test_private_and_gated_repos_answer_according_to_the_token(hub, kind, token, status, code):
     repo = hub.add_repo("org/model", FILES, **{kind: True})
     answer = ask(hub.file_url(repo, "hello.txt"), token and {"Authorization": f"Bearer {token}"})
     assert (answer.status, answer.headers["X-Error-Code"]) == (status, code)

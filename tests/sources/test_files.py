@@ -103,7 +103,7 @@ def test_the_wait_that_a_server_asks_for(headers, seconds):
     ],
     ids=["one-use", "three-uses", "bound", "always-bound"],
 )
-def test_signed_urls(rig, resumed, make_fault, most_resolves):
+def test_a_failing_signed_url_costs_few_resolves_and_no_extra_bytes(rig, resumed, make_fault, most_resolves):
     rig.keep_connections()
     if resumed:
         rig.leave_partial()

@@ -1,4 +1,4 @@
-"""Whether a model is whole: the files that its own files call for, and the files that do not belong together."""
+"""Whether a model is whole: the files that its own files call for, and whether its shards and indexes agree."""
 
 import contextlib
 import json
@@ -85,7 +85,7 @@ def _in_repos_sets(version: Version, sizes: dict[str, int], inspections: Inspect
 def _in_other_sets(
     model: Model, unlisted: Collection[str], sizes: dict[str, int], inspections: Inspections
 ) -> Iterator[tuple[str, Problem]]:
-    """With no repo's file list to go by, all files count, so that an index can show a set to be a leftover."""
+    """The problems of the sets that no file list has. All files count, so an index can show a set to be left over."""
     sets = set(map(series_of, unlisted)) - {None}
     chosen = {series_of(name) for version in model.versions for name in version.selected or ()} - {None}
     for name, problem in check_sets(inspections.kept, sizes, None, None):
@@ -213,7 +213,7 @@ def _json_in(scan: Scan, name: str) -> Any:
 
 
 def _digests_begun(model: Model) -> set[str]:
-    """Goes by the abandoned partials, but for those that are older than the last noted selection."""
+    """The digests that abandoned partials were for, leaving out partials older than the last noted selection."""
     main = model.main
     if not main or main.origin.is_locked or not model.scan.partials:
         return set()
@@ -224,7 +224,7 @@ def _digests_begun(model: Model) -> set[str]:
 
 
 def _begun_by_others(model: Model) -> Iterator[tuple[str, Problem]]:
-    """Other clients note no selection, so a partial shows what was asked for, unless other weights serve instead."""
+    """The files that another client's partials show it was asked for, unless other weights here serve instead."""
     files, file_list = model.scan.files, model.main and model.main.file_list
     if not (file_list and (digests := _digests_begun(model))):
         return
@@ -309,7 +309,7 @@ def _files_of_part(sizes: Mapping[str, int], folder: str, with_weights: bool) ->
 
 
 def _under_loaders_names(model: Model) -> Iterator[tuple[str, Problem]]:
-    """A loader that reads a config looks for the weights beside it under the repo's names, and under no others."""
+    """The renamed files beside a config, which are missing to a loader since it knows only the repo's names."""
     files = model.scan.files
     in_place = (name for name, each in model.expected.items() if name == each.entry.path and name in files)
     supplied = {posixpath.dirname(name) for name in in_place if role_of(name) == "weights"}

@@ -80,6 +80,7 @@ def hash_ahead(stores: Iterable[Resolved], context: Context) -> None:
 
 
 def check(resolved: Resolved, context: Context) -> Checked:
+    """Observes and judges each file of the store, and adds the faults of the store as a whole."""
     store, faults = resolved.store, list(resolved.faults)
     judged = [_judged_by_best_list(model, context, store.bytes_at_hand) for model in resolved.models]
     try:
@@ -91,21 +92,21 @@ def check(resolved: Resolved, context: Context) -> Checked:
     checked = Checked(store, resolved.repo, tuple(judged), tuple(faults))
     if fault := _nothing_to_check(checked) or _lack_of_weights(checked):
         checked = replace(checked, faults=(*faults, fault))
-    return _with_notes_if_unnamed(checked, _is_part_of_a_model)
+    return _with_notes_if_unnamed(checked, _is_absent_part)
 
 
 def allowing_for_downloads(checked: Checked) -> Checked:
-    """To one who audits a whole cache, a download that is running there is no fault."""
+    """Makes a running download a mere note, unless the user named this store."""
     return _with_notes_if_unnamed(checked, lambda problem: problem.kind == IN_PROGRESS)
 
 
-def _is_part_of_a_model(problem: Problem) -> bool:
-    """Programs fetch only a tokenizer, or a pipeline without the parts that they bring themselves."""
+def _is_absent_part(problem: Problem) -> bool:
+    """Whether the problem is only that parts of a model are absent, as when a program fetches just a tokenizer."""
     return problem.kind in (NO_SNAPSHOT, completeness.NO_WEIGHTS) or problem is completeness.LEFT_OUT_PART
 
 
 def _with_notes_if_unnamed(checked: Checked, is_allowed: Callable[[Problem], bool]) -> Checked:
-    """Turns those problems into notes, in a store that was merely met among others."""
+    """Turns the problems that `is_allowed` accepts into notes, unless the user named this store."""
     if checked.store.is_named:
         return checked
 
@@ -118,7 +119,7 @@ def _with_notes_if_unnamed(checked: Checked, is_allowed: Callable[[Problem], boo
 
 
 def _nothing_to_check(checked: Checked) -> StoreFault | None:
-    """For a store that the user named, and that has no file of any repo."""
+    """The fault of a store that the user named and that has no file of any repo, or None."""
     store, models = checked.store, [each.model for each in checked.judged]
     if not (store.is_named and (models or store.repo) and checked.states() <= {"noted"}):
         return None
@@ -128,7 +129,7 @@ def _nothing_to_check(checked: Checked) -> StoreFault | None:
 
 
 def _lack_of_weights(checked: Checked) -> StoreFault | None:
-    """For a store whose files are all right, and that has no weights among them."""
+    """The fault of a store whose files are all right but that has no weights, or None."""
     store, models, states = checked.store, [each.model for each in checked.judged], checked.states()
     if not (models and states <= {*WITHOUT_FAULT} and states - {"noted"}):
         return None
@@ -142,13 +143,14 @@ def _lack_of_weights(checked: Checked) -> StoreFault | None:
 
 
 def judge_just_downloaded(model: Model, context: Context) -> Judged:
-    """For files whose digests a download has just compared: only the repo's own flaws are left to find."""
+    """Finds the repo's own flaws in files whose digests a download has just compared."""
     judging = _Judging(model, Observer(model, context, lambda _: 0, is_just_verified=True))
     judging.add_set_problems()
     return Judged(model, judging.outcomes)
 
 
 def _judged_by_best_list(model: Model, context: Context, at_hand: Callable[[Entry], int]) -> Judged:
+    """Judges the model, and again by the endpoint's file list if a store's own notes leave any file at fault."""
     judged = _judged(model, context, at_hand)
     faulty = [name for name, outcome in judged.outcomes.items() if _needs_file_list(outcome)]
     relisted = asking_endpoint(model, faulty, context) if faulty and isinstance(model.scan.origin, Origin) else model
@@ -229,7 +231,10 @@ class _Judging:
         return absent
 
     def doubt_links_of_stale_indexes(self) -> None:
-        """Shards whose links were swapped still match their blobs' names. Only their index then disagrees."""
+        """Marks an index as unproven if it disagrees with its linked shards, and there is no file list.
+
+        Shards whose links were swapped still match their blobs' names, so only the index shows the swap.
+        """
         model = self._model
         if model.scan.links and not (model.main and model.main.file_list):
             for name, outcome in self.outcomes.items():
@@ -265,7 +270,10 @@ class _Judging:
 
 
 def _without_invented_digests(model: Model, context: Context) -> Model:
-    """Damage does not strike every file and leave a JSON config among them sound."""
+    """Drops the digests that another tool noted if no file matches them, since a mirror must have made them up.
+
+    Damage does not strike every file and leave a JSON config among them sound.
+    """
     scan = model.scan
     if any(expected.has_size for expected in model.expected.values()):
         return model

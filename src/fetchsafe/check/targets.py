@@ -30,12 +30,12 @@ from fetchsafe.stores.store import RegistryClient, Statement, Store, ancestors
 _ANY_SHA256 = Digest("sha256", "")
 
 Reading = Callable[[], list[Resolved]]
-"""Scans and resolves afresh each time, so that a repair can look again."""
+"""A function that scans and resolves a target's stores, afresh at each call, so that a repair can look again."""
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Turns the user's names into readings."""
+    """Turns the paths and repo ids that the user names into functions that scan and resolve their stores."""
 
     context: Context
     statement: Statement

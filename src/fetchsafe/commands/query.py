@@ -59,7 +59,10 @@ def targets_of(session: Session, query: Query) -> "Targets":
 
 
 def readings_of(targets: "Targets", query: Query) -> tuple[list["Reading"], list[Finding]]:
-    """With no names, the whole cache, or what a lock file pins in it. The findings are of places that give none."""
+    """The readings of the query's targets, and for `--all`, findings on the places that could not be checked.
+
+    A query that names no target stands for the whole cache, or for what its lock file pins there.
+    """
     from fetchsafe.commands.everywhere import everywhere
 
     if query.all:

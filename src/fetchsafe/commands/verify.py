@@ -48,6 +48,7 @@ def when_and_where() -> dict[str, Any]:
 
 
 def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Context) -> None:
+    """Adds each checked store to the report, and a finding if there was nothing to check."""
     tally = Tally(report, quick=context.quick)
     duplicates = Duplicates()
     for checked in stores:
@@ -66,7 +67,7 @@ def sum_up(report: Check, stores: Iterable[Checked], query: Query, context: Cont
 
 
 def _look_for_updates(resolved: Resolved, session: Session) -> Callable[[], Resolved]:
-    """Asks in the background, and briefly: the answer is only ever a note. Returns the function that adds it."""
+    """Starts asking whether the store's branch has moved on. Returns a function that adds the answer as a note."""
     main = resolved.models[0].main if resolved.models and not resolved.store.repo else None
     if not (main and main.repo and main.commit and main.origin.branch) or session.catalog.unavailable_for(main.repo):
         return lambda: resolved

@@ -74,6 +74,7 @@ class Publisher:
             raise DiskError(f"{what} {entry.path} reads back wrong", "test the disk and the memory")
 
     def _place(self, verified: str, need: Need) -> None:
+        """Rename the verified file to the need's home, after keeping what was there."""
         destination, entry = self._destination, need.entries[0]
         if not _may_replace(need):
             return
@@ -87,9 +88,9 @@ class Publisher:
         stat = disk.stat_of(need.home)
         # Another program may have replaced or changed it already, and that one must not get our stamp.
         is_ours = stat and (stat.size, stat.mtime_ns, stat.inode) == (entry.size, written.st_mtime_ns, written.st_ino)
-        self._announce(need, stat if is_ours else None)
+        self._stamp_and_link(need, stat if is_ours else None)
 
-    def _announce(self, need: Need, verified: disk.Stat | None) -> None:
+    def _stamp_and_link(self, need: Need, verified: disk.Stat | None) -> None:
         if verified:
             self._destination.stamp(need.entries[0], need.home, verified)
             need.published = verified
@@ -158,7 +159,7 @@ class Publisher:
         self._require_right(need.home, need, "the mended")
         aside.mark(note, is_finished=True)
         overlay.discard()
-        self._announce(need, written if written == disk.stat_of(need.home) else None)
+        self._stamp_and_link(need, written if written == disk.stat_of(need.home) else None)
 
 
 def _drained(overlay: Overlay) -> Iterator[tuple[int, bytes]]:
@@ -170,7 +171,7 @@ def _drained(overlay: Overlay) -> Iterator[tuple[int, bytes]]:
 
 
 def _may_replace(need: Need) -> bool:
-    """A tested file is replaced only while it is the very one that passed, and has no writer."""
+    """A file that a repair found to be damaged is replaced only while it is unchanged since, and has no writer."""
     stat = disk.stat_of(need.home) if need.is_tested else None
     if stat and (not is_same_file(stat, need.passed) or writers.is_open_for_writing(need.home, stat)):
         need.left = CHANGED_MEANWHILE

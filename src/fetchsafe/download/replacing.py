@@ -27,7 +27,7 @@ RunEngine = Callable[[list[Task]], Awaitable[None]]
 async def compare_and_replace(
     plan: Plan, destination: Destination, run_engine: RunEngine, *, check_space: bool
 ) -> None:
-    """Compare the tested files, and then run the tasks that may go ahead. A plain download has only the second step."""
+    """Compare files that may be someone's work with the right bytes (a repair only), then run the allowed tasks."""
     while comparisons := _next_comparisons(plan):
         await _run(comparisons, run_engine)
     _hold_back(plan, untested=plan.tasks)

@@ -1,4 +1,4 @@
-"""One commit of a requested repo, from its file list to its ref. This is what `get` adds around `transfer.download`."""
+"""One commit of a requested repo, from its file list to its ref. `get` and `fleet` add this to `transfer.download`."""
 
 import contextlib
 import os
@@ -87,13 +87,13 @@ class RepoDownload:
             name_hint=_RENAME_THE_OUTPUT if request.output else None,
             record=self._record_start,
         )
-        ref_kept = None
+        why_ref_stays = None
         if isinstance(destination, CacheDestination) and not result.faults:
             is_whole_model = request.takes_whole_model(self._paths)
-            ref_kept = await refs.prepare_to_move(
+            why_ref_stays = await refs.prepare_to_move(
                 session, destination, self._found, request.revision, self._copies, is_whole_model=is_whole_model
             )
-        await in_thread(partial(self._conclude, result, ref_kept))
+        await in_thread(partial(self._conclude, result, why_ref_stays))
         return result
 
     def _refuse_collisions(self) -> None:
@@ -157,8 +157,8 @@ class RepoDownload:
         self._recording.begin(self._paths, self._request.revision, self._found.endpoint, unwanted, run_key)
         self.destination.save_file_list(self._file_list)
 
-    def _conclude(self, result: Transferred, ref_kept: Problem | None) -> None:
-        """Adds to the result's findings. `ref_kept` is why the ref must not move."""
+    def _conclude(self, result: Transferred, why_ref_stays: Problem | None) -> None:
+        """Look at the files once more, record the download and move the ref. Adds to the result's findings."""
         request, destination = self._request, self.destination
         if not request.output and destination.folds_case():
             with contextlib.suppress(OSError):  # the old spelling opens the same file
@@ -170,8 +170,8 @@ class RepoDownload:
             result.findings += notes or []
             if notes is None or any(note.moved_to for note in notes):  # the last look comes after the last move
                 is_complete = self._confirm_files(result)
-        if is_complete and ref_kept:
-            result.findings.append(self._location.finding(".", ref_kept, "note"))
+        if is_complete and why_ref_stays:
+            result.findings.append(self._location.finding(".", why_ref_stays, "note"))
         elif is_complete:
             refs.move(destination, request.revision)
         unavailable = self._found.access.unavailable

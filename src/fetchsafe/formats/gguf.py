@@ -60,7 +60,7 @@ _DISPUTED_TYPES = frozenset(type_ for type_ in _BLOCKS if type_ == 9 or type_ >=
 _MXFP4 = 39
 
 
-class _Tensor(NamedTuple):
+class _GgufTensor(NamedTuple):
     """One row of the tensor table."""
 
     offset: int
@@ -164,7 +164,7 @@ class _Header:
                 count -= 1
             cursor.skip(index - start)
 
-    def tensor(self) -> _Tensor:
+    def tensor(self) -> _GgufTensor:
         raw_name = self.name()
         name = raw_name.decode(errors="surrogateescape")
         rank = self.number(self.u32)
@@ -182,12 +182,12 @@ class _Header:
         if len(raw_name) >= 64:
             self.notes.setdefault("name", "tensor names of 64 bytes or more, which llama.cpp refuses")
         if type_ not in _BLOCKS:
-            return _Tensor(offset, None, type_, name, tuple(shape))
+            return _GgufTensor(offset, None, type_, name, tuple(shape))
         block_length, block_size = _BLOCKS[type_]
         if (shape[0] if shape else 1) % block_length:
             self.notes.setdefault("rows", "rows that are not whole blocks, which llama.cpp refuses")
         blocks, rest = divmod(elements, block_length)
-        return _Tensor(offset, None if rest else blocks * block_size, type_, name, tuple(shape))
+        return _GgufTensor(offset, None if rest else blocks * block_size, type_, name, tuple(shape))
 
 
 def check(file: FileBytes, found: Inspection) -> None:
@@ -261,7 +261,7 @@ def _aligned(offset: int, alignment: int) -> int:
     return offset + -offset % alignment
 
 
-def _without_doubtful_lengths(tensors: list[_Tensor], alignment: int, notes: dict[str, str]) -> list[_Tensor]:
+def _without_doubtful_lengths(tensors: list[_GgufTensor], alignment: int, notes: dict[str, str]) -> list[_GgufTensor]:
     """The tensors, without the lengths of each disputed type whose block size the file's offsets do not confirm."""
     evidence: dict[int, set[bool]] = defaultdict(set)
     for tensor, following in pairwise(tensors):
@@ -276,7 +276,7 @@ def _without_doubtful_lengths(tensors: list[_Tensor], alignment: int, notes: dic
     return tensors
 
 
-def _check_spacing(tensors: list[_Tensor], alignment: int, notes: dict[str, str]) -> None:
+def _check_spacing(tensors: list[_GgufTensor], alignment: int, notes: dict[str, str]) -> None:
     end, exact = 0, True
     for tensor in tensors:
         if tensor.offset < end and tensor.length != 0:
@@ -286,7 +286,7 @@ def _check_spacing(tensors: list[_Tensor], alignment: int, notes: dict[str, str]
         end, exact = max(end, tensor.offset + (tensor.length or 0)), tensor.length is not None
 
 
-def _check_extent(size: int, data_start: int, tensors: list[_Tensor], alignment: int) -> None:
+def _check_extent(size: int, data_start: int, tensors: list[_GgufTensor], alignment: int) -> None:
     """Raise Stop if the file ends before its last tensor does, or goes on after it."""
     # A tensor of unknown length has at least its first byte.
     ends = [tensor.offset + (1 if tensor.length is None else tensor.length) for tensor in tensors if tensor.length != 0]

@@ -44,7 +44,7 @@ _BITS = {
 _Pairs = tuple[tuple[str, Any], ...]
 
 
-class _Tensor(NamedTuple):
+class _SafetensorsTensor(NamedTuple):
     """One tensor's entry in the header."""
 
     begin: int
@@ -127,7 +127,7 @@ def _finite(text: str) -> float:
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
 
 
-def _tensors(header: _Pairs, found: Inspection) -> list[_Tensor]:
+def _tensors(header: _Pairs, found: Inspection) -> list[_SafetensorsTensor]:
     metadata = [value for name, value in header if name == _METADATA]
     if len(metadata) > 1 or not all(map(_is_metadata, metadata)):
         raise Stop(malformed(f"{_METADATA} is not one map of strings"))
@@ -141,7 +141,7 @@ def _is_metadata(value: object) -> bool:
     return value is None or (isinstance(value, tuple) and all(isinstance(text, str) for _, text in value))
 
 
-def _tensor(name: str, entry: object) -> _Tensor:
+def _tensor(name: str, entry: object) -> _SafetensorsTensor:
     # The library's deserialiser also takes the fields as a list, and a dtype as {"F32": null}.
     if isinstance(entry, list) and len(entry) == len(_FIELDS):
         entry = tuple(zip(_FIELDS, entry, strict=True))
@@ -162,7 +162,7 @@ def _tensor(name: str, entry: object) -> _Tensor:
         _refuse(name, "has no valid shape")
     if not isinstance(offsets, list) or len(offsets) != 2 or not _are_sizes(offsets) or offsets[0] > offsets[1]:
         _refuse(name, "has no valid offsets")
-    return _Tensor(offsets[0], offsets[1], name, dtype, shape)
+    return _SafetensorsTensor(offsets[0], offsets[1], name, dtype, shape)
 
 
 def _are_sizes(values: list[object]) -> bool:
@@ -179,7 +179,7 @@ def _depth(entry: _Pairs) -> int:
     return depth
 
 
-def _data_length(tensors: list[_Tensor]) -> int:
+def _data_length(tensors: list[_SafetensorsTensor]) -> int:
     """The length of all tensors. Raises Stop if they overlap, leave a gap, or do not fit their shapes."""
     position = 0
     for begin, end, name, dtype, shape in tensors:
