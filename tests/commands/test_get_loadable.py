@@ -118,6 +118,27 @@ def test_dropped_files_stay_until_all_that_replaces_them_is_fetched(hub, cache, 
     assert_holds(get().path, newest)
 
 
+@pytest.mark.parametrize("selection", [{"exclude": ["*.py"]}, {"include": ["*.safetensors", "*.json"]}])
+def test_old_weights_wait_for_no_script_or_template_once_the_new_ones_are_here(hub, folder, selection):
+    repo = hub.add_repo("org/other", FILES | {"train.py": b"old", "special_tokens_map.json": b"{}"})
+    fetchsafe.get(repo.id, local_dir=folder)
+    others = {"train.py": b"new", "special_tokens_map.json": None, "chat_template.jinja": b"new"}
+    repo.commit({WEIGHTS: None, **SHARDS, **others})
+    fetchsafe.get(repo.id, local_dir=folder, **selection)
+    assert {name for name in read_files(folder) if name.startswith("model")} == set(SHARDS)
+
+
+def test_a_part_of_a_paged_file_list_drops_weights_only_for_a_complete_new_set(hub, repo, folder):
+    hub.page_size = 2
+    fetchsafe.get(repo.id, local_dir=folder)
+    repo.commit({WEIGHTS: None, **SHARDS})
+    for name in ("README.md", shard_name(1), f"{WEIGHTS}.index.json"):
+        fetchsafe.get(repo.id, [name], local_dir=folder)
+        assert read_files(folder).items() >= FILES.items()
+    fetchsafe.get(repo.id, list(SHARDS), local_dir=folder)
+    assert WEIGHTS not in read_files(folder)
+
+
 def test_a_variant_alone_does_not_move_the_ref_away_from_the_default_weights(hub, cache):
     variant = {"config.json": b"{}", "model.fp16.safetensors": safetensors_bytes(seed=1)}
     repo = hub.add_repo("org/other", variant | {"pytorch_model.bin": b"old"})

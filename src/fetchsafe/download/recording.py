@@ -19,6 +19,7 @@ from fetchsafe.names.roles import SHADOWING, SHADOWING_DETAIL, is_needed_to_load
 from fetchsafe.names.selection import Selection, excluded_by
 from fetchsafe.names.shards import series_of
 from fetchsafe.names.successors import awaited_successors
+from fetchsafe.names.weights import find_weight_sets
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import Claims
@@ -288,26 +289,47 @@ class _OldFiles:
         """Set aside those of `names` that may go, and return them. `listed_before` has the names of their commit."""
         destination, going = self._destination, names - excluded_by(self._selection, names)
         here = sorted(name for name in going if self._is_here(name) and not self._is_respelt(name))
-        if here and (awaited := self._awaited(here, listed_before)):
-            for name in here:
-                self.note(name, "mixed-commits", f"from an earlier commit, and kept until {min(awaited)} is fetched")
-            return going.difference(here)
+        kept = self._kept_until(here, listed_before) if here else {}
         for name in here:
             path = disk.under(destination.folder, name)
-            if disk.is_inside(os.path.dirname(path), destination.root):
+            if name in kept:
+                self.note(name, "mixed-commits", f"from an earlier commit, and kept until {kept[name]} is fetched")
+            elif disk.is_inside(os.path.dirname(path), destination.root):
                 with contextlib.suppress(FileNotFoundError):  # another process has moved it already
                     self.note(name, "dropped", why, destination.set_aside(path, name))
-        return going
+        return going.difference(kept)
+
+    def _kept_until(self, dropped: list[str], listed_before: Collection[str]) -> dict[str, str]:
+        """The dropped files that have to stay, each with what it waits for."""
+        if not (self._file_list.whole or self._is_whole_model):  # a part of a file list cannot show the successors
+            return dict.fromkeys(set(dropped) - self._hiding_new_weights(dropped), "the whole model")
+        # An old config, index or script may name any of the dropped files.
+        naming = {name for name in self._stale if role_of(name) in ("config", "index") or name.endswith(".py")}
+        awaited = self._awaited(dropped, listed_before) | naming
+        kept = dict.fromkeys(dropped, min(awaited)) if awaited else {}
+        # Old weights could load in place of those just fetched, so they wait for no config or script.
+        weights = [name for name in dropped if role_of(name) in ("weights", "index")]
+        has_new_weights = any(role_of(name) == "weights" for name in self._verified)
+        has_old_index = any(role_of(name) == "index" for name in self._stale)
+        if kept and has_new_weights and not has_old_index and not self._awaited(weights, listed_before):
+            return {name: kept[name] for name in kept.keys() - weights}
+        return kept
+
+    def _hiding_new_weights(self, dropped: list[str]) -> set[str]:
+        """Those of `dropped` that would load in place of a complete set of verified weights."""
+        sizes, verified = self._file_list.sizes(), set(self._verified)
+        sets = find_weight_sets({name: size for name, size in sizes.items() if name in verified})
+        new = [name for each in sets if each.is_complete for name in each.files]
+        return {shadow for name in new if (shadow := loaded_in_place_of(name, dropped.__contains__))}
 
     def _awaited(self, dropped: list[str], listed_before: Collection[str]) -> set[str]:
-        """The files that have to be fetched before the model can do without the dropped ones."""
+        """The successors of the dropped files that have yet to be fetched."""
         sizes = self._file_list.sizes()
         here = {name for name in sizes if name not in self._stale and self._is_here(name)}
         awaited = awaited_successors(dropped, sizes, listed_before, here, is_whole_model=self._is_whole_model)
         if not here.isdisjoint(name for name in sizes if role_of(name) == "weights"):
             awaited -= excluded_by(self._selection, awaited)
-        # An old config, index or script may name any of the dropped files.
-        return awaited | {name for name in self._stale if role_of(name) in ("config", "index") or name.endswith(".py")}
+        return awaited
 
     def clear_shadows(self) -> set[str]:
         """Deal with files that would load in place of the new weights. Returns those that were set aside.
