@@ -138,6 +138,14 @@ def test_one_bad_file_on_a_server_that_refuses_ranges_is_not_waited_for_as_an_ou
         rig.run()
 
 
+def test_a_file_that_fails_alone_and_by_a_gateway_in_turn_is_given_up_in_the_end(rig):
+    rig.tune(outage_patience=0.5)
+    rig.hub.inject(faults.status(503), route="content", file=BIG, every=2)
+    rig.hub.inject(faults.status(500), route="content", file=BIG)
+    with pytest.raises(NetworkError):
+        rig.run()
+
+
 def test_a_caching_mirror_whose_upstream_is_away_is_waited_for(rig):
     rig.publish({f"{number:02}.txt": b"x" * (number + 1) for number in range(20)})
     rig.hub.inject(faults.status(502), file="1?.txt")

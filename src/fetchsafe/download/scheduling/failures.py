@@ -62,8 +62,8 @@ class Failures:
         elif source_is_up is False or not fault.cdn:  # files that need no CDN are not held up for a blocked one
             source.failed_connects += 1
         fails_alone = source_is_up and not fault.is_upstream_out
-        if fails_alone:
-            source.outage, source.down, source.silent_for = None, None, 0.0
+        if fails_alone:  # only a byte stops the outage's clock, or faults of both kinds in turn would never end
+            source.down, source.silent_for = None, 0.0
         if not fails_alone and (limit := self._outage_limit(lease, fault)):
             self._wait_out(lease, now, fault, limit)
         else:
