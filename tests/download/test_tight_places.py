@@ -166,10 +166,18 @@ def test_threads_that_the_system_refuses_are_done_without(rig, grant_threads, mo
     assert rig.succeeds().bytes_fetched >= size_of(rig.files)
 
 
-@pytest.mark.parametrize("most", [0, 1])
-def test_too_few_threads_are_named_as_the_cause(rig, grant_threads, monkeypatch, most):
+def test_no_thread_for_the_loop_is_named_as_the_cause(rig, grant_threads):
+    grant_threads(0)
+    with pytest.raises(fetchsafe.UsageError, match="refuses to start a thread"):
+        rig.run()
+
+
+def test_no_worker_thread_is_named_as_the_cause(rig, monkeypatch):
+    async def refuse(*_, **__):
+        raise RuntimeError("can't start new thread")
+
     monkeypatch.setattr(workers, "_NO_THREAD_TRIES", 2)
-    grant_threads(most)
+    monkeypatch.setattr("anyio.to_thread.run_sync", refuse)  # anyio may have idle threads from other tests
     with pytest.raises(fetchsafe.UsageError, match="refuses to start a thread"):
         rig.run()
 
