@@ -9,6 +9,7 @@ import fetchsafe
 from mock_hub import faults
 from tests.support.builders import KIB, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, read_files, write_files
+from tests.support.ollama import gguf
 from tests.support.origins import by_hf, by_hfd, faults_in, flip, state_of
 
 pytestmark = pytest.mark.slow
@@ -110,3 +111,9 @@ def test_no_hint_applies_one_repo_to_two_folders(hub, cli, tmp_path, states_repo
         assert str(tmp_path / "cut") in hint and "fetchsafe " not in hint
     assert cli("repair", "cut", "good", "--repo", "org/model").code == 3
     assert (read_files(tmp_path / "cut"), read_files(tmp_path / "good")) == (files, good)
+
+
+def test_a_gguf_with_bytes_appended_is_not_taken_for_another_model(hub, folder):
+    hub.add_repo("org/quants", {"a.gguf": gguf()})
+    assert fetchsafe.repair(write_files(folder, {"a.gguf": gguf() + b"more bytes" * 9}), repo="org/quants").ok
+    assert_holds(folder, {"a.gguf": gguf()})

@@ -139,3 +139,10 @@ def test_a_sound_file_with_only_the_size_of_an_absent_one_is_neither_verified_no
     before = files_in(folder)
     assert faults_in(fetchsafe.repair(folder, repo="org/model", replace_changed=True)) == {MINE: "unproven"}
     assert files_in(folder) == before
+
+
+def test_a_sound_file_with_only_the_size_of_a_shard_calls_for_no_other_shards(hub, folder):
+    shards = {shard_name(number, 2): safetensors_bytes(number * 8 * KIB) for number in (1, 2)}
+    hub.add_repo("org/sharded", shards)
+    write_files(folder, {"model.safetensors": safetensors_bytes(16 * KIB, seed=9)})
+    assert faults_in(fetchsafe.verify(folder, repo="org/sharded")) == {"model.safetensors": "unproven"}

@@ -60,12 +60,15 @@ def test_base_weights_are_not_added_beside_a_fine_tune_under_other_names(repo, f
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs symlinks")
-def test_an_edited_blob_is_not_restored_for_another_snapshot_that_lacks_its_link(repo):
+@pytest.mark.parametrize("has_wrong_link", [False, True])
+def test_an_edited_blob_is_not_restored_for_another_snapshot_that_lacks_its_link(repo, has_wrong_link):
     old = fetchsafe.get("org/model").path
     repo.commit({"README.md": b"new"})
     new = fetchsafe.get("org/model").path
     (old / "config.json").write_bytes(b'{"rope_scaling": 2}')
     (new / "config.json").unlink()
+    if has_wrong_link:
+        (new / "config.json").symlink_to((new / "table.dat").readlink())
     fetchsafe.repair("org/model")
     assert (old / "config.json").read_bytes() == b'{"rope_scaling": 2}'
 

@@ -71,8 +71,10 @@ def _could_be_a_copy(model: Model, name: str, context: Context) -> bool | None:
         return None if flaw else False
     if flaw and flaw.kind == "lfs-pointer":
         return lfs_pointer(disk.read_small(path, 4 * KIB) or b"") == (expected.entry.digest.hex, expected.entry.size)
+    if flaw or any(problem.kind == "surplus" for problem in inspection.problems):
+        return True
     # A file of no known format shows no cut.
-    return flaw is not None or (size < expected.entry.size and inspection.format is None)
+    return size < expected.entry.size and inspection.format is None
 
 
 def bears_out_guess(model: Model, context: Context) -> bool:

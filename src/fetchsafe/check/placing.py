@@ -221,10 +221,12 @@ def renamed_files(
     exact = _by_digest(scan, strays, by_size, context)
     unmatched = [name for name in strays if name not in exact]
     found = {name: Expected(entry, version, trust) for name, entry in exact.items()}
+    doubtful = set()
     for name, entry, is_certain in _likely_originals(scan, unmatched, absent, exact.values(), file_list, context):
         found[name] = Expected(entry, version, trust if is_certain else Trust.GUESSED)
+        doubtful |= set() if is_certain else {name}
     found = _without_false_shards(found, unmatched)
-    return _other_shards(found, absent) | found
+    return _other_shards(found, absent, doubtful) | found
 
 
 def _grouped_by_size(entries: Iterable[Entry]) -> dict[int, list[Entry]]:
@@ -295,9 +297,10 @@ def _by_size(
     return (lacking.get(size) or every.get(size, [])) if size else []
 
 
-def _other_shards(found: dict[str, Expected], absent: list[Entry]) -> dict[str, Expected]:
-    """The rest of the sets whose shards were moved or renamed. They belong beside those."""
-    moved = {series_of(each.entry.path): (posixpath.dirname(name), each) for name, each in found.items()}
+def _other_shards(found: dict[str, Expected], absent: list[Entry], doubtful: set[str]) -> dict[str, Expected]:
+    """The rest of the sets whose shards were moved or renamed. A `doubtful` file has only the size of a shard."""
+    sure = ((name, each) for name, each in found.items() if name not in doubtful)
+    moved = {series_of(each.entry.path): (posixpath.dirname(name), each) for name, each in sure}
     moved.pop(None, None)
     here, others = {each.entry for each in found.values()}, {}
     for entry in absent if moved else ():

@@ -238,7 +238,9 @@ class Mender:
         if self.replaces_changed and model.expected[name].trust is not Trust.GUESSED:
             return False
         # A link that is to be made leads to a blob, which may have been edited through another snapshot.
-        may_share_an_edit = bool(store.cache_dir) and role_of(name) != "weights" and name not in model.scan.files
+        digest = model.expected[name].entry.digest.hex
+        needs_link = name not in model.scan.files or model.scan.links.get(name, digest) != digest
+        may_share_an_edit = bool(store.cache_dir) and role_of(name) != "weights" and needs_link
         return may_share_an_edit or (isinstance(remedy, Fetch) and remedy.is_tested)
 
     def _why_unlisted(self, version: Version) -> Fault:

@@ -33,6 +33,7 @@ from fetchsafe.stores import aside, disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.disk_limits import Spellings
+from fetchsafe.stores.hf_cache.destination import is_link_to_a_blob
 from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.state.partial import PartName, partials_in, written_parts
 
@@ -179,7 +180,8 @@ class _Planner:
         """Where the bytes go. If a tested name is a link to some other file, that file has to pass the test."""
         visible, home = self._destination.visible(entry), self._destination.home(entry)
         is_other_file = is_tested and readable_stat(visible) and os.path.realpath(visible) != os.path.realpath(home)
-        return visible if is_other_file else home
+        is_wrong_link = home != visible and is_link_to_a_blob(visible)
+        return visible if is_other_file and not is_wrong_link else home
 
     def _add_present(self, places: list[tuple[Entry, str]]) -> list[Entry]:
         """Add the entries whose place holds the right bytes to the plan as present, and return the others."""

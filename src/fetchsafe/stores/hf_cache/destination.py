@@ -19,7 +19,7 @@ from fetchsafe.stores.hf_cache.layout import (
 )
 
 
-def _is_link_to_a_blob(path: str) -> bool:
+def is_link_to_a_blob(path: str) -> bool:
     """Whether this is one of the cache's own links, which may be replaced. Any other may lead to someone's work."""
     if not os.path.islink(path):
         return False
@@ -73,7 +73,7 @@ class CacheDestination(Destination):
             target = os.path.join(*[os.pardir] * (entry.path.count("/") + 2), "blobs", entry.digest.hex)
             os.symlink(target, temporary)
             try:
-                super().put(temporary, entry, self.visible(entry), _is_link_to_a_blob)
+                super().put(temporary, entry, self.visible(entry), is_link_to_a_blob)
             except BaseException:
                 gate.give_up(temporary, gate.is_bookkeeping)
                 raise
