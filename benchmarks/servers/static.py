@@ -50,7 +50,7 @@ def static_server(source: Source, folder: Path) -> Iterator[Server]:
 
 def _write_layout(source: Source, folder: Path, hub_port: int, cdn_port: int) -> None:
     commit = source.repo["main"]
-    documents = {"revision.json": json.dumps(revision_document(source.repo, commit, _PAGE_SIZE))}
+    documents = {"revision.json": json.dumps(revision_document(source.repo, commit, _PAGE_SIZE, blobs=False))}
     links = []
     for start in range(0, len(commit.tree), _PAGE_SIZE):
         stop = start + _PAGE_SIZE

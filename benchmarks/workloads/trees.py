@@ -19,7 +19,7 @@ def _tree(bench: Bench) -> list[Contender]:
         repo = hub.add_repo(f"bench/{folder.name}", {path.name: path for path in folder.iterdir()})
         digests[weights] = repo.blob(weights.name).sha256
     server = Server(hub.url, str(hub.ca_file), os.getpid())
-    return [Contender("fetchsafe", [[script("fetchsafe"), "verify", tree]], server), bare_sha256(digests)]
+    return [Contender("fetchsafe", [[script("fetchsafe"), "verify", tree, "--guess"]], server), bare_sha256(digests)]
 
 
 WORKLOADS = [
