@@ -14,7 +14,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe import DiskError
-from fetchsafe.http.transport import Body
+from fetchsafe.http.messages import Body
 from fetchsafe.runtime import workers
 from fetchsafe.stores import writers
 from fetchsafe.stores.destination import Destination

@@ -2,18 +2,29 @@
 
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
+from urllib.parse import urlencode
 
 import httpx
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB
 from fetchsafe.core.version import __version__
-from fetchsafe.http.transport import Transport, body_of
+from fetchsafe.http.messages import Response
+from fetchsafe.http.transport import Transport
 
-REDIRECTS = (301, 302, 303, 307, 308)
 _SMALL_BODY = 64 * KIB
 
-Form = Mapping[str, str | list[str]]
+
+class Post(NamedTuple):
+    """The body of a POST."""
+
+    content: bytes
+    media_type: str
+
+    @classmethod
+    def form(cls, fields: Mapping[str, str | list[str]]) -> "Post":
+        return cls(urlencode(fields, doseq=True).encode("ascii"), "application/x-www-form-urlencoded")
 
 
 class Client:
@@ -29,28 +40,29 @@ class Client:
         self._cookies: httpx.Cookies | None = None
 
     async def send(
-        self, url: httpx.URL, headers: dict[str, str], silence: float, form: Form | None = None, method: str = "GET"
-    ) -> httpx.Response:
-        """A request with a `form` is a POST. The caller closes the response's body."""
-        method, extensions = "POST" if form else method, {"timeout": {"read": silence}}
-        request = httpx.Request(method, url, headers=self._headers | headers, data=form, extensions=extensions)
-        if self._cookies is not None:
-            self._cookies.set_cookie_header(request)
-        response = await self._transport.handle_async_request(request)
-        response.request = request
+        self, url: httpx.URL, headers: Mapping[str, str], silence: float, post: Post | None = None, method: str = "GET"
+    ) -> Response:
+        """The caller closes the response's body."""
+        sent = {**self._headers, **headers}
+        if post:
+            method, sent = "POST", sent | {"Content-Type": post.media_type, "Content-Length": str(len(post.content))}
+        if self._cookies is not None and "Cookie" not in sent:
+            self._cookies.set_cookie_header(request := httpx.Request(method, url))
+            sent |= {"Cookie": request.headers["cookie"]} if "cookie" in request.headers else {}
+        response = await self._transport.send(method, url, sent, post.content if post else b"", silence)
         # Some company gateways sign a client in with a redirect and a cookie.
-        if response.status_code in REDIRECTS and "set-cookie" in response.headers:
+        if response.is_redirect and "set-cookie" in response.headers:
             self._cookies = httpx.Cookies() if self._cookies is None else self._cookies
-            self._cookies.extract_cookies(response)
+            self._cookies.extract_cookies(response.as_httpx())
         return response
 
     def close(self) -> None:
         self._transport.close()
 
 
-async def skim(response: httpx.Response) -> bytes:
+async def skim(response: Response) -> bytes:
     """The start of a body that is not wanted. Reading a short one to its end keeps the connection."""
-    body = body_of(response)
+    body = response.body
     buffer, filled = memoryview(bytearray(min(body.length or _SMALL_BODY, _SMALL_BODY))), 0
     try:
         for _ in range(8):

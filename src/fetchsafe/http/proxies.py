@@ -28,8 +28,8 @@ def origin_of(url: httpx.URL) -> Server:
     return Server(url.scheme, url.raw_host.decode("ascii"), url.port or DEFAULT_PORTS.get(url.scheme, _SOCKS_PORT))
 
 
-def basic_credentials(url: httpx.URL) -> bytes:
-    return b"Basic " + base64.b64encode(f"{url.username}:{url.password}".encode())
+def basic_credentials(url: httpx.URL) -> str:
+    return "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode("ascii")
 
 
 def proxy_for(origin: Server) -> httpx.URL | None:

@@ -16,8 +16,8 @@ from fetchsafe.core.errors import ListingError
 from fetchsafe.core.faults import Backoff, Fault, Outage
 from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.formats.standins import identify
-from fetchsafe.http.client import Form
-from fetchsafe.http.transport import body_of
+from fetchsafe.http.client import Post
+from fetchsafe.http.messages import Response
 from fetchsafe.runtime.monitor import Monitor, waiting_notice
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import Patience, Reader
@@ -38,8 +38,8 @@ class ApiCall:
 
     url: httpx.URL
     shape: type
-    refusal: Callable[[httpx.Response], Awaitable[Fault]]
-    form: Form | None = None
+    refusal: Callable[[Response], Awaitable[Fault]]
+    post: Post | None = None
     parse: Callable[[bytearray], Any] = json.loads
     headers: Mapping[str, str] = field(default_factory=dict)
     hint: str | None = None
@@ -53,7 +53,7 @@ class ApiClient:
         self._site, self._monitor = site, monitor
         self._settings, self._tuning = settings, settings.tuning
 
-    async def ask(self, call: ApiCall, patience: Patience) -> tuple[Any, httpx.Response]:
+    async def ask(self, call: ApiCall, patience: Patience) -> tuple[Any, Response]:
         return await self.retrying(partial(ask_once, self._site, call), patience, call.hint)
 
     async def retrying(
@@ -137,12 +137,12 @@ class _Retries:
         await anyio.sleep(self._pause)
 
 
-async def ask_once(site: Site, call: ApiCall, silence: float) -> tuple[Any, httpx.Response]:
+async def ask_once(site: Site, call: ApiCall, silence: float) -> tuple[Any, Response]:
     url = call.url
-    response = await site.request(url, silence, {"Accept-Encoding": "gzip", **call.headers}, call.form)
+    response = await site.request(url, silence, {"Accept-Encoding": "gzip", **call.headers}, call.post)
     if response.status_code != 200:
         raise await call.refusal(response)
-    body: Reader = Gunzipped(body_of(response), url.host, "server") if is_gzipped(response) else body_of(response)
+    body: Reader = Gunzipped(response.body, url.host, "server") if is_gzipped(response) else response.body
     data, buffer = bytearray(), memoryview(bytearray(64 * KIB))
     try:
         if url.scheme == "https" and response.url.scheme != "https":

@@ -20,7 +20,8 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, FileList, PackedEntries, RepoId, is_hash
 from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import GIB, MIB, counted, human_size
-from fetchsafe.http.client import Form, skim
+from fetchsafe.http.client import Post, skim
+from fetchsafe.http.messages import Response
 from fetchsafe.names.paths import is_reserved, refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
@@ -55,19 +56,19 @@ _ALWAYS_RANGED = 10 * GIB
 _LARGEST_WITHOUT_XET = 50 * 10**9
 
 
-async def server_message(site: Site, response: httpx.Response) -> str:
+async def server_message(site: Site, response: Response) -> str:
     """The reason that an error response gives, fit to be shown."""
     return site.redact(await _raw_message(response))[:_LONGEST_MESSAGE]
 
 
-async def _raw_message(response: httpx.Response) -> str:
+async def _raw_message(response: Response) -> str:
     body = await skim(response)
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         return response.headers.get("x-error-message") or str(json.loads(body)["error"])
     return str(response.headers.get("x-error-message", ""))
 
 
-async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Response) -> Fault:
+async def refusal(site: Site, repo: RepoId, revision: str, response: Response) -> Fault:
     """What an error response means, with a hint for the user."""
     status, code = response.status_code, response.headers.get("x-error-code", "")
     message = await server_message(site, response)
@@ -95,7 +96,7 @@ def _absent(kind: str, detail: str, hint: str) -> Fault:
     return Fault(kind, detail, hint=hint, final=True, error=NotFoundError)
 
 
-def _lacks_revision_or_file(repo: RepoId, revision: str, response: httpx.Response, message: str) -> Fault:
+def _lacks_revision_or_file(repo: RepoId, revision: str, response: Response, message: str) -> Fault:
     host = response.url.netloc.decode("ascii")
     # `fetchsafe serve` borrows the Hub's codes for what is amiss in its cache, and says what that is.
     reason = message if "this cache" in message else ""
@@ -107,7 +108,7 @@ def _lacks_revision_or_file(repo: RepoId, revision: str, response: httpx.Respons
     return _absent("no-revision", f"{repo} has no revision {revision!r}", "check --revision against the repo's page")
 
 
-def _access_refusal(site: Site, repo: RepoId, response: httpx.Response, message: str) -> Fault | None:
+def _access_refusal(site: Site, repo: RepoId, response: Response, message: str) -> Fault | None:
     """The Hub gives the same answer for a private repo as for one that does not exist."""
     status, code = response.status_code, response.headers.get("x-error-code", "")
     host, answer = response.url.netloc.decode("ascii"), describe(response, message)
@@ -356,11 +357,11 @@ class HubRegistry:
                 tree.add([entry], may_repeat=True)
         return True
 
-    async def _head(self, repo: RepoId, pin: Pin, path: str, silence: float) -> httpx.Response:
+    async def _head(self, repo: RepoId, pin: Pin, path: str, silence: float) -> Response:
         """A 404 is returned only if it says that the commit has no such file."""
         response = await self._site.request(self._resolve_url(repo, pin, path), silence, _PLAIN, method="HEAD")
         is_absent = response.status_code == 404 and response.headers.get("x-error-code") == "EntryNotFound"
-        if response.is_error and not is_absent:
+        if response.status_code >= 400 and not is_absent:
             raise await refusal(self._site, repo, pin.commit, response)
         await skim(response)
         return response
@@ -412,9 +413,9 @@ class HubRegistry:
         return httpx.URL(f"{self._site.base}/{path}/{quote(folder, safe='')}".rstrip("/"))
 
     async def ask_for_list(
-        self, url: httpx.URL, repo: RepoId, pin: Pin, patience: Patience, form: Form | None = None
-    ) -> tuple[list[Any], httpx.Response]:
-        return await self._api.ask(ApiCall(url, list, partial(refusal, self._site, repo, pin.commit), form), patience)
+        self, url: httpx.URL, repo: RepoId, pin: Pin, patience: Patience, post: Post | None = None
+    ) -> tuple[list[Any], Response]:
+        return await self._api.ask(ApiCall(url, list, partial(refusal, self._site, repo, pin.commit), post), patience)
 
     async def _list_subset(
         self, tree: FileListBuilder, pin: Pin, patience: Patience, subset: Subset
@@ -425,8 +426,8 @@ class HubRegistry:
         brief = patience._replace(seconds=patience.seconds / 6, has_fallback=True)
         try:
             for start in range(0, len(names), _NAMES_PER_CALL):
-                form: Form = {"paths": names[start : start + _NAMES_PER_CALL], "expand": "false"}
-                tree.add((await self.ask_for_list(url, repo, pin, brief, form))[0], may_repeat=True)
+                post = Post.form({"paths": names[start : start + _NAMES_PER_CALL], "expand": "false"})
+                tree.add((await self.ask_for_list(url, repo, pin, brief, post))[0], may_repeat=True)
             folders = [name for name in names if name in tree.folders]
             folders = [name for name in folders if not _within([name], frozenset(), frozenset(folders))]
             if len(folders) > _MOST_FOLDERS:
@@ -454,7 +455,7 @@ def _is_route_refused(fault: Fault, pin: Pin) -> bool:
     return fault.final and fault.wait is None and fault.kind in kinds
 
 
-def _entry_from_headers(path: str, pin: Pin, response: httpx.Response) -> dict[str, Any] | None:
+def _entry_from_headers(path: str, pin: Pin, response: Response) -> dict[str, Any] | None:
     """A tree entry from the answer to a HEAD on resolve. A proxy that drops the commit may have made up the ETag."""
     headers = response.headers
     own = {} if response.is_redirect else headers  # a redirect's own ETag and length are not the file's
@@ -486,10 +487,10 @@ class _Pages:
 
     async def next(self) -> list[Any]:
         page, response = await self._ask(self._url)
-        self.answered_by, self.has_more = response.url, "next" in response.links
+        self.answered_by, self.has_more = response.url, "next" in response.as_httpx().links
         if self.has_more:
             # Mirrors pass on links that name the origin. Only the cursor is taken, so the token stays here.
-            query = response.links["next"]["url"].partition("?")[2].encode("ascii", "replace")
+            query = response.as_httpx().links["next"]["url"].partition("?")[2].encode("ascii", "replace")
             if query in self._queries or not page:
                 raise incomplete(self._repo, "the endpoint's pages lead nowhere or in a circle")
             self._queries.add(query)
@@ -509,7 +510,7 @@ class _Pages:
             if fault.final:
                 return False  # an endpoint that knows no limit
             raise
-        return len(page) < _FULL_PAGE and "next" not in response.links
+        return len(page) < _FULL_PAGE and "next" not in response.as_httpx().links
 
 
 class HubFiles:
@@ -595,7 +596,7 @@ class HubFile:
         if span and not with_range and response.status_code == (403 if is_cdn else 400):
             await skim(response)
             response, with_range = await self._site.request(url, silence, ranged), True
-            if response.is_success and is_cdn:
+            if response.status_code < 300 and is_cdn:
                 source.style = "signs-ranges"
         if is_cdn and response.status_code in _URL_REFUSED and "x-error-code" not in response.headers:
             await skim(response)
@@ -624,12 +625,12 @@ class HubFile:
         resolves = url.path.endswith(f"/resolve/{self._source.ref}/{self._entry.path}")
         return not (resolves or self._site.is_own(url))
 
-    async def _reply(self, response: httpx.Response, asked: Span | None, silences: Silences) -> Reply:
+    async def _reply(self, response: Response, asked: Span | None, silences: Silences) -> Reply:
         refuse = partial(refusal, self._site, self._source.repo, self._source.ref)
         return await open_reply(self._site, response, self._entry, asked, silences, refuse)
 
 
-def _refused_by_cdn(response: httpx.Response, entry: Entry) -> Fault:
+def _refused_by_cdn(response: Response, entry: Entry) -> Fault:
     refused = cdn_refusal(response)
     if response.status_code == 400 and entry.xet_hash and entry.size >= _LARGEST_WITHOUT_XET:
         detail = f"{refused.detail}; at {human_size(entry.size)} it needs Xet, which fetchsafe does not support"

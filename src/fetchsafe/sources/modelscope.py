@@ -20,6 +20,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, FileList, RepoId, file_list_pin, is_file_list_pin, is_hash
 from fetchsafe.core.ranges import Span
 from fetchsafe.http.client import skim
+from fetchsafe.http.messages import Response
 from fetchsafe.names.paths import refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings, checked_url
@@ -40,7 +41,7 @@ _CUT_AT = 3000
 _PAGE = 200
 
 Item = dict[str, Any]
-Ask = Callable[[ApiCall], Awaitable[tuple[Any, httpx.Response]]]
+Ask = Callable[[ApiCall], Awaitable[tuple[Any, Response]]]
 
 
 def endpoint_of(address: str) -> str:
@@ -67,7 +68,7 @@ def _read_token() -> str | None:
     return token or None
 
 
-async def refusal(site: Site, repo: RepoId, revision: str, response: httpx.Response) -> Fault:
+async def refusal(site: Site, repo: RepoId, revision: str, response: Response) -> Fault:
     status, code, message = response.status_code, None, ""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         body = json.loads(await skim(response))
@@ -179,7 +180,7 @@ class Folders:
             if len(items) < _PAGE and len(found) >= total:
                 return list(found.values())
 
-    async def _refusal(self, response: httpx.Response) -> Fault:
+    async def _refusal(self, response: Response) -> Fault:
         fault = await refusal(self._site, self._repo, self._ref, response)
         # The service gives a stray 403 in the middle of a long file list.
         return Fault("server", fault.detail) if response.status_code == 403 and self._has_listed else fault
@@ -241,7 +242,7 @@ class ScopeRegistry:
     async def _refs(self, repo: RepoId, patience: Patience) -> dict[str, str]:
         """Commits by `heads/NAME` and `tags/NAME`. Empty if the route is closed, as it may be to a token."""
 
-        async def closed(response: httpx.Response) -> Fault:
+        async def closed(response: Response) -> Fault:
             fault = await refusal(self._site, repo, "", response)
             return fault if fault.slows_everyone else Fault("not-found", fault.detail, final=True)
 
@@ -300,7 +301,7 @@ class ScopeFile:
         self._signed, self._is_known_to_exist = None if self._site.is_own(response.url) else response.url, True
         return reply
 
-    async def _request(self, span: Span | None, silence: float) -> httpx.Response:
+    async def _request(self, span: Span | None, silence: float) -> Response:
         headers = range_headers(span)
         if signed := self._signed:
             try:
@@ -315,7 +316,7 @@ class ScopeFile:
         url = httpx.URL(repo_url(self._site, self._repo), params={"Revision": self._ref, "FilePath": self._entry.path})
         return await self._site.request(url, silence, headers)
 
-    async def _refusal(self, response: httpx.Response, silence: float) -> Fault:
+    async def _refusal(self, response: Response, silence: float) -> Fault:
         status, is_own = response.status_code, self._site.is_own(response.url)
         fault = await refusal(self._site, self._repo, self._ref, response)
         if not is_own and fault.final:

@@ -11,6 +11,7 @@ from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.http.client import skim
+from fetchsafe.http.messages import Response
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import ByteSource, Reply, Silences
 from fetchsafe.sources.replies import cdn_refusal, common_refusal, describe, open_reply, range_headers
@@ -53,7 +54,7 @@ class Blob:
         response = await self._site.request(self._url, silences.before_answer, range_headers(span))
         return await open_reply(self._site, response, self._entry, span, silences, self._refusal)
 
-    async def _refusal(self, response: httpx.Response) -> Fault:
+    async def _refusal(self, response: Response) -> Fault:
         await skim(response)
         if fault := common_refusal(response):
             return fault

@@ -8,11 +8,10 @@ import contextlib
 import re
 import time
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 
 import anyio
-import httpx
 
 from fetchsafe.core.errors import IntegrityError
 from fetchsafe.core.faults import LONGEST_WAIT, Fault
@@ -21,8 +20,8 @@ from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import KIB, MIB, human_duration, part_of
 from fetchsafe.formats.standins import identify
 from fetchsafe.http.client import skim
+from fetchsafe.http.messages import Response
 from fetchsafe.http.proxies import PROXY_HINT
-from fetchsafe.http.transport import body_of
 from fetchsafe.names.roles import role_of
 from fetchsafe.sources.protocols import FileHandle, Reader, Reply, Silences
 from fetchsafe.sources.site import Site
@@ -37,13 +36,13 @@ _SLOWEST = KIB
 """Bytes a second. A source that drips is never silent, and would hold a sample for as long as it likes."""
 
 
-def describe(response: httpx.Response, message: str = "") -> str:
+def describe(response: Response, message: str = "") -> str:
     """`message` is the server's own reason, if it gave one."""
     answer = f"{response.url.netloc.decode('ascii')} answered HTTP {response.status_code}"
     return f"{answer}: {message}" if message else answer
 
 
-def common_refusal(response: httpx.Response, message: str = "", *, rate_limit_hint: str = "") -> Fault | None:
+def common_refusal(response: Response, message: str = "", *, rate_limit_hint: str = "") -> Fault | None:
     """None for a status whose meaning depends on the kind of source."""
     status, answer = response.status_code, describe(response, message)
     if status == 407:
@@ -60,13 +59,13 @@ def common_refusal(response: httpx.Response, message: str = "", *, rate_limit_hi
     return fault
 
 
-def cdn_refusal(response: httpx.Response) -> Fault:
+def cdn_refusal(response: Response) -> Fault:
     """A CDN's refusal is retried, since a new signed URL may work."""
     detail = f"the CDN at {response.url.host} refused the file (HTTP {response.status_code})"
     return Fault("cdn-refused", detail, hint="a firewall or a proxy may block that host: try --mirror")
 
 
-def asked_wait(headers: httpx.Headers) -> float | None:
+def asked_wait(headers: Mapping[str, str]) -> float | None:
     """The seconds of pause that `Retry-After` or `RateLimit` asks for."""
     waits = []
     for left, reset in re.findall(r"\br=(\d{1,12})\s*;\s*t=(\d{1,12})", headers.get("ratelimit", "")):
@@ -82,7 +81,7 @@ def asked_wait(headers: httpx.Headers) -> float | None:
     return max(waits, default=None)
 
 
-def is_gzipped(response: httpx.Response) -> bool:
+def is_gzipped(response: Response) -> bool:
     return "gzip" in response.headers.get("content-encoding", "").lower()
 
 
@@ -92,11 +91,11 @@ def range_headers(span: Span | None) -> dict[str, str]:
 
 async def open_reply(
     site: Site,
-    response: httpx.Response,
+    response: Response,
     entry: Entry,
     asked: Span | None,
     silences: Silences,
-    refusal: Callable[[httpx.Response], Awaitable[Fault]],
+    refusal: Callable[[Response], Awaitable[Fault]],
 ) -> Reply:
     """Turn the response to a request for `asked` into a Reply, or raise its Fault. `refusal` reads an error status."""
     cdn = site.cdn_of(response.url)
@@ -108,20 +107,18 @@ async def open_reply(
             raise await refusal(response)
         reply = await _locate_body(response, entry, asked, site.redact)
     except BaseException as error:
-        body_of(response).close()
+        response.body.close()
         if isinstance(error, Fault):
             error.cdn = cdn
         raise
-    body_of(response).silence = silences.in_body
+    response.body.silence = silences.in_body
     site.has_delivered, reply.warnings, reply.cdn = True, site.take_warnings(), cdn
     return reply
 
 
-async def _locate_body(
-    response: httpx.Response, entry: Entry, asked: Span | None, redact: Callable[[str], str]
-) -> Reply:
-    body: Reader = body_of(response)
-    host, length = response.url.host, body_of(response).length
+async def _locate_body(response: Response, entry: Entry, asked: Span | None, redact: Callable[[str], str]) -> Reply:
+    body: Reader = response.body
+    host, length = response.url.host, response.body.length
     # An object store may label a .gz file itself as gzip-encoded.
     stored_gzip = entry.path.endswith(("gz", ".svgz")) and (length == entry.size or response.status_code == 206)
     is_packed = is_gzipped(response) and not stored_gzip

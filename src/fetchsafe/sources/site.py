@@ -8,9 +8,9 @@ import httpx
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.faults import BadRedirect, Fault
-from fetchsafe.http.client import REDIRECTS, Client, Form, skim
+from fetchsafe.http.client import Client, Post, skim
+from fetchsafe.http.messages import Response
 from fetchsafe.http.proxies import basic_credentials, origin_of
-from fetchsafe.http.transport import body_of
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.workers import workers
 from fetchsafe.sources.protocols import FileListReply
@@ -44,7 +44,7 @@ class Site:
         self.is_mirror = read_token is None
         self._client, self._origin = client, origin_of(url)
         self._secrets = {url.password} if url.password else set()
-        self._password = basic_credentials(url).decode("ascii") if url.userinfo else None
+        self._password = basic_credentials(url) if url.userinfo else None
         self._read_token = None if url.userinfo else read_token
         self._cookie = cookie
         self._token: str | None = None
@@ -81,9 +81,9 @@ class Site:
         url: httpx.URL,
         silence: float,
         headers: Mapping[str, str] | Callable[[httpx.URL], Mapping[str, str]],
-        form: Form | None = None,
+        post: Post | None = None,
         method: str = "GET",
-    ) -> httpx.Response:
+    ) -> Response:
         """Follows redirects; a HEAD only within this site. The caller closes the response's body.
 
         `headers` may depend on where the redirects have led.
@@ -95,10 +95,11 @@ class Site:
                 await self._renew_token(0)
             token, reads = self._token, self._token_reads
             if is_own:
-                response = await self._client.send(url, sent | self._credentials(), silence, form, method)
-                self._note_warnings(response)
+                response = await self._client.send(url, sent | self._credentials(), silence, post, method)
+                if "x-hf-warning" in response.headers:
+                    self._note_warnings(response)
             else:
-                response = await self._send_to_cdn(url, sent, silence, form)
+                response = await self._send_to_cdn(url, sent, silence, post)
             self.has_answered = True
             if response.status_code == 401 and is_own and token and not has_renewed:
                 has_renewed = True
@@ -106,10 +107,10 @@ class Site:
                     await self._renew_token(reads)
                 finally:
                     if self._token != token or self._token_reads == reads:
-                        body_of(response).close()
+                        response.body.close()
                 if self._token != token:
                     continue
-            if response.status_code not in REDIRECTS or "location" not in response.headers:
+            if not response.is_redirect:
                 return response
             await skim(response)
             url = _redirected(response)
@@ -126,11 +127,11 @@ class Site:
         return headers
 
     async def _send_to_cdn(
-        self, url: httpx.URL, headers: dict[str, str], silence: float, form: Form | None
-    ) -> httpx.Response:
+        self, url: httpx.URL, headers: dict[str, str], silence: float, post: Post | None
+    ) -> Response:
         cdn = url.netloc.decode("ascii")
         try:
-            response = await self._client.send(url, headers, silence, form)
+            response = await self._client.send(url, headers, silence, post)
         except Fault as fault:
             fault.cdn = cdn
             if cdn not in self._cdns_that_answered and not fault.hint:
@@ -139,8 +140,8 @@ class Site:
         self._cdns_that_answered.add(cdn)
         return response
 
-    def _note_warnings(self, response: httpx.Response) -> None:
-        for warning in response.headers.get_list("x-hf-warning"):
+    def _note_warnings(self, response: Response) -> None:
+        for warning in (value for name, value in response.fields if name == "x-hf-warning"):
             topic, message = (part.strip() for part in (warning.split(";", 1) if ";" in warning else ("", warning)))
             if message and topic not in self._warned_topics and len(self._warned_topics) < _MOST_WARNINGS:
                 self._warned_topics.add(topic)
@@ -156,7 +157,7 @@ class Site:
                     self._secrets.add(self._token)
 
 
-def _redirected(response: httpx.Response) -> httpx.URL:
+def _redirected(response: Response) -> httpx.URL:
     try:
         # A signed URL is used as it is; joining would tidy its path.
         target = httpx.URL(response.headers["location"])
