@@ -30,7 +30,7 @@ from fetchsafe.runtime.monitor import ActiveFile, Monitor, Progress, Stopped, wa
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.system import soft_limit
 from fetchsafe.runtime.workers import task_group, workers
-from fetchsafe.sources.protocols import ByteSource
+from fetchsafe.sources.protocols import ByteSource, PlansAhead
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import HEARTBEAT
 
@@ -105,6 +105,9 @@ class Engine:
 
         Raises what stops the whole download, such as a full disk.
         """
+        if isinstance(endpoint := self._sources[0], PlansAhead) and not self._scheduler.sources[0].dead:
+            coming = [task.entry for task in self._backlog.queued if task.to_fetch]
+            await endpoint.expect(coming, self._settings, self._monitor)
         try:
             async with task_group() as self._group:
                 self._finisher = Finisher(

@@ -7,7 +7,7 @@ import importlib
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast, runtime_checkable
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, FileList, RepoId
@@ -149,6 +149,14 @@ class ByteSource(Protocol):
 
     def file(self, entry: Entry) -> FileHandle | None:
         """None if it is known to lack the file. This must not block."""
+
+
+@runtime_checkable
+class PlansAhead(Protocol):
+    """A byte source that can save requests if it knows which files are coming."""
+
+    async def expect(self, entries: list[Entry], settings: Settings, monitor: Monitor) -> None:
+        """Call this before the first `file`, with the entries in about the order of their use. It raises no Fault."""
 
 
 def subset_for(selection: Selection) -> Subset | None:
