@@ -18,12 +18,13 @@ class Cdn:
         self._serials = itertools.count()
         self._blobs: dict[str, Blob] = {}
 
-    def sign(self, blob: Blob, request: Request) -> str:
-        """The URL notes its age and the resolve's Range; only faults hold those against a client."""
+    def sign(self, blob: Blob, request: Request, file: str | None = None) -> str:
+        """The URL notes its age, the route that gave it and the Range seen there. Only faults act on those."""
         path = f"/xet-bridge/{blob.xet_hash}"
         self._blobs[path] = blob
         claims = {
-            "file": request.file,
+            "file": file or request.file,
+            "via": request.routes[0],
             "revision": request.revision,
             "issued": time.monotonic(),
             "serial": next(self._serials),

@@ -52,6 +52,8 @@ class Repo:
         self.disabled = False
         self.refs: dict[str, str] = {}
         self.commits: dict[str, Commit] = {}
+        self.lfs_objects: dict[str, tuple[str, Blob]] = {}
+        """By SHA-256, each with the last path that it was committed under."""
         self._lfs_patterns = tuple(lfs)
         self._git_hash = git_hash
 
@@ -107,4 +109,7 @@ class Repo:
     def _store(self, path: str, source: Source) -> Blob:
         content = as_content(source)
         tracked = content.size > 0 and any(fnmatchcase(path, pattern) for pattern in self._lfs_patterns)
-        return Blob(content, lfs=tracked or content.size >= _ALWAYS_LFS_SIZE, git_hash=self._git_hash)
+        blob = Blob(content, lfs=tracked or content.size >= _ALWAYS_LFS_SIZE, git_hash=self._git_hash)
+        if blob.lfs:
+            self.lfs_objects[blob.sha256] = path, blob
+        return blob

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs, quote, unquote, urlencode
 
-from mock_hub import access, listing
+from mock_hub import access, lfs, listing
 from mock_hub.cdn import Cdn
 from mock_hub.messages import Headers, Request, Response, hub_error, json_response, redirect
 from mock_hub.repo import Commit, Repo
@@ -21,6 +21,7 @@ _PATTERNS = (
     ("commits", re.compile(rf"/api/{_TYPE}/{_ID}/commits/(?P<revision>[^/]+)")),
     ("refs", re.compile(rf"/api/{_TYPE}/(?P<id>[^/]+/[^/]+)/refs(?P<revision>)")),
     ("revision", re.compile(rf"/api/{_TYPE}/{_ID}(?:/revision/(?P<revision>[^/]+))?")),
+    ("batch", re.compile(rf"/(?:{_TYPE}/)?{_ID}\.git/info/lfs/objects/batch(?P<revision>)")),
     ("resolve", re.compile(rf"/(?:{_TYPE}/)?{_ID}/resolve/(?P<revision>[^/]+)/(?P<path>.+)")),
 )
 
@@ -61,6 +62,8 @@ class Routes:
             return refusal
         if repo.id.lower() != match["id"].lower():
             return redirect(307, request.target[: match.start("id")] + repo.id + request.target[match.end("id") :])
+        if route == "batch":
+            return access.refuse_files(request, repo) or lfs.answer_batch(request, repo, self.cdn)
         commit = repo.find(request.revision)
         if commit is None:
             return hub_error(404, f"Invalid rev id: {quote(request.revision)}", "RevisionNotFound")

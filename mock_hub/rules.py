@@ -8,7 +8,7 @@ from enum import IntEnum
 from mock_hub.log import file_matches
 from mock_hub.messages import Request, Response
 
-ROUTES = ("revision", "tree", "treesize", "paths-info", "resolve", "content")
+ROUTES = ("revision", "tree", "treesize", "paths-info", "batch", "resolve", "content")
 
 
 class Stage(IntEnum):

@@ -23,7 +23,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y aria2 wget tinyproxy-bin microsocks zsh
+        run: sudo apt-get update && sudo apt-get install -y aria2 wget tinyproxy-bin microsocks zsh git-lfs
       - run: python tools/dev.py wheel
       - run: python tools/dev.py test
 

@@ -1,5 +1,6 @@
 """Things that go wrong, for `MockHub.inject`. README.md lists them."""
 
+from mock_hub.faults.batch import edit_actions, edit_objects, on_batch_urls, refuse_objects, swap_urls
 from mock_hub.faults.framing import (
     cut,
     end_early,
@@ -33,6 +34,7 @@ from mock_hub.faults.ranges import (
     slice_as_200,
 )
 from mock_hub.faults.service import (
+    allowances,
     bind_range,
     call,
     cdn_refusal,
@@ -55,6 +57,7 @@ from mock_hub.faults.tree import (
 )
 
 __all__ = [
+    "allowances",
     "bind_range",
     "bursts",
     "call",
@@ -64,7 +67,9 @@ __all__ = [
     "corrupt",
     "corrupt_randomly",
     "cut",
+    "edit_actions",
     "edit_entries",
+    "edit_objects",
     "end_early",
     "endless",
     "error_body",
@@ -84,12 +89,14 @@ __all__ = [
     "mask_digests",
     "move_branch",
     "next_page_on",
+    "on_batch_urls",
     "other_file",
     "overlong",
     "range_from_zero",
     "range_to_end",
     "rate_limit",
     "redirect_to",
+    "refuse_objects",
     "refuse_range",
     "repeat_page",
     "reset",
@@ -102,6 +109,7 @@ __all__ = [
     "stall",
     "status",
     "strip_headers",
+    "swap_urls",
     "throttle",
     "trickle",
 ]

@@ -13,6 +13,10 @@ from mock_hub.messages import Request, Response, cdn_error, hub_error, redirect
 from mock_hub.repo import Repo
 from mock_hub.rules import ROUTES, Fault, Stage
 
+_HUB_WINDOW = 300
+# By bucket, and by whether the request has a token, which is taken for a free account's.
+_HUB_QUOTAS = {("api", False): 500, ("api", True): 1000, ("resolvers", False): 3000, ("resolvers", True): 5000}
+
 
 def status(
     code: int,
@@ -40,27 +44,51 @@ def _bucket(request: Request) -> str:
     return "api" if request.file is None else "resolvers"
 
 
-def rate_limit(quota: int, window: float) -> Fault:
-    """Allow so many requests in each fixed window of seconds, and answer 429 to the rest."""
-    lock = threading.Lock()
-    window_end = -math.inf
-    used = 0
+class _Window:
+    """Allows so many requests in each fixed window of seconds, and answers 429 to the rest."""
 
-    def strike(request: Request, response: Response) -> Response:
-        nonlocal window_end, used
-        with lock:
+    def __init__(self, quota: int, seconds: float, spent: int = 0) -> None:
+        self._quota, self._seconds, self._spent = quota, seconds, spent
+        self._lock = threading.Lock()
+        self._end, self._used = -math.inf, 0
+
+    def count(self, bucket: str, response: Response) -> Response:
+        with self._lock:
             now = time.monotonic()
-            if now >= window_end:
-                window_end, used = now + window, 0
-            used += 1
-            left, reset = quota - used, math.ceil(window_end - now)
+            if now >= self._end:
+                self._end, self._used, self._spent = now + self._seconds, self._spent, 0
+            self._used += 1
+            left, reset = self._quota - self._used, math.ceil(self._end - now)
         if left < 0:
             response = hub_error(429, "Too Many Requests")
-        response.headers["RateLimit"] = f'"{_bucket(request)}";r={max(left, 0)};t={reset}'
-        response.headers["RateLimit-Policy"] = f'"fixed window";"{_bucket(request)}";q={quota};w={math.ceil(window)}'
+        response.headers["RateLimit"] = f'"{bucket}";r={max(left, 0)};t={reset}'
+        policy = f'"fixed window";"{bucket}";q={self._quota};w={math.ceil(self._seconds)}'
+        response.headers["RateLimit-Policy"] = policy
         return response
 
+
+def rate_limit(quota: int, window: float) -> Fault:
+    """Allow so many requests in each fixed window of seconds, and answer 429 to the rest."""
+    allowance = _Window(quota, window)
+
+    def strike(request: Request, response: Response) -> Response:
+        return allowance.count(_bucket(request), response)
+
     return Fault("rate_limit", Stage.REPLACE, strike, ("resolve",))
+
+
+def allowances(*, speed: float = 1, batch_counts_as: str = "api", spent: Mapping[str, int] | None = None) -> Fault:
+    """The Hub's allowances, on a clock that runs `speed` times as fast. `spent` is used up before the first request."""
+    windows = {
+        (bucket, has_token): _Window(quota, _HUB_WINDOW / speed, (spent or {}).get(bucket, 0))
+        for (bucket, has_token), quota in _HUB_QUOTAS.items()
+    }
+
+    def strike(request: Request, response: Response) -> Response:
+        bucket = batch_counts_as if "batch" in request.routes else _bucket(request)
+        return windows[bucket, "Authorization" in request.headers].count(bucket, response)
+
+    return Fault("allowances", Stage.REPLACE, strike, tuple(route for route in ROUTES if route != "content"))
 
 
 def _cdn_refuses(name: str, code: int, message: str, when: Callable[[Request, Response], bool]) -> Fault:
