@@ -1,10 +1,12 @@
 """`clean`: list what downloads left behind, and remove it."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from fetchsafe.check.findings import Location
 from fetchsafe.core.errors import NotFoundError
@@ -18,8 +20,10 @@ from fetchsafe.runtime.settings import Settings
 from fetchsafe.session import Session, open_session
 from fetchsafe.stores import disk, gate, hf_files, kinds
 from fetchsafe.stores.folder import hf_metadata
-from fetchsafe.stores.hf_cache.kind import LISTED
+from fetchsafe.stores.hf_cache.kind import LISTED, repos_in
 from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo, snapshots_folder
+from fetchsafe.stores.hf_cache.old_revisions import old_revisions
+from fetchsafe.stores.hf_cache.snapshots import Removal, sizes_of
 from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, SET_ASIDE, Leftover, leftovers_in, links_in, place_of, way_from
 from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.state.records import usable_records
@@ -35,6 +39,27 @@ def clean(
         raise NotFoundError(f"there is no folder at {folder}", "name a download folder or a cache")
     with open_session(Settings.load(), None) as session:
         return _clean(partial(_leftovers, session, folder, orphans), set_aside, go_ahead)
+
+
+class Freeable(NamedTuple):
+    """The most bytes that `clean` and `clean --old-revisions` could free."""
+
+    leftovers: int
+    old_revisions: int
+
+
+def freeable(folder: str) -> Freeable:
+    """For a cache, a cached repo or a folder. It hashes and writes nothing, and passes over what cannot be read."""
+    partials, removals = list[Leftover](), list[Removal]()
+    with contextlib.suppress(OSError):
+        for place in _destinations(folder):
+            with contextlib.suppress(OSError):
+                partials += _unused(disk.long_path(place.folder), os.path.dirname(place.folder) if place.repo else None)
+        partials += [each for kind in kinds.all_kinds() for each in kind.partials(folder)]
+        for cache_dir, repo in repos_in(folder):
+            with contextlib.suppress(OSError):
+                removals += old_revisions(cache_dir, repo)
+    return Freeable(sum(each.size for each in partials if each.kind == PARTIAL), sum(sizes_of(removals).values()))
 
 
 def _clean(

@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import stat
+import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -20,6 +21,10 @@ _BINARY = getattr(os, "O_BINARY", 0)
 _NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _MOST_LINKS = 40
+_FIDEDUPERANGE, _FS_IOC_FIEMAP, _F_LOG2PHYS_EXT = 0xC0189436, 0xC020660B, 65
+_DEDUPE_HEAD = struct.Struct("=QQH6x")  # offset, length, number of targets
+_DEDUPE_TARGET = struct.Struct("=qQQi4x")  # descriptor, offset, bytes done, status
+_FIEMAP = struct.Struct("=QQIII4xQQ40x")  # offset, length, flags, extents found and wanted; one's offset and address
 _RERUN = "run the same command again"
 
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV)
@@ -228,6 +233,48 @@ class File:
             start += count
         return start
 
+    def share_with(self, source: "File", check: Callable[[], None]) -> bool:
+        """Have Linux compare this file with `source`, and give it the same blocks. Returns False where they differ."""
+        done, size = 0, self.size()
+        while done < size:
+            check()
+            length = min(size - done, 16 * MIB)
+            request = _DEDUPE_HEAD.pack(done, length, 1) + _DEDUPE_TARGET.pack(self._fd, done, 0, 0)
+            *_, count, status = _DEDUPE_TARGET.unpack_from(source._ioctl(_FIDEDUPERANGE, request), _DEDUPE_HEAD.size)
+            if status < 0:
+                raise OSError(-status, os.strerror(-status), self.path)
+            if status or not count:
+                return False
+            done += count
+        return True
+
+    def may_share_blocks(self) -> bool:
+        """False if the file system is known to have no reflinks. It writes nothing, so only a try can prove a yes."""
+        try:
+            return sys.platform == "darwin" or bool(self._ioctl(_FIDEDUPERANGE, _DEDUPE_HEAD.pack(0, 0, 0)))
+        except OSError:
+            return False
+
+    def address_of(self, offset: int) -> int | None:
+        """Where on the disk this byte lies, if the system tells. Files that share blocks have the same addresses."""
+        with contextlib.suppress(OSError):
+            if sys.platform == "darwin":
+                import fcntl
+
+                answer = fcntl.fcntl(self._fd, _F_LOG2PHYS_EXT, struct.pack("=Iqq", 0, 1, offset))
+                return max(int(struct.unpack("=Iqq", answer)[2]), 0) or None
+            answer = self._ioctl(_FS_IOC_FIEMAP, _FIEMAP.pack(offset, 1, 0, 0, 1, 0, 0))
+            *_, start, address = _FIEMAP.unpack(answer)
+            return int(address + offset - start) if address else None
+        return None
+
+    def _ioctl(self, code: int, request: bytes) -> bytes:
+        if sys.platform != "linux":
+            raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP), self.path)
+        import fcntl
+
+        return fcntl.ioctl(self._fd, code, request)
+
     def truncate(self, size: int) -> None:
         os.ftruncate(self._fd, size)
 
@@ -248,6 +295,14 @@ class File:
         fd, self._fd = self._fd, -1
         if fd >= 0:
             os.close(fd)
+
+
+def clone(source: str, new: str) -> None:
+    """On macOS, create a file that shares the blocks of `source`."""
+    import ctypes
+
+    if ctypes.CDLL(None, use_errno=True).clonefile(os.fsencode(source), os.fsencode(new), 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), new)
 
 
 def read_small(path: str, limit: int) -> bytes | None:

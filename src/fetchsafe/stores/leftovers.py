@@ -156,7 +156,7 @@ def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
 
 
 def links_in(folders: Iterable[str]) -> Iterator[str]:
-    """Every link to a file, also below links to folders. What cannot be read is passed over."""
+    """Every link, also below links to folders. What cannot be read is passed over."""
     waiting, seen = [disk.long_path(folder) for folder in folders], set[str]()
     while waiting:
         if (folder := os.path.realpath(waiting.pop())) in seen:
@@ -166,7 +166,7 @@ def links_in(folders: Iterable[str]) -> Iterator[str]:
             for item in items:
                 if os.path.isdir(item.path) if item.is_symlink() else item.is_dir():
                     waiting.append(item.path)
-                elif item.is_symlink():
+                if item.is_symlink():
                     yield item.path
 
 
@@ -182,4 +182,4 @@ def way_from(path: str) -> Iterator[str]:
         yield place_of(path)
         if not os.path.islink(path):
             return
-        path = os.path.join(os.path.dirname(place_of(path)), os.readlink(path))
+        path = os.path.join(os.path.dirname(place_of(path)), os.readlink(path).rstrip("/"))

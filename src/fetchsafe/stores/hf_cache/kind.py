@@ -55,6 +55,13 @@ def cache_at(path: str) -> str | None:
     return hub if os.path.isdir(hub) and _is_cache(hub) and _holds_no_download(path) else None
 
 
+def repos_in(folder: str) -> list[tuple[str, RepoId]]:
+    """The repos of the cache that a folder is or holds, or the one repo that it is. Each comes with its cache."""
+    if layout.is_cached_repo(folder) and (repo := RepoId.from_cache_folder(os.path.basename(folder))):
+        return [(os.path.dirname(folder), repo)]
+    return [(cache, repo) for repo in layout.cached_repos(cache)] if (cache := cache_at(folder)) else []
+
+
 def files_by_digest(cache_dir: str) -> Iterator[tuple[str, str]]:
     """The name and the path of every blob in the cache."""
     for name in filter(RepoId.from_cache_folder, disk.readable_names_in(cache := disk.long_path(cache_dir))):

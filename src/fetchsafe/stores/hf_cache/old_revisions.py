@@ -1,0 +1,84 @@
+"""Which of a cached repo's snapshots are old: no ref names them, and the snapshot of a ref has replaced them."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from fetchsafe.core.model import FileList, RepoId, is_hash
+from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.names.roles import role_of
+from fetchsafe.names.successors import awaited_successors, is_replaceable
+from fetchsafe.stores import disk, writers
+from fetchsafe.stores.hf_cache import layout
+from fetchsafe.stores.hf_cache.snapshots import Removal, Snapshot, plan_removals
+from fetchsafe.stores.lockfile import Lock
+from fetchsafe.stores.state.records import recorded_commits
+
+
+def old_revisions(
+    cache_dir: str,
+    repo: RepoId,
+    locks: Sequence[Lock] = (),
+    file_list_of: Callable[[Snapshot], FileList | None] = lambda snapshot: snapshot.file_list,
+) -> list[Removal]:
+    """A plan for each snapshot that no ref names, with any reason to keep it. It hashes nothing. Raises OSError."""
+    root = layout.repo_folder(cache_dir, repo)
+    snapshots = {name: Snapshot(cache_dir, repo, name) for name in layout.snapshot_names(root)}
+    refs = {name: layout.commit_in_ref(root, name) for name in sorted(layout.ref_names(root))}
+    unnamed = [each for name, each in snapshots.items() if is_hash(name) and name not in refs.values()]
+    if not unnamed:
+        return []
+    if broken := [name for name, commit in refs.items() if not commit]:
+        return [Removal(each, f"refs/{broken[0]} is damaged, and may have named it") for each in unnamed]
+    if writers.is_downloading(root, cache_dir):
+        return [Removal(each, "a download is running") for each in unnamed]
+    current = {name: snapshots[commit] for name, commit in refs.items() if commit in snapshots}
+    pins = [(lock, pin.file_list) for lock in locks for pin in lock.repos if repo.is_same(pin.file_list.repo)]
+    reasons = {each: _why_pinned(each, pins) or _why_not_replaced(each, current) for each in unnamed}
+    going = [each for each in unnamed if not reasons[each]]
+    needed = {entry.digest.hex for _, file_list in pins for entry in file_list.entries.values()}
+    needed.update(*(each.blobs_wanted() for each in snapshots.values() if going and each not in going))
+    return [*plan_removals(going, needed, file_list_of), *(Removal(each, why) for each, why in reasons.items() if why)]
+
+
+def _why_pinned(snapshot: Snapshot, pins: list[tuple[Lock, FileList]]) -> str | None:
+    record = snapshot.record
+    if lock := next((lock for lock, file_list in pins if file_list.commit == snapshot.commit), None):
+        return f"{lock.path} pins it"
+    if os.path.islink(snapshot.folder):
+        return "it is a link to a folder elsewhere"
+    if record is None:
+        has_record = snapshot.commit in recorded_commits(disk.under(snapshot.root, STATE_FOLDER))
+        return "its record cannot be read" if has_record else None
+    if snapshot.commit in record.revisions:
+        return "it was fetched by its commit"
+    return "it was fetched by a lock file that was not given" if record.locked and not pins else None
+
+
+def _why_not_replaced(snapshot: Snapshot, current: dict[str, Snapshot]) -> str | None:
+    """hf leaves no note of a download by commit. A snapshot newer than every ref's is one, or an unfinished update."""
+    fetched_at = _fetched_at(snapshot)
+    lacks = {name: _lacking(snapshot, each) for name, each in current.items() if _fetched_at(each) >= fetched_at}
+    if not lacks:
+        return "no ref has a later snapshot, so it may have been fetched by its commit"
+    name = min(lacks, key=lambda name: len(lacks[name]))
+    return f"the snapshot of {name} lacks {min(lacks[name])}" if lacks[name] else None
+
+
+def _fetched_at(snapshot: Snapshot) -> float:
+    """The earliest date that it shows. A repair renews some dates, and a copy all but the record's."""
+    dates = [item.stat(follow_symlinks=False).st_mtime for item in snapshot.items.values()]
+    return min([os.stat(snapshot.folder).st_mtime, *dates, *([snapshot.record.updated] if snapshot.record else [])])
+
+
+def _lacking(old: Snapshot, new: Snapshot) -> set[str]:
+    """The files without which `new` may not load as `old` does. A program may have fetched just a config into it."""
+    held = set(filter(is_replaceable, old.items))
+    listed = new.file_list.sizes() if new.file_list else {}
+    stats = {name: disk.stat_of(item.path) for name, item in new.items.items()}
+    here = {name for name, stat in stats.items() if stat and stat.size == listed.get(name, stat.size)}
+    has_bulk = any(role_of(name) in ("weights", "data") for name in here)
+    if not (new.file_list and new.file_list.whole and has_bulk):
+        return held - here
+    before = old.file_list.entries if old.file_list and old.file_list.whole else old.items
+    successors = awaited_successors(held - listed.keys(), listed, before, here, is_whole_model=False)
+    return (held & listed.keys()) - here | successors
