@@ -3,6 +3,7 @@
 import argparse
 import compileall
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description="Time fetchsafe and its peers against the same server on loopback.",
-        epilog="workloads:\n" + "\n".join(f"  {name:<13}{workload.title}" for name, workload in WORKLOADS.items()),
+        epilog="workloads:\n" + "\n".join(f"  {name:<20}{workload.title}" for name, workload in WORKLOADS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
@@ -28,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dir", type=Path, help="where the tools write (default: tmpfs, if there is one)")
     parser.add_argument("--only", nargs="+", choices=TOOLS, default=TOOLS, metavar="TOOL", help=", ".join(TOOLS))
     parser.add_argument("--scale", type=float, default=1, help="shrink sizes and counts, to try the harness")
+    parser.add_argument("--without-sha", action="store_true", help="hide the CPU's SHA instructions from the tools")
     parser.add_argument("--report", action="store_true", help="run nothing; print and draw the saved results")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
@@ -41,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_and_save(name: str, arguments: argparse.Namespace, store: Path) -> bool:
     """Returns whether every tool finished with the right result."""
-    workload = WORKLOADS[name]
+    workload = replace(WORKLOADS[name], without_sha=True) if arguments.without_sha else WORKLOADS[name]
     default = machine.disk_folder() if workload.too_big_for_memory else machine.memory_folder()
     outputs = (arguments.dir or default).resolve()
     try:
@@ -79,21 +81,23 @@ def main() -> int:
     # An installed package comes compiled, as the peers do; an editable one may not.
     compileall.compile_dir(_HERE.parent / "src", quiet=1)
     names = arguments.workloads or [name for name, each in WORKLOADS.items() if each.headline or not arguments.headline]
-    # Scaled figures must never mix with real ones.
+    # Scaled figures, and those without SHA instructions, must never mix with the others.
     is_real = arguments.scale == 1
-    store = _HERE / "results" / ("results.json" if is_real else f"scale-{arguments.scale:g}.json")
+    stem = ("results" if is_real else f"scale-{arguments.scale:g}") + ("-without-sha" if arguments.without_sha else "")
+    store = _HERE / "results" / f"{stem}.json"
     finished = [] if arguments.report else [run_and_save(name, arguments, store) for name in names]
 
     sections = list(results.sections(results.load(store), WORKLOADS))
     asked = [section for section in sections if section.workload.name in names]
     caveat = "" if is_real else f" Scaled by {arguments.scale:g}: the verdicts mean nothing."
+    caveat += " SHA instructions were hidden." if arguments.without_sha else ""
     print(
         f"{machine.describe()}.{caveat}",
         tables.measurements(asked),
         tables.verdicts(asked, only_measured=arguments.headline),
         sep="\n\n",
     )
-    draw_chart(sections, _HERE.parent / "docs" / "performance.svg" if is_real else store.with_suffix(".svg"))
+    draw_chart(sections, _HERE.parent / "docs" / "performance.svg" if stem == "results" else store.with_suffix(".svg"))
     return 0 if all(finished) else 1
 
 

@@ -43,6 +43,12 @@ def clean_environment(home: Path) -> dict[str, str]:
     }
 
 
+def hiding_sha(env: dict[str, str]) -> dict[str, str]:
+    """The environment in which neither OpenSSL, and so hashlib, nor stringzilla sees an x86 CPU's SHA instructions."""
+    paths = filter(None, [str(Path(__file__).parent / "without_sha"), env.get("PYTHONPATH")])
+    return env | {"OPENSSL_ia32cap": ":~0x20000000", "PYTHONPATH": os.pathsep.join(paths)}
+
+
 def measure(commands: Sequence[Argv], env: Mapping[str, str], scratch: Path) -> tuple[Sample, str]:
     """Run commands one after the other. Returns their total cost and the last one's stdout."""
     samples = [_measure_one(argv, env, scratch) for argv in commands]

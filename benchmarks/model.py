@@ -75,6 +75,8 @@ class Workload:
     """Then it goes to a real disk, and runs once."""
     headline: Sequence[str] = ()
     """The contenders that `--headline` runs."""
+    without_sha: bool = False
+    """The CPU's SHA instructions are hidden from every contender."""
 
 
 def time_against(peer: str, *, must: float | None = None, aim: float | None = None) -> Target:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.measure import Argv, RunFailed, Sample, clean_environment, measure
+from benchmarks.measure import Argv, RunFailed, Sample, clean_environment, hiding_sha, measure
 from benchmarks.model import Bench, Contender, Workload
 from benchmarks.results import Outcome
 
@@ -42,8 +42,8 @@ def run_workload(
                 outcome = outcomes[contender.label]
                 try:
                     if round_number == 0 and contender.prepare:
-                        _run(contender, contender.prepare, output_root)
-                    sample = _run(contender, contender.commands, output_root)
+                        _run(contender, contender.prepare, output_root, workload.without_sha)
+                    sample = _run(contender, contender.commands, output_root, workload.without_sha)
                 except RunFailed as failure:
                     print(f"{workload.name}: {contender.label} failed: {failure}", file=sys.stderr)
                     outcome.samples, outcome.failed = [], True
@@ -60,10 +60,12 @@ def run_workload(
         return outcomes
 
 
-def _run(contender: Contender, commands: Sequence[Argv], output_root: Path) -> Sample:
+def _run(contender: Contender, commands: Sequence[Argv], output_root: Path, without_sha: bool) -> Sample:
     server = contender.server
     with tempfile.TemporaryDirectory(dir=output_root) as home:
         env = clean_environment(Path(home))
+        if without_sha:
+            env = hiding_sha(env)
         if server:
             env |= server.env
             server.reset()

@@ -50,6 +50,13 @@ def _audit(bench: Bench) -> list[Contender]:
     return [_auditing(cache), bare_sha256({blob: blob.name for blob in blobs})]
 
 
+def _shards(bench: Bench) -> list[Contender]:
+    cache = bench.output_folder()
+    blobs = add_cached_repo(cache, "shards", weights=32, weight_size=bench.size(256 * MIB))
+    verifying = Contender("fetchsafe", [[script("fetchsafe"), "verify", cache, "--offline"]])
+    return [verifying, bare_sha256({blob: blob.name for blob in blobs})]
+
+
 def _audit_quick(bench: Bench) -> list[Contender]:
     contenders = []
     for label, repos in (("fetchsafe", bench.count(200)), (_TENFOLD, 10 * bench.count(200))):
@@ -75,6 +82,14 @@ WORKLOADS = [
         _verify,
         [time_against("hf", must=0.55), Target(f"time against {SHA256}, start-up aside", _hashing_overhead, aim=1.1)],
         headline=["fetchsafe", "hf"],
+    ),
+    Workload("shards", "verify of 32 shards of 256 MiB", _shards, [time_against(SHA256, must=1.2), peak_memory(150)]),
+    Workload(
+        "shards-without-sha",
+        "verify of 32 shards of 256 MiB, without SHA instructions",
+        _shards,
+        [time_against(SHA256, must=0.45), peak_memory(150)],
+        without_sha=True,
     ),
     Workload("audit", "audit of 4 GiB", _audit, [time_against(SHA256, must=1.25)]),
     Workload(

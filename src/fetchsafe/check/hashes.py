@@ -4,20 +4,23 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from fetchsafe.core.model import Entry
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.monitor import TICK, ActiveFile, Monitor, Progress, Stopped
-from fetchsafe.runtime.threads import Job, on_all_cores
+from fetchsafe.runtime.threads import Job, on_all_cores, thread_count
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.hashing import hash_file
+from fetchsafe.stores.lanes import HashQueue, hash_together, suits_lanes
 
 # Small files are mostly Python and system calls, which threads only slow down; they go in runs.
 _SMALL = 128 * KIB
 _RUN = 256
+# Each thread and each vector lane holds a block. Lanes get what the threads leave of this many.
+_MOST_BLOCKS = 72
 
 
 class Wanted(NamedTuple):
@@ -34,6 +37,8 @@ class Hashed(NamedTuple):
     hex: str | None
     block_sums: bytes = b""
     error: OSError | None = None
+    is_unconfirmed: bool = False
+    """It was hashed in a vector lane, and has matched no expected digest yet."""
 
 
 class Hashes:
@@ -46,7 +51,7 @@ class Hashes:
 
     def of(self, wanted: Wanted) -> Hashed:
         key = self._key(wanted)
-        if key not in self._known:
+        if not self._is_settled(key, wanted):
             self.compute([wanted])
         return self._known[key]
 
@@ -58,8 +63,10 @@ class Hashes:
         self._known[self._key(wanted)] = Hashed(wanted.entry.digest.hex)
 
     def compute(self, requests: Iterable[Wanted]) -> None:
-        if fresh := self._fresh(requests):
-            _HashPass(self._monitor, self._known).run(fresh)
+        """A file that seemed to differ in a vector lane is hashed again, by hashlib."""
+        while files := self._unsettled(requests):
+            _HashPass(self._monitor, self._known).run(files)
+            requests = files.values()
 
     def compute_as_found(self, batches: Iterable[Iterable[Wanted]]) -> None:
         """Hashes files that take time to find. Each batch is hashed while the next is looked for."""
@@ -67,6 +74,15 @@ class Hashes:
 
     def _fresh(self, requests: Iterable[Wanted]) -> dict[Hashable, Wanted]:
         return {key: wanted for wanted in requests if (key := self._key(wanted)) not in self._known}
+
+    def _unsettled(self, requests: Iterable[Wanted]) -> dict[Hashable, Wanted]:
+        return {key: wanted for wanted in requests if not self._is_settled(key := self._key(wanted), wanted)}
+
+    def _is_settled(self, key: Hashable, wanted: Wanted) -> bool:
+        known = self._known.get(key)
+        if known and known.is_unconfirmed and known.hex == wanted.entry.digest.hex:
+            known = self._known[key] = known._replace(is_unconfirmed=False)
+        return known is not None and not known.is_unconfirmed
 
     def _key(self, wanted: Wanted) -> Hashable:
         stat, identity = self._identities.get(wanted.path, (None, None))
@@ -85,6 +101,7 @@ class _HashPass:
         self._active: dict[Hashable, int] = {}
         self._lock, self._is_abandoned = threading.Lock(), False
         self._total = self._done = self._files_done = 0
+        self._queue: HashQueue[Hashable] = HashQueue(threads := thread_count(), _MOST_BLOCKS - threads)
 
     def run(self, files: dict[Hashable, Wanted]) -> None:
         if len(files) > _RUN or sum(map(_length, files.values())) >= _SMALL:
@@ -116,7 +133,33 @@ class _HashPass:
         self._total += sum(_length(files[key]) for key in keys)
         large = sum(_length(files[key]) >= _SMALL for key in keys)
         runs = [[key] for key in keys[:large]] + [keys[at : at + _RUN] for at in range(large, len(keys), _RUN)]
-        return [(_length(files[run[0]]), partial(self._hash, run)) for run in runs]
+        return [(_length(files[run[0]]), self._work_on(run)) for run in runs]
+
+    def _work_on(self, run: list[Hashable]) -> Callable[[], None]:
+        """Which files go together is decided only when a thread is free, since more may have been found by then."""
+        wanted = self._files[key := run[0]]
+        if suits_lanes(wanted.entry) and wanted.stat.size >= wanted.entry.size and key not in self._known:
+            self._queue.add(key, wanted.entry.size)
+            return self._hash_from_queue
+        return partial(self._hash, run)
+
+    def _hash_from_queue(self) -> None:
+        with self._queue.taking(self._total - self._done) as keys:
+            self._hash(self._hash_in_lanes(keys) if keys[1:] else keys)
+
+    def _hash_in_lanes(self, keys: list[Hashable]) -> list[Hashable]:
+        """Returns the files that could not be read to their end. Hashing each alone will tell why."""
+        files = [(self._files[key].path, self._files[key].entry.size) for key in keys]
+        results = hash_together(files, lambda lane, length: self._count(keys[lane], length))
+        with self._lock:
+            for key, result in zip(keys, results, strict=True):
+                counted = self._active.pop(key, 0)
+                if result:
+                    self._known[key] = Hashed(*result, is_unconfirmed=True)
+                    self._files_done += 1
+                else:
+                    self._done -= counted
+        return [key for key, result in zip(keys, results, strict=True) if not result]
 
     def _hash(self, keys: list[Hashable]) -> None:
         for key in keys:

@@ -4,6 +4,7 @@ The cheap explanations come first: bytes that changed on disk, then holes. A fil
 two parts, the new and the old. Last, a source is blamed, by fetching the whole file from one source at a time.
 """
 
+import contextlib
 import errno
 import os
 import time
@@ -30,6 +31,7 @@ from fetchsafe.sources.protocols import ByteSource
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import RunningHash
+from fetchsafe.stores.lanes import FEWEST_FILES, HashQueue, hash_together, suits_lanes
 from fetchsafe.stores.state.partial import spans_of, written_parts
 
 TRIES = 3
@@ -125,6 +127,7 @@ _SYNCED_TOGETHER = MIB
 _BATCH = 32
 _BATCH_WAIT = 0.04
 _SYNC_EVERY = 32 * MIB
+_MOST_LANES = 32
 _STOPS_EVERYTHING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
@@ -155,6 +158,9 @@ class Finisher:
         self._publisher = Publisher(destination, check)
         self._workers = workers()
         self._batch: list[OpenTask] = []
+        self._unhashed: set[OpenTask] = set()
+        """Files that have arrived whole, could go into vector lanes, and wait for their digest."""
+        self._queue: HashQueue[OpenTask] = HashQueue(self._workers.limit("hash"), _MOST_LANES)
         self.wrong_senders: dict[int, str] = {}
         """Sources that were shown to send wrong bytes, each with a file that it happened in."""
 
@@ -170,6 +176,8 @@ class Finisher:
             self._group.start_soon(self._sync_ahead, file, file.syncing)
 
     def finish(self, file: OpenTask) -> None:
+        if suits_lanes(file.task.entry) and not (file.failure or file.comparison or file.mismatches):
+            self._unhashed.add(file)
         if file.size >= _SYNCED_TOGETHER:
             self._group.start_soon(self._finish_all, [file])
             return
@@ -185,7 +193,7 @@ class Finisher:
 
     async def _hash_front(self, file: OpenTask, ended: anyio.Event) -> None:
         before = -1
-        while before < file.hash.position <= (front := self._hashable(file)) - BLOCK:
+        while before < file.hash.position <= (front := self._hashable(file)) - BLOCK and not self._is_piled_up(file):
             before = file.hash.position
             await self._workers.run("hash", partial(self._hash, file, front))
         file.hashing = None
@@ -193,6 +201,33 @@ class Finisher:
 
     def _hash(self, file: OpenTask, limit: int) -> None:
         file.hash.advance(file.partial.file, limit, lambda _: self._check())
+
+    def _is_piled_up(self, file: OpenTask) -> bool:
+        """Whether hashing has fallen so far behind the link that this file may be quicker beside others."""
+        return file in self._unhashed and len(self._unhashed) >= FEWEST_FILES
+
+    async def _hash_in_turn(self, file: OpenTask) -> None:
+        """Queue a synced file, and hash whichever files are next. Another turn may be the one that takes this file."""
+        file.hashing = ended = anyio.Event()
+        self._queue.add(file, file.size, file.hash.position)
+        for each in await self._workers.run("hash", self._hash_from_queue):
+            assert each.hashing
+            each.hashing.set()
+            each.hashing = None
+        await ended.wait()
+
+    def _hash_from_queue(self) -> list[OpenTask]:
+        """A file that fails or differs here is left to hashlib, when it is about to be published."""
+        bytes_left = self._scheduler.backlog + sum(file.size - file.hash.position for file in self._unhashed.copy())
+        with self._queue.taking(bytes_left) as files, contextlib.suppress(OSError):
+            if files[1:]:
+                paths = [(file.partial.name.data, file.size) for file in files]
+                for file, result in zip(files, hash_together(paths, lambda *_: self._check()), strict=True):
+                    if result and result[0] == file.task.entry.digest.hex:
+                        file.hash.conclude(*result)
+            elif files:
+                self._hash(files[0], files[0].size)
+        return files
 
     async def _sync_ahead(self, file: OpenTask, ended: anyio.Event) -> None:
         await self._workers.run("sync", file.partial.sync)
@@ -211,6 +246,9 @@ class Finisher:
         for file in files:
             while busy := file.hashing or file.syncing:
                 await busy.wait()
+            if self._is_piled_up(file) and file not in errors and file.size - file.hash.position > BLOCK:
+                await self._hash_in_turn(file)
+            self._unhashed.discard(file)
             await self._finish(file, errors.get(file))
 
     async def _finish(self, file: OpenTask, sync_error: OSError | None) -> None:

@@ -16,6 +16,11 @@ Job = tuple[int, Callable[[], object]]
 """The size of a piece of work, and the function that does it."""
 
 
+def thread_count() -> int:
+    """How many threads `on_all_cores` may start."""
+    return min(usable_cores(), thread_allowance())
+
+
 def on_all_cores(jobs: Iterable[Job], meanwhile: Callable[[], object]) -> None:
     """Do the jobs in one thread a core, and call `meanwhile` on this thread about ten times a second.
 
@@ -25,7 +30,7 @@ def on_all_cores(jobs: Iterable[Job], meanwhile: Callable[[], object]) -> None:
     waiting: queue.PriorityQueue[tuple[float, int, Callable[[], object] | None]] = queue.PriorityQueue()
     # Each thread ends by putting its exception here, or None.
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-    order, running, most = itertools.count(), 0, min(usable_cores(), thread_allowance())
+    order, running, most = itertools.count(), 0, thread_count()
 
     def drain(between: Callable[[], object]) -> None:
         while work := waiting.get()[2]:

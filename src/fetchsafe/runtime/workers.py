@@ -62,6 +62,10 @@ class Workers:
         self._sure_to_end: set[object] = set()
         """The running work that waits for no other thread. While there is any, a thread is sure to come free."""
 
+    def limit(self, kind: WorkKind) -> int:
+        """How many threads may do this kind of work at once."""
+        return int(self._limiters[kind].total_tokens)
+
     async def run(self, kind: WorkKind, work: Callable[[], T], *, abandon: bool = False) -> T:
         """Run `work` in a thread. If cancelled, wait for it to raise Stopped; with `abandon`, do not wait."""
         began, tries = False, 0
