@@ -236,7 +236,7 @@ def test_a_download_hashes_its_backlog_in_lanes_and_wrong_lanes_cost_no_byte(pil
 
 
 def test_wrong_bytes_are_not_published_from_a_lane(piled_up, hub, folder):
-    hub.inject(faults.corrupt(), route="cdn", times=1)
+    hub.inject(faults.corrupt(), route="content", times=1)
     assert fetchsafe.get("org/model", local_dir=folder).ok
     assert_holds(folder, FILES)
     assert len(set(piled_up.in_lanes) - set(DIGESTS)) == 1
