@@ -19,6 +19,7 @@ HANG = 60
 
 # Small leases make small files go through everything that large ones do.
 _SMALL_SCALE = {"smallest_lease": 16 * KIB, "first_lease": 64 * KIB, "largest_lease": 128 * KIB, "small_body": 4 * KIB}
+_SMALL_BATCHES = {"batch_size": 1, "api_silence": 1.0}
 _IMPATIENT = {
     "patience": 0.1,
     "longest_patience": 0.2,
@@ -73,6 +74,22 @@ _FILE_FAULTS = [
     lambda rng: faults.bind_range(always=rng.random() < 0.5),
     lambda rng: faults.status(rng.choice([403, 404, 408, 429, 500, 503])),
 ]
+# Resolve stands in for the batch route, so the last round may keep any of these.
+_BATCH_FAULTS = [
+    lambda rng: (faults.status(rng.choice([401, 404, 413, 429, 500, 503])), "batch"),
+    lambda rng: (faults.cut(rng.random()), "batch"),
+    lambda rng: (faults.hang_up(), "batch"),
+    lambda rng: (faults.silence(), "batch"),
+    lambda rng: (faults.corrupt_randomly(rng.randrange(1000)), "batch"),
+    lambda rng: (faults.refuse_objects(), "batch"),
+    lambda rng: (faults.edit_objects(lambda objects: []), "batch"),
+    lambda rng: (faults.edit_actions(expires_in=rng.choice([-1, 1])), "batch"),
+    lambda rng: (faults.edit_actions(href=rng.choice([None, "/relative", "file:///x"])), "batch"),
+    lambda rng: (faults.on_batch_urls(faults.garble()), "content"),
+    lambda rng: (faults.on_batch_urls(faults.cdn_refusal(403)), "content"),
+    lambda rng: (faults.on_batch_urls(faults.login_page()), "content"),
+    lambda rng: (faults.on_batch_urls(faults.cut(rng.random())), "content"),
+]
 _LISTING_FAULTS = [
     lambda rng: faults.status(rng.choice([429, 500, 503])),
     lambda rng: faults.cut(rng.random()),
@@ -120,6 +137,8 @@ class _Scenario:
         self.repo = hub.add_repo("org/model", files, lfs=["*.dat"])
         self.versions = {self.repo.head: files}
         self.in_cache = rng.random() < 0.5
+        self.batches = rng.random() < 0.5
+        self.scale = _SMALL_SCALE | (_SMALL_BATCHES if self.batches else {})
         self.root = scratch / "cache" / "models--org--model" if self.in_cache else scratch / "out"
         self.arguments = ["org/model", "--endpoint", hub.url, "--cache-dir", scratch / "cache"]
         self.arguments += [] if self.in_cache else ["--local-dir", self.root]
@@ -142,20 +161,29 @@ class _Scenario:
                 break
         if rng.random() < 0.3:
             self.hubs[0].inject(rng.choice(_QUIRKS)(rng))
-        last = Get(self.scratch, *self.arguments, tuning=_SMALL_SCALE | _QUICK_TAKEOVER)
+        if self.batches and rng.random() < 0.5:
+            self._inject_batch_fault(times=None)
+        last = Get(self.scratch, *self.arguments, tuning=self.scale | _QUICK_TAKEOVER)
         if self._judge([last]) != [0] or last.json["commit"] != self.repo.head:
             self._violated("unfinished reruns", last.stderr)
         self.tally.counts["runs"] += 1
+        self.tally.counts["batch calls"] += len(self.hubs[0].log.requests("batch"))
         return self.tally
 
     def _inject(self):
         rng, hub = self.rng, self.rng.choice(self.hubs)
         times, every = rng.choice([1, 2, 3, 8, None]), rng.choice([1, 1, 2, 3])
+        if self.batches and rng.random() < 0.4:
+            return self._inject_batch_fault(times)
         if rng.random() < 0.1:
             return hub.inject(rng.choice(_LISTING_FAULTS)(rng), route=["revision", "tree"], times=times, every=every)
         make = rng.choice(_FILE_FAULTS + 2 * _QUIRKS + (_PASSING_FAULTS if times in (1, 2) else []))
         file = rng.choice([None, None, "big.dat", "sub/*", "notes.txt"])
         return hub.inject(make(rng), route="content", file=file, times=times, every=every, skip=rng.randrange(3))
+
+    def _inject_batch_fault(self, times):
+        fault, route = self.rng.choice(_BATCH_FAULTS)(self.rng)
+        return self.hubs[0].inject(fault, route=route, times=times)
 
     def _start_in_trouble(self):
         rng, fate = self.rng, self.rng.random()
@@ -165,7 +193,7 @@ class _Scenario:
             *self.arguments,
             *("--connections", rng.choice([1, 4, 32])),
             env={"HF_HUB_DOWNLOAD_TIMEOUT": "1"},
-            tuning=_SMALL_SCALE | _IMPATIENT | _QUICK_TAKEOVER,
+            tuning=self.scale | _IMPATIENT | _QUICK_TAKEOVER,
             die_at=rng.randrange(5, 110) if fate < 0.6 else None,
             disk_full_at=rng.randrange(60) if fate > 0.9 else None,
             flock=rng.choice([None, None, "no-op", "unsupported"]),

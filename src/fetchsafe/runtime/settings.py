@@ -26,7 +26,9 @@ LARGEST_CONFIG = 64 * KIB
 _CONFIG_VERSION = 1
 _DEFAULT_TIMEOUT = 10.0
 _OTHER_SPELLINGS = {"mirror": "mirrors", "rate": "limit_rate", "max_workers": "connections"}
-_CONFIG_HINT = "correct the file; its keys are endpoint, mirrors, limit_rate, connections, retry_for, guess and folders"
+_CONFIG_HINT = (
+    "correct the file; its keys are endpoint, mirrors, limit_rate, connections, retry_for, guess, folders and lfs_batch"
+)
 
 StrPath = str | os.PathLike[str]
 
@@ -54,6 +56,8 @@ class Settings:
     """How many seconds to wait out an outage. None is the default: an hour, once bytes have arrived."""
     guess: bool = False
     """Whether a check may send names that it has guessed, from folders and headers, to the endpoint."""
+    lfs_batch: bool = True
+    """Whether the URLs of many LFS files are asked for in batches."""
     tuning: Tuning = field(default_factory=TUNING.get)
 
     @classmethod
@@ -302,4 +306,5 @@ CHECKS: dict[str, Callable[[object], Any]] = {
     "folders": _checked_folders,
     "retry_for": _checked_duration,
     "guess": _checked_switch,
+    "lfs_batch": _checked_switch,
 }

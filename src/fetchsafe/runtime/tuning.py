@@ -56,6 +56,10 @@ class Tuning:
     """A smaller unfinished file is copied, and so stays in place until its successor is whole."""
     worth_updating: int = 16 * MIB
     """A smaller file is fetched whole, without a look at its predecessor."""
+    batch_size: int = 100
+    """How many LFS files' URLs one call asks for, as in git-lfs. Files that fill under two calls are resolved."""
+    least_allowance: int = 3000
+    """The resolves that the Hub allows anyone at once. Fewer files are not worth a request that asks what is left."""
     wind_down: float = 0.6
     """How long an interrupted blocking call waits for its work to stop."""
 

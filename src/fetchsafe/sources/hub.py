@@ -25,8 +25,20 @@ from fetchsafe.http.messages import Response
 from fetchsafe.names.paths import is_reserved, refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
+from fetchsafe.sources.allowance import Allowance, wait_notice
 from fetchsafe.sources.api_calls import ApiCall, ApiClient
-from fetchsafe.sources.protocols import ByteSource, FileListReply, Patience, Pin, Registry, Reply, Silences, Subset
+from fetchsafe.sources.lfs_batch import BatchedFile, Batches, is_batched
+from fetchsafe.sources.protocols import (
+    ByteSource,
+    FileHandle,
+    FileListReply,
+    Patience,
+    Pin,
+    Registry,
+    Reply,
+    Silences,
+    Subset,
+)
 from fetchsafe.sources.replies import cdn_refusal, common_refusal, describe, open_reply, range_headers
 from fetchsafe.sources.site import Network, Site
 
@@ -521,13 +533,45 @@ class HubFiles:
         self.site, self.repo, self.ref = site, repo, ref
         self.prefix = f"{site.base}/{quote(repo.url_path)}/resolve/{quote(ref, safe='')}/"
         self.style: Literal["unknown", "direct", "redirects", "signs-ranges"] = "unknown"
+        self._batches: Batches | None = None
 
     @property
     def has_answered(self) -> bool:
         return self.site.has_answered
 
-    def file(self, entry: Entry) -> "HubFile":
-        return HubFile(self, entry)
+    async def expect(self, entries: list[Entry], settings: Settings, monitor: Monitor) -> None:
+        """For many files: begin to ask for their URLs in batches, and say if an allowance will still be the bound."""
+        tuning = settings.tuning
+        batched = list(filter(is_batched, entries)) if settings.lfs_batch else []
+        batched = batched if len(batched) >= 2 * tuning.batch_size else []
+        if not batched and len(entries) < tuning.least_allowance:
+            return
+        resolves, is_direct = await self._try_resolve((batched or entries)[0], tuning.brief_patience)
+        demands = [(resolves, len(entries))]
+        # A cache that serves files itself may pass on the Hub's batches, whose URLs would lead around it.
+        if batched and not is_direct:
+            self._batches = batches = Batches(self.site, self.repo, batched, tuning)
+            await batches.begin()
+            if not batches.is_dropped:
+                demands = [(resolves, len(entries) - len(batched)), (batches.allowance, batches.calls - 1)]
+        if notice := wait_notice(self.name, demands, has_token=self.site.has_token):
+            monitor.say("info", notice)
+
+    async def _try_resolve(self, entry: Entry, silence: float) -> tuple[Allowance | None, bool]:
+        """The allowance for resolves, and whether the site answers with the file itself."""
+        url = httpx.URL(self.prefix + quote(entry.path))
+        try:
+            response = await self.site.request(url, silence, _PLAIN, method="HEAD", follows=entry.digest.is_lfs)
+        except Fault:
+            return None, False
+        await skim(response)
+        return Allowance.read(response.headers), response.status_code == 200
+
+    def file(self, entry: Entry) -> FileHandle:
+        file, batches = HubFile(self, entry), self._batches
+        if batches and not batches.is_dropped and self.style != "direct" and is_batched(entry):
+            return BatchedFile(batches, entry, file)
+        return file
 
 
 class HubFile:

@@ -43,8 +43,8 @@ class Site:
         """The site has answered with a file."""
         self.is_mirror = read_token is None
         self._client, self._origin = client, origin_of(url)
-        self._secrets = {url.password} if url.password else set()
         self._password = basic_credentials(url) if url.userinfo else None
+        self._secrets = {url.password, (self._password or "").removeprefix("Basic ")} - {""}
         self._read_token = None if url.userinfo else read_token
         self._cookie = cookie
         self._token: str | None = None
@@ -83,6 +83,8 @@ class Site:
         headers: Mapping[str, str] | Callable[[httpx.URL], Mapping[str, str]],
         post: Post | None = None,
         method: str = "GET",
+        *,
+        follows: bool = True,
     ) -> Response:
         """Follows redirects; a HEAD only within this site. The caller closes the response's body.
 
@@ -110,7 +112,7 @@ class Site:
                         response.body.close()
                 if self._token != token:
                     continue
-            if not response.is_redirect:
+            if not (follows and response.is_redirect):
                 return response
             await skim(response)
             url = _redirected(response)
@@ -157,13 +159,18 @@ class Site:
                     self._secrets.add(self._token)
 
 
+def is_http(url: httpx.URL) -> bool:
+    """Whether a URL that a server gave can be asked. Raises ValueError for some that cannot."""
+    return url.scheme in ("http", "https") and bool(origin_of(url).host) and origin_of(url).port < 2**16
+
+
 def _redirected(response: Response) -> httpx.URL:
     try:
         # A signed URL is used as it is; joining would tidy its path.
         target = httpx.URL(response.headers["location"])
         url = target if target.is_absolute_url else response.url.join(target)
         url = url.copy_with(userinfo=b"") if url.userinfo else url
-        if url.scheme in ("http", "https") and origin_of(url).host and origin_of(url).port < 2**16:
+        if is_http(url):
             return url
     except (httpx.InvalidURL, ValueError):
         pass
