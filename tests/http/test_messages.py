@@ -43,7 +43,7 @@ def exchange(answer, headers=None):
         b"HTTP/1.1 200\r\nContent-Length: 5\r\ncontent-length: 5\r\n\r\nhello and more",
         b"HTTP/1.0 200 OK\r\n\r\nhello",
         b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\nLink: </a>\r\n\r\nHTTP/1.1 200 OK\r\n\r\nhello",
-        b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nTransfer-Encoding: Chunked\r\n\r\n4;x=y\r\nhell\r\n1\r\no\r\n0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nTransfer-Encoding: Chunked\r\n\r\n5;x=y\r\nhello\r\n0\r\n\r\n",
     ],
     ids=["bare-line-feeds", "length-twice", "ended-by-closing", "interim-answers", "chunks-beat-the-length"],
 )

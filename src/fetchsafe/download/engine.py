@@ -24,6 +24,7 @@ from fetchsafe.download.receiving import Receiver
 from fetchsafe.download.scheduling.concurrency import START, Concurrency
 from fetchsafe.download.scheduling.leases import Lease, Route
 from fetchsafe.download.scheduling.scheduler import Scheduler
+from fetchsafe.download.small_files import SmallFiles, fitting_tasks
 from fetchsafe.download.task import Backlog, OpenTask, Task
 from fetchsafe.download.updating import Sampler, Update
 from fetchsafe.runtime.monitor import ActiveFile, Monitor, Progress, Stopped, waiting_notice
@@ -74,7 +75,8 @@ class Engine:
         are_many_small = sum(task.entry.size <= _REQUEST_WORTH for task in tasks) >= _MANY_SMALL_FILES
         start = 4 * START if are_many_small else 2 * START if self._scheduler.backlog >= _LARGE_DOWNLOAD else START
         self._concurrency = Concurrency(connections, 2 if settings.limit_rate else start)
-        self._backlog = Backlog(tasks, destination.free_space, check_space=check_space)
+        self._small_tasks = set() if settings.limit_rate else fitting_tasks(tasks, self._tuning)
+        self._backlog = Backlog(tasks, self._small_tasks, destination.free_space, check_space=check_space)
         self._receiver = Receiver(self._scheduler, self._sources, settings, monitor, self._dispatch, self._follow)
         self._opener = Opener(destination, self._tuning, monitor, self._check)
         self._open: dict[OpenTask, None] = {}
@@ -117,6 +119,12 @@ class Engine:
                     on_taken=self._requeue,
                     on_end=self._on_end,
                 )
+                self._small_files = SmallFiles(
+                    *(self._group, self._small_tasks, self._scheduler, self._receiver),
+                    *(self._destination, self._opener.claims, self._check),
+                    on_end=self._on_small_file_end,
+                    on_left=self._backlog.put_back,
+                )
                 self._group.start_soon(self._keep_claims_alive)
                 self._is_running = True
                 try:
@@ -128,6 +136,7 @@ class Engine:
         finally:
             for file in self._open:
                 shelve(file)
+            self._small_files.close()
         self._report_sources(at_end=True)
         self._monitor.emit(self._progress())
         return {self._sources[index].name: path for index, path in self._finisher.wrong_senders.items()}
@@ -159,7 +168,8 @@ class Engine:
             self._report_sources()
             self._report_outages()
             self._monitor.emit(self._progress())
-            is_paused = not (scheduler.leases or self._opening or awaited) and len(self._open) == len(scheduler.files)
+            is_busy = scheduler.leases or self._opening or self._small_files.written or awaited
+            is_paused = not is_busy and len(self._open) == len(scheduler.files)
             pause = min(max(scheduler.paused_until(now) - now, tick), _IDLE_TICK) if is_paused else tick
             due = time.monotonic() + pause
             with anyio.move_on_after(pause):
@@ -189,7 +199,7 @@ class Engine:
 
     def _next_task(self, now: float) -> Task | None:
         """Files are claimed only when connections would idle, which leaves the rest to other processes."""
-        if len(self._open) + self._opening >= self._most_open:
+        if len(self._open) + self._opening + len(self._small_files.written) >= self._most_open:
             return None
         coming = self._scheduler.awaited_bytes(now) + self._opening_bytes
         if coming >= self._concurrency.limit * self._tuning.first_lease // 2 or not (task := self._backlog.take(now)):
@@ -209,6 +219,9 @@ class Engine:
         failure = sources[0].dead if task.to_fetch and all(source.dead for source in sources) else None
         failure = failure or self._backlog.lack_of_space(task)
         try:
+            if not failure and await self._small_files.fetch(task):
+                self._opening, self._requests, self._postponed_since_byte = self._opening - 1, self._requests + 1, 0
+                return
             if not failure and task.entry.size <= self._tuning.small_body and not task.seeds:
                 file = await self._workers.run_brief(partial(self._opener.open, task))
             elif not failure:
@@ -228,10 +241,13 @@ class Engine:
             self._backlog.put_off(task, holder, time.monotonic() + self._tuning.ask_again_after)
             return
         self._scheduler.backlog -= task.to_fetch
-        if file:
-            self._schedule(file)
-        else:
+        setback = self._small_files.setbacks.pop(task, None)
+        if file is None:
             self._conclude(task, failure)
+            return
+        self._schedule(file)
+        if setback and file in self._scheduler.files:
+            await self._end_lease(self._scheduler.failed_lease(file, setback.source, setback.began), setback.fault)
 
     def _lacks_much(self, file: OpenTask) -> bool:
         return file.free.total > self._tuning.worth_updating // 2
@@ -267,9 +283,12 @@ class Engine:
             file.routes.append(Route(dead=absent))
 
     async def _carry(self, lease: Lease) -> None:
+        assert isinstance(lease.file, OpenTask)
+        await self._end_lease(lease, await self._receiver.carry(lease, lease.file))
+
+    async def _end_lease(self, lease: Lease, fault: Fault | None) -> None:
         file, scheduler = lease.file, self._scheduler
         assert isinstance(file, OpenTask)
-        fault = await self._receiver.carry(lease, file)
         source_is_up = None
         if fault and scheduler.needs_probe(lease, fault):
             source_is_up = await self._receiver.probe(lease, file, fault)
@@ -278,6 +297,8 @@ class Engine:
         self._requests += fault is None and file.size <= _REQUEST_WORTH
         if lease.stored:
             self._postponed_since_byte = 0
+        if not fault and now - lease.issued_at < self._tuning.silence:
+            self._small_files.reopen()
         if fault:
             if not (lease.received or source_is_up) and fault.kind in _OVERLOAD and len(self._sources) == 1:
                 self._concurrency.refused(now, rate_limited=fault.kind == "rate-limited")
@@ -347,6 +368,11 @@ class Engine:
             from_others = (span for seed in file.task.seeds for span in seed.spans)
             file.task.reused = file.partial.journal.seeded().without(from_others).total
         self._conclude(file.task, file.failure)
+        self._dispatch()
+
+    def _on_small_file_end(self, task: Task) -> None:
+        self._scheduler.backlog -= task.to_fetch
+        self._conclude(task, None)
         self._dispatch()
 
     def _conclude(self, task: Task, failure: Fault | None) -> None:

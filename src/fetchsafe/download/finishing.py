@@ -26,7 +26,7 @@ from fetchsafe.download.scheduling.scheduler import Scheduler
 from fetchsafe.download.task import OpenTask
 from fetchsafe.formats.standins import identify
 from fetchsafe.runtime.monitor import Monitor
-from fetchsafe.runtime.workers import workers
+from fetchsafe.runtime.workers import Batches, workers
 from fetchsafe.sources.protocols import ByteSource
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
@@ -124,8 +124,6 @@ def _verdict(file: OpenTask, names: list[str]) -> Fault:
 
 
 _SYNCED_TOGETHER = MIB
-_BATCH = 32
-_BATCH_WAIT = 0.04
 _SYNC_EVERY = 32 * MIB
 _MOST_LANES = 32
 _STOPS_EVERYTHING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
@@ -157,10 +155,10 @@ class Finisher:
         self._on_mismatch, self._on_taken, self._on_end = on_mismatch, on_taken, on_end
         self._publisher = Publisher(destination, check)
         self._workers = workers()
-        self._batch: list[OpenTask] = []
         self._unhashed: set[OpenTask] = set()
         """Files that have arrived whole, could go into vector lanes, and wait for their digest."""
         self._queue: HashQueue[OpenTask] = HashQueue(self._workers.limit("hash"), _MOST_LANES)
+        self._batches: Batches[OpenTask] = Batches(group, self._finish_all, lambda: bool(scheduler.leases))
         self.wrong_senders: dict[int, str] = {}
         """Sources that were shown to send wrong bytes, each with a file that it happened in."""
 
@@ -180,11 +178,8 @@ class Finisher:
             self._unhashed.add(file)
         if file.size >= _SYNCED_TOGETHER:
             self._group.start_soon(self._finish_all, [file])
-            return
-        if not 0 < len(self._batch) < _BATCH:
-            self._batch = []
-            self._group.start_soon(self._finish_batch, self._batch)
-        self._batch.append(file)
+        else:
+            self._batches.add(file)
 
     @staticmethod
     def _hashable(file: OpenTask) -> int:
@@ -233,13 +228,6 @@ class Finisher:
         await self._workers.run("sync", file.partial.sync)
         file.syncing = None
         ended.set()
-
-    async def _finish_batch(self, batch: list[OpenTask]) -> None:
-        if self._scheduler.leases:
-            await anyio.sleep(_BATCH_WAIT)
-        if self._batch is batch:
-            self._batch = []
-        await self._finish_all(batch)
 
     async def _finish_all(self, files: list[OpenTask]) -> None:
         errors = await self._workers.run("sync", partial(_sync, [file for file in files if not file.failure]))

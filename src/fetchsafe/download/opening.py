@@ -81,6 +81,10 @@ class Opener:
         if task.from_scratch and earlier:
             keep_adopted(self._destination, task, partial, self._check)
             partial.forget(partial.held())
+        if task.head_start and task.head_start[1] and not partial.journal.pieces:
+            partial.create()
+            partial.writer(task.head_start[0])(0, memoryview(task.head_start[1]))
+        task.head_start = None
         if any(seed.is_proven for seed in task.seeds) and not partial.journal.adoption:
             partial.forget(partial.journal.seeded())  # an earlier run's guesses would keep the right bytes out
         for offset, data in (item for need in task.needs if need.old for item in need.old.short.items()):

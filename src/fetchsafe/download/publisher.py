@@ -50,7 +50,7 @@ class Publisher:
         *others, last = [need for need in file.task.needs if not need.met]
         for need in others:
             self._place_copy(partial, need)
-        self._place(partial.name.data, last)
+        self.place(partial.name.data, last)
         if last.left:
             partial.name.remove(is_carried_over=True)
         elif had_journal:
@@ -64,7 +64,7 @@ class Publisher:
                 file.copy_from(source, 0, entry.size, self._check)
                 file.sync()
             self._require_right(copy.data, need, "a fresh copy of")
-            self._place(copy.data, need)
+            self.place(copy.data, need)
         finally:
             copy.remove()
 
@@ -73,16 +73,17 @@ class Publisher:
         if hash_file(path, entry.digest, entry.size, lambda _: self._check()).result() != entry.digest.hex:
             raise DiskError(f"{what} {entry.path} reads back wrong", "test the disk and the memory")
 
-    def _place(self, verified: str, need: Need) -> None:
-        """Rename the verified file to the need's home, after keeping what was there."""
-        destination, entry = self._destination, need.entries[0]
+    def place(self, verified: str, need: Need) -> None:
+        """Rename a file that is synced and verified into the need's place."""
+        destination, entry, proof = self._destination, need.entries[0], None
         if not _may_replace(need):
             return
         destination.require_inside(os.path.dirname(need.home))
-        proof = self._keep_stretches(verified, need)
-        if not _may_replace(need):  # keeping the stretches may have taken minutes
-            return
-        gate.take_owner_and_mode(verified, need.home)
+        if os.path.lexists(need.home):
+            proof = self._keep_stretches(verified, need)
+            if not _may_replace(need):  # keeping the stretches may have taken minutes
+                return
+            gate.take_owner_and_mode(verified, need.home)
         written = os.stat(verified)
         need.moved_to = destination.put(verified, entry, need.home, proof) or need.moved_to
         stat = disk.stat_of(need.home)

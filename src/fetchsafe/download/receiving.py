@@ -136,9 +136,35 @@ class Receiver:
             self._spare_buffers.append(buffer)
         return fault if lease.remaining else None  # the rest may have been shared out
 
+    async def read_whole(self, entry: Entry, source: int) -> tuple[bytes, Fault | None]:
+        """Ask for a small file without a lease. Returns as much as came promptly, and any fault that ended it."""
+        silence, data = self._usual_silence(source), memoryview(bytearray(entry.size))
+        filled, overdue = 0, time.monotonic() + 2 * silence
+        if (handle := self._sources[source].file(entry)) is None:
+            return b"", None
+        try:
+            reply = await handle.open((0, entry.size), Silences(silence, silence))
+        except Fault as fault:
+            return b"", fault
+        try:
+            for warning in reply.warnings:
+                self._monitor.say("warning", warning)
+            while filled < entry.size and time.monotonic() < overdue:
+                if not (count := await reply.body.read_into(data[filled:])):
+                    raise Fault("cut", f"the body ended early, at byte {filled:,} of {entry.size:,}")
+                filled += count
+            self._prober(source).note_delivery(entry, reply.cdn)
+            return bytes(data[:filled]), None
+        except Fault as fault:
+            fault.cdn = reply.cdn
+            return bytes(data[:filled]), fault
+        finally:
+            reply.body.close()
+            self.received += filled
+
     async def probe(self, lease: Lease, file: OpenTask, fault: Fault) -> bool | None:
         """Whether the source still delivers, although this lease has failed. None if that cannot be told."""
-        return await self._prober(lease.source).is_up(file.task.entry, fault.cdn, self._usual_silence(lease))
+        return await self._prober(lease.source).is_up(file.task.entry, fault.cdn, self._usual_silence(lease.source))
 
     def _prober(self, source: int) -> Prober:
         if source not in self._probers:
@@ -168,13 +194,13 @@ class Receiver:
             if lease.stored:
                 self._prober(lease.source).note_delivery(file.task.entry, reply.cdn)
 
-    def _usual_silence(self, lease: Lease) -> float:
+    def _usual_silence(self, source: int) -> float:
         """A source that has been late and then delivered is given that long again."""
-        late = 1.5 * self._scheduler.sources[lease.source].first_byte_wait
+        late = 1.5 * self._scheduler.sources[source].first_byte_wait
         return max(self._brief_silence, min(late, max(4 * self._brief_silence, self._longest_wait)))
 
     def _silences(self, lease: Lease) -> Silences:
-        silence = self._usual_silence(lease)
+        silence = self._usual_silence(lease.source)
         if lease.timeout != "brief" and self._sources[lease.source].has_answered:
             silence = max(silence, self._brief_silence * 2 ** min(lease.route.silences, 2))
         if lease.timeout == "full":

@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -120,6 +120,8 @@ class Task:
     from_scratch: bool = False
     goal: Literal["replace", "compare", "mend-in-place"] = "replace"
     """`compare` and `mend-in-place` are for a task with one need. They store only what differs from its old file."""
+    head_start: tuple[int, bytes] | None = None
+    """A source, and the file's first bytes as it sent them before the task left the short way."""
     fetched: int = 0
     reused: int = 0
     """Bytes of the verified file that came from its predecessor."""
@@ -171,10 +173,14 @@ def least_space(tasks: list[Task]) -> int:
 class Backlog:
     """Hands out tasks, smallest first. On a tight disk it waits for replaced files to make room."""
 
-    def __init__(self, tasks: list[Task], free_space: Callable[[], int], *, check_space: bool) -> None:
+    def __init__(
+        self, tasks: list[Task], small: Collection[Task], free_space: Callable[[], int], *, check_space: bool
+    ) -> None:
+        """The `small` tasks come first, in the order of their digests, which keeps each group of them together."""
         self._free_space, self._check_space = free_space, check_space
         self._is_tight = any(task.frees for task in tasks) and sum(task.space for task in tasks) > free_space()
-        self.queued = deque(in_order_of_space(tasks) if self._is_tight else sorted(tasks, key=lambda t: t.entry.size))
+        by_size = sorted(tasks, key=lambda task: (0, task.entry.digest.hex) if task in small else (task.entry.size, ""))
+        self.queued = deque(in_order_of_space(tasks) if self._is_tight else by_size)
         self._claimed_by_others: list[tuple[float, int, Task, str]] = []
         self._reserved: dict[Task, None] = {}
         self.waits_for_space = False

@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Literal, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Generic, Literal, TypeVar
 
 import anyio
 import anyio.abc
@@ -23,6 +23,8 @@ _SLOW_DISK_FOR = 0.5
 # How often, and how far apart in seconds, to ask again for a thread that the system has refused.
 _NO_THREAD_PAUSE = 0.02
 _NO_THREAD_TRIES = 1500
+_BATCH = 32
+_BATCH_WAIT = 0.04
 # The kinds of work that may themselves wait for a worker thread.
 _MAY_NEED_THREADS = ("command", "check")
 
@@ -111,6 +113,32 @@ class Workers:
             self._brief_seconds += (took - self._brief_seconds) / 16
             if took > _QUICK_DISK < self._brief_seconds:
                 self._slow_disk_until = began + took + _SLOW_DISK_FOR
+
+
+class Batches(Generic[T]):
+    """Gathers items for a moment, while more are expected, and hands each batch to `handle` in a task of its own."""
+
+    def __init__(
+        self,
+        group: anyio.abc.TaskGroup,
+        handle: Callable[[list[T]], Awaitable[None]],
+        expects_more: Callable[[], bool],
+    ) -> None:
+        self._group, self._handle, self._expects_more = group, handle, expects_more
+        self._batch: list[T] = []
+
+    def add(self, item: T) -> None:
+        if not 0 < len(self._batch) < _BATCH:
+            self._batch = []
+            self._group.start_soon(self._run, self._batch)
+        self._batch.append(item)
+
+    async def _run(self, batch: list[T]) -> None:
+        if self._expects_more():
+            await anyio.sleep(_BATCH_WAIT)
+        if self._batch is batch:
+            self._batch = []
+        await self._handle(batch)
 
 
 @contextlib.asynccontextmanager

@@ -137,7 +137,8 @@ class Destination(ABC):
         """
         folder = os.path.dirname(home)
         self.require_inside(folder)
-        blocker = self._clear_parents(entry)
+        is_known_folder = folder in self._touched_folders and home == self.visible(entry)
+        blocker = None if is_known_folder else self._clear_parents(entry)
         moved_to = gate.give_up(
             home,
             proof,

@@ -305,6 +305,19 @@ def clone(source: str, new: str) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), new)
 
 
+def sync_all(files: list[File]) -> dict[File, OSError]:
+    """Sync files so that they share one journal commit. Returns the errors."""
+    errors = {}
+    for file in files if len(files) > 1 else []:
+        file.begin_sync()
+    for file in files:
+        try:
+            file.sync()
+        except OSError as error:
+            errors[file] = error
+    return errors
+
+
 def read_small(path: str, limit: int) -> bytes | None:
     """A regular file's bytes, or None if there is none. Raises ValueError if it is larger than `limit`."""
     found = stat_of(path)

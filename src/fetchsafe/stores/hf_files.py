@@ -123,9 +123,13 @@ def read_metadata(path: str) -> Metadata | None:
 
 def write_metadata(path: str, commit: str, entry: Entry, modified: float, scratch: str) -> None:
     """Write hf's note on a file, unless it is current. hf distrusts a note over a second older than its file."""
+    note = f"{commit}\n{entry.digest.hex}\n{max(time.time(), modified)}\n".encode()
+    with contextlib.suppress(FileExistsError, FileNotFoundError), disk.File(path, new=True) as file:
+        file.write_at(0, note)  # hf and we both pass over a note that a kill has left empty
+        return
     old = read_metadata(path)
     if not (old and old[:2] == (commit, entry.digest.hex) and old.written >= modified - 1):
-        gate.write_whole(path, f"{commit}\n{entry.digest.hex}\n{max(time.time(), modified)}\n".encode(), scratch)
+        gate.write_whole(path, note, scratch)
 
 
 def write_once(path: str, data: bytes) -> None:

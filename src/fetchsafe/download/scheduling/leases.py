@@ -65,6 +65,10 @@ class SourceState:
     def is_unreachable(self) -> bool:
         return self.failed_connects >= _UNREACHABLE_AFTER
 
+    def note_answer(self, took: float) -> None:
+        self.failed_connects, took = 0, min(took, 5.0)
+        self.latency = took if not self.latency else min(took, 0.9 * self.latency + 0.1 * took)
+
     def note_byte(self) -> None:
         """A byte has arrived, which ends every run of failures."""
         self.has_delivered, self.outage, self.down = True, None, None

@@ -35,6 +35,7 @@ from fetchsafe.runtime.tuning import Tuning
 
 _LEASE_SECONDS = 1.5
 _JUST_NOW = 2.0
+_USUAL_CONNECTIONS = 32
 # Longer than any pause that we choose ourselves.
 _LONG_PAUSE = 10.0
 
@@ -149,10 +150,7 @@ class Scheduler:
 
     def answered(self, lease: Lease, now: float, *, ignores_range: bool) -> None:
         lease.answered_at = now
-        source = self.sources[lease.source]
-        source.failed_connects = 0
-        took = min(now - lease.issued_at, 5.0)
-        source.latency = took if not source.latency else min(took, 0.9 * source.latency + 0.1 * took)
+        self.sources[lease.source].note_answer(now - lease.issued_at)
         route = lease.route
         if ignores_range:
             lease.is_stream, route.mode = True, "stream"
@@ -195,6 +193,29 @@ class Scheduler:
         source.note_byte()
         lease.route.backoff.forgive()
         lease.route.has_delivered = True
+
+    def untroubled(self, now: float) -> list[int]:
+        """The sources that may be asked for a small file without a lease."""
+        return [
+            index
+            for index, state in enumerate(self.sources)
+            if not (state.dead or state.down or state.failures)
+            and max(state.backoff.not_before, state.left_out_until) <= now
+        ]
+
+    def delivered_whole(self, source: int, took: float) -> None:
+        """A small file has come without a lease."""
+        self.sources[source].note_answer(took)
+        self.sources[source].note_byte()
+        self._failures.productive_seconds += min(took, 60) / _USUAL_CONNECTIONS
+
+    def failed_lease(self, file: FileSchedule, source: int, issued_at: float) -> Lease:
+        """A lease for `release` to end, so that a request that failed without one is charged like any other."""
+        start, end = next(iter(file.free))
+        file.free.remove(start, end)
+        lease = self._issue(file, source, start, end, issued_at)
+        lease.received = lease.stored = file.held.total
+        return lease
 
     def needs_probe(self, lease: Lease, fault: Fault) -> bool:
         """Whether the caller should find out if the source is up, and tell `release`."""

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fetchsafe.core.model import is_hash
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.tuning import TUNING, Tuning
 from fetchsafe.stores import disk, gate
@@ -200,7 +201,7 @@ def running(partials: str) -> Iterator[str]:
         claims.release(key)
         with contextlib.suppress(OSError):
             for other, holder in claims.holders().items():
-                if other.startswith(_RUN) and holder.is_gone:
+                if not is_hash(other) and holder.is_gone:
                     claims.drop(other)
 
 

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import threading
+from collections.abc import Iterator
 
 from fetchsafe.core.blocks import BLOCK, SUM_BYTES
 from fetchsafe.core.model import Digest
@@ -26,6 +27,8 @@ class Stamps:
         self._known: dict[str, tuple[str, Stat]] = {}
         self._lines = 0
         self._read_up_to = 0
+        self._unwritten: list[bytes] = []
+        self._batches = 0
         self._lock = threading.Lock()
 
     def refresh(self) -> None:
@@ -47,12 +50,29 @@ class Stamps:
         return digest if then == stat else None
 
     def add(self, key: str, digest: Digest, stat: Stat) -> None:
-        line = b"\n" + _line(key, str(digest), stat)  # a crash may have left the last line torn
+        with self._lock:
+            self._unwritten.append(_line(key, str(digest), stat))
+        if not self._batches:
+            self._write()
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """The stamps that are added meanwhile are written at the end, in one go. For one thread at a time."""
+        self._batches += 1
+        try:
+            yield
+        finally:
+            self._batches -= 1
+            self._write()
+
+    def _write(self) -> None:
+        with self._lock:
+            lines, self._unwritten = b"".join(self._unwritten), []
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
         with contextlib.suppress(OSError):
             fd = os.open(self._path, flags, 0o666)
             try:
-                os.write(fd, line)
+                os.write(fd, b"\n" + lines)  # a crash may have left the last line torn
             finally:
                 os.close(fd)
 
