@@ -8,7 +8,8 @@ import pytest
 
 import fetchsafe
 from fetchsafe.http import connection
-from fetchsafe.http.proxies import Server, proxy_for
+from fetchsafe.http.proxies import proxy_for
+from fetchsafe.http.urls import Server
 from fetchsafe.runtime.settings import Settings
 from tests.support.folders import assert_holds
 

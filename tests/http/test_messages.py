@@ -4,11 +4,11 @@ import socket
 import threading
 
 import anyio
-import httpx
 import pytest
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.http.client import Client
+from fetchsafe.http.urls import Url
 
 
 def exchange(answer, headers=None):
@@ -21,7 +21,7 @@ def exchange(answer, headers=None):
                 connection.sendall(answer)
 
         async def ask():
-            client, url = Client(), httpx.URL(f"http://127.0.0.1:{listener.getsockname()[1]}/x")
+            client, url = Client(), Url(f"http://127.0.0.1:{listener.getsockname()[1]}/x")
             response, body, buffer = await client.send(url, headers or {}, 5), b"", memoryview(bytearray(3))
             try:
                 while count := await response.body.read_into(buffer):

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlencode
 
-import httpx
-
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB
 from fetchsafe.core.version import __version__
 from fetchsafe.http.messages import Response
 from fetchsafe.http.transport import Transport
+from fetchsafe.http.urls import Url
 
 _SMALL_BODY = 64 * KIB
 
@@ -27,6 +26,19 @@ class Post(NamedTuple):
         return cls(urlencode(fields, doseq=True).encode("ascii"), "application/x-www-form-urlencoded")
 
 
+class _Cookies:
+    """httpx's cookie jar. Few servers set a cookie, so httpx is imported only then."""
+
+    def __init__(self) -> None:
+        import httpx
+
+        self.jar, self._request = httpx.Cookies(), httpx.Request
+
+    def headers_for(self, url: Url) -> dict[str, str]:
+        self.jar.set_cookie_header(request := self._request("GET", str(url)))
+        return {"Cookie": request.headers["cookie"]} if "cookie" in request.headers else {}
+
+
 class Client:
     """Stands in for `httpx.AsyncClient`, which takes longer over a request than a small file does."""
 
@@ -37,23 +49,22 @@ class Client:
             agent += f"; origin/{origin}"
         self._headers = {"User-Agent": agent, "Accept": "*/*"}
         self._transport = Transport()
-        self._cookies: httpx.Cookies | None = None
+        self._cookies: _Cookies | None = None
 
     async def send(
-        self, url: httpx.URL, headers: Mapping[str, str], silence: float, post: Post | None = None, method: str = "GET"
+        self, url: Url, headers: Mapping[str, str], silence: float, post: Post | None = None, method: str = "GET"
     ) -> Response:
         """The caller closes the response's body."""
         sent = {**self._headers, **headers}
         if post:
             method, sent = "POST", sent | {"Content-Type": post.media_type, "Content-Length": str(len(post.content))}
-        if self._cookies is not None and "Cookie" not in sent:
-            self._cookies.set_cookie_header(request := httpx.Request(method, url))
-            sent |= {"Cookie": request.headers["cookie"]} if "cookie" in request.headers else {}
+        if self._cookies and "Cookie" not in sent:
+            sent |= self._cookies.headers_for(url)
         response = await self._transport.send(method, url, sent, post.content if post else b"", silence)
         # Some company gateways sign a client in with a redirect and a cookie.
         if response.is_redirect and "set-cookie" in response.headers:
-            self._cookies = httpx.Cookies() if self._cookies is None else self._cookies
-            self._cookies.extract_cookies(response.as_httpx())
+            self._cookies = self._cookies or _Cookies()
+            self._cookies.jar.extract_cookies(response.as_httpx())
         return response
 
     def close(self) -> None:

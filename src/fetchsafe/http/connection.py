@@ -16,12 +16,11 @@ from functools import partial
 from typing import Any, Protocol
 
 import anyio
-import httpx
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB
 from fetchsafe.http import proxies
-from fetchsafe.http.proxies import Server, origin_of
+from fetchsafe.http.urls import Server, Url
 from fetchsafe.runtime.workers import task_group, workers
 
 _CIPHERTEXT_READ = 256 * KIB
@@ -240,15 +239,16 @@ async def connect_to_any(addresses: list[Address]) -> socket.socket:
             spare.close()
 
 
-def _connect_by_socks(proxy: httpx.URL, origin: Server, timeout: float) -> socket.socket:
+def _connect_by_socks(proxy: Url, origin: Server, timeout: float) -> socket.socket:
     import python_socks
     from python_socks.sync import Proxy
 
     kind = python_socks.ProxyType.SOCKS4 if proxy.scheme.startswith("socks4") else python_socks.ProxyType.SOCKS5
-    _, proxy_host, proxy_port = origin_of(proxy)
+    _, proxy_host, proxy_port = proxy.server
+    user, password = proxy.login or ("", "")
     # As in httpx, the proxy looks the name up: where people need one, local DNS often lies.
     remote_lookup = proxy.scheme != "socks4"
-    tunnel = Proxy(kind, proxy_host, proxy_port, proxy.username or None, proxy.password or None, remote_lookup)
+    tunnel = Proxy(kind, proxy_host, proxy_port, user or None, password or None, remote_lookup)
     try:
         connected: socket.socket = tunnel.connect(origin.host, origin.port, timeout)
     except python_socks.ProxyError as error:
@@ -262,23 +262,23 @@ class Dialer:
     def __init__(self) -> None:
         self._context: ssl.SSLContext | None = None
         self._loading_context = anyio.Lock()
-        self._proxies: dict[Server, httpx.URL | None] = {}
+        self._proxies: dict[Server, Url | None] = {}
         self._addresses: dict[Server, tuple[float, list[Address]]] = {}
         self._looking_up: defaultdict[Server, anyio.Lock] = defaultdict(anyio.Lock)
 
-    def proxy_for(self, origin: Server) -> httpx.URL | None:
+    def proxy_for(self, origin: Server) -> Url | None:
         if origin not in self._proxies:
             self._proxies[origin] = proxies.proxy_for(origin)
         return self._proxies[origin]
 
-    def forwarding_proxy(self, origin: Server) -> httpx.URL | None:
+    def forwarding_proxy(self, origin: Server) -> Url | None:
         """The proxy that takes this origin's requests whole, rather than through a tunnel."""
         proxy = self.proxy_for(origin)
         return proxy if proxy and origin.scheme == "http" and proxy.scheme not in proxies.SOCKS_SCHEMES else None
 
-    async def dial(self, origin: Server, silence: float, tunnel: Callable[[Pipe, httpx.URL], Awaitable[None]]) -> Pipe:
+    async def dial(self, origin: Server, silence: float, tunnel: Callable[[Pipe, Url], Awaitable[None]]) -> Pipe:
         proxy = self.proxy_for(origin)
-        first = origin_of(proxy) if proxy else origin
+        first = proxy.server if proxy else origin
         context = await self._tls_context() if "https" in (origin.scheme, first.scheme) else None
         if proxy and proxy.scheme in proxies.SOCKS_SCHEMES:
             connect = partial(_connect_by_socks, proxy, origin, silence)

@@ -8,14 +8,17 @@ import re
 import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
-import httpx
 
 from fetchsafe.core.faults import Fault
 from fetchsafe.http import connection
 from fetchsafe.http.connection import Pipe
+from fetchsafe.http.urls import Url
+
+if TYPE_CHECKING:
+    import httpx
 
 REDIRECTS = (301, 302, 303, 307, 308)
 WIRE_ERRORS = (OSError, UnicodeError)
@@ -208,7 +211,7 @@ class Body:
 class Response:
     """A response whose body has not been read. The caller closes that."""
 
-    url: httpx.URL
+    url: Url
     status_code: int
     headers: dict[str, str]
     """By names in lower case."""
@@ -220,7 +223,13 @@ class Response:
     def is_redirect(self) -> bool:
         return self.status_code in REDIRECTS and "location" in self.headers
 
-    def as_httpx(self) -> httpx.Response:
-        """For what httpx reads from headers, such as links and cookies."""
+    def link(self, relation: str) -> str | None:
+        """The URL that the Link header gives for this relation."""
+        return self.as_httpx().links.get(relation, {}).get("url") if "link" in self.headers else None
+
+    def as_httpx(self) -> "httpx.Response":
+        """For what httpx reads from headers: links and cookies."""
+        import httpx
+
         fields = [(name.encode(), value.encode()) for name, value in self.fields]
-        return httpx.Response(self.status_code, headers=fields, request=httpx.Request("GET", self.url))
+        return httpx.Response(self.status_code, headers=fields, request=httpx.Request("GET", str(self.url)))

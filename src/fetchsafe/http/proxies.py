@@ -1,38 +1,23 @@
-"""Which server a URL names, and which proxy the environment sets for it."""
+"""Which proxy the environment sets for a server."""
 
-import base64
+import contextlib
 import ipaddress
+import os
 import re
-import urllib.request
-from typing import NamedTuple
-
-import httpx
+import sys
 
 from fetchsafe.core.faults import Fault
+from fetchsafe.http.urls import Server, Url
 
-DEFAULT_PORTS = {"http": 80, "https": 443}
 SOCKS_SCHEMES = ("socks4", "socks4a", "socks5", "socks5h", "socks")
 PROXY_HINT = "check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY"
-_SOCKS_PORT = 1080
 
 
-class Server(NamedTuple):
-    """One server, as far as connections and credentials are concerned."""
+def proxy_for(origin: Server) -> Url | None:
+    if sys.platform == "linux" and not any(name.lower().endswith("_proxy") for name in os.environ):
+        return None  # other systems have settings of their own
+    import urllib.request  # slow to import
 
-    scheme: str
-    host: str
-    port: int
-
-
-def origin_of(url: httpx.URL) -> Server:
-    return Server(url.scheme, url.raw_host.decode("ascii"), url.port or DEFAULT_PORTS.get(url.scheme, _SOCKS_PORT))
-
-
-def basic_credentials(url: httpx.URL) -> str:
-    return "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode("ascii")
-
-
-def proxy_for(origin: Server) -> httpx.URL | None:
     configured = urllib.request.getproxies()
     text = (configured.get(origin.scheme) or configured.get("all") or "").strip()
     if not text:
@@ -63,6 +48,8 @@ def _exempts(entry: str, origin: Server) -> bool:
 
 def _matches_name(address: str, origin: Server, *, with_subdomains: bool) -> bool:
     """A name covers that host, and with a leading dot only the hosts under it."""
+    import httpx
+
     try:
         url = httpx.URL(f"all://{address.lstrip('*.')}")
     except (httpx.InvalidURL, ValueError):
@@ -78,11 +65,9 @@ def _matches_name(address: str, origin: Server, *, with_subdomains: bool) -> boo
     return origin.host == name or (is_under and (with_subdomains or address.startswith("*")))
 
 
-def _proxy_url(text: str) -> httpx.URL:
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-        if url.host and url.scheme in (*DEFAULT_PORTS, *SOCKS_SCHEMES):
+def _proxy_url(text: str) -> Url:
+    with contextlib.suppress(ValueError):
+        url = Url(text if "://" in text else f"http://{text}")
+        if url.is_http or url.scheme in SOCKS_SCHEMES:
             return url
-    except (httpx.InvalidURL, ValueError):
-        pass
     raise Fault("proxy", "the proxy setting is not an http, https or socks URL", hint=PROXY_HINT, final=True)

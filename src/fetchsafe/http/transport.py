@@ -4,14 +4,13 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-import httpx
-
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB
 from fetchsafe.http import connection
 from fetchsafe.http.connection import Dialer, Pipe
 from fetchsafe.http.messages import END_OF_HEAD, WIRE_ERRORS, Body, BrokenHttp, Head, Response, as_fault, request_head
-from fetchsafe.http.proxies import PROXY_HINT, Server, basic_credentials, origin_of
+from fetchsafe.http.proxies import PROXY_HINT
+from fetchsafe.http.urls import Server, Url
 
 _MOST_INTERIMS = 100
 _LARGEST_HEAD = 256 * KIB
@@ -32,10 +31,8 @@ class Transport:
         # Shared by all tasks: nothing is awaited between filling it and copying from it.
         self._scratch = memoryview(bytearray(32 * KIB))
 
-    async def send(
-        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes, silence: float
-    ) -> Response:
-        origin, host, target = origin_of(url), url.netloc.decode("ascii"), url.raw_path.decode("ascii")
+    async def send(self, method: str, url: Url, headers: Mapping[str, str], content: bytes, silence: float) -> Response:
+        origin, host, target = url.server, url.netloc, url.target
         sent = {"Host": host, **headers}
         if proxy := self._dialer.forwarding_proxy(origin):
             target, sent = f"http://{host}{target}", sent | _proxy_headers(proxy)
@@ -44,7 +41,7 @@ class Transport:
         except WIRE_ERRORS as error:
             raise self._as_fault(error, origin, host, silence) from None
         received = head.headers()
-        if proxy and proxy.userinfo and head.status == 401 and _is_from_the_proxy(received):
+        if proxy and proxy.login and head.status == 401 and _is_from_the_proxy(received):
             pipe.close()
             raise Fault("proxy", f"the proxy at {proxy.host} rejected its password", hint=PROXY_HINT, final=True)
         is_reusable = head.version == "1.1" and "close" not in received.get("connection", "").lower()
@@ -111,7 +108,7 @@ class Transport:
                 raise TimeoutError
         raise BrokenHttp
 
-    async def _tunnel(self, pipe: Pipe, proxy: httpx.URL, origin: Server, silence: float) -> None:
+    async def _tunnel(self, pipe: Pipe, proxy: Url, origin: Server, silence: float) -> None:
         _, host, port = origin
         target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         request = request_head("CONNECT", target, {"Host": target, **_proxy_headers(proxy)})
@@ -133,8 +130,8 @@ class Transport:
         return None
 
 
-def _proxy_headers(proxy: httpx.URL) -> dict[str, str]:
-    return {"Proxy-Authorization": basic_credentials(proxy)} if proxy.userinfo else {}
+def _proxy_headers(proxy: Url) -> dict[str, str]:
+    return {"Proxy-Authorization": proxy.basic_credentials} if proxy.basic_credentials else {}
 
 
 def _is_from_the_proxy(headers: Mapping[str, str]) -> bool:

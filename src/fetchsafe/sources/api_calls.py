@@ -10,7 +10,6 @@ from random import Random
 from typing import Any, TypeVar
 
 import anyio
-import httpx
 
 from fetchsafe.core.errors import ListingError
 from fetchsafe.core.faults import Backoff, Fault, Outage
@@ -18,6 +17,7 @@ from fetchsafe.core.units import KIB, MIB, human_duration
 from fetchsafe.formats.standins import identify
 from fetchsafe.http.client import Post
 from fetchsafe.http.messages import Response
+from fetchsafe.http.urls import Url
 from fetchsafe.runtime.monitor import Monitor, waiting_notice
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import Patience, Reader
@@ -36,7 +36,7 @@ T = TypeVar("T")
 class ApiCall:
     """One API call. `refusal` reads an answer that is not a 200."""
 
-    url: httpx.URL
+    url: Url
     shape: type
     refusal: Callable[[Response], Awaitable[Fault]]
     post: Post | None = None

@@ -13,7 +13,6 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 import anyio
-import httpx
 
 from fetchsafe.core.errors import AccessError, ListingError, NotFoundError
 from fetchsafe.core.faults import Fault
@@ -22,6 +21,7 @@ from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import GIB, MIB, counted, human_size
 from fetchsafe.http.client import Post, skim
 from fetchsafe.http.messages import Response
+from fetchsafe.http.urls import Url
 from fetchsafe.names.paths import is_reserved, refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
@@ -109,7 +109,7 @@ def _absent(kind: str, detail: str, hint: str) -> Fault:
 
 
 def _lacks_revision_or_file(repo: RepoId, revision: str, response: Response, message: str) -> Fault:
-    host = response.url.netloc.decode("ascii")
+    host = response.url.netloc
     # `fetchsafe serve` borrows the Hub's codes for what is amiss in its cache, and says what that is.
     reason = message if "this cache" in message else ""
     if response.headers["x-error-code"] == "EntryNotFound":
@@ -123,7 +123,7 @@ def _lacks_revision_or_file(repo: RepoId, revision: str, response: Response, mes
 def _access_refusal(site: Site, repo: RepoId, response: Response, message: str) -> Fault | None:
     """The Hub gives the same answer for a private repo as for one that does not exist."""
     status, code = response.status_code, response.headers.get("x-error-code", "")
-    host, answer = response.url.netloc.decode("ascii"), describe(response, message)
+    host, answer = response.url.netloc, describe(response, message)
     is_hidden = code == "RepoNotFound" or status == 401
     if site.has_token and not site.is_own(response.url) and (is_hidden or status == 403):
         return _token_dropped(site, repo, response.url)
@@ -151,13 +151,13 @@ def _access_refusal(site: Site, repo: RepoId, response: Response, message: str) 
     return None
 
 
-def _token_dropped(site: Site, repo: RepoId, answered_by: httpx.URL) -> Fault:
-    other = f"{answered_by.scheme}://{answered_by.netloc.decode('ascii')}"
+def _token_dropped(site: Site, repo: RepoId, answered_by: Url) -> Fault:
+    other = f"{answered_by.scheme}://{answered_by.netloc}"
     detail = f"{site.base} redirected to {other}, which is not sent the token, and refuses {repo} without it"
     return _denied("access", detail, _TRUST_IT)
 
 
-def gated(site: Site, repo: RepoId, answered_by: httpx.URL, message: str) -> Fault:
+def gated(site: Site, repo: RepoId, answered_by: Url, message: str) -> Fault:
     """`message` is the server's own: only it can tell a pending request from a refused one or a narrow token."""
     if site.has_token and not site.is_own(answered_by):
         return _token_dropped(site, repo, answered_by)
@@ -328,7 +328,7 @@ class HubRegistry:
             return Fault("listing", detail, hint=_USE_A_LOCK, final=True, error=error)
 
         refuse = partial(refusal, self._site, repo, pin.commit)
-        url = self.url(repo, "revision", pin.ref).copy_with(query=b"blobs=true")
+        url = self.url(repo, "revision", pin.ref).with_query("blobs=true")
         try:
             info, response = await self._api.ask(ApiCall(url, dict, refuse), patience)
             siblings = Siblings(repo, pin, info)
@@ -378,11 +378,11 @@ class HubRegistry:
         await skim(response)
         return response
 
-    def _resolve_url(self, repo: RepoId, pin: Pin, path: str) -> httpx.URL:
-        return httpx.URL(f"{self._site.base}/{quote(repo.url_path)}/resolve/{quote(pin.ref, safe='')}/{quote(path)}")
+    def _resolve_url(self, repo: RepoId, pin: Pin, path: str) -> Url:
+        return Url(f"{self._site.base}/{quote(repo.url_path)}/resolve/{quote(pin.ref, safe='')}/{quote(path)}")
 
     async def _as_file_list(
-        self, tree: FileListBuilder, pin: Pin, folders: frozenset[str] | None, answered_by: httpx.URL
+        self, tree: FileListBuilder, pin: Pin, folders: frozenset[str] | None, answered_by: Url
     ) -> FileListReply:
         """`folders` are those that were listed in full. None is all of them."""
         repo, why_masked = tree.repo, None
@@ -405,7 +405,7 @@ class HubRegistry:
     async def history(self, repo: RepoId, branch: str, patience: Patience) -> list[str]:
         """The branch's latest commits in turn with the tags. One page of each is enough."""
 
-        async def ask(url: httpx.URL, shape: type) -> Any:
+        async def ask(url: Url, shape: type) -> Any:
             try:
                 call = ApiCall(url, shape, partial(refusal, self._site, repo, branch))
                 return (await self._api.ask(call, patience))[0]
@@ -415,17 +415,17 @@ class HubRegistry:
                 return shape()  # an endpoint without the route
 
         commits = await ask(self.url(repo, "commits", branch), list)
-        tags = (await ask(httpx.URL(str(self.url(repo, "refs", "")).rstrip("/")), dict)).get("tags")
+        tags = (await ask(Url(str(self.url(repo, "refs", "")).rstrip("/")), dict)).get("tags")
         both = zip_longest(commits, tags if isinstance(tags, list) else [])
         ids = (item.get("id") or item.get("targetCommit") for pair in both for item in pair if isinstance(item, dict))
         return list(dict.fromkeys(str(commit) for commit in ids if is_hash(commit)))
 
-    def url(self, repo: RepoId, route: str, revision: str, folder: str = "") -> httpx.URL:
+    def url(self, repo: RepoId, route: str, revision: str, folder: str = "") -> Url:
         path = f"api/{repo.type}s/{quote(repo.id)}/{route}/{quote(revision, safe='')}"
-        return httpx.URL(f"{self._site.base}/{path}/{quote(folder, safe='')}".rstrip("/"))
+        return Url(f"{self._site.base}/{path}/{quote(folder, safe='')}".rstrip("/"))
 
     async def ask_for_list(
-        self, url: httpx.URL, repo: RepoId, pin: Pin, patience: Patience, post: Post | None = None
+        self, url: Url, repo: RepoId, pin: Pin, patience: Patience, post: Post | None = None
     ) -> tuple[list[Any], Response]:
         return await self._api.ask(ApiCall(url, list, partial(refusal, self._site, repo, pin.commit), post), patience)
 
@@ -492,23 +492,24 @@ class _Pages:
     def __init__(self, hub: HubRegistry, repo: RepoId, pin: Pin, patience: Patience, folder: str) -> None:
         self._repo = repo
         self._ask = partial(hub.ask_for_list, repo=repo, pin=pin, patience=patience)
-        self._first = hub.url(repo, "tree", pin.ref, folder).copy_with(query=b"recursive=true&expand=false")
+        self._first = hub.url(repo, "tree", pin.ref, folder).with_query("recursive=true&expand=false")
         self._url = self.answered_by = self._first
         self._queries = {self._first.query}
         self.has_more = True
 
     async def next(self) -> list[Any]:
         page, response = await self._ask(self._url)
-        self.answered_by, self.has_more = response.url, "next" in response.as_httpx().links
-        if self.has_more:
+        link = response.link("next")
+        self.answered_by, self.has_more = response.url, link is not None
+        if link is not None:
             # Mirrors pass on links that name the origin. Only the cursor is taken, so the token stays here.
-            query = response.as_httpx().links["next"]["url"].partition("?")[2].encode("ascii", "replace")
+            query = link.partition("?")[2]
             if query in self._queries or not page:
                 raise incomplete(self._repo, "the endpoint's pages lead nowhere or in a circle")
             self._queries.add(query)
             try:
-                self._url = self._first.copy_with(query=query)
-            except httpx.InvalidURL:
+                self._url = self._first.with_query(query)
+            except ValueError:
                 raise incomplete(self._repo, "the link to its next page is invalid") from None
         elif self._url is self._first and len(page) == _FULL_PAGE and await self._loses_links():
             raise incomplete(self._repo, "its first page is full, and the link to the next one is lost on the way")
@@ -517,12 +518,12 @@ class _Pages:
     async def _loses_links(self) -> bool:
         """The Hub cuts `siblings` too, so it cannot vouch for a full page. A shorter page has to link to the rest."""
         try:
-            page, response = await self._ask(self._first.copy_add_param("limit", _FULL_PAGE // 2))
+            page, response = await self._ask(self._first.with_query(f"{self._first.query}&limit={_FULL_PAGE // 2}"))
         except Fault as fault:
             if fault.final:
                 return False  # an endpoint that knows no limit
             raise
-        return len(page) < _FULL_PAGE and "next" not in response.as_httpx().links
+        return len(page) < _FULL_PAGE and response.link("next") is None
 
 
 class HubFiles:
@@ -559,7 +560,7 @@ class HubFiles:
 
     async def _try_resolve(self, entry: Entry, silence: float) -> tuple[Allowance | None, bool]:
         """The allowance for resolves, and whether the site answers with the file itself."""
-        url = httpx.URL(self.prefix + quote(entry.path))
+        url = Url(self.prefix + quote(entry.path))
         try:
             response = await self.site.request(url, silence, _PLAIN, method="HEAD", follows=entry.digest.is_lfs)
         except Fault:
@@ -579,7 +580,7 @@ class HubFile:
 
     def __init__(self, source: HubFiles, entry: Entry) -> None:
         self._source, self._site, self._entry = source, source.site, entry
-        self._url: httpx.URL | None = None
+        self._url: Url | None = None
         self._failures = 0
         self._resolving: anyio.Event | None = None
 
@@ -614,9 +615,7 @@ class HubFile:
             self._resolving = None
             resolving.set()
 
-    async def _reuse(
-        self, url: httpx.URL, span: Span | None, ranged: dict[str, str], silences: Silences
-    ) -> Reply | None:
+    async def _reuse(self, url: Url, span: Span | None, ranged: dict[str, str], silences: Silences) -> Reply | None:
         try:
             response = await self._site.request(url, silences.before_answer, ranged)
             if response.status_code not in _URL_REFUSED:
@@ -631,7 +630,7 @@ class HubFile:
 
     async def _resolve(self, span: Span | None, ranged: dict[str, str], silences: Silences) -> Reply:
         source, entry, silence = self._source, self._entry, silences.before_answer
-        url = httpx.URL(source.prefix + quote(entry.path))
+        url = Url(source.prefix + quote(entry.path))
         with_range = self._shows_range_to_resolve(span)
         headers = ranged if with_range or not span else lambda hop: ranged if self._is_cdn(hop) else _PLAIN
         response = await self._site.request(url, silence, headers)
@@ -664,7 +663,7 @@ class HubFile:
             return span[0] > 0 or self._entry.size >= _ALWAYS_RANGED
         return self._source.style != "redirects"
 
-    def _is_cdn(self, url: httpx.URL) -> bool:
+    def _is_cdn(self, url: Url) -> bool:
         """An endpoint may hand the request on to another Hub, whose resolve route is still to come."""
         resolves = url.path.endswith(f"/resolve/{self._source.ref}/{self._entry.path}")
         return not (resolves or self._site.is_own(url))

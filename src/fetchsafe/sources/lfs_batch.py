@@ -11,13 +11,11 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from datetime import datetime
-from email.utils import parsedate_to_datetime
 from random import Random
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import anyio
-import httpx
 
 from fetchsafe.core.faults import Backoff, Fault
 from fetchsafe.core.model import Entry, RepoId
@@ -25,13 +23,13 @@ from fetchsafe.core.ranges import Span
 from fetchsafe.core.units import MIB
 from fetchsafe.http.client import Post, skim
 from fetchsafe.http.messages import Response
-from fetchsafe.http.proxies import origin_of
+from fetchsafe.http.urls import Url
 from fetchsafe.runtime.tuning import Tuning
 from fetchsafe.sources.allowance import Allowance
 from fetchsafe.sources.api_calls import ApiCall, ask_once
 from fetchsafe.sources.protocols import FileHandle, Reply, Silences
 from fetchsafe.sources.replies import asked_wait, common_refusal, describe, open_reply, range_headers
-from fetchsafe.sources.site import Site, is_http
+from fetchsafe.sources.site import Site
 
 _MEDIA_TYPE = "application/vnd.git-lfs+json"
 # No link fetches larger files faster than they may be resolved.
@@ -56,7 +54,7 @@ def is_batched(entry: Entry) -> bool:
 class _Link(NamedTuple):
     """Where one file is, and the headers that the server wants sent there."""
 
-    url: httpx.URL
+    url: Url
     headers: dict[str, str]
 
 
@@ -77,7 +75,7 @@ class Batches:
 
     def __init__(self, site: Site, repo: RepoId, entries: list[Entry], tuning: Tuning) -> None:
         self.site, self._tuning = site, tuning
-        self._url = httpx.URL(f"{site.base}/{quote(repo.url_path)}.git/info/lfs/objects/batch")
+        self._url = Url(f"{site.base}/{quote(repo.url_path)}.git/info/lfs/objects/batch")
         size = tuning.batch_size
         self._batches = [_Batch(entries[start : start + size]) for start in range(0, len(entries), size)]
         self._coming = {entry.digest.hex: at for at, batch in enumerate(self._batches) for entry in batch.entries}
@@ -179,6 +177,8 @@ async def _refusal(response: Response) -> Fault:
 
 def _server_time(response: Response) -> float:
     """An `expires_at` is by the server's clock, which ours may differ from."""
+    from email.utils import parsedate_to_datetime  # slow to import
+
     with contextlib.suppress(ValueError, OverflowError, OSError):
         return parsedate_to_datetime(response.headers.get("date", "")).timestamp()
     return time.time()
@@ -201,11 +201,11 @@ def _link_of(action: dict[str, Any], site: Site) -> _Link | None:
     Some servers copy the request's Authorization into each action.
     """
     try:
-        url = httpx.URL(action["href"])
+        url = Url(action["href"])
         headers = {name.title(): value for name, value in (action.get("header") or {}).items()}
         text = " ".join([action["href"], *headers, *headers.values()])
-        is_usable = is_http(url) and not url.userinfo and all(map(_HEADER_NAME.fullmatch, headers))
-    except (httpx.InvalidURL, ValueError, TypeError, KeyError, AttributeError):
+        is_usable = url.is_http and not url.login and all(map(_HEADER_NAME.fullmatch, headers))
+    except (ValueError, TypeError, KeyError, AttributeError):
         return None
     if not is_usable or (site.redact(text) != text and not site.is_own(url)):
         return None
@@ -241,8 +241,8 @@ class BatchedFile:
             self._asked_until, span = end, None if span == whole else span
             ours = range_headers(span)
 
-            def headers(hop: httpx.URL) -> dict[str, str]:
-                return link.headers | ours if link.headers and origin_of(hop) == origin_of(link.url) else ours
+            def headers(hop: Url) -> dict[str, str]:
+                return link.headers | ours if link.headers and hop.server == link.url.server else ours
 
             with contextlib.suppress(Fault):
                 response = await site.request(link.url, silences.before_answer, headers)

@@ -11,9 +11,7 @@ import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
-from urllib.parse import quote
-
-import httpx
+from urllib.parse import quote, urlencode
 
 from fetchsafe.core.errors import AccessError, ListingError, NotFoundError, UsageError
 from fetchsafe.core.faults import Fault
@@ -21,6 +19,7 @@ from fetchsafe.core.model import Entry, FileList, RepoId, file_list_pin, is_file
 from fetchsafe.core.ranges import Span
 from fetchsafe.http.client import skim
 from fetchsafe.http.messages import Response
+from fetchsafe.http.urls import Url
 from fetchsafe.names.paths import refuse_unsafe
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings, checked_url
@@ -151,7 +150,7 @@ class Folders:
         route = "files"
         if self._repo.type == "dataset":
             route, query = "tree", query | {"PageNumber": str(number), "PageSize": str(_PAGE)}
-        url = httpx.URL(f"{repo_url(self._site, self._repo)}/{route}", params=query)
+        url = Url(f"{repo_url(self._site, self._repo)}/{route}?{urlencode(query, quote_via=quote)}")
         answer, _ = await self._ask(ApiCall(url, dict, self._refusal, hint=CHECK_ENDPOINT))
         data = answer.get("Data")
         items = data.get("Files", False) if isinstance(data, dict) and answer.get("Success") is not False else False
@@ -250,7 +249,7 @@ class ScopeRegistry:
             lines = _REF.findall(data) if data.endswith(b"0000") else []
             return {(b"/".join(name)).decode("utf-8", "replace"): commit.decode("ascii") for commit, *name in lines}
 
-        url = httpx.URL(f"{self._site.base}/{quote(repo.url_path)}.git/info/refs?service=git-upload-pack")
+        url = Url(f"{self._site.base}/{quote(repo.url_path)}.git/info/refs?service=git-upload-pack")
         call = ApiCall(url, dict, closed, parse=parse, headers=_AS_GIT, hint=CHECK_ENDPOINT)
         try:
             return dict((await self._api.ask(call, patience))[0])
@@ -287,7 +286,7 @@ class ScopeFile:
 
     def __init__(self, site: Site, repo: RepoId, ref: str, entry: Entry) -> None:
         self._site, self._repo, self._ref, self._entry = site, repo, ref, entry
-        self._signed: httpx.URL | None = None
+        self._signed: Url | None = None
         self._is_known_to_exist = False
 
     async def open(self, span: Span | None, silences: Silences) -> Reply:
@@ -313,7 +312,8 @@ class ScopeFile:
                 return response
             self._signed = None
             await skim(response)
-        url = httpx.URL(repo_url(self._site, self._repo), params={"Revision": self._ref, "FilePath": self._entry.path})
+        query = urlencode({"Revision": self._ref, "FilePath": self._entry.path}, quote_via=quote)
+        url = Url(f"{repo_url(self._site, self._repo)}?{query}")
         return await self._site.request(url, silence, headers)
 
     async def _refusal(self, response: Response, silence: float) -> Fault:

@@ -4,14 +4,13 @@ import contextlib
 import ipaddress
 from urllib.parse import quote, urlsplit
 
-import httpx
-
 from fetchsafe.core.errors import AccessError, NotFoundError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.core.ranges import Span
 from fetchsafe.http.client import skim
 from fetchsafe.http.messages import Response
+from fetchsafe.http.urls import Url
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.protocols import ByteSource, Reply, Silences
 from fetchsafe.sources.replies import cdn_refusal, common_refusal, describe, open_reply, range_headers
@@ -48,7 +47,7 @@ class Blob:
 
     def __init__(self, site: Site, repo: RepoId, entry: Entry) -> None:
         self._site, self._repo, self._entry = site, repo, entry
-        self._url = httpx.URL(f"{site.base}/v2/{quote(repo.id)}/blobs/{entry.digest}")
+        self._url = Url(f"{site.base}/v2/{quote(repo.id)}/blobs/{entry.digest}")
 
     async def open(self, span: Span | None, silences: Silences) -> Reply:
         response = await self._site.request(self._url, silences.before_answer, range_headers(span))

@@ -9,7 +9,6 @@ import re
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
-from email.utils import mktime_tz, parsedate_tz
 
 import anyio
 
@@ -38,7 +37,7 @@ _SLOWEST = KIB
 
 def describe(response: Response, message: str = "") -> str:
     """`message` is the server's own reason, if it gave one."""
-    answer = f"{response.url.netloc.decode('ascii')} answered HTTP {response.status_code}"
+    answer = f"{response.url.netloc} answered HTTP {response.status_code}"
     return f"{answer}: {message}" if message else answer
 
 
@@ -67,6 +66,8 @@ def cdn_refusal(response: Response) -> Fault:
 
 def asked_wait(headers: Mapping[str, str]) -> float | None:
     """The seconds of pause that `Retry-After` or `RateLimit` asks for."""
+    from email.utils import mktime_tz, parsedate_tz  # slow to import
+
     waits = []
     for left, reset in re.findall(r"\br=(\d{1,12})\s*;\s*t=(\d{1,12})", headers.get("ratelimit", "")):
         if int(left) == 0:

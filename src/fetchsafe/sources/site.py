@@ -1,16 +1,17 @@
 """Requests to one server, and what commands share between them. This is the only place that sends a token."""
 
+import contextlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from urllib.parse import urljoin, urlsplit
 
 import anyio
-import httpx
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.faults import BadRedirect, Fault
 from fetchsafe.http.client import Client, Post, skim
 from fetchsafe.http.messages import Response
-from fetchsafe.http.proxies import basic_credentials, origin_of
+from fetchsafe.http.urls import Url
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.workers import workers
 from fetchsafe.sources.protocols import FileListReply
@@ -32,20 +33,20 @@ class Site:
     ) -> None:
         """`cookie` names one in which this server wants the token as well."""
         try:
-            url = httpx.URL(address)
-        except (httpx.InvalidURL, ValueError):
+            url = Url(address if "/" in address.partition("//")[2] else f"{address}/")
+        except ValueError:
             raise UsageError("the endpoint or a mirror is not a valid URL", "check --endpoint and --mirror") from None
-        self.base = str(url.copy_with(userinfo=b"")).rstrip("/")
+        self.base = str(url).rstrip("/")
         self.has_answered = False
         self.is_slow = False
         """The site has needed the user's raised timeout for an API call."""
         self.has_delivered = False
         """The site has answered with a file."""
         self.is_mirror = read_token is None
-        self._client, self._origin = client, origin_of(url)
-        self._password = basic_credentials(url) if url.userinfo else None
-        self._secrets = {url.password, (self._password or "").removeprefix("Basic ")} - {""}
-        self._read_token = None if url.userinfo else read_token
+        self._client, self._origin = client, url.server
+        self._password = url.basic_credentials
+        self._secrets = {url.login[1], str(self._password).removeprefix("Basic ")} - {""} if url.login else set()
+        self._read_token = None if url.login else read_token
         self._cookie = cookie
         self._token: str | None = None
         self._token_reads = 0
@@ -58,12 +59,12 @@ class Site:
     def has_token(self) -> bool:
         return self._token is not None
 
-    def is_own(self, url: httpx.URL) -> bool:
-        return origin_of(url) == self._origin
+    def is_own(self, url: Url) -> bool:
+        return url.server == self._origin
 
-    def cdn_of(self, url: httpx.URL) -> str:
+    def cdn_of(self, url: Url) -> str:
         """The URL's host, or the empty string if that is this site."""
-        return "" if self.is_own(url) else url.netloc.decode("ascii")
+        return "" if self.is_own(url) else url.netloc
 
     def redact(self, text: str) -> str:
         """Servers sometimes quote the request back."""
@@ -78,9 +79,9 @@ class Site:
 
     async def request(
         self,
-        url: httpx.URL,
+        url: Url,
         silence: float,
-        headers: Mapping[str, str] | Callable[[httpx.URL], Mapping[str, str]],
+        headers: Mapping[str, str] | Callable[[Url], Mapping[str, str]],
         post: Post | None = None,
         method: str = "GET",
         *,
@@ -128,10 +129,8 @@ class Site:
             headers["Cookie"] = f"{self._cookie}={self._token}"
         return headers
 
-    async def _send_to_cdn(
-        self, url: httpx.URL, headers: dict[str, str], silence: float, post: Post | None
-    ) -> Response:
-        cdn = url.netloc.decode("ascii")
+    async def _send_to_cdn(self, url: Url, headers: dict[str, str], silence: float, post: Post | None) -> Response:
+        cdn = url.netloc
         try:
             response = await self._client.send(url, headers, silence, post)
         except Fault as fault:
@@ -159,21 +158,13 @@ class Site:
                     self._secrets.add(self._token)
 
 
-def is_http(url: httpx.URL) -> bool:
-    """Whether a URL that a server gave can be asked. Raises ValueError for some that cannot."""
-    return url.scheme in ("http", "https") and bool(origin_of(url).host) and origin_of(url).port < 2**16
-
-
-def _redirected(response: Response) -> httpx.URL:
-    try:
+def _redirected(response: Response) -> Url:
+    location = response.headers["location"]
+    with contextlib.suppress(ValueError):
         # A signed URL is used as it is; joining would tidy its path.
-        target = httpx.URL(response.headers["location"])
-        url = target if target.is_absolute_url else response.url.join(target)
-        url = url.copy_with(userinfo=b"") if url.userinfo else url
-        if is_http(url):
+        url = Url(location if urlsplit(location).scheme else urljoin(str(response.url), location))
+        if url.is_http:
             return url
-    except (httpx.InvalidURL, ValueError):
-        pass
     detail = f"{response.url.host} redirected to an address that is invalid or not HTTP"
     raise BadRedirect("server", detail, hint=_BAD_REDIRECT_HINT)
 
