@@ -26,7 +26,7 @@ from fetchsafe.download.scheduling.scheduler import Scheduler
 from fetchsafe.download.task import OpenTask
 from fetchsafe.formats.standins import identify
 from fetchsafe.runtime.monitor import Monitor
-from fetchsafe.runtime.workers import Batches, workers
+from fetchsafe.runtime.workers import Batcher, workers
 from fetchsafe.sources.protocols import ByteSource
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
@@ -158,7 +158,7 @@ class Finisher:
         self._unhashed: set[OpenTask] = set()
         """Files that have arrived whole, could go into vector lanes, and wait for their digest."""
         self._queue: HashQueue[OpenTask] = HashQueue(self._workers.limit("hash"), _MOST_LANES)
-        self._batches: Batches[OpenTask] = Batches(group, self._finish_all, lambda: bool(scheduler.leases))
+        self._batches: Batcher[OpenTask] = Batcher(group, self._finish_all, lambda: bool(scheduler.leases))
         self.wrong_senders: dict[int, str] = {}
         """Sources that were shown to send wrong bytes, each with a file that it happened in."""
 

@@ -23,7 +23,7 @@ from fetchsafe.download.receiving import Receiver
 from fetchsafe.download.scheduling.scheduler import Scheduler
 from fetchsafe.download.task import Task
 from fetchsafe.runtime.tuning import Tuning
-from fetchsafe.runtime.workers import Batches, workers
+from fetchsafe.runtime.workers import Batcher, workers
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import Claims
@@ -74,7 +74,7 @@ class SmallFiles:
         """For each group that we have claimed, how many of its files are on their way."""
         self._busy: Counter[int] = Counter()
         """The requests that are out, by source."""
-        self._batches: Batches[Task] = Batches(group, self._publish, lambda: bool(self._busy.total()))
+        self._batches: Batcher[Task] = Batcher(group, self._publish, lambda: bool(self._busy.total()))
         self._is_closed = False
         """Since the last setback, no file has shown that all is well again."""
         self._is_shared = False

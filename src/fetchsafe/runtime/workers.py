@@ -115,7 +115,7 @@ class Workers:
                 self._slow_disk_until = began + took + _SLOW_DISK_FOR
 
 
-class Batches(Generic[T]):
+class Batcher(Generic[T]):
     """Gathers items for a moment, while more are expected, and hands each batch to `handle` in a task of its own."""
 
     def __init__(
