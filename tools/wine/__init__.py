@@ -1,0 +1,124 @@
+"""conda-forge's Windows CPython under Wine, with the packages of pyproject.toml and this checkout's source.
+
+All of it is made once, in the user's cache folder, and brought up to date when pyproject.toml changes.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import random_dll
+
+ROOT = Path(__file__).resolve().parents[2]
+HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fetchsafe-wine"
+PREFIX = HOME / "prefix"
+
+# An installer on Linux writes shell scripts, where Windows needs programs.
+_MAKE_LAUNCHERS = """
+import importlib.metadata, sysconfig
+from distlib.scripts import ScriptMaker
+maker = ScriptMaker(None, sysconfig.get_path("scripts"))
+maker.clobber, maker.variants = True, {""}
+[hf] = importlib.metadata.entry_points(group="console_scripts", name="hf")
+maker.make_multiple([f"hf = {hf.value}", "fetchsafe = fetchsafe.cli.main:run"])
+"""
+
+
+def why_unavailable() -> str | None:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "Wine is set up on x86-64 Linux only"
+    lacking = [program for program in ("wine", "wineserver", "micromamba") if not shutil.which(program)]
+    return f"not on PATH: {', '.join(lacking)}" if lacking else None
+
+
+@contextlib.contextmanager
+def server() -> Iterator[None]:
+    """Keep Wine running, and end it with all its programs afterwards. Runs take turns, since they share it."""
+    PREFIX.mkdir(parents=True, exist_ok=True)
+    with (HOME / "lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            start_server()
+            yield
+        finally:
+            subprocess.call(["wineserver", "--kill"], env=_variables())
+
+
+def start_server() -> None:
+    # Wine's services would hold the pipes of the first command, so they start apart from it.
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    subprocess.call(["wineserver", "--persistent"], env=_variables(), **quiet)
+    subprocess.check_call(["wine", "winecfg", "-v", "win10"], env=_variables(), **quiet)
+    (PREFIX / "drive_c/windows/system32" / random_dll.NAME).write_bytes(random_dll.contents())
+
+
+class Python:
+    def __init__(self, version: str) -> None:
+        self._version = version
+        self._folder = HOME / f"python{version}"
+        self._packages = self._folder / "Lib/site-packages"
+
+    def set_up(self, uv: str) -> None:
+        wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+        receipt = self._folder / "installed"
+        if not receipt.exists():
+            self._install_python()
+            receipt.touch()
+        shutil.copy(Path(__file__).with_name("wine_shims.py"), self._packages)
+        (self._packages / "wine_shims.pth").write_bytes(b"import wine_shims\n")
+        if receipt.read_text(encoding="ascii") != wanted:
+            self._install_packages(uv)
+            receipt.write_text(wanted, encoding="ascii")
+
+    def run(self, *arguments: str) -> int:
+        variables = _variables() | {
+            "WINEPATH": f"Z:{self._folder};Z:{self._folder}/Library/bin",
+            "WINE_SOURCE_FOLDER": f"Z:{ROOT}/src".replace("/", "\\"),
+            "PYTHONPYCACHEPREFIX": f"Z:{HOME}/bytecode",
+        }
+        command = ["wine", str(self._folder / "python.exe"), *arguments]
+        # Wine 8 cannot hand Python a Unix file as stdout, so the output comes through a pipe.
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, cwd=ROOT, env=variables, bufsize=0, **streams) as child:
+            while output := child.stdout.read(4096):
+                sys.stdout.buffer.write(output)
+                sys.stdout.flush()
+        return child.returncode
+
+    def _install_python(self) -> None:
+        print(f"Setting up Python {self._version} for Windows in {HOME}", file=sys.stderr)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        places = ["--root-prefix", str(HOME / "mamba"), "--prefix", str(self._folder)]
+        wanted = ["--platform", "win-64", "--channel", "conda-forge", f"python={self._version}"]
+        subprocess.check_call(["micromamba", "create", "--quiet", "--yes", *places, *wanted])
+        # Packages for any system land here, and Wine would take it for Lib.
+        shutil.rmtree(self._folder / "lib", ignore_errors=True)
+
+    def _install_packages(self, uv: str) -> None:
+        # uv, since pip would read the requirements' markers for Linux.
+        system = ["--python-platform", "windows", "--python-version", self._version, "--only-binary", ":all:"]
+        place = ["--python", sys.executable, "--target", str(self._packages)]
+        wanted = ["--requirements", "pyproject.toml", "--extra", "test", "--extra", "serve", "distlib"]
+        subprocess.check_call([uv, "pip", "install", "--quiet", "--system-certs", *system, *place, *wanted], cwd=ROOT)
+        if self.run("-c", _MAKE_LAUNCHERS):
+            sys.exit(f"Python {self._version} for Windows does not run under this Wine")
+
+
+def _variables() -> dict[str, str]:
+    # Settings for this machine's Python and Hugging Face client do not suit the Windows ones.
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "HF_"))}
+    return kept | {
+        "WINEPREFIX": str(PREFIX),
+        # No .NET or browser, which Wine would download, and no menu entries. Microsoft's C runtime, since Wine's
+        # sets no errno when a lock is held.
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=;ucrtbase=n,b",
+        "WINEDEBUG": "-all",
+        "LC_ALL": "C.UTF-8",
+    }
