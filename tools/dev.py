@@ -5,14 +5,18 @@ python tools/dev.py test [PYTEST ARGS]   the tests
 python tools/dev.py quick [PYTEST ARGS]  the tests that are not slow and need no network
 python tools/dev.py lowest [PYTEST ARGS] the tests, on the oldest dependencies that we declare (use Python 3.10)
 python tools/dev.py fleet [PYTEST ARGS]  the tests on real Ray nodes, in namespaces with loopback alone
+python tools/dev.py windows [PYTEST ARGS] the tests, on Windows builds of Python under Wine; --help says more
 python tools/dev.py lint                 ruff, mypy and import-linter
 python tools/dev.py wheel                build the wheel, and try it in a clean environment
 python tools/dev.py add PACKAGE...       install more into .venv, such as ".[judges]"
 """
 
+import argparse
 import hashlib
 import os
+import platform
 import re
+import shutil
 import subprocess
 import sys
 import venv
@@ -89,6 +93,26 @@ def fleet(arguments: list[str]) -> None:
     call(python, "-m", "tests.cluster.namespaces", *tests, cwd=ROOT)
 
 
+def windows(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("python tools/dev.py windows", epilog="Others go to pytest.", allow_abbrev=False)
+    parser.add_argument("--python", action="append", help="a version to run on (default: 3.13, then 3.10)")
+    parser.add_argument("--part", action="store_true", help="only the tests in tools/wine/part.txt, as CI does")
+    parser.add_argument("--chaos", metavar="RUNS", help="this many chaos runs, in place of the tests")
+    options, for_pytest = parser.parse_known_args(arguments)
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not all(map(shutil.which, ("wine", "micromamba"))):
+        print("SKIPPED: the tests for Windows need wine and micromamba, on x86-64 Linux")
+        return
+    import wine
+
+    command = ["pytest", "-q", "-n", str(min(os.cpu_count() or 1, 8)), "--dist", "worksteal", *for_pytest]
+    command += ["@tools/wine/part.txt"] if options.part else []
+    command = ["tests.chaos", "--runs", options.chaos, "--jobs", "2"] if options.chaos else command
+    uv = str(Path(environment(".venv-uv", "uv>=0.14")).with_name("uv"))
+    with wine.server():
+        pythons = [wine.Python(version, uv) for version in options.python or ("3.13", "3.10")]
+        sys.exit(max([python.run("-m", *command) for python in pythons]))
+
+
 def lint(_: list[str]) -> None:
     tools = Path(environment(".venv", "-e", ".[lint]")).parent
     for tool, *arguments in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]):
@@ -106,7 +130,7 @@ def add(requirements: list[str]) -> None:
 if __name__ == "__main__":
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("fetchsafe needs Python 3.10 or later")
-    tasks = {task.__name__: task for task in (run, test, quick, lowest, fleet, lint, wheel, add)}
+    tasks = {task.__name__: task for task in (run, test, quick, lowest, fleet, windows, lint, wheel, add)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     tasks[sys.argv[1]](sys.argv[2:])

@@ -151,8 +151,6 @@ def test_damage_that_keeps_size_and_date_is_still_found(hub, tmp_path, local_dir
         file.seek(30_000)
         file.write(b"rot")
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
-    if os.name == "nt":
-        pytest.skip("Windows has no change time")
     download = fetchsafe.get("org/model", local_dir=local_dir and folder)
     assert states(download)[shard_name(2)] == "repaired"
     assert_holds(folder, MODEL)

@@ -30,7 +30,7 @@ DESTRUCTIVE_METHODS = {"unlink", "rename", "write_text", "write_bytes", "truncat
 # Outside the gate, writing in place is for partials and their journals, which are new or have come through it.
 ALLOWED = {
     "stores/gate.py": {"os.unlink", "os.rename", "os.replace", "shutil.move", "writable", ".truncate"},
-    "stores/disk.py": {"os.ftruncate"},
+    "stores/disk.py": {"os.ftruncate", "writable"},
     "stores/state/partial.py": {"writable", ".truncate"},
 }
 

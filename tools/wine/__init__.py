@@ -7,7 +7,6 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -29,13 +28,6 @@ maker.clobber, maker.variants = True, {""}
 [hf] = importlib.metadata.entry_points(group="console_scripts", name="hf")
 maker.make_multiple([f"hf = {hf.value}", "fetchsafe = fetchsafe.cli.main:run"])
 """
-
-
-def why_unavailable() -> str | None:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return "Wine is set up on x86-64 Linux only"
-    lacking = [program for program in ("wine", "wineserver", "micromamba") if not shutil.which(program)]
-    return f"not on PATH: {', '.join(lacking)}" if lacking else None
 
 
 @contextlib.contextmanager
@@ -60,12 +52,12 @@ def start_server() -> None:
 
 
 class Python:
-    def __init__(self, version: str) -> None:
+    """Creating one sets it up, with the program `uv`. Wine's server must be running."""
+
+    def __init__(self, version: str, uv: str) -> None:
         self._version = version
         self._folder = HOME / f"python{version}"
         self._packages = self._folder / "Lib/site-packages"
-
-    def set_up(self, uv: str) -> None:
         wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
         receipt = self._folder / "installed"
         if not receipt.exists():

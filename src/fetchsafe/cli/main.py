@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fetchsafe.cli.parser import BadArguments, build, completion_script, fitted_hint
+from fetchsafe.cli.parser import BadArguments, build, completion_script, finish_for_shell, fitted_hint
 from fetchsafe.cli.screen import guard_streams
 
 if TYPE_CHECKING:
@@ -91,6 +91,7 @@ def _dispatch(arguments: list[str]) -> int:
         return run_program(vars(parsers[name].parse_args(rest)))
     parse = parsers[name].parse_args if "--" in rest else parsers[name].parse_intermixed_args
     options = vars(parse(rest))
+    finish_for_shell(parsers[name], options)
     if name == "completion":
         print(completion_script(parser, list(parsers.values()), options["shell"]))
         return 0

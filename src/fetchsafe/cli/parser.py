@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 from fetchsafe.core.version import __version__
+from fetchsafe.runtime import portable
 
 _CHOICES = {"weights": ("auto", "safetensors", "pytorch", "onnx", "gguf"), "repo_type": ("model", "dataset", "space")}
 
@@ -198,7 +199,12 @@ _COMMANDS = {
         "--no-space-check",
         "hfd org/model --exclude '*.bin' '*.h5' -x 8\nhfd org/data --dataset",
     ),
-    "completion": ("SHELL", "print a completion script for bash or zsh", "", "completion bash > fetchsafe.bash"),
+    "completion": (
+        "SHELL",
+        "print a script for shell completion",
+        "",
+        "completion bash > fetchsafe.bash",
+    ),
 }
 
 _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
@@ -228,7 +234,7 @@ _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
         ("-x", _value("N", "the most connections to one file")),
         ("-j", _value("N", "at most j times x connections (x defaults to 4)")),
     ],
-    "completion": [("shell", _value("SHELL", "bash or zsh", choices=["bash", "zsh"]))],
+    "completion": [("shell", _value("SHELL", "bash, zsh or powershell", choices=["bash", "zsh", "powershell"]))],
 }
 
 
@@ -266,6 +272,21 @@ def build() -> tuple[Parser, dict[str, Parser]]:
 
 def _epilog(examples: str, exit_codes: str = _EXIT_CODES) -> str:
     return "examples:\n" + "".join(f"  fetchsafe {line}\n" for line in examples.splitlines()) + "\n" + exit_codes
+
+
+def finish_for_shell(command: Parser, options: dict[str, Any]) -> None:
+    """Do to the parsed `options` what a POSIX shell has done already, and cmd or PowerShell has not."""
+    for action in command._actions:
+        if not (value := options.get(action.dest)):
+            continue
+        if action.metavar in ("GLOB", "PATTERN"):
+            options[action.dest] = [portable.unquoted(pattern) for pattern in value]
+        elif action.metavar == "TARGET":
+            options[action.dest] = [path for word in value for path in portable.matching_paths(word)]
+        elif action.metavar in ("DIR", "LOG") and isinstance(value, str) and not action.option_strings:
+            options[action.dest], *others = portable.matching_paths(value)
+            if others:
+                command.error(f"{value} matches several paths, and one is needed")
 
 
 def completion_script(parser: argparse.ArgumentParser, commands: list[argparse.ArgumentParser], shell: str) -> str:

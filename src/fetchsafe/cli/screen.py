@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TextIO
 
 from fetchsafe.core.text import printable
+from fetchsafe.runtime import portable
 
 _COMMAND = re.compile(r"(?:(?<=run: )|(?:^|(?<=: ))(?=(?:fetchsafe|python|tail|hf|ray) )).*", re.DOTALL)
 
@@ -123,9 +124,10 @@ def guard_streams() -> Output:
 def _guarded(stream: TextIO | None, *, by_line: bool) -> tuple[TextIO, Output]:
     buffer: Any = stream and stream.buffer
     output = Output(getattr(buffer, "raw", buffer))
+    encoding = stream.encoding if stream else "utf-8"
     text = io.TextIOWrapper(
         io.BufferedWriter(output),
-        stream.encoding if stream else "utf-8",
+        encoding if output.isatty() else portable.redirected_encoding(encoding),
         "backslashreplace",  # a console's code page may lack a file name's letters
         line_buffering=by_line or output.isatty(),
     )

@@ -84,6 +84,10 @@ def _clean(
                 leftover.remove()
             except gate.Refused:
                 continue  # a program has opened it since
+            except OSError as error:
+                why = f"cannot be removed: {error.strerror}"
+                unread.append(replace(finding, kind="not-removed", detail=why, severity="unchecked"))
+                continue
             report.removed.append(finding)
             report.bytes_freed += leftover.size
     report.findings, report._success = [*listed.values(), *unread], "cleaned"
@@ -170,7 +174,7 @@ def _destinations(top: str) -> Iterator[Location]:
         yield Location(top, RepoId.from_cache_folder(os.path.basename(top)))
         return
     yield Location(top)
-    for folder, names, _ in os.walk(start := disk.long_path(top)):
+    for folder, names in disk.walk_folders(start := disk.long_path(top)):
         path = disk.plain_path(folder)
         if folder != start and (STATE_FOLDER in names or os.path.isdir(disk.under(folder, hf_files.NOTES_FOLDER))):
             yield Location(path)

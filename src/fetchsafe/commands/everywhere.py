@@ -48,7 +48,7 @@ def _is_listed(place: str, targets: Targets) -> bool:
 
 def _model_files(place: str) -> Iterator[str]:
     for name, item in disk.walk(disk.long_path(place)):
-        if role_of(name) in ("weights", "data") or (item.is_symlink() and item.is_dir()):
+        if role_of(name) in ("weights", "data") or (disk.is_link(item) and item.is_dir()):
             yield name
 
 

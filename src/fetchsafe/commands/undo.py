@@ -91,7 +91,7 @@ def _notes_under(path: str) -> Iterator[SavedNote]:
 
 def _folders_below(top: str) -> Iterator[str]:
     """Those that hold a `.fetchsafe/`. Only a cached repo is reached by a link."""
-    for folder, names, _ in os.walk(top):
+    for folder, names in disk.walk_folders(top):
         if STATE_FOLDER in names:
             yield folder
         repos = [name for name in names if RepoId.from_cache_folder(name) and is_cached_repo(disk.under(folder, name))]

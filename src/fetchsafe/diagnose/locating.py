@@ -257,5 +257,5 @@ def _entries(folders: list[str]) -> Iterator[os.DirEntry[str]]:
             for item in islice(items, _MOST_ENTRIES // 10):
                 yield item
                 is_skipped = item.name.startswith(".") or item.name in _CODE_FOLDERS
-                if depth < _DEEPEST and not is_skipped and item.is_dir(follow_symlinks=False):
+                if depth < _DEEPEST and not is_skipped and disk.is_real_folder(item):
                     waiting.append((item.path, depth + 1))

@@ -303,7 +303,7 @@ class _Index:
                 with os.scandir(folder) as items:
                     for item in items:
                         with contextlib.suppress(OSError):
-                            if item.is_dir(follow_symlinks=False):
+                            if disk.is_real_folder(item):
                                 waiting += [item.path] if item.name != STATE_FOLDER else []
                             elif stat := disk.stat_of(item.path):
                                 by_name[item.name].append(item.path)

@@ -20,7 +20,9 @@ import anyio
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB
 from fetchsafe.http import proxies
+from fetchsafe.http.proxies import Server
 from fetchsafe.http.urls import Server, Url
+from fetchsafe.runtime import portable
 from fetchsafe.runtime.workers import task_group, workers
 
 _CIPHERTEXT_READ = 256 * KIB
@@ -202,7 +204,7 @@ async def _connect(address: Address) -> socket.socket:
             connecting.connect(address[1])
         await anyio.wait_writable(connecting)
         if code := connecting.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            raise OSError(code, os.strerror(code))
+            raise portable.socket_error(code)
     except BaseException:
         connecting.close()
         raise

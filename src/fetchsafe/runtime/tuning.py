@@ -54,6 +54,8 @@ class Tuning:
     unwritten_after: float = 2.0
     """The same, for a claim that names no owner."""
     hf_idle_limit: float = 30.0
+    held_file_wait: float = 20.0
+    """For a file that Windows will not let go of, since a virus scanner or another program has it open."""
     worth_adopting: int = 64 * MIB
     """A smaller unfinished file is copied, and so stays in place until its successor is whole."""
     worth_updating: int = 16 * MIB

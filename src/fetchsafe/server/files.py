@@ -15,6 +15,7 @@ from fetchsafe.core.model import Digest, Entry
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.names.paths import is_safe
 from fetchsafe.names.roles import role_of
+from fetchsafe.runtime import portable
 from fetchsafe.runtime.monitor import Stopped
 from fetchsafe.server import refusals
 from fetchsafe.server.refusals import Refusal
@@ -118,12 +119,13 @@ async def _require_generation_config(request: web.Request, snapshot: Snapshot, w
 
 
 def _open(path: str) -> BinaryIO:
-    return open(path, "rb", buffering=0)
+    return open(portable.open_file(path), "rb", buffering=0)
 
 
 def _stat(file: BinaryIO) -> Stat:
-    found = os.fstat(file.fileno())
-    return Stat(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+    stat = disk.stat_of(file.fileno())
+    assert stat
+    return stat
 
 
 def _span(request: web.Request, entry: Entry) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""File operations that differ between systems."""
+"""Paths, stats, reading and writing, and the errors of a disk. runtime/portable.py has the calls beneath."""
 
 import contextlib
 import errno
@@ -8,17 +8,18 @@ import stat
 import struct
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.units import MIB
+from fetchsafe.runtime import portable
+from fetchsafe.runtime.tuning import TUNING
 
-WINDOWS = sys.platform == "win32"
+WINDOWS = portable.WINDOWS
 
 _LONG_PATH = "\\\\?\\"
-_BINARY = getattr(os, "O_BINARY", 0)
-_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _MOST_LINKS = 40
 _FIDEDUPERANGE, _FS_IOC_FIEMAP, _F_LOG2PHYS_EXT = 0xC0189436, 0xC020660B, 65
@@ -26,6 +27,14 @@ _DEDUPE_HEAD = struct.Struct("=QQH6x")  # offset, length, number of targets
 _DEDUPE_TARGET = struct.Struct("=qQQi4x")  # descriptor, offset, bytes done, status
 _FIEMAP = struct.Struct("=QQIII4xQQ40x")  # offset, length, flags, extents found and wanted; one's offset and address
 _RERUN = "run the same command again"
+_LONGEST_PAUSE = 0.5
+_BRIEF_WAIT = 1.0
+
+T = TypeVar("T")
+
+_gave_up_waiting_at = float("-inf")
+_flushed_at: dict[int, float] = {}
+"""On macOS, for each device, when the last sync that emptied its drive's cache began."""
 
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV)
 _CAUSES = {
@@ -74,17 +83,37 @@ class Stat(NamedTuple):
     inode: int
 
 
-def stat_of(path: str) -> Stat | None:
-    """The stat of the regular file that `path` leads to, or None if there is none."""
+def stat_of(path: str | int) -> Stat | None:
+    """The stat of the regular file that a path or a descriptor leads to, or None if there is none."""
     try:
-        found = os.stat(path)
+        found, changed_ns = portable.stat_and_change_time(path)
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+        if portable.means_no_file(error):
             return None
         raise
     if not stat.S_ISREG(found.st_mode):
         return None
-    return Stat(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+    return Stat(found.st_size, found.st_mtime_ns, changed_ns, found.st_ino)
+
+
+def once_released(action: Callable[[], T]) -> T:
+    """Repeat `action` while another program, such as a virus scanner, holds its file. Raises Held in the end.
+
+    After one wait has run out, the next are brief, so that a loaded model does not cost a wait for each shard.
+    """
+    global _gave_up_waiting_at
+    began = time.monotonic()
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if (held := portable.held_file(error)) is None:
+                raise
+        now, limit = time.monotonic(), TUNING.get().held_file_wait
+        if now - began > (min(limit, _BRIEF_WAIT) if began - _gave_up_waiting_at < limit else limit):
+            _gave_up_waiting_at = now
+            raise portable.Held(held)
+        time.sleep(min(0.005 + (now - began) / 2, _LONGEST_PAUSE))
 
 
 def long_path(absolute: str, windows: bool = WINDOWS) -> str:
@@ -151,6 +180,22 @@ def readable_names_in(folder: str) -> list[str]:
     return []
 
 
+def is_link(item: os.DirEntry[str]) -> bool:
+    """Whether this is a symlink or a junction."""
+    return item.is_symlink() or portable.is_junction(item)
+
+
+def is_real_folder(item: os.DirEntry[str]) -> bool:
+    return item.is_dir(follow_symlinks=False) and not portable.is_junction(item)
+
+
+def walk_folders(top: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with its subfolders' names, which the caller may prune. No link is followed."""
+    for folder, names, _ in os.walk(top):
+        yield folder, names
+        names[:] = [name for name in names if not portable.is_junction(under(folder, name))]
+
+
 def walk(
     folder: str, skip: Callable[[str], bool] = lambda _: False, prefix: str = ""
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
@@ -160,7 +205,7 @@ def walk(
         prefix, path = waiting.pop()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as items:
             for item in items:
-                if not item.is_dir(follow_symlinks=False):
+                if not is_real_folder(item):
                     yield prefix + item.name, item
                 elif not skip(prefix + item.name):
                     waiting.append((f"{prefix}{item.name}/", item.path))
@@ -170,10 +215,13 @@ class File:
     """Reads and writes at offsets, from any thread."""
 
     def __init__(self, path: str, *, writable: bool = False, new: bool = False) -> None:
-        flags = os.O_RDWR | _NO_FOLLOW if writable or new else os.O_RDONLY
-        self._fd = os.open(path, flags | _BINARY | (os.O_CREAT | os.O_EXCL if new else 0), 0o666)
+        if writable:
+            self._fd = once_released(lambda: portable.open_file(path, writable=True, new=new))
+        else:
+            self._fd = portable.open_file(path, new=new)
         self.path = path
         self._position = threading.Lock()
+        self._sent_to_drive_at: float | None = None
 
     def __enter__(self) -> "File":
         return self
@@ -183,6 +231,9 @@ class File:
 
     def size(self) -> int:
         return os.fstat(self._fd).st_size
+
+    def mtime(self) -> float:
+        return os.fstat(self._fd).st_mtime
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         filled = 0
@@ -210,6 +261,8 @@ class File:
                 count = os.pwrite(self._fd, data, offset)
             else:
                 with self._position:
+                    if offset > os.lseek(self._fd, 0, os.SEEK_END) + MIB:
+                        portable.allow_holes(self._fd)
                     os.lseek(self._fd, offset, os.SEEK_SET)
                     count = os.write(self._fd, data)
             offset, data = offset + count, data[count:]
@@ -279,17 +332,26 @@ class File:
         os.ftruncate(self._fd, size)
 
     def begin_sync(self) -> None:
-        """Start writing back, so that the syncs of a batch share one journal commit."""
-        if hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError):
+        """Start writing back, so that the syncs of a batch share one journal commit. Write no more before `sync`."""
+        with contextlib.suppress(OSError):
+            if portable.MACOS:
+                os.fsync(self._fd)
+                self._sent_to_drive_at = time.monotonic()
+            elif hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
+        sent_at, self._sent_to_drive_at = self._sent_to_drive_at, None
+        device, began = sent_at and os.fstat(self._fd).st_dev, time.monotonic()
+        if device and sent_at and sent_at < _flushed_at.get(device, 0):
+            return
         try:
-            os.fsync(self._fd)
+            portable.sync(self._fd)
         except OSError as error:
             if error.errno not in _CANNOT_SYNC:
                 raise
+        if device:
+            _flushed_at[device] = began
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
@@ -367,6 +429,8 @@ def disk_error(error: OSError, place: str) -> DiskError:
     """An OSError as an error with a cause and a hint. The hint says to run again only where that can help."""
     where = plain_path(os.fsdecode(error.filename2 or error.filename or place))
     code, cause = error.errno, error.strerror or str(error)
+    if isinstance(error, portable.Held):
+        return DiskError(f"cannot use {where}: {cause}", f"close the program that has it open, and {_RERUN}")
     if code == errno.ENOSPC and _is_out_of_inodes(where):
         detail = f"the disk at {plain_path(place)} holds as many files as it can (no inodes are left); progress is kept"
         return DiskError(detail, f"delete files that you do not need, however small, and {_RERUN}")

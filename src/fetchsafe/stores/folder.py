@@ -405,7 +405,7 @@ class Folder:
                 if self._stands_alone(item.path) or (is_row and not folder_notes.are_about(name)):
                     nested.append(name)
                 else:
-                    waiting.append((name, [*entered, item.path] if item.is_symlink() else entered))
+                    waiting.append((name, [*entered, item.path] if disk.is_link(item) else entered))
         return found
 
     def _has_notes(self) -> bool:
@@ -430,7 +430,7 @@ def _is_bookkeeping(subfolder: str) -> bool:
 
 def _leads_back(item: os.DirEntry[str], entered: list[str]) -> bool:
     """Whether this is a link to a folder that the walk is already inside."""
-    return item.is_symlink() and any(disk.is_inside(folder, item.path) for folder in entered)
+    return disk.is_link(item) and any(disk.is_inside(folder, item.path) for folder in entered)
 
 
 def _file_notes(root: str, files: Collection[str]) -> dict[str, FileNote]:

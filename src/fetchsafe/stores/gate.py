@@ -6,6 +6,7 @@ the file is set aside, or else left as it is. tests/stores/test_gate.py shows th
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from fetchsafe.runtime import portable
 from fetchsafe.stores import disk, open_files
 
 _BOOKKEEPING = re.compile(
@@ -87,24 +89,33 @@ def give_up(
     """Remove what is at `path`, rename `replacement` onto it, or rename it to the unused name `becomes`.
 
     Where the proof does not hold, the file goes to the unused name that `aside` gives, which is then returned.
-    Without `aside`, this raises Refused.
+    Without `aside`, this raises Refused. A file that another program holds is waited for.
     """
-    moved_to = None
+    aside = aside and functools.cache(aside)
+    # Each try tests the proof afresh: the program that held the file may have written to it.
+    moved_to = disk.once_released(lambda: _try_to_give_up(path, proof, replacement, becomes, aside))
+    return moved_to and disk.plain_path(moved_to)
+
+
+def _try_to_give_up(
+    path: str, proof: Proof | None, replacement: str | None, becomes: str | None, aside: Callable[[], str] | None
+) -> str | None:
     if os.path.lexists(path) and not (proof and proof(path)) and os.path.lexists(path):
         if aside is None:
             raise Refused(errno.EEXIST, "it may be someone's work, and was left as it is", path)
-        moved_to = aside()
-        _set_aside(path, moved_to, keep_name=replacement is not None)
+        portable.require_removable(path)
+        _set_aside(path, aside(), replacement)
+        return aside()
     if replacement:
         _rename(replacement, path)
     elif becomes:
         if os.path.lexists(becomes):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), becomes)
         os.rename(path, becomes)
-    elif not moved_to:
+    else:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-    return moved_to and disk.plain_path(moved_to)
+            _even_if_read_only(path, lambda: os.unlink(path))
+    return None
 
 
 def write_in_place(path: str, proof: Examined, stretches: Iterable[tuple[int, bytes]], length: int) -> None:
@@ -146,32 +157,59 @@ def write_whole(
         raise
 
 
-def _set_aside(path: str, aside: str, *, keep_name: bool) -> None:
-    """`keep_name` leaves the file in place too, for a rename to replace with no moment of absence."""
-    if os.path.islink(path):
-        with contextlib.suppress(OSError, NotImplementedError):
+def _set_aside(path: str, aside: str, replacement: str | None) -> None:
+    """Where links work, the file gets its second name first, so that a replacement leaves no moment of absence."""
+    if (replacement or os.path.islink(path)) and _add_name(path, aside):
+        try:
+            _rename(replacement, path) if replacement else os.unlink(path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                if os.path.samefile(path, aside):
+                    os.unlink(aside)
+            raise
+        return
+    try:
+        os.rename(path, aside)
+    except OSError as error:
+        if portable.held_file(error):
+            raise
+        shutil.move(path, aside)  # it copies to another disk
+    if replacement:
+        disk.once_released(lambda: _rename(replacement, path))
+
+
+def _add_name(path: str, name: str) -> bool:
+    """Returns whether the disk allows it."""
+    with contextlib.suppress(OSError, NotImplementedError):
+        if os.path.islink(path):
             # A relative link would lead nowhere from its new place.
-            os.symlink(os.path.join(os.path.realpath(os.path.dirname(path)), os.readlink(path)), aside)
-            if not keep_name:
-                os.unlink(path)
-            return
-    elif keep_name:
-        with contextlib.suppress(OSError, NotImplementedError):
-            os.link(path, aside)
-            return
-    shutil.move(path, aside)
+            os.symlink(os.path.join(os.path.realpath(os.path.dirname(path)), os.readlink(path)), name)
+        elif not (os.path.lexists(name) and os.path.samefile(path, name)):  # an earlier try may have left it
+            os.link(path, name)
+        return True
+    return False
 
 
 def _rename(source: str, target: str) -> None:
     for pause in (0.0, 0.05, 0.2, 1.0):
         try:
-            os.replace(source, target)
+            _even_if_read_only(target, lambda: os.replace(source, target))
             return
         except FileNotFoundError:
             if not os.path.lexists(source):
                 raise
             os.makedirs(os.path.dirname(target), exist_ok=True)
-        except PermissionError:
-            # On Windows a virus scanner or a reader may hold either file for a moment.
-            time.sleep(pause)
+        except PermissionError as error:
+            if portable.held_file(error):
+                raise
+            time.sleep(pause)  # a Windows disk that is mounted elsewhere does not say that a file is held
     os.replace(source, target)
+
+
+def _even_if_read_only(path: str, remove: Callable[[], None]) -> None:
+    try:
+        remove()
+    except PermissionError:
+        if not portable.clear_read_only(path):
+            raise
+        remove()

@@ -6,7 +6,8 @@ import signal
 import sys
 import time
 
-from fetchsafe.stores.disk import WINDOWS, Stat
+from fetchsafe.runtime import portable
+from fetchsafe.stores.disk import Stat
 
 AT_REST = 60.0
 """Seconds. A file written more recently than this may have a writer on another machine."""
@@ -27,12 +28,13 @@ def is_at_rest(stat: Stat) -> bool:
 def is_open_for_writing(path: str, stat: Stat) -> bool:
     """Whether a process that we can see has the file open for writing.
 
-    Always False on Windows, which refuses to rename or remove such a file in any case. Listing all open files is slow,
-    so Linux is first asked about this one file. Where it cannot tell, a list that was made a moment ago may say no for
-    a file that has not changed since. A yes always comes from a new list.
+    Listing all open files is slow, so Windows and Linux are asked about this one file. Where Linux cannot tell, a list
+    that was made a moment ago may say no for a file that has not changed since. A yes always comes from a new list.
     """
+    if portable.WINDOWS:
+        return portable.has_writer_on_windows(path)
     is_granted, device = _try_lease(path)
-    if WINDOWS or is_granted:
+    if is_granted:
         return False
     real, (listed_at, serves_until, paths) = os.path.realpath(path), _last_list
     is_recent = stat.ctime_ns / 1e9 + 1 < listed_at and time.time() < serves_until

@@ -17,6 +17,7 @@ from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.core.report import Severity
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.roles import role_of
+from fetchsafe.runtime import portable
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.json_files import TooLargeError
@@ -31,6 +32,7 @@ UNREADABLE = "unreadable"
 CORRUPT_FILE_LIST = "corrupt-listing"
 NO_SNAPSHOT = "no-snapshot"
 DANGLING_LINK = Problem("dangling-link", "the link leads to nothing")
+_BLOCKED_LINK = Problem(UNREADABLE, "Windows will not follow this link; get puts the file in its place", damage=False)
 INTERRUPTED_REPAIR = Problem("missing", "its repair was interrupted; what it held is kept for the next repair")
 
 
@@ -276,6 +278,8 @@ def look_at(path: str) -> disk.Stat | Problem | None:
     """A regular file's stat, or the problem if it is a dangling link or unreadable. None for anything else."""
     try:
         stat = disk.stat_of(path)
-        return DANGLING_LINK if stat is None and os.path.islink(path) and not os.path.exists(path) else stat
+        if stat is None and os.path.islink(path) and not os.path.exists(path):
+            return _BLOCKED_LINK if portable.is_blocked_link(path) else DANGLING_LINK
+        return stat
     except OSError as error:
         return unreadable(error)

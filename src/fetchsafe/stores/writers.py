@@ -10,13 +10,13 @@ flock is unsupported it falls back to marker files that outlive a kill and block
 import contextlib
 import errno
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from fetchsafe.core.model import Entry, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
+from fetchsafe.runtime import portable
 from fetchsafe.runtime.monitor import TICK, Monitor
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.open_files import is_at_rest as is_at_rest
@@ -114,7 +114,7 @@ def try_lock(path: str, *, create: bool = True) -> Callable[[], None] | None:
         return lambda: None
     _open_locks.add(fd)
     try:
-        _lock(fd)
+        portable.lock(fd)
     except (OSError, ImportError) as error:
         _unlock(fd)
         held = getattr(error, "errno", None) in _HELD or os.path.exists(path + ".soft")
@@ -145,23 +145,9 @@ def _unlock(fd: int) -> None:
     if fd in _open_locks:
         # Closing alone would leave the lock with a child that has been forked and has not run its hooks.
         with contextlib.suppress(OSError, ImportError):
-            if sys.platform != "win32":
-                import fcntl
-
-                fcntl.flock(fd, fcntl.LOCK_UN)
+            portable.unlock(fd)
         _open_locks.discard(fd)
         os.close(fd)
-
-
-def _lock(fd: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 class HfLocks:

@@ -98,8 +98,8 @@ class Claims:
     def holder(self, key: str) -> Holder | None:
         try:
             # Opening, unlike stat, makes NFS fetch fresh attributes.
-            with open(self._path(key), "rb", buffering=0) as file:
-                touched, data = os.fstat(file.fileno()).st_mtime, file.read(4 * KIB)
+            with disk.File(self._path(key)) as file:
+                touched, data = file.mtime(), file.read_at(0, 4 * KIB)
         except FileNotFoundError:
             return None
         except PermissionError:
