@@ -20,7 +20,6 @@ import anyio
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.units import KIB
 from fetchsafe.http import proxies
-from fetchsafe.http.proxies import Server
 from fetchsafe.http.urls import Server, Url
 from fetchsafe.runtime import portable
 from fetchsafe.runtime.workers import task_group, workers
