@@ -7,7 +7,7 @@ from mock_hub.messages import Request, Response
 
 
 def has_body(request: Request, response: Response) -> bool:
-    return request.method == "GET" and response.status in (200, 206) and response.length > 0
+    return request.method != "HEAD" and response.status in (200, 206) and response.length > 0
 
 
 def has_file(request: Request, response: Response) -> bool:

@@ -142,7 +142,7 @@ def test_a_route_whose_links_mostly_fail_is_dropped(many):
     assert refused.hits == 50
 
 
-@pytest.mark.parametrize("fault", [faults.status(502), faults.hang_up(), faults.silence()])
+@pytest.mark.parametrize("fault", [faults.status(502), faults.hang_up(), faults.silence(), faults.cut()])
 def test_a_passing_failure_does_not_end_the_batches(many, fault):
     many.tune(api_silence=0.3)
     many.hub.inject(faults.latency(0.01), route="resolve")
