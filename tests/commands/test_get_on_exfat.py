@@ -85,10 +85,11 @@ def test_a_file_of_another_spelling_is_set_aside_where_a_lock_cannot_show_a_rena
 
 
 @pytest.mark.parametrize("name", ["a_<old>.dat", "why?[1]/a.dat", "x" * 256])
-def test_a_refused_name_is_blamed_before_any_fetch_and_the_hint_works(hub, cli, exfat, name):
+def test_a_refused_name_stops_that_file_alone_and_the_hint_works(hub, cli, exfat, name):
     hub.add_repo("org/model", {name: b"refused", "é" * 200: b"fine"})
     result = cli("get", "org/model", "--local-dir", exfat)
-    assert (result.code, repr(name) in result.stderr, hub.log.resolves()) == (3, True, 0), result
+    assert (result.code, f"could not fetch {name}: its name" in result.stderr) == (3, True), result
+    assert_holds(exfat, {"é" * 200: b"fine"})
     advice = shlex.split(result.stderr[result.stderr.index("--exclude") :])
     assert cli("get", "org/model", "--local-dir", exfat, *advice).code == 0
     assert_holds(exfat, {"é" * 200: b"fine"})
@@ -99,7 +100,7 @@ def test_one_exclude_covers_every_refused_name(hub, cli, exfat):
     hub.add_repo("org/model", dict.fromkeys(refused, b"refused") | {"ok.dat": b"fine"})
     result = cli("get", "org/model", "--local-dir", exfat)
     advice = shlex.split(result.stderr[result.stderr.index("--exclude") :])
-    assert ("22 more names" in result.stderr, len(advice)) == (True, 5), result
+    assert ("22 more files" in result.stderr, len(advice)) == (True, 5), result
     assert cli("get", "org/model", "--local-dir", exfat, *advice).code == 0
     assert_holds(exfat, {"ok.dat": b"fine"})
 

@@ -12,6 +12,7 @@ import pytest
 
 from fetchsafe import DiskError
 from fetchsafe.cli.main import main
+from fetchsafe.runtime import portable
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from mock_hub import Virtual, faults
@@ -103,9 +104,11 @@ def test_a_destination_that_cannot_be_written_exits_3_with_a_line_and_a_hint(rig
 
 
 def test_a_stamped_file_that_this_user_cannot_read_is_not_verified_and_is_left_alone(rig, monkeypatch):
-    before, real = (rig.succeeds().path / BIG).stat(), os.open
+    before, real = (rig.succeeds().path / BIG).stat(), portable.open_file
     monkeypatch.setattr(
-        os, "open", lambda path, *a, **k: (refuse(errno.EACCES) if str(path).endswith(BIG) else real)(path, *a, **k)
+        portable,
+        "open_file",
+        lambda path, *a, **k: (refuse(errno.EACCES) if str(path).endswith(BIG) else real)(path, *a, **k),
     )
     error = rig.fails(DiskError, BIG)
     assert [(finding.path, finding.kind) for finding in error.report.findings] == [(BIG, "unreadable")]
@@ -113,10 +116,12 @@ def test_a_stamped_file_that_this_user_cannot_read_is_not_verified_and_is_left_a
 
 
 def test_nor_is_one_without_a_stamp_replaced(rig, monkeypatch):
-    before, real = (rig.succeeds().path / BIG).stat(), os.open
+    before, real = (rig.succeeds().path / BIG).stat(), portable.open_file
     (rig.folder / ".fetchsafe/stamps.jsonl").unlink()
     monkeypatch.setattr(
-        os, "open", lambda path, *a, **k: (refuse(errno.EACCES) if str(path).endswith(BIG) else real)(path, *a, **k)
+        portable,
+        "open_file",
+        lambda path, *a, **k: (refuse(errno.EACCES) if str(path).endswith(BIG) else real)(path, *a, **k),
     )
     with pytest.raises(DiskError, match=f"{BIG}: unreadable"):
         rig.succeeds()

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fetchsafe.core.errors import ListingError
-from fetchsafe.names.paths import is_litter, is_safe, refuse_unwritable
+from fetchsafe.names.paths import is_forbidden_on_windows, is_litter, is_safe, refuse_collisions
 from fetchsafe.names.shards import series_of
 
 
@@ -14,6 +14,7 @@ from fetchsafe.names.shards import series_of
 def test_a_safe_name_stays_inside_its_folder_on_every_system(name):
     if is_safe(name):
         assert posixpath.normpath(posixpath.join("/root", name)).startswith("/root/")
+    if is_safe(name) and not is_forbidden_on_windows(name):
         assert ntpath.normpath(ntpath.join("D:\\root", name)).startswith("D:\\root\\")
 
 
@@ -31,22 +32,20 @@ def test_odd_but_safe_names_are_accepted(name):
 
 @pytest.mark.parametrize("names", [["A", "a"], ["caf\u00e9", "cafe\u0301"], ["a", "A/b"], ["x/a/b/c", "x/A"]])
 def test_names_collide_only_where_case_is_folded(names):
-    refuse_unwritable(names, folds_case=False, windows=False)
+    refuse_collisions(names, folds_case=False)
     with pytest.raises(ListingError, match="collide"):
-        refuse_unwritable(names, folds_case=True, windows=False)
+        refuse_collisions(names, folds_case=True)
 
 
 @pytest.mark.parametrize("names", [["a", "a/b"], ["a/b/c", "a/b"]])
 def test_a_file_and_a_folder_of_one_name_collide_everywhere(names):
     with pytest.raises(ListingError, match="collide"):
-        refuse_unwritable(names, folds_case=False, windows=False)
+        refuse_collisions(names, folds_case=False)
 
 
 @pytest.mark.parametrize("name", ["what?", "a:b", "nul", "sub/COM1.txt", "dot./x", "space ", "a\\b"])
 def test_names_that_only_windows_refuses(name):
-    refuse_unwritable([name], folds_case=True, windows=False)
-    with pytest.raises(ListingError, match="Windows"):
-        refuse_unwritable([name], folds_case=True, windows=True)
+    assert is_safe(name) and is_forbidden_on_windows(name)
 
 
 def test_file_managers_litter_is_recognised():

@@ -231,3 +231,5 @@ def _prepare_for_parcels(destination: Destination, plan: Plan, *, check_space: b
                 # The file has rotted without a change of its stat, and `get` must not go by its earlier hash.
                 destination.stamp(need.entries[0], need.home, need.seen._replace(size=-1))
     prepare(destination, plan, check_space=check_space, name_hint=None)
+    for entry, fault in plan.refused.items():  # before any node is sent bytes for it
+        raise fault.error(f"could not fetch {entry.path}: {fault.detail}", fault.hint)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.download.comparing import Comparison
 from fetchsafe.download.overlay import Overlay
-from fetchsafe.download.publisher import keep_adopted
+from fetchsafe.download.publisher import Publisher, keep_adopted
 from fetchsafe.download.task import CHANGED_MEANWHILE, Need, OpenTask, Seed, Task, is_same_file
 from fetchsafe.names.roles import role_of
 from fetchsafe.runtime.monitor import Monitor
@@ -55,6 +55,8 @@ class Opener:
             for need in task.needs:
                 if not need.met and self._has_appeared(need):
                     task.seeds.insert(0, Seed(need.home, RangeSet([(0, task.entry.size)])))
+            if task.hard_link_to:
+                Publisher(self._destination, self._check).hard_link(task, *task.hard_link_to)
             if all(need.met for need in task.needs):
                 return None
 

@@ -10,6 +10,7 @@ from fetchsafe.check.diagnosis import STAND_INS, Diagnosis, diagnose
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.check.structure import first_damage, inspect_file
 from fetchsafe.core.blocks import BLOCK, most_damage
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.report import FileState
@@ -68,6 +69,17 @@ class Plan:
     """Files whose damage could not be located. A cheap guess is tried first."""
     together: list[set[str]] = field(default_factory=list)
     """The names of each model's weights."""
+    refused: dict[Entry, Fault] = field(default_factory=dict)
+    """Files whose names the disk does not allow. They fail, and the others go ahead."""
+
+    def refuse(self, faults: dict[Entry, Fault]) -> None:
+        self.refused |= faults
+        self.present = [present for present in self.present if present.entry not in faults]
+        for task in self.tasks:
+            for need in task.needs:
+                need.entries = [entry for entry in need.entries if entry not in faults]
+            task.needs = [need for need in task.needs if need.entries]
+        self.tasks = [task for task in self.tasks if task.needs]
 
     @property
     def space(self) -> int:
@@ -222,6 +234,8 @@ class _Planner:
             copy = whole_copies.get(task.entry.digest)
             self._choose_seeds(task, Offer(copy) if copy else self._copies.in_mirror_folders(destination, task.entry))
             _set_cost(task, partials.get(task.entry.digest.hex, []))
+            if copy and destination.can_hard_link(copy):
+                self._choose_hard_link(task, copy)
         self._choose_adoptions()
 
     def _choose_seeds(self, task: Task, offer: Offer) -> None:
@@ -238,6 +252,12 @@ class _Planner:
             task.predecessor = task.predecessor or self._copies.earlier_version(repo, task) or offer.other_version
         else:
             task.predecessor = None
+
+    def _choose_hard_link(self, task: Task, copy: str) -> None:
+        """Let new names share the copy's bytes. A file that replaces another takes its owner and mode, so it cannot."""
+        stat = None if any(need.seen for need in task.needs) else readable_stat(copy)
+        if stat and self._session.hashes.matches(Wanted(copy, stat, task.entry)):
+            task.hard_link_to, task.space = (copy, stat), 0
 
     def _is_worth_updating(self, entry: Entry) -> bool:
         return entry.size >= self._session.settings.tuning.worth_updating

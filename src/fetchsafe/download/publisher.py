@@ -56,6 +56,20 @@ class Publisher:
         elif had_journal:
             gate.give_up(partial.name.journal, gate.is_bookkeeping)
 
+    def hard_link(self, task: Task, copy: str, verified: disk.Stat) -> None:
+        """Meet the task's needs with further names for a verified file. Where that fails, a need stays unmet."""
+        if disk.stat_of(copy) != verified or writers.is_open_for_writing(copy, verified):
+            return
+        for need in (need for need in task.needs if not (need.met or need.seen)):
+            temporary = disk.temporary_name(self._destination.state)
+            with contextlib.suppress(OSError):  # a copy is made instead, which reports a fault that lasts
+                try:
+                    os.link(copy, temporary)
+                    if is_same_file(disk.stat_of(temporary), verified):
+                        self.place(temporary, need)
+                finally:
+                    gate.give_up(temporary, gate.is_bookkeeping)
+
     def _place_copy(self, verified: Partial, need: Need) -> None:
         entry = need.entries[0]
         copy = verified.name._replace(id=os.urandom(4).hex())

@@ -23,7 +23,7 @@ from fetchsafe.download.recording import Recording
 from fetchsafe.download.request import Request, choose, destination_for
 from fetchsafe.download.transfer import Published, Transferred, download, optional_writes, preview
 from fetchsafe.formats.base import Problem
-from fetchsafe.names.paths import folded, refuse_unwritable
+from fetchsafe.names.paths import folded, refuse_collisions
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.selection import Selection
 from fetchsafe.names.weights import auto_saving
@@ -101,7 +101,7 @@ class RepoDownload:
         if self._request.output:
             return
         folder, folds_case = self.destination.folder, self.destination.folds_case()
-        refuse_unwritable(self._paths, folds_case=folds_case, windows=disk.WINDOWS)
+        refuse_collisions(self._paths, folds_case=folds_case)
         if not folds_case:
             return
         selected, spellings = {folded(path): path for path in self._paths}, Spellings(folder)

@@ -14,7 +14,7 @@ from fetchsafe.core.errors import (
 )
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
-from fetchsafe.names.paths import STATE_FOLDER, is_safe, refuse_unwritable
+from fetchsafe.names.paths import STATE_FOLDER, is_forbidden_on_windows, is_safe
 from fetchsafe.names.roles import is_needed_to_load
 from fetchsafe.names.selection import Selection, excluded_by, select
 from fetchsafe.runtime.loop import in_thread
@@ -168,7 +168,9 @@ def output_file(output: str, name: str) -> str:
     """The path at which --output saves the repo's file of this name."""
     if not output.endswith(os.sep):
         return output
-    refuse_unwritable([name := name.rpartition("/")[2]], folds_case=False, windows=disk.WINDOWS)
+    name = name.rpartition("/")[2]
+    if disk.WINDOWS and is_forbidden_on_windows(name):
+        raise UsageError(f"Windows does not allow the name {name!r}", "give --output a file name")
     if disk.is_special(path := output + name) or os.path.isdir(path):
         raise UsageError(f"{path} is there already, and is not a regular file", "give --output another path")
     return path

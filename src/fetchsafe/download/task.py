@@ -112,6 +112,8 @@ class Task:
     seeds: list[Seed] = field(default_factory=list)
     predecessor: str | None = None
     """The same file at another commit, of which parts may be used."""
+    hard_link_to: tuple[str, Stat] | None = None
+    """A verified copy that may get the needs' names as well, and how it stood when it was hashed."""
     to_fetch: int = 0
     space: int = 0
     """Bytes of disk that it takes, until the files that it replaces are gone."""

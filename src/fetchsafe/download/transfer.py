@@ -19,12 +19,12 @@ from fetchsafe.download.plan import Plan
 from fetchsafe.download.replacing import compare_and_replace, forget_comparison
 from fetchsafe.download.task import Need, Task
 from fetchsafe.formats.base import Problem
-from fetchsafe.names.paths import refuse_unwritable
+from fetchsafe.names.paths import refuse_collisions
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.session import Session
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
-from fetchsafe.stores.disk_limits import require_usable
+from fetchsafe.stores.disk_limits import refused_names, require_operations
 from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.state.claims import running
 
@@ -99,22 +99,30 @@ async def download(
 def prepare(
     destination: Destination, plan: Plan, *, check_space: bool, name_hint: str | None = _USE_ANOTHER_DISK
 ) -> None:
-    """Create the destination's folders, and raise if its disk lacks the space or refuses a name.
+    """Create the destination's folders, and raise if its disk lacks the space. Refused names leave the plan.
 
     `name_hint` is the hint for a refused name. None suggests --exclude.
     """
-    start = len(disk.under(destination.folder, ""))
-    names = [destination.visible(entry)[start:].replace(os.sep, "/") for entry in plan.lacking()]
+    unlinked = (present.entry for present in plan.present if not present.in_place)
+    names = {_name_here(destination, entry): entry for entry in (*plan.lacking(), *unlinked)}
     if names:
-        refuse_unwritable(names, folds_case=destination.folds_case(), windows=disk.WINDOWS)
+        refuse_collisions(names, folds_case=destination.folds_case())
     if check_space and (space := plan.space) and space > (free := destination.free_space()):
         place = disk.plain_path(destination.root)
         detail = f"not enough disk space at {place}: {human_size(space)} needed, {human_size(free)} free"
         raise DiskError(detail, "free some, or choose fewer files; --no-space-check goes ahead anyway")
     with optional_writes(plan):
         destination.prepare()
-    if names:
-        require_usable(destination.state, names, name_hint)
+    if plan.tasks:
+        require_operations(destination.state)
+    if refused := refused_names(destination.state, names, name_hint):
+        plan.refuse({names[name]: fault for name, fault in refused.items()})
+
+
+def _name_here(destination: Destination, entry: Entry) -> str:
+    """The repo's name for a file, unless it is saved under another, as with --output."""
+    path, start = destination.visible(entry), len(disk.under(destination.folder, ""))
+    return entry.path if path == disk.under(destination.folder, entry.path) else path[start:].replace(os.sep, "/")
 
 
 def optional_writes(plan: Plan) -> contextlib.AbstractContextManager[None]:
@@ -226,6 +234,8 @@ class _Summary:
         self.result.bytes_kept = sum(present.entry.size for present in plan.present)
         for task in plan.tasks:
             self._add_task(task)
+        for entry, fault in plan.refused.items():
+            self._add_task(Task([Need(destination.visible(entry), [entry], None)], to_fetch=entry.size, failure=fault))
         self.result.files.sort(key=lambda file: file.path)
 
     def _add_task(self, task: Task) -> None:

@@ -9,7 +9,7 @@ from fetchsafe.core.errors import ListingError
 STATE_FOLDER = ".fetchsafe"
 LONGEST_PATH = 4096
 
-_LEAVES = re.compile(r"(?:^|[/\\])\.{1,2}(?:[/\\]|$)|^[/\\]|^[A-Za-z]:|//|/$|^$|[\x00\ud800-\udfff]")
+_LEAVES = re.compile(r"(?:^|[/\\])\.{1,2}(?:[/\\]|$)|^[/\\]|^[A-Za-z]:[/\\]|//|/$|^$|[\x00\ud800-\udfff]")
 # Writing into these would plant a git hook or forge records. Windows ignores a name's trailing dots and spaces.
 _GIT = re.compile(r"(?:^|[/\\])\.git[. ]*(?:[/\\]|$)", re.IGNORECASE)
 _NOTES = re.compile(r"(?:^|[/\\])(?:\.fetchsafe|\.cache[/\\]huggingface)[. ]*(?:[/\\]|$)", re.IGNORECASE)
@@ -39,6 +39,10 @@ def is_litter(path: str) -> bool:
     return name.startswith("._") or name in (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
+def is_forbidden_on_windows(path: str) -> bool:
+    return _NOT_ON_WINDOWS.search(path) is not None
+
+
 def folded(path: str) -> str:
     """A key that is equal for all names that a case-insensitive disk takes for one."""
     return unicodedata.normalize("NFC", path).casefold()
@@ -53,13 +57,11 @@ def refuse_unsafe(paths: Iterable[str]) -> None:
             )
 
 
-def refuse_unwritable(paths: Iterable[str], *, folds_case: bool, windows: bool) -> None:
-    """Refuse names that this disk cannot hold, or cannot tell apart."""
+def refuse_collisions(paths: Iterable[str], *, folds_case: bool) -> None:
+    """Refuse names that this disk cannot tell apart."""
     files: dict[str, str] = {}
     folders: dict[str, str] = {}
     for path in paths:
-        if windows and _NOT_ON_WINDOWS.search(path):
-            raise ListingError(f"Windows cannot store a file named {path!r}", "leave it out with --exclude")
         key = folded(path) if folds_case else path
         rival = files.get(key) or folders.get(key)
         files[key] = path

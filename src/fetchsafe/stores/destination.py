@@ -85,6 +85,10 @@ class Destination(ABC):
         """The commit and digest that a downloader has noted for the file at this path. They may be another repo's."""
         return None
 
+    def can_hard_link(self, copy: str) -> bool:
+        """Whether a file here may be another name for this copy. An edit of either would change both."""
+        return False
+
     def prepare(self) -> None:
         """Create the folders that a download writes to."""
         self.prepare_state()

@@ -5,11 +5,12 @@ import errno
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from fetchsafe.core.errors import DiskError
+from fetchsafe.core.faults import Fault
 from fetchsafe.core.text import shell_word
-from fetchsafe.names.paths import folded
+from fetchsafe.names.paths import folded, is_forbidden_on_windows
 from fetchsafe.stores import disk, gate
 
 _UNUSUAL = re.compile(r'[<>:"|?*\\\x00-\x1f]|[. ]$')
@@ -21,29 +22,27 @@ _BAD_NAME = (errno.EINVAL, errno.EILSEQ, errno.ENAMETOOLONG, errno.ENOENT, errno
 _REFUSED = (*disk.UNSUPPORTED, errno.EINVAL, errno.EPERM, errno.ESPIPE)
 
 
-def require_usable(scratch: str, paths: Iterable[str], name_hint: str | None = None) -> None:
-    """Raises DiskError if the file system lacks what a download needs, or refuses any of the repo's `paths`.
+def refused_names(scratch: str, paths: Collection[str], hint: str | None = None) -> dict[str, Fault]:
+    """Those of the repo's `paths` that the system or its file system refuses, each with the reason.
 
-    `scratch` is a folder of ours on it, which must exist. `name_hint` is for a command that takes no --exclude.
+    `scratch` is a folder of ours on it, which must exist. `hint` is for a command that takes no --exclude.
     """
-    _require_operations(scratch)
-    paths, refusal = list(paths), functools.cache(functools.partial(_refusal_of_name, scratch))
-    if not any(map(refusal, _hardest_names(paths))):
-        return
-    signs = {sign for path in paths for sign in _UNUSUAL.findall(path) if refusal(f"a{sign}a")}
-    refused = {
-        path: why
-        for path in paths
-        for name in path.split("/")
-        if (why := _NOT_ALLOWED if signs.intersection(name) else _hardest_names([name]) and refusal(name))
-    }
-    first, place = min(refused), disk.plain_path(os.path.dirname(scratch))
-    more = f", and so {'is 1 more name' if len(refused) == 2 else f'are {len(refused) - 1:,} more names'}"
+    place = f"the file system at {disk.plain_path(os.path.dirname(scratch))}"
+    refused = {path: f"{_NOT_ALLOWED} Windows" for path in paths if disk.WINDOWS and is_forbidden_on_windows(path)}
+    signs = {sign for path in refused for sign in _UNUSUAL.findall(path) if sign not in ". "}
+    others = [path for path in paths if path not in refused]
+    refusal = functools.cache(functools.partial(_refusal_of_name, scratch))
+    if any(map(refusal, _hardest_names(others))):
+        signs |= {sign for path in others for sign in _UNUSUAL.findall(path) if refusal(f"a{sign}a")}
+        refused |= {
+            path: f"{why} {place}"
+            for path in others
+            for name in path.split("/")
+            if (why := _NOT_ALLOWED if signs.intersection(name) else _hardest_names([name]) and refusal(name))
+        }
     patterns = " ".join(shell_word(pattern, disk.WINDOWS) for pattern in _patterns_for(refused, signs))
-    raise DiskError(
-        f"the name {first!r} {refused[first]} the file system at {place}{more if len(refused) > 1 else ''}",
-        name_hint or f"use another disk, or leave {'them' if len(refused) > 1 else 'it'} out with --exclude {patterns}",
-    )
+    hint = hint or f"leave {'them' if len(refused) > 1 else 'it'} out with --exclude {patterns}"
+    return {path: Fault("disk", f"its name {why}", hint=hint, error=DiskError) for path, why in refused.items()}
 
 
 def _refusal_of_name(scratch: str, name: str) -> str | None:
@@ -73,7 +72,8 @@ def _literal(text: str) -> str:
     return re.sub(r"[*?\[]", r"[\g<0>]", text)
 
 
-def _require_operations(scratch: str) -> None:
+def require_operations(scratch: str) -> None:
+    """Raise DiskError if the file system of our folder `scratch` lacks what a download needs."""
     first, second = disk.temporary_name(scratch), disk.temporary_name(scratch)
     try:
         with disk.File(first, new=True) as file:

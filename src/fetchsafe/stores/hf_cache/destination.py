@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from fetchsafe.core.model import Entry, RepoId, is_hash
 from fetchsafe.core.units import MIB
+from fetchsafe.runtime import portable
 from fetchsafe.runtime.settings import env_flag
 from fetchsafe.stores import disk, gate, hf_files
 from fetchsafe.stores.destination import Destination
@@ -17,6 +18,8 @@ from fetchsafe.stores.hf_cache.layout import (
     shared_blob_path,
     write_ref,
 )
+
+_NO_SYMLINKS = "HF_HUB_DISABLE_SYMLINKS"
 
 
 def is_link_to_a_blob(path: str) -> bool:
@@ -31,6 +34,7 @@ class CacheDestination(Destination):
     """Writes blobs named by their digests, a snapshot of links to them, and last the refs."""
 
     holds_one_commit = False
+    _uses_hard_links = False
 
     def __init__(self, cache_dir: str, repo: RepoId, commit: str) -> None:
         self.cache_dir = disk.long_path(cache_dir)
@@ -42,7 +46,10 @@ class CacheDestination(Destination):
 
     def home(self, entry: Entry) -> str:
         visible, blob = self.visible(entry), self.blob(entry)
-        if not os.path.islink(visible) and (os.path.isfile(visible) or not self._can_link):
+        if os.path.islink(visible):
+            if not self._can_link and portable.is_blocked_link(visible):
+                return visible
+        elif os.path.isfile(visible) or not self._can_link:
             return visible
         return self._shared_payload(entry, blob) or blob
 
@@ -65,7 +72,12 @@ class CacheDestination(Destination):
         os.makedirs(blobs_folder(self.root), exist_ok=True)
         super().prepare()
         hf_files.tag_as_cache(self.cache_dir)
-        self.__dict__["_can_link"] = self._try_link()
+        self.__dict__["_can_link"] = self._try_link(os.symlink, ".gitignore") and not env_flag(_NO_SYMLINKS)
+        self._uses_hard_links = not self._can_link and self._try_link(os.link, disk.under(self.state, ".gitignore"))
+
+    def can_hard_link(self, copy: str) -> bool:
+        """Without symlinks, this is how a repo's snapshots share a file."""
+        return self._uses_hard_links and not os.path.islink(copy) and disk.is_inside(copy, self.root)
 
     def link(self, entry: Entry, *, in_place: bool) -> None:
         if not in_place and self.home(entry) != self.visible(entry):
@@ -98,16 +110,18 @@ class CacheDestination(Destination):
     @cached_property
     def _can_link(self) -> bool:
         """Whether symlinks work here. It is a guess until `prepare` has tried one."""
-        return not disk.WINDOWS and not env_flag("HF_HUB_DISABLE_SYMLINKS")
+        return not disk.WINDOWS and not env_flag(_NO_SYMLINKS)
 
-    def _try_link(self) -> bool:
+    def _try_link(self, make: Callable[[str, str], None], target: str) -> bool:
+        """Whether such a link can be made in our state folder, and then followed."""
         probe = disk.temporary_name(self.state)
         try:
-            os.symlink("partial", probe)
-            gate.give_up(probe, gate.is_link)
+            make(target, probe)
+            is_blocked = portable.is_blocked_link(probe)
+            gate.give_up(probe, gate.is_bookkeeping)
         except (OSError, NotImplementedError):
             return False
-        return not env_flag("HF_HUB_DISABLE_SYMLINKS")
+        return not is_blocked
 
     def _shared_payload(self, entry: Entry, blob: str) -> str | None:
         """The file in the cross-repo store that `blob` links to, if it is meant to hold this entry's bytes."""
