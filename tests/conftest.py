@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import traceback
 from contextlib import ExitStack
 
 import pytest
@@ -30,6 +31,7 @@ settings.load_profile("quick")
 
 # A test that uses one of these starts a new Python, or waits on another program.
 SLOW_FIXTURES = {"fetchsafe", "hf", "http_proxy", "socks_proxy"}
+PRIVILEGE_NOT_HELD = 1314
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -39,6 +41,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.network)
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skips a test that Windows refuses a symlink of its own. A refusal that escapes from fetchsafe is a failure."""
+    try:
+        return (yield)
+    except OSError as error:
+        calls = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+        if getattr(error, "winerror", None) == PRIVILEGE_NOT_HELD and "symlink_to" in calls:
+            pytest.skip("symlinks cannot be made here")
+        raise
 
 
 @pytest.fixture(scope="session")

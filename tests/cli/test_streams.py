@@ -14,7 +14,7 @@ from tests.support.process import sizes_now, wait_until
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a POSIX shell and /dev/full"),
+    pytest.mark.skipif(os.name == "nt" or not os.path.exists("/dev/full"), reason="needs a POSIX shell and /dev/full"),
 ]
 
 FILES = {"config.json": b"{}", "big.bin": random_bytes(2 * MIB)}

@@ -35,7 +35,7 @@ class SequentialFile(File):
         return super().read_into(offset, buffer)
 
     def _cache_stretch(self, start: int) -> None:
-        if sys.platform == "linux":
+        if sys.platform == "linux" and hasattr(os, "posix_fadvise"):
             stat = os.fstat(self._fd)
             if stat.st_dev not in _turns:
                 _turns.setdefault(stat.st_dev, threading.Lock() if rotates(self.path) else None)
