@@ -6,7 +6,21 @@ from typing import TYPE_CHECKING
 from fetchsafe.core.version import __version__
 
 if TYPE_CHECKING:
-    from fetchsafe.api import aaudit, aget, arepair, audit, averify, explain, fleet, get, install, lock, repair, verify
+    from fetchsafe.api import (
+        aaudit,
+        aget,
+        arepair,
+        audit,
+        averify,
+        explain,
+        fleet,
+        get,
+        get_many,
+        install,
+        lock,
+        repair,
+        verify,
+    )
     from fetchsafe.core.errors import (
         AccessError,
         BrokenUpstreamError,
@@ -19,7 +33,7 @@ if TYPE_CHECKING:
         NotFoundError,
         UsageError,
     )
-    from fetchsafe.core.report import Check, Download, Explanation, Finding, Fleet, Locking, Repair, Report
+    from fetchsafe.core.report import Check, Download, Downloads, Explanation, Finding, Fleet, Locking, Repair, Report
     from fetchsafe.runtime.monitor import Notice, Progress
 
 __all__ = [
@@ -28,6 +42,7 @@ __all__ = [
     "Check",
     "DiskError",
     "Download",
+    "Downloads",
     "Explanation",
     "FetchsafeError",
     "Finding",
@@ -52,6 +67,7 @@ __all__ = [
     "explain",
     "fleet",
     "get",
+    "get_many",
     "install",
     "lock",
     "repair",

@@ -7,9 +7,10 @@ the end of this file. Each imports its command late, since start-up is most of a
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fetchsafe.commands.arguments import (
+    InputFiles,
     Paths,
     Texts,
     as_tuple,
@@ -21,13 +22,17 @@ from fetchsafe.commands.arguments import (
 )
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.report import Check, Download, Explanation, Finding, Fleet, Locking, Repair
+from fetchsafe.core.report import Check, Download, Downloads, Explanation, Finding, Fleet, Locking, Repair
+from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import OnEvent
 from fetchsafe.runtime.settings import Settings, StrPath, absolute
 from fetchsafe.runtime.system import require_extra
 from fetchsafe.session import Session, open_session, run_in_session
-from fetchsafe.stores.lockfile import DEFAULT_NAME, read_lock
+from fetchsafe.stores.lockfile import DEFAULT_NAME, Lock, read_lock
+
+if TYPE_CHECKING:
+    from fetchsafe.download.request import Request
 
 R = TypeVar("R")
 
@@ -61,11 +66,16 @@ def get(
     limit_rate: int | str | None = None,
     retry_for: float | str | None = None,
     progress: OnEvent | None = None,
+    choose_quant: Callable[[dict[str, int]], str | None] | None = None,
 ) -> Download:
     """Download, resume and verify. Returns only if every selected file is verified; else raises FetchsafeError."""
     given = _Arguments(**locals())
     with open_session(given.settings(), progress) as session:
-        return session.loop.call(_get, given, session)
+        if choose_quant is None:
+            return session.loop.call(_get, given, session)
+        from fetchsafe.commands.get import fetch_chosen_quant
+
+        return fetch_chosen_quant(session, _request(given, session), choose_quant)
 
 
 async def aget(
@@ -98,6 +108,49 @@ async def aget(
     """`get` for asyncio and trio."""
     given = _Arguments(**locals())
     return await run_in_session(given.settings(), progress, partial(_get, given))
+
+
+def get_many(
+    repos: Texts = None,
+    *,
+    input_file: InputFiles = None,
+    must_exist: bool = False,
+    revision: str | None = None,
+    repo_type: str | None = None,
+    include: Texts = None,
+    exclude: Texts = None,
+    weights: str | None = None,
+    variant: str | None = None,
+    lock: StrPath | None = None,
+    cache_dir: StrPath | None = None,
+    local_dir: StrPath | None = None,
+    force_download: bool = False,
+    dry_run: bool = False,
+    allow_broken_upstream: bool = False,
+    space_check: bool = True,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    mirrors: Sequence[str] | None = None,
+    offline: bool = False,
+    connections: int | None = None,
+    limit_rate: int | str | None = None,
+    retry_for: float | str | None = None,
+    progress: OnEvent | None = None,
+) -> Downloads:
+    """`get` for several repos or URLs, for lists and ComfyUI workflows, or for every repo of a lock.
+
+    A failure stops no other. Returns only if all are verified; else raises FetchsafeError, with the report.
+    """
+    given = _Arguments(**locals())
+    from fetchsafe.commands.get_many import fetch_many
+    from fetchsafe.commands.input_files import items_to_get
+
+    with open_session(given.settings(), progress) as session:
+        pins, folder = given.read_lock(), None if local_dir is None else absolute(local_dir)
+        items = items_to_get(session, as_tuple(repos), input_file, pins, folder, force=force_download)
+        request_for = partial(_request_for, replace(given, local_dir=None), session, given.selection(), pins)
+        work = partial(fetch_many, session, items, request_for, folder, dry_run=dry_run, must_exist=must_exist)
+        return session.loop.call(work)
 
 
 def verify(
@@ -357,6 +410,10 @@ class _Arguments:
     lock: StrPath | None = None
     all: bool = False
     # Downloading
+    repos: Texts = None
+    input_file: InputFiles = None
+    must_exist: bool = False
+    choose_quant: Callable[[dict[str, int]], str | None] | None = None
     files: Texts = None
     include: Texts = None
     exclude: Texts = None
@@ -398,6 +455,13 @@ class _Arguments:
             guess=None if callable(self.guess) else self.guess,
         )
 
+    def selection(self) -> Selection:
+        """Call this once, since the patterns may be iterators."""
+        return selection_of(self.files, self.include, self.exclude, self.weights, self.variant)
+
+    def read_lock(self) -> Lock | None:
+        return None if self.lock is None else read_lock(absolute(self.lock))
+
     def query(self, session: Session) -> Query:
         """What to check. Call this once, since `target` may be an iterator."""
         guess = self.guess
@@ -419,22 +483,27 @@ class _Arguments:
 async def _get(given: _Arguments, session: Session) -> Download:
     """A download is a coroutine, so any number of `aget` calls can run at once without a thread each."""
     from fetchsafe.commands.get import fetch
+
+    return await fetch(session, await in_thread(partial(_request, given, session)))
+
+
+def _request(given: _Arguments, session: Session) -> "Request":
+    assert given.repo is not None
+    return _request_for(given, session, given.selection(), given.read_lock(), given.repo)
+
+
+def _request_for(given: _Arguments, session: Session, selection: Selection, lock: Lock | None, text: str) -> "Request":
     from fetchsafe.download.request import Request
 
-    def request() -> Request:
-        assert given.repo is not None
-        selection = selection_of(given.files, given.include, given.exclude, given.weights, given.variant)
-        repo, revision, selection = read_repo(session, given.repo, given.repo_type, given.revision, selection)
-        locked = None
-        if given.lock is not None:
-            pin = locked_at(read_lock(absolute(given.lock)), repo, revision)
-            locked, revision, repo = pin.file_list, pin.revision, pin.file_list.repo
-        folder = None if given.local_dir is None else absolute(given.local_dir)
-        output = output_path(given.output, given.local_dir)
-        options = given.force_download, given.dry_run, given.allow_broken_upstream, given.space_check
-        return Request(repo, revision or repo.default_branch, selection, folder, *options, locked, output)
-
-    return await fetch(session, await in_thread(request))
+    repo, revision, selection = read_repo(session, text, given.repo_type, given.revision, selection)
+    locked = None
+    if lock is not None:
+        pin = locked_at(lock, repo, revision)
+        locked, revision, repo = pin.file_list, pin.revision, pin.file_list.repo
+    folder = None if given.local_dir is None else absolute(given.local_dir)
+    output = output_path(given.output, given.local_dir)
+    options = given.force_download, given.dry_run, given.allow_broken_upstream, given.space_check
+    return Request(repo, revision or repo.default_branch, selection, folder, *options, locked, output)
 
 
 async def _check_in_thread(command: Callable[[_Arguments, Session], R], given: _Arguments, session: Session) -> R:

@@ -444,6 +444,11 @@ class Catalog:
         """Why this repo's registry is not to be asked about it. Without a repo, the Hub is meant."""
         return (self._privacy_objection(repo) or self._status[repo.registry].unavailable) if repo else self.unavailable
 
+    def note_if_unreachable(self, repo: RepoId, fault: Fault) -> None:
+        """Call after a failed `look_up`, so that a registry that is out of reach is not waited for with every repo."""
+        if fault.kind in _OUT_OF_REACH:
+            self._stop_asking_after(repo, fault, self._patient)
+
     def _stop_asking_after(self, repo: RepoId, fault: Fault, patience: Patience) -> None:
         status = self._status[repo.registry]
         if _is_outage(fault):

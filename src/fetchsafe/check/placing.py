@@ -4,6 +4,7 @@ A file belongs to the download that fetched it last, or else to a repo that list
 under another name, or in another subfolder.
 """
 
+import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,6 +23,7 @@ from fetchsafe.names.shards import series_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder import is_partial_beside_files, note_files
 from fetchsafe.stores.scan import Origin, Scan, Trust, look_at
+from fetchsafe.stores.single_file import FileNote, notes_on_moved_files
 from fetchsafe.stores.store import Statement
 
 NO_REPO = "the repo is not known"
@@ -94,6 +96,7 @@ class _Placing:
         names = on_disk.union(*(share.version.selected or () for share in shares))
         expected = {name: found for name in names if (found := self._by_file_note(name) or self._by_downloads(name))}
         expected = self._with_renamed_files(expected)
+        expected |= self._by_notes_on_moved_files([name for name in scan.files if name not in expected])
         unknown = {name: why for name in on_disk - expected.keys() if (why := self._why_no_digest(name))}
         return Model(scan, self._versions_used(expected), expected, unknown)
 
@@ -104,6 +107,20 @@ class _Placing:
             return None
         if any((claim := share.last_claim(name)) and claim.noted_at > note.written for share in self._shares):
             return None
+        return self._noted(name, note)
+
+    def _by_notes_on_moved_files(self, strays: list[str]) -> dict[str, Expected]:
+        """A single file that was renamed, or moved to a subfolder, is known by the digest in its note."""
+        if self._statement != Statement():
+            return {}
+        scan = self._scan
+        strays = [name for name in strays if scan.covers(name) and not series_of(name)]
+        folders = {os.path.dirname(scan.path(name)) for name in strays}
+        notes = {note.entry: note for folder in folders for note in notes_on_moved_files(folder)}
+        found = _by_digest(scan, strays, _grouped_by_size(notes), self._context) if notes else {}
+        return {name: self._noted(name, notes[entry]) for name, entry in found.items()}
+
+    def _noted(self, name: str, note: FileNote) -> Expected:
         self._context.catalog.note_origin(note.file_list)
         origin = Origin(note.repo, note.commit, None, renamed={name: note.entry}, noted_at=note.written)
         return Expected(note.entry, Version(origin, note.file_list), Trust.SAVED)

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from fetchsafe import api
 from fetchsafe.cli import reports
 from fetchsafe.cli.progress import Display
 from fetchsafe.cli.reports import finding_lines, grouped_lines
 from fetchsafe.cli.screen import Line, show
-from fetchsafe.commands.arguments import selection_of
-from fetchsafe.core.errors import FetchsafeError, UsageError
+from fetchsafe.commands.arguments import Texts, selection_of
+from fetchsafe.core.errors import FetchsafeError, NoSuchFileError, NotFoundError, UsageError
 from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import counted, human_size
-from fetchsafe.runtime.settings import Settings, absolute, checked_connections
+from fetchsafe.runtime.settings import Settings, absolute, checked_connections, env_flag
 from fetchsafe.session import open_session
 from fetchsafe.stores.lockfile import read_lock
 
@@ -62,6 +62,26 @@ class Run:
             _print_path(str(download.path))
         return download
 
+    def downloads(self, work: Callable[[], Downloads]) -> Downloads:
+        began = time.monotonic()
+        try:
+            report = work()
+        except FetchsafeError as error:
+            if isinstance(error.report, Downloads):
+                self._summarise_all(error.report, began)
+            raise
+        self._summarise_all(report, began)
+        return report
+
+    def _summarise_all(self, report: Downloads, began: float) -> None:
+        self.display.close()
+        show(sys.stderr, reports.downloads_lines(report, time.monotonic() - began, quiet=self.quiet))
+        if report._success == "planned":
+            show(sys.stdout, [] if self.json else reports.plans_lines(report))
+        elif not self.json:
+            for path in report.paths:
+                _print_path(str(path))
+
     def ask(self, question: str) -> bool:
         self.display.close()
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
@@ -101,41 +121,72 @@ def _print_path(path: str) -> None:
 
 
 def get(run: Run, options: Options) -> Report:
+    """A word after the first is a file if the first repo has it. docs/downloading.md has the whole rule."""
     _recover_repo(options)
-    if options["repo"] is not None:
-        return run.download(partial(api.get, **options, progress=run.display))
+    repo, words, lists = options.pop("repo"), options.pop("files"), options.pop("input_file") or []
+    if repo == "-":
+        repo, lists = None, [*lists, "-"]
+    if lists:
+        if words:
+            raise UsageError("files cannot be named beside a list", "put their URLs in the list")
+        return _get_many(run, options, repo, [_standard_input() if name == "-" else name for name in lists])
+    if repo is None:
+        return _get_locked(run, options)
+    if words and all("://" in word for word in words):
+        return _get_many(run, options, [repo, *words])
+    try:
+        return _get_one(run, options, repo, words)
+    except NoSuchFileError as error:
+        if not (words and error.other_repos == tuple(words)):
+            raise
+    try:
+        return _get_many(run, options | {"must_exist": True}, [repo, *words])
+    except NotFoundError as error:
+        if error.report:
+            raise
+        raise NoSuchFileError(f"{error.message}; nor has the first repo such a file or folder", error.hint) from None
+
+
+def _get_one(run: Run, options: Options, repo: str, files: list[str]) -> Report:
+    def choose_quant(sizes: dict[str, int]) -> str | None:
+        from fetchsafe.cli.quants import ask_for_quant
+
+        run.display.close()
+        return ask_for_quant(sizes)
+
+    # A script that takes the printed path has no terminal on stdout.
+    may_ask = _can_ask() and sys.stdout.isatty() and not (run.quiet or run.json or options["dry_run"] or env_flag("CI"))
+    asking = choose_quant if may_ask else None
+    return run.download(partial(api.get, repo, files, **options, progress=run.display, choose_quant=asking))
+
+
+def _get_locked(run: Run, options: Options) -> Report:
     if options["lock"] is None:
         raise UsageError("name a repo to download", "fetchsafe get org/model")
-    lock = read_lock(absolute(options["lock"]))
+    lock, options["repo_type"] = read_lock(absolute(options["lock"])), None
     pins = [lock.only(None)] if options["local_dir"] else lock.matching(None)
-    every, errors = Downloads(_success="planned" if options["dry_run"] else "verified"), []
-    for pin in pins:
-        options |= {"repo": pin.file_list.repo.full_id, "repo_type": pin.file_list.repo.type}
-        try:
-            download = run.download(partial(api.get, **options, progress=run.display))
-        except FetchsafeError as error:
-            if len(pins) == 1:
-                raise
-            errors.append(error)
-            failure = Finding(".", error.kind, "unchecked", error.message, options["repo"], options["repo_type"])
-            every.findings += error.report.findings if error.report else [failure]
-            continue
-        if len(pins) == 1:
-            return download
-        every.downloads.append(download)
-        every.findings += download.findings
-    if errors:
-        *others, worst = sorted(errors, key=lambda error: error.exit_code)
-        show(sys.stderr, [Line(error.message, "error: ", "bold red") for error in others])
-        worst.report = every
-        raise worst
-    return every
+    repos = [str(pin.file_list.repo) for pin in pins]
+    return _get_one(run, options, repos[0], []) if len(repos) == 1 else _get_many(run, options, repos)
+
+
+def _get_many(run: Run, options: Options, repos: Texts, lists: list[str | IO[bytes]] | None = None) -> Report:
+    if options.pop("output") is not None:
+        raise UsageError("--output is for one file", "use --local-dir, or give each file its destination in a list")
+    return run.downloads(partial(api.get_many, repos, input_file=lists, **options, progress=run.display))
+
+
+def _standard_input() -> IO[bytes]:
+    if sys.stdin is None:
+        raise UsageError("standard input is closed", "name the list's file after --input-file")
+    if sys.stdin.isatty():
+        show(sys.stderr, [Line(f"Paste the list, and end it with Ctrl-{'Z' if os.name == 'nt' else 'D'}.")])
+    return sys.stdin.buffer
 
 
 def _recover_repo(options: Options) -> None:
     """In `get --include '*.json' org/model`, the patterns have swallowed the repo."""
     for patterns in (options["exclude"], options["include"]):
-        is_open = options["repo"] is None and options["lock"] is None
+        is_open = options["repo"] is None and options["lock"] is None and not options["input_file"]
         if is_open and patterns and patterns[1:] and not any(sign in patterns[-1] for sign in "*?["):
             options["repo"] = patterns.pop()
 

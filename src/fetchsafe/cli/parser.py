@@ -64,6 +64,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--lock": _value("FILE", "the lock file to use"),
     "--repo": _value("REPO", "the repo that a folder came from, or a file's URL"),
     "--path": _value("MODEL", "the folder, file or cached repo, if the log lacks it"),
+    "--input-file -i": _value("FILE", "a list of repos and URLs, or a ComfyUI workflow", action="append"),
     "--local-dir": _value("DIR", "save in this folder instead of the cache"),
     "--output": _value("PATH", "save a single file under this path"),
     "--cache-dir": _value("DIR", "the Hugging Face cache (default: the one hf uses)"),
@@ -130,10 +131,11 @@ exit codes:
 # name: (usage, summary, flags, examples)
 _COMMANDS = {
     "get": (
-        "REPO [FILE...]",
+        "REPO [FILE... | REPO...]",
         "download, resume and verify a repo, and print where it is",
-        f"{_SELECT} --local-dir --output --lock --force-download --dry-run --allow-broken-upstream {_HUB} {_TRANSFER}",
-        "get org/model\nget org/model --weights auto --local-dir model\nget org/model-GGUF:Q4_K_M\n"
+        f"--input-file {_SELECT} --local-dir --output --lock --force-download --dry-run --allow-broken-upstream "
+        f"{_HUB} {_TRANSFER}",
+        "get org/model --weights auto --local-dir model\nget org/model org/model-GGUF:Q4_K_M\n"
         "get https://huggingface.co/org/model/blob/main/config.json",
     ),
     "verify": (
@@ -210,7 +212,7 @@ _COMMANDS = {
 _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "get": [
         ("repo", _value("REPO", "org/name, org/name:QUANT, hf://... or a URL", nargs="?")),
-        ("files", _value("FILE", "only these files or folders", nargs="*")),
+        ("files", _value("FILE", "only these files or folders; or further repos", nargs="*")),
     ],
     "verify": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
     "repair": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
@@ -295,7 +297,7 @@ def completion_script(parser: argparse.ArgumentParser, commands: list[argparse.A
     completers = {"DIR": shtab.DIRECTORY, "TARGET": shtab.FILE, "LOG": shtab.FILE, "MODEL": shtab.FILE}
     for action in (action for command in commands for action in command._actions):
         action.choices = _CHOICES.get(action.dest, action.choices)
-        if completer := shtab.FILE if action.dest == "lock" else completers.get(str(action.metavar)):
+        if completer := shtab.FILE if action.dest in ("lock", "input_file") else completers.get(str(action.metavar)):
             vars(action)["complete"] = completer
     return str(shtab.complete(parser, shell))
 

@@ -12,7 +12,9 @@ from fetchsafe.core.report import (
     Check,
     Cleaning,
     Download,
+    Downloads,
     Explanation,
+    FileResult,
     Finding,
     Locking,
     Repair,
@@ -58,6 +60,7 @@ _LEFTOVER_WORDS = {
 _MAY_BE_WORK = ("mismatch", "surplus", "zeroed", "malformed", "set-aside")
 _NAMED_UP_TO = 3
 _CHANGES_SHOWN = 20
+_FAILURES_SHOWN = 50
 
 
 def finding_lines(
@@ -154,15 +157,54 @@ def download_lines(download: Download, seconds: float) -> Iterator[Line]:
     yield from _download_findings(download)
     if download.ok:
         size = human_size(sum(file.size for file in download.files))
-        what = f"{repo_name(download.repo, download.repo_type)} at {download.commit[:8]}"
+        what = _repo_at_commit(download)
         yield Line(f"{what}: {counted(len(download.files), 'file')}, {size}", "verified ", "bold green")
     if download.bytes_fetched:
         kept = f", kept {human_size(download.bytes_kept)}" if download.bytes_kept else ""
-        yield Line(_counts_by_state(download))
+        yield Line(_counts_by_state(download.files))
         yield from _reused_lines(download)
         yield Line(f"downloaded {human_size(download.bytes_fetched)}{kept}, in {human_duration(seconds)}")
     else:
-        yield Line(f"{_counts_by_state(download)}; {human_duration(seconds)}")
+        yield Line(f"{_counts_by_state(download.files)}; {human_duration(seconds)}")
+
+
+def downloads_lines(report: Downloads, seconds: float, *, quiet: bool) -> Iterator[Line]:
+    """A line for each download, what went wrong, and the total. A dry run's plans are left to `plans_lines`."""
+    is_real = report._success != "planned"
+    of_attempts = {id(finding) for download in report._attempts for finding in download.findings}
+    failures = [finding for finding in report.findings if id(finding) not in of_attempts]
+    for download in report._attempts if is_real else ():
+        if not (quiet and download.ok):
+            label = ("verified    ", "bold green") if download.ok else ("failed      ", "bold red")
+            yield Line(_what_was_downloaded(download), *label)
+        yield from moved_lines(download) if quiet and download.ok else _download_findings(download)
+    yield from (Line(finding.detail, "not fetched ", "bold red") for finding in failures[:_FAILURES_SHOWN])
+    if failures[_FAILURES_SHOWN:]:
+        yield Line(f"and {len(failures) - _FAILURES_SHOWN:,} more; --json has them all", "not fetched ", "bold red")
+    if is_real and not quiet:
+        files = [file for download in report._attempts for file in download.files]
+        fetched = human_size(sum(download.bytes_fetched for download in report._attempts))
+        counts = f": {_counts_by_state(files, named_up_to=0)}" if files else ""
+        yield Line(f"{len(report.paths):,} of {report._items:,} verified{counts}")
+        yield Line(f"downloaded {fetched}, in {human_duration(seconds)}")
+
+
+def plans_lines(report: Downloads) -> Iterator[Line]:
+    for download in report.downloads:
+        yield Line(f" -> {download.path}", _repo_at_commit(download), "bold", verbatim=True)
+        yield from plan_lines(download)
+        yield Line("")
+    yield Line(f"{human_size(sum(download.bytes_to_fetch for download in report.downloads))} to fetch in all.")
+
+
+def _repo_at_commit(download: Download) -> str:
+    return f"{repo_name(download.repo, download.repo_type)} at {download.commit[:8]}"
+
+
+def _what_was_downloaded(download: Download) -> str:
+    files = download.files
+    what = counted(len(files), "file") if files[1:] else files[0].path
+    return f"{_repo_at_commit(download)}: {what}, {human_size(sum(file.size for file in files))}"
 
 
 def _download_findings(download: Download) -> Iterator[Line]:
@@ -178,11 +220,11 @@ def _download_findings(download: Download) -> Iterator[Line]:
     yield from moved_lines(download, replaced)
 
 
-def _counts_by_state(download: Download) -> str:
+def _counts_by_state(files: list[FileResult], named_up_to: int = _NAMED_UP_TO) -> str:
     parts = []
     for state, word in _STATE_WORDS.items():
-        if names := [file.path for file in download.files if file.state == state]:
-            is_named = state == "hashed" and len(names) <= _NAMED_UP_TO < len(download.files)
+        if names := [file.path for file in files if file.state == state]:
+            is_named = state == "hashed" and len(names) <= named_up_to < len(files)
             parts.append(f"{len(names):,} {word}" + (f" ({', '.join(names)})" if is_named else ""))
     return ", ".join(parts)
 

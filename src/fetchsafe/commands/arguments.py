@@ -1,8 +1,9 @@
 """Turning the API's arguments into requests."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import IO
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import RepoId
@@ -16,6 +17,7 @@ from fetchsafe.stores.lockfile import Lock, LockedRepo
 
 Texts = str | Iterable[str] | None
 Paths = StrPath | Iterable[StrPath] | None
+InputFiles = StrPath | IO[bytes] | Sequence[StrPath | IO[bytes]] | None
 
 
 def as_tuple(value: Paths) -> tuple[str, ...]:

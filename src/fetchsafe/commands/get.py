@@ -1,5 +1,7 @@
 """`get` and `hfd`: look up the commit, download it, start again if it vanishes, and report."""
 
+import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,8 +19,9 @@ from fetchsafe.core.report import Download, Finding, described
 from fetchsafe.core.units import counted
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.repo_download import RepoDownload
-from fetchsafe.download.request import Request, look_up, output_file
+from fetchsafe.download.request import Request, destination_for, look_up, output_file
 from fetchsafe.download.transfer import Transferred
+from fetchsafe.names.quants import is_model_gguf, is_quant_name, quant_sizes, sizes_by_name
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.settings import absolute
@@ -28,12 +31,20 @@ from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder import TOKEN_WARNING, hfd_files_with_token
 
+ChooseQuant = Callable[[dict[str, int]], str | None]
+
 _MOST_RESTARTS = 3
+_MANY_QUANTS = 3
 
 
-async def fetch(session: Session, request: Request) -> Download:
-    """Returns only if every selected file is verified, or after a dry run. An error carries the report."""
-    catalog, copies = session.catalog, LocalCopies(session)
+async def fetch(
+    session: Session, request: Request, found: Found | None = None, shared_copies: LocalCopies | None = None
+) -> Download:
+    """Returns only if every selected file is verified, or after a dry run. An error carries the report.
+
+    `found` is given by a caller that has looked the request up already.
+    """
+    catalog, copies = session.catalog, shared_copies or LocalCopies(session)
     ask_endpoint = partial(
         catalog.look_up, request.repo, request.revision, request.folder, subset_for(request.selection)
     )
@@ -41,7 +52,9 @@ async def fetch(session: Session, request: Request) -> Download:
     async def planned(found: Found) -> RepoDownload:
         return await in_thread(partial(RepoDownload, session, request, found, copies))
 
-    found = await look_up(session, request)
+    if found is None:
+        found = await look_up(session, request)
+        await in_thread(partial(mention_quants, session, request, found))
     attempt = await planned(found)
     # The endpoint was given little time, since a saved file list was at hand. That list will do for a commit, but a
     # branch may have moved: before fetching anything by it, wait for the endpoint's answer.
@@ -67,6 +80,36 @@ async def fetch(session: Session, request: Request) -> Download:
         report.hint, error.report = error.hint, report
         raise error
     return report
+
+
+def fetch_chosen_quant(session: Session, request: Request, choose_quant: ChooseQuant) -> Download:
+    """`fetch` for a blocking caller, which is asked on its own thread if the repo has many quants."""
+    found = session.loop.call(look_up, session, request)
+    if (quants := _quants_to_choose_from(session, request, found)) and (quant := choose_quant(quants)):
+        request = replace(request, selection=Selection(quant=quant))
+    return session.loop.call(fetch, session, request, found)
+
+
+def mention_quants(session: Session, request: Request, found: Found) -> None:
+    if quants := _quants_to_choose_from(session, request, found):
+        example = "Q4_K_M" if "Q4_K_M" in quants else list(quants)[len(quants) // 2]
+        what = f"{request.repo} has {len(quants)} quants, and all are selected: {sizes_by_name(quants)}"
+        session.monitor.say_once("info", f"{what}; for one, name it, as in {request.repo}:{example}")
+
+
+def _quants_to_choose_from(session: Session, request: Request, found: Found) -> dict[str, int]:
+    """The size of each quant, smallest first, if nothing was chosen, there are many, and some are not here yet."""
+    is_plain = request.selection == Selection(dialect=request.selection.dialect) and not request.locked
+    if not is_plain or request.output or request.repo.type != "model":
+        return {}
+    entries = found.file_list.entries
+    models = {path: entries[path].size for path in filter(is_model_gguf, entries)}
+    quants = {name: size for name, size in reversed(quant_sizes(models).most_common()) if is_quant_name(name)}
+    if len(quants) < _MANY_QUANTS:
+        return {}
+    destination = destination_for(session, request, found.file_list, list(models))
+    places = ((destination.visible(entries[path]), destination.home(entries[path])) for path in models)
+    return {} if all(any(map(os.path.exists, either)) for either in places) else quants
 
 
 async def get_as_hfd(
@@ -100,7 +143,7 @@ async def get_as_hfd(
 def _report(request: Request, destination: Destination, result: Transferred) -> Download:
     first = result.files[0].path
     if request.output:
-        path = output_file(request.output, first)
+        path = request.output if request.is_flat else output_file(request.output, first)
     elif request.selection == Selection(files=(first,)):  # as with hf, naming exactly one file gives that file's path
         path = disk.plain_path(disk.under(destination.folder, first))
     else:

@@ -30,6 +30,9 @@ class UsageError(FetchsafeError):
 class NoSuchFileError(UsageError):
     """The repo has no file or folder of a name that was asked for."""
 
+    other_repos: tuple[str, ...] = ()
+    """Those of the absent names that look like repos."""
+
 
 class NotFoundError(FetchsafeError):
     """The repo, the revision or the local target is not there. A private repo looks the same."""

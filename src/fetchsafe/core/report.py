@@ -170,9 +170,15 @@ class Download(Report):
 
 @dataclass(kw_only=True)
 class Downloads(Report):
-    """The result of `get` for every repo of a lock file."""
+    """The result of `get` for several repos or URLs, a list, or every repo of a lock file."""
 
     downloads: list[Download] = field(default_factory=list)
+    """Those that succeeded. Files of one repo that go to one place are one download."""
+    paths: list[Path] = field(default_factory=list)
+    """Where each verified item is, in the order in which they were named."""
+    _items: int = field(default=0, repr=False)
+    _attempts: list[Download] = field(default_factory=list, repr=False)
+    """The downloads that began, with those that then failed."""
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""Finds copies of a file on this machine: in the cache, in other apps' stores, and in the mirror folders."""
+"""Finds copies of a file on this machine: in its own folder, the cache, other apps' stores and the mirror folders."""
 
 import contextlib
 import itertools
@@ -13,6 +13,7 @@ from fetchsafe.check.diagnosis import diagnose
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.model import Digest, Entry, RepoId
+from fetchsafe.core.units import counted
 from fetchsafe.download.task import Seed, Task, newest_file, readable_stat
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.roles import base_name, suffix_of
@@ -27,6 +28,7 @@ from fetchsafe.stores.state.stamps import Stamps
 
 _MOST_NAMES = 20_000
 """How many files are looked at in one app's folder, which may hold a dataset of millions."""
+_MOST_ALIKE = 3
 
 
 @dataclass
@@ -53,8 +55,25 @@ class LocalCopies:
 
     def whole_copies(self, repo: RepoId, tasks: Iterable[Task]) -> dict[Digest, str]:
         """Files in the cache and in other apps' stores that match the tasks' digests."""
-        groups = [group for task in tasks if task.entry.size and (group := self._of_the_right_size(repo, task))]
-        self._session.hashes.compute(group[0] for group in groups)
+        return self._first_matches([self._of_the_right_size(repo, task) for task in tasks if task.entry.size])
+
+    def moved_within(self, destination: Destination, tasks: list[Task]) -> dict[Digest, str]:
+        """Files that were verified in the destination before, and are in it under other names now."""
+        stamps = destination.stamps.by_digest()
+        sought = {task.entry: stamp for task in tasks if (stamp := stamps.get(str(task.entry.digest))) and stamp.size}
+        if not sought:
+            return {}
+        homes = {need.home for task in tasks for need in task.needs}
+        strays = _Strays(destination, {entry.size for entry in sought}, homes, most=_MOST_NAMES + 2 * len(stamps))
+        found = self._first_matches([strays.like(entry, stamp) for entry, stamp in sought.items()])
+        if found:
+            example = disk.plain_path(next(iter(found.values())))
+            what = f"found {counted(len(found), 'file')} under another name{', such as' if len(found) > 1 else ':'}"
+            self._session.monitor.say_once("info", f"{what} {example}; a copy will do in place of a download")
+        return found
+
+    def _first_matches(self, groups: list[list[Wanted]]) -> dict[Digest, str]:
+        self._session.hashes.compute(group[0] for group in groups if group)
         matches = (next(filter(self._session.hashes.matches, group), None) for group in groups)
         return {match.entry.digest: match.path for match in matches if match}
 
@@ -100,6 +119,32 @@ class LocalCopies:
                 for blob in disk.readable_names_in(blobs):
                     folders[blob].append(blobs)
         return folders
+
+
+class _Strays:
+    """The files of some sizes in a destination, apart from those at `homes`."""
+
+    def __init__(self, destination: Destination, sizes: set[int], homes: set[str], most: int) -> None:
+        self._by_likeness: dict[tuple[object, ...], list[tuple[str, disk.Stat]]] = defaultdict(list)
+        names = disk.walk(destination.root, skip=lambda name: base_name(name).startswith("."))
+        with contextlib.suppress(OSError):
+            for name, item in itertools.islice(names, most):
+                stat = None if item.is_symlink() or item.path in homes else readable_stat(item.path)
+                if stat and stat.size in sizes:
+                    # A file that is verified under its own name is no candidate by its size alone.
+                    is_known = destination.stamps.digest_of(name, stat) is not None
+                    for key in self._likenesses(stat)[: -1 if is_known else None]:
+                        self._by_likeness[key].append((item.path, stat))
+
+    def like(self, entry: Entry, stamp: disk.Stat) -> list[Wanted]:
+        """The few that are most like the stamped file. A folder may hold dozens of fine-tunes of just one size."""
+        alike = (each for key in self._likenesses(stamp) for each in self._by_likeness.get(key, [])[:_MOST_ALIKE])
+        return [Wanted(path, stat, entry) for path, stat in dict.fromkeys(alike)]
+
+    @staticmethod
+    def _likenesses(stat: disk.Stat) -> list[tuple[object, ...]]:
+        """A rename keeps the inode, and a move to another disk mostly keeps the time."""
+        return [(stat.size, "inode", stat.inode), (stat.size, "time", stat.mtime_ns), (stat.size,)]
 
 
 class _Snapshots:

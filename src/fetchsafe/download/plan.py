@@ -225,6 +225,8 @@ class _Planner:
             partials = partials_in(destination.partials)
             whole_copies = {present.entry.digest: present.path for present in plan.present}
             uncopied = [task for task in plan.tasks if task.entry.digest not in whole_copies]
+            whole_copies |= self._copies.moved_within(destination, uncopied)
+            uncopied = [task for task in uncopied if task.entry.digest not in whole_copies]
             whole_copies |= self._copies.whole_copies(destination.repo, uncopied)
         for task in plan.tasks:
             self._session.monitor.check()

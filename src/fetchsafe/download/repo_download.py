@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from urllib.parse import quote
 
 import xxhash
 
@@ -14,6 +15,7 @@ from fetchsafe.check.hashes import Hashes, Wanted
 from fetchsafe.core.errors import DiskError, ListingError
 from fetchsafe.core.model import Entry, FileList
 from fetchsafe.core.report import Finding
+from fetchsafe.core.text import shell_word
 from fetchsafe.core.units import MIB, counted, human_size
 from fetchsafe.core.version import __version__
 from fetchsafe.download import refs
@@ -68,6 +70,8 @@ class RepoDownload:
             force=request.force,
         )
         self._refuse_unreadable_files()
+        if request.replaces_nothing:
+            self._refuse_replacing()
         self._mention_saving()
 
     async def run(self) -> Transferred:
@@ -87,6 +91,8 @@ class RepoDownload:
             name_hint=_RENAME_THE_OUTPUT if request.output else None,
             record=self._record_start,
         )
+        if result.left:
+            raise self._left_in_place(self._file_list.entries[min(result.left)])
         why_ref_stays = None
         if isinstance(destination, CacheDestination) and not result.faults:
             is_whole_model = request.takes_whole_model(self._paths)
@@ -130,6 +136,19 @@ class RepoDownload:
             more = f" (and {counted(len(denied) - 1, 'more file')})" if len(denied) > 1 else ""
             hint = "have its owner make it readable; --force-download sets it aside and fetches everything again"
             raise DiskError(f"{name}{more}: {UNREADABLE}: {denied[name].strerror}", hint)
+
+    def _refuse_replacing(self) -> None:
+        for need in (need for task in self.plan.tasks for need in task.needs):
+            if os.path.lexists(need.home):
+                raise self._left_in_place(need.entries[0])
+            need.is_tested = True  # so a file that appears during the download stays too
+
+    def _left_in_place(self, entry: Entry) -> DiskError:
+        repo, path = self._file_list.repo, disk.plain_path(self.destination.visible(entry))
+        words = [f"{repo}@{quote(self._request.revision, safe='')}", f"./{entry.path}", "--output", path]
+        command = " ".join(shell_word(word, disk.WINDOWS) for word in words)
+        hint = f"to replace it, and keep a copy: fetchsafe get {command}"
+        return DiskError("another file has that name, and was left as it is", hint)
 
     def _mention_saving(self) -> None:
         selection = self._request.selection

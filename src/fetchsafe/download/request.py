@@ -26,7 +26,7 @@ from fetchsafe.stores.folder import folder_destination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, commit_in_ref, repo_folder
 from fetchsafe.stores.kinds import own_folder
-from fetchsafe.stores.single_file import FileDestination
+from fetchsafe.stores.single_file import FileDestination, FlatDestination
 from fetchsafe.stores.state.records import Record, usable_record, usable_records
 
 
@@ -47,6 +47,10 @@ class Request:
     """The path for the one file that is selected, or with a separator at its end, the folder."""
     finishes_what_is_here: bool = False
     """Without a source for some files, the others are still verified and published."""
+    is_flat: bool = False
+    """`output` is a folder that takes several files, each under its own name."""
+    replaces_nothing: bool = False
+    """A file that is here already and differs stays as it is, and fails the download."""
 
     def takes_whole_model(self, paths: list[str]) -> bool:
         """Whether the selected `paths` are all that a loader wants: no files were named, or all of a lock's."""
@@ -153,6 +157,8 @@ def choose(session: Session, listed: FileListReply, selection: Selection) -> lis
 
 def destination_for(session: Session, request: Request, file_list: FileList, paths: list[str]) -> Destination:
     repo, commit = file_list.repo, file_list.commit
+    if request.output and request.is_flat:
+        return FlatDestination(request.output, repo, commit)
     if request.output:
         if paths[1:]:
             raise UsageError(
@@ -172,5 +178,5 @@ def output_file(output: str, name: str) -> str:
     if disk.WINDOWS and is_forbidden_on_windows(name):
         raise UsageError(f"Windows does not allow the name {name!r}", "give --output a file name")
     if disk.is_special(path := output + name) or os.path.isdir(path):
-        raise UsageError(f"{path} is there already, and is not a regular file", "give --output another path")
+        raise UsageError(f"{path} is there already, and is not a regular file", "move it away, or choose another path")
     return path

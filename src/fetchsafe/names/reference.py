@@ -73,7 +73,7 @@ def parse_reference(text: str, endpoint: str, repo_type: str | None = None) -> R
     if not text:
         raise UsageError("no repo was named", _ID_HINT)
     if _LOCAL_PATH.match(text):
-        raise UsageError(f"{_shown(text)} is a local path, not a repo id", _ID_HINT)
+        raise UsageError(f"{quoted_safely(text)} is a local path, not a repo id", _ID_HINT)
     registry = _other_registry(text) or HUB_REGISTRY
     stated_type, reference = _from_any_form(text, registry, _split_url(endpoint.strip()))
     if stated_type and asked_type and stated_type != asked_type:
@@ -113,7 +113,7 @@ def normal_repo_type(text: str) -> str:
     """The repo type in the singular and in lower case. Raises UsageError if it is none."""
     name = _tidy(text).lower().removesuffix("s")
     if name not in REPO_TYPES:
-        raise UsageError(f"{_shown(text)} is not a repo type", f"use one of {', '.join(REPO_TYPES)}")
+        raise UsageError(f"{quoted_safely(text)} is not a repo type", f"use one of {', '.join(REPO_TYPES)}")
     return name
 
 
@@ -127,7 +127,7 @@ def check_revision(text: str) -> str:
         or any(character in revision for character in "\\:?*")  # git forbids them, and so does Windows
         or any(part in ("", ".") or len(part.encode()) > 255 for part in parts)
     ):
-        raise UsageError(f"{_shown(text)} is not a revision", "give a branch, a tag, a commit or refs/pr/N")
+        raise UsageError(f"{quoted_safely(text)} is not a revision", "give a branch, a tag, a commit or refs/pr/N")
     return revision
 
 
@@ -170,7 +170,7 @@ def _tidy(text: str) -> str:
     return _INVISIBLE.sub("", text).strip().strip(_WRAPPING)
 
 
-def _shown(text: str) -> str:
+def quoted_safely(text: str) -> str:
     """The text quoted for a message, without whatever could be a credential."""
     text = _TOKEN.sub("hf_…", text)
     if "@" in text:
@@ -308,7 +308,7 @@ def _from_id(segments: list[str]) -> Reference:
         name = "/".join(segments[:2])
         words = f"{name} {shell_word('/'.join(segments[2:]))}"
         raise UsageError(
-            f"{_shown('/'.join(segments))} is not a repo id: it has more than one slash",
+            f"{quoted_safely('/'.join(segments))} is not a repo id: it has more than one slash",
             f"give a file or a folder as an argument of its own: {words}" if is_repo_id(name) else _ID_HINT,
         )
     return _from_page(segments)
@@ -334,7 +334,7 @@ def _from_page(segments: list[str]) -> Reference:
             f"for a pull request, give {_build(name).repo.id} and --revision refs/pr/{rest[0]}",
         )
     if route and route not in _ROUTES:
-        raise UsageError(f"{_shown('/'.join(segments))} is not the page of a repo, a folder or a file", _ID_HINT)
+        raise UsageError(f"{quoted_safely('/'.join(segments))} is not the page of a repo, a folder or a file", _ID_HINT)
     if route not in _REVISION_ROUTES or not rest:
         return _build(name)
     revision, path = _take_revision("/".join(rest))
@@ -353,11 +353,13 @@ def _build(name: str, revision: str | None = None, path: str = "") -> Reference:
     name, colon, quant = (part.strip() for part in name.replace("：", ":").partition(":"))
     if not is_repo_id(name):
         raise UsageError(
-            f"{_shown(name)} is not a repo id",
+            f"{quoted_safely(name)} is not a repo id",
             "an id is owner/name, in ASCII letters, digits, '-', '_' and '.', without '--' or '..'",
         )
     if colon and not _QUANT.fullmatch(quant):
         raise UsageError(f"what follows '{name}:' is not the name of a quant", f"write it as {name}:Q4_K_M")
     if path and (path.startswith("/") or ".." in re.split(r"[/\\]", path)):
-        raise UsageError(f"{_shown(path)} is not a path inside a repo", "give it from the repo's root, without '..'")
+        raise UsageError(
+            f"{quoted_safely(path)} is not a path inside a repo", "give it from the repo's root, without '..'"
+        )
     return Reference(RepoId(name), None if revision is None else check_revision(revision), path or None, quant or None)

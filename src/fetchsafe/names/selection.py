@@ -8,11 +8,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fetchsafe.core.errors import NoSuchFileError, UsageError
+from fetchsafe.core.registries import REGISTRIES
 from fetchsafe.core.text import printable, shell_word
 from fetchsafe.names.quants import is_gguf, other_quants
+from fetchsafe.names.reference import is_repo_id, quoted_safely
+from fetchsafe.names.roles import role_of
 from fetchsafe.names.weights import find_weight_sets, normal_weights, redundant_weights
 
 _POSIX_CLASSES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "digit": "0-9", "lower": "a-z", "upper": "A-Z"}
+_REPO_ID = re.compile(r"(?:datasets/|spaces/)?\w[\w.-]*/([\w.-]+)(?:@[^:]+)?(?::[\w.+-]+)?")
+_FILE_ENDING = re.compile(r"\.[a-z][a-z0-9]{2,}$|\.(?:pt|py|md|h5|gz)$")
+_URLS_WITHOUT_SCHEME = ("git@", *(f"{host}/" for info in REGISTRIES.values() for host in info.hosts))
 _LIST_HINT = "to see the repo's files, use the get command with only the repo and --dry-run"
 
 
@@ -88,16 +94,18 @@ def _unwanted_weights(
 
 def _looks_like_a_repo(typed: str, paths: Collection[str]) -> bool:
     """A URL, or owner/name that begins with none of the repo's folders and does not end as a file does."""
-    if not (parts := re.fullmatch(r"(?:datasets/|spaces/)?([\w.-]+)/([\w.-]+)(?::\w+)?", typed)):
-        return "://" in typed
-    is_file = re.search(r"\.[a-z][a-z0-9]{2,}$|\.(?:pt|py|md|h5|gz)$", parts[2])
-    return not (is_file or any(path.startswith(typed.split("/")[0] + "/") for path in paths))
+    if "://" in typed or typed.startswith(_URLS_WITHOUT_SCHEME):
+        return True
+    if not (parts := _REPO_ID.fullmatch(typed)) or _FILE_ENDING.search(parts[1]):
+        return False
+    return not any(path.startswith(typed.split("/")[0] + "/") for path in paths)
 
 
 def _find_files(files: tuple[str, ...], paths: Collection[str]) -> tuple[set[str], set[str]]:
     """The files that were named exactly, and all that the names cover as files, folders or globs."""
     named: set[str] = set()
     covered: set[str] = set()
+    other_repos = []
     for typed in files:
         name = "/".join(part for part in typed.strip().replace("\\", "/").split("/") if part not in ("", "."))
         if typed in paths or name in paths:
@@ -105,19 +113,30 @@ def _find_files(files: tuple[str, ...], paths: Collection[str]) -> tuple[set[str
             continue
         folder = f"{name}/" if name else ""
         found = [path for path in paths if path.startswith(folder)] or _match_glob(name, paths)
-        if not found or not typed.strip():
-            nearest = _nearest_name(name, paths)
-            if not nearest and _looks_like_a_repo(typed.strip(), paths):
-                raise NoSuchFileError(
-                    f"'{printable(typed)}' looks like a second repo, and get takes one at a time",
-                    "run get once for each repo; names after the first are files or folders inside it",
-                )
-            raise (NoSuchFileError if typed.strip() else UsageError)(
-                f"the repo has no file or folder '{printable(typed)}'",
-                f"did you mean {shell_word(nearest)}?" if nearest else _LIST_HINT,
-            )
-        covered.update(found)
+        if found and typed.strip():
+            covered.update(found)
+        elif _looks_like_a_repo(typed.strip(), paths):
+            other_repos.append(typed)
+        else:
+            raise _no_such_file(typed, name, paths)
+    if other_repos:
+        error = NoSuchFileError(
+            f"the repo has no file or folder {quoted_safely(other_repos[0])}, which looks like another repo",
+            "name either one repo and its files, or only repos; a list for --input-file takes repos and files' URLs",
+        )
+        error.other_repos = tuple(other_repos)
+        raise error
     return named, covered | named
+
+
+def _no_such_file(typed: str, name: str, paths: Collection[str]) -> UsageError:
+    hint = _LIST_HINT
+    if nearest := _nearest_name(name, paths):
+        hint = f"did you mean {shell_word(nearest)}?"
+    elif is_repo_id(name) and role_of(name) == "other":
+        hint += f"; if it is another repo, write hf://{name}"
+    kind = NoSuchFileError if typed.strip() else UsageError
+    return kind(f"the repo has no file or folder '{printable(typed)}'", hint)
 
 
 def _match_all(patterns: tuple[str, ...], paths: Collection[str], dialect: str) -> tuple[set[str], list[str]]:

@@ -80,6 +80,8 @@ class Monitor:
         self.stop = threading.Event()
         """Set to cancel the command. Its threads then raise Stopped at their next `check`."""
         self.callback_failed = False
+        self.restate: Callable[[Progress], Progress] | None = None
+        """Set by a command of several downloads, to turn the progress of each into that of all."""
         self._callback, self._portal = callback, portal
         self._callers_thread = threading.get_ident()
         self._queue: deque[Event] = deque()
@@ -96,6 +98,8 @@ class Monitor:
     def emit(self, event: Event) -> None:
         if self._callback is None:
             return
+        if self.restate and isinstance(event, Progress):
+            event = self.restate(event)
         self._enqueue(event)
         self.wake()
         is_midway = isinstance(event, Progress) and event.done < event.total

@@ -57,6 +57,13 @@ def notes_in(folder: str) -> Iterator[tuple[str, FileNote]]:
     return filter(None, (_read(disk.under(home, name)) for name in disk.readable_names_in(home)))
 
 
+def notes_on_moved_files(folder: str) -> list[FileNote]:
+    """The notes in this folder and those above it whose files are no longer under their names."""
+    notes = [note for name, note in notes_in(folder) if not os.path.lexists(disk.under(folder, name))]
+    parent = os.path.dirname(folder)
+    return notes if parent == folder else notes + notes_on_moved_files(parent)
+
+
 def _note_path(folder: str, name: str) -> str:
     return disk.under(folder, f"{STATE_FOLDER}/files/{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.json")
 
@@ -86,8 +93,7 @@ class FileDestination(BareDestination):
     keeps_records = False
 
     def __init__(self, path: str, repo: RepoId, commit: str) -> None:
-        self._path = disk.long_path(path)
-        folder, self._name = os.path.split(self._path)
+        folder, self._name = os.path.split(disk.long_path(path))
         super().__init__(folder, folder, repo, commit)
         self._file_list: FileList | None = None
 
@@ -95,22 +101,33 @@ class FileDestination(BareDestination):
         """Keep the file list, so that `link` can note which endpoint gave it."""
         self._file_list = file_list
 
-    def visible(self, entry: Entry) -> str:
-        return self._path
-
-    def stamp_key(self, entry: Entry, path: str) -> str:
+    def _name_for(self, name_in_repo: str) -> str:
         return self._name
 
+    def visible(self, entry: Entry) -> str:
+        return os.path.join(self.folder, self._name_for(entry.path))
+
+    def stamp_key(self, entry: Entry, path: str) -> str:
+        return self._name_for(entry.path)
+
     def noted_version(self, entry: Entry) -> tuple[str, str] | None:
-        note = note_on(self._path)
+        note = note_on(self.visible(entry))
         return (note.commit, note.entry.digest.hex) if note else None
 
     def aside_path(self, name: str) -> str:
-        return super().aside_path(self._name)
+        return super().aside_path(self._name_for(name))
 
     def link(self, entry: Entry, *, in_place: bool) -> None:
+        path = self.visible(entry)
         note = FileNote(self.repo, self.commit, entry)
-        origin = self._file_list if self._file_list and self._file_list.endpoint else note_on(self._path)
+        origin = self._file_list if self._file_list and self._file_list.endpoint else note_on(path)
         if origin and self.repo.is_same(origin.repo):
             note = note._replace(endpoint=origin.endpoint, private=origin.private)
-        write_note(self._path, note)
+        write_note(path, note)
+
+
+class FlatDestination(FileDestination):
+    """Writes several files of a repo into one folder, each under its own name. `path` ends in a separator."""
+
+    def _name_for(self, name_in_repo: str) -> str:
+        return name_in_repo.rpartition("/")[2]

@@ -49,6 +49,11 @@ class Stamps:
         digest, then = self._known.get(key, (None, None))
         return digest if then == stat else None
 
+    def by_digest(self) -> dict[str, Stat]:
+        """How a file with each digest stood when it was verified, whatever has become of it."""
+        with self._lock:
+            return dict(self._known.values())
+
     def add(self, key: str, digest: Digest, stat: Stat) -> None:
         with self._lock:
             self._unwritten.append(_line(key, str(digest), stat))

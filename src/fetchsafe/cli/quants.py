@@ -1,0 +1,57 @@
+"""Asks a person at a terminal which quant to fetch. A script that nobody watches goes on after a minute."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Mapping
+
+from fetchsafe.cli.screen import Line, show
+from fetchsafe.core.units import human_size
+
+_PATIENCE = 60.0
+_KEY_POLL = 0.1
+
+
+def ask_for_quant(sizes: Mapping[str, int]) -> str | None:
+    """`sizes` has the smallest first. None stands for all of them."""
+    by_number = {str(number): name for number, name in enumerate(sizes, 1)}
+    rows = (Line(f"{human_size(sizes[name]):>9}  {name}", f"{number:>4}", "cyan") for number, name in by_number.items())
+    heading = Line(f"This repo has {len(sizes)} quants. To skip this question, name one: REPO:QUANT.")
+    show(sys.stderr, [heading, *rows, Line(f"{human_size(sum(sizes.values())):>9}  every file", " all", "cyan")])
+    answers = {name.lower(): name for name in sizes} | by_number
+    patience: float | None = _PATIENCE
+    while True:
+        limit = f" (all, if there is no answer in {patience:.0f} s)" if patience else ""
+        print(f"Which one?{limit} ", end="", file=sys.stderr, flush=True)
+        line = _read_line(patience)
+        if not line:
+            print(file=sys.stderr)
+        answer = line.strip().lstrip(":").lower()
+        if not line or answer == "all" or answer in answers:
+            return answers.get(answer)
+        show(sys.stderr, [Line(f"Type a number from 1 to {len(sizes)}, a quant's name, or all. Ctrl-C stops.")])
+        patience = None  # someone is there
+
+
+def _read_line(patience: float | None) -> str:
+    """Empty if nothing is typed in time, or the terminal has gone."""
+    with contextlib.suppress(OSError):
+        if patience is None or _is_typed_within(patience):
+            return sys.stdin.readline()
+    return ""
+
+
+def _is_typed_within(seconds: float) -> bool:
+    if sys.platform == "win32":
+        import msvcrt
+
+        deadline = time.monotonic() + seconds
+        while not msvcrt.kbhit() and time.monotonic() < deadline:
+            time.sleep(_KEY_POLL)
+        return msvcrt.kbhit()
+    import select
+
+    # A background job that reads its terminal is stopped.
+    is_in_front = os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    return is_in_front and bool(select.select([sys.stdin], [], [], seconds)[0])
