@@ -58,7 +58,7 @@ def test_nobody_is_asked_where_a_script_may_be_waiting(get, types, flags):
 @pytest.mark.skipif(os.name == "nt", reason="needs a POSIX terminal")
 def test_the_question_gives_up_on_a_silent_terminal(monkeypatch):
     ours, theirs = os.openpty()
-    with open(ours, "wb", buffering=0) as keyboard, open(theirs) as terminal:
+    with open(ours, "wb", buffering=0) as keyboard, open(theirs, encoding="ascii") as terminal:
         monkeypatch.setattr(sys, "stdin", terminal)
         monkeypatch.setattr(os, "tcgetpgrp", lambda _: os.getpgrp())
         keyboard.write(b"1\n")

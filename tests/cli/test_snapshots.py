@@ -79,13 +79,24 @@ def test_terminal_matches_snapshot_help(terminal):
     terminal.compare()
 
 
+def test_terminal_matches_snapshot_lists(terminal, hub, tmp_path):
+    hub.add_repo("org/other", {"a.txt": "a", "b.txt": "bb"})
+    lines = ["org/model", "hf://org/other/a.txt notes/", "https://example.invalid/x.bin", "org/absent"]
+    write_files(tmp_path, {"list.txt": "\n".join(lines), "clash.txt": "hf://org/other/a.txt x\nhf://org/other/b.txt x"})
+    terminal("get org/model org/other --local-dir both --dry-run")
+    terminal("get org/model org/other --local-dir both")
+    terminal("get -i list.txt --local-dir models")
+    terminal("get -i clash.txt")
+    terminal.compare()
+
+
 def test_terminal_matches_snapshot_mistakes(terminal, hub):
     hub.add_repo("org/gated", FILES, gated=True)
     for line in (
         "org/model",
         "get",
         "get org/model org/other",
-        "get org/model Qwen/Qwen2.5-7B",
+        "get org/model config.json Qwen/Qwen2.5-7B",
         "get org/model onnx/model.onnx",
         "get org/model confg.json",
         "get org/model --include *.gguf",

@@ -1,6 +1,7 @@
 """`get` of several repos and URLs, on the command line and in lists."""
 
 import io
+import os
 import sys
 
 import pytest
@@ -113,7 +114,7 @@ def test_a_list_reads_the_same_however_it_was_saved(get_list, tmp_path, encoding
 
 @pytest.mark.parametrize("words", [("-i", "-"), ("-",)])
 def test_a_list_on_standard_input(cli, repos, monkeypatch, words):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"org/a\norg/b\n")))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"org/a\norg/b\n"), encoding="ascii"))
     assert len(cli("get", *words).stdout.split()) == 2
 
 
@@ -134,11 +135,7 @@ def test_a_bad_line_is_named_and_stops_no_other(get_list, tmp_path, line, why):
     result = get_list(f"{line}\norg/b\n", "--local-dir", "out", "--quiet")
     assert (result.code, result.stdout) == (3, f"{tmp_path / 'out' / 'b'}\n")
     assert "not fetched list.txt, line 1: " in result.stderr and why in result.stderr and "secret" not in result.stderr
-    assert sorted(path.name for path in (*tmp_path.iterdir(), *(tmp_path / "out").iterdir())) == [
-        "b",
-        "list.txt",
-        "out",
-    ]
+    assert (sorted(os.listdir(tmp_path)), os.listdir(tmp_path / "out")) == (["list.txt", "out"], ["b"])
 
 
 def test_one_bad_file_fails_alone_in_its_download(hub, get_list, tmp_path):
