@@ -6,7 +6,7 @@ The loop is started, and the network stack imported, only once a registry is ask
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -367,12 +367,48 @@ class Catalog:
         patience = self._patient if patient else self._brief
         return self._loop.call(self._ask_file_list, repo, revision, patience, branch, names)
 
+    def file_lists_at_main(self, repos: Mapping[RepoId, Collection[str] | None]) -> dict[RepoId, FileList | Fault]:
+        """`file_list` for several repos side by side.
+
+        A repo may come with the names of a folder's files. A list that has them all may then take one call, and not
+        two. Such a list is only for checking, and is not to be stored.
+        """
+        found: dict[RepoId, FileList | Fault] = {}
+
+        async def ask(repo: RepoId) -> None:
+            try:
+                found[repo] = await self._ask_file_list(repo, "main", self._brief, None, (), repos[repo])
+            except Fault as fault:
+                found[repo] = fault
+
+        async def ask_all(unknown: list[RepoId]) -> None:
+            from fetchsafe.runtime.workers import task_group
+
+            async with task_group() as group:
+                for repo in unknown:
+                    group.start_soon(ask, repo)
+
+        for repo in repos:
+            if known := self._file_lists.get((repo, "main")) or self.unavailable_for(repo):
+                found[repo] = known
+        if unknown := [repo for repo in repos if repo not in found]:
+            self._loop.call(ask_all, unknown)
+        return found
+
     async def _ask_file_list(
-        self, repo: RepoId, revision: str, patience: Patience, branch: str | None, names: Sequence[str]
+        self,
+        repo: RepoId,
+        revision: str,
+        patience: Patience,
+        branch: str | None,
+        names: Sequence[str],
+        to_check: Collection[str] | None = None,
     ) -> FileList:
         subset = Subset(frozenset(names)) if 0 < len(names) <= _MOST_NAMES else None
         try:
-            pin = await self._pin(repo, revision, patience, branch)
+            pin = await self._pin(repo, revision, patience, branch, with_files=to_check is not None)
+            if to_check and pin.files and all(name in pin.files for name in to_check):
+                return self._with_origin(FileListReply(FileList(repo, pin.commit, pin.files)), repo, pin).file_list
             listed = (await self._list(repo, revision, pin, patience, subset))[1]
             if listed.why_masked and not listed.file_list.undigested:
                 raise listed.why_masked
@@ -381,7 +417,9 @@ class Catalog:
             raise
         except ListingError as error:
             raise Fault(error.kind, error.message, hint=error.hint, final=True, error=ListingError) from None
-        self._status[repo.registry] = _RegistryStatus(None, answers_quickly=self._status[repo.registry].answers_quickly)
+        if patience.waits_out_limits:  # a brief call may end after one beside it has met a limit
+            status = self._status[repo.registry]
+            self._status[repo.registry] = _RegistryStatus(None, answers_quickly=status.answers_quickly)
         if listed.file_list.whole or not subset:
             self._file_lists[repo, revision] = self._file_lists[repo, listed.file_list.commit] = listed.file_list
         return listed.file_list
@@ -484,10 +522,12 @@ class Catalog:
 
     # Asking a registry
 
-    async def _pin(self, repo: RepoId, revision: str, patience: Patience, branch: str | None) -> Pin:
+    async def _pin(
+        self, repo: RepoId, revision: str, patience: Patience, branch: str | None, *, with_files: bool = False
+    ) -> Pin:
         """At an endpoint that serves only branches, a commit is found by the branch that is at it."""
         try:
-            pin = await self._registry(repo).pin(repo, revision, patience)
+            pin = await self._registry(repo).pin(repo, revision, patience, with_files=with_files)
         except Fault as fault:
             if fault.kind != "no-revision" or not is_hash(revision):
                 raise
@@ -500,7 +540,7 @@ class Catalog:
                         break
             else:
                 raise
-        self._pins[repo, pin.commit] = replace(pin, some_files=())
+        self._pins[repo, pin.commit] = replace(pin, some_files=(), files=None)
         self._note_pin(repo, pin)
         return pin
 

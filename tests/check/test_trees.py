@@ -8,6 +8,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.check import guesses
+from fetchsafe.sources.hub import HubRegistry
 from mock_hub import faults
 from tests.support.builders import KIB, layered, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, read_files, write_files
@@ -69,12 +70,48 @@ def test_each_model_has_its_row_and_one_unknown_hides_nothing(hub, folder, cli):
     assert (rows(fetchsafe.verify(folder, offline=True), folder), hub.log.requests()) == (expected, [])
 
 
-def test_a_healthy_model_costs_two_calls_and_offline_none(hub, folder):
+def test_a_healthy_model_costs_one_call_and_offline_none(hub, folder):
     for seed in range(3):
         write_files(folder / hub.add_repo(f"org/m{seed}", model(seed)).id, model(seed))
     assert fetchsafe.verify(folder, offline=True).exit_code == 3 and hub.log.requests() == []
     assert fetchsafe.verify(folder).status == "verified"
-    assert len(hub.log.requests()) == 6
+    assert len(hub.log.requests()) == 3
+
+
+def test_a_list_that_was_cut_short_hides_no_file_that_is_here(make_hub, folder):
+    hub, files = make_hub(page_size=2), model(1) | {"tokenizer.json": b'{"a": 1}'}
+    hub.add_repo("org/model", files)
+    write_files(folder / "org/model", files | {"tokenizer.json": b'{"a": 2}'})
+    assert faults_in(fetchsafe.verify(folder, endpoint=hub.url)) == {"tokenizer.json": "unproven"}
+
+
+def test_a_guess_is_asked_about_plainly_where_a_gateway_refuses_the_query(hub, folder):
+    write_files(folder / hub.add_repo("org/model", model(1)).id, model(1))
+    hub.inject(faults.status(400), route="revision", times=1)
+    assert fetchsafe.verify(folder).ok
+
+
+def test_a_repair_takes_a_guessed_repos_list_from_the_tree(hub, folder):
+    write_files(folder / hub.add_repo("org/model", model(1)).id, model(1))
+    assert fetchsafe.repair(folder).ok
+    assert [request.route for request in api_calls(hub)] == ["revision", "tree"]
+
+
+def test_guesses_are_asked_side_by_side(hub, folder, monkeypatch):
+    for seed in range(10):
+        write_files(folder / hub.add_repo(f"org/m{seed}", model(seed)).id, model(seed))
+    pin, asking, seen = HubRegistry.pin, [], []
+
+    async def counting(*arguments, **options):
+        asking.append(None)
+        seen.append(len(asking))
+        try:
+            return await pin(*arguments, **options)
+        finally:
+            asking.pop()
+
+    monkeypatch.setattr(HubRegistry, "pin", counting)
+    assert (fetchsafe.verify(folder).ok, len(seen), max(seen)) == (True, 10, 8)
 
 
 def test_the_guesses_are_bounded(hub, folder, monkeypatch):
@@ -89,7 +126,7 @@ def test_a_flat_tree_costs_one_miss_in_all(hub, folder, monkeypatch):
     for seed in range(5):
         write_files(folder / f"org_m{seed}", model(seed))
         hub.add_repo(f"org/m{seed}", model(seed))
-    assert (fetchsafe.verify(folder).status, len(api_calls(hub))) == ("verified", 2 * 5 + 1)
+    assert (fetchsafe.verify(folder).status, len(api_calls(hub))) == ("verified", 5 + 1)
 
 
 def test_a_repo_that_was_found_before_the_bound_was_reached_still_counts(hub, folder, monkeypatch):

@@ -185,11 +185,12 @@ def test_swapped_files_do_not_pass_in_lanes(spy, hub, folder):
 @pytest.mark.parametrize("lies", [False, True])
 def test_a_tree_is_hashed_before_its_digests_are_known_and_wrong_lanes_raise_no_alarm(spy, hub, tmp_path, lies):
     spy.lies = lies
-    for number, data in enumerate(FILES.values()):
+    weights = [safetensors_bytes(MIB + KIB, seed=seed) for seed in range(len(FILES))]
+    for number, data in enumerate(weights):
         hub.add_repo(f"org/m{number}", {"model.safetensors": data})
         write_files(tmp_path / "org" / f"m{number}", {"model.safetensors": data})
     assert fetchsafe.verify(tmp_path / "org", guess=True).ok
-    assert (sorted(spy.in_lanes), len(spy.by_hashlib)) == (DIGESTS, len(FILES) * lies)
+    assert (len(spy.in_lanes), len(spy.by_hashlib)) == (len(FILES), len(FILES) * lies)
 
 
 def test_a_file_that_cannot_be_read_in_its_lane_is_unchecked(spy, folder, monkeypatch):

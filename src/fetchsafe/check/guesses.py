@@ -4,15 +4,17 @@ import contextlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice, product
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.expected import Version
+from fetchsafe.check.placing import is_noise
 from fetchsafe.check.structure import inspect_file
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
+from fetchsafe.core.model import Algorithm, Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.core.units import MIB
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.reference import is_repo_id, repo_in_url
@@ -28,16 +30,35 @@ MOST_MISSES = 200
 """The most names unknown to the endpoint that one command may send."""
 
 
+class _WeightIndex:
+    """The weight files of known commits: the kinds of digest for each size, and the origins of each content."""
+
+    def __init__(self) -> None:
+        self.algorithms: dict[int, set[Algorithm]] = defaultdict(set)
+        self.origins: dict[tuple[int, Digest], dict[tuple[RepoId | None, str | None], Origin]] = defaultdict(dict)
+
+    def add(self, origin: Origin) -> None:
+        for entry in origin.file_list.entries.values() if origin.file_list else ():
+            if entry.size and role_of(entry.path) == "weights":
+                self.algorithms[entry.size].add(entry.digest.algorithm)
+                self.origins[entry.size, entry.digest].setdefault((origin.repo, origin.commit), origin)
+
+
 class Guesses:
     """Proposes origins, and remembers for one command what is known here and what the endpoint lacks."""
 
-    def __init__(self, context: Context, ask: Callable[[str], bool] | None = None) -> None:
-        """`ask` is given the first name that could be sent, unless the settings allow guessing already."""
-        self._context, self._ask = context, ask
+    def __init__(
+        self, context: Context, ask: Callable[[str], bool] | None = None, *, is_only_checking: bool = False
+    ) -> None:
+        """`ask` is given the first name that could be sent, unless the settings allow guessing already.
+
+        With `is_only_checking`, no file list will be stored, so a briefer kind will do.
+        """
+        self._context, self._ask, self._is_only_checking = context, ask, is_only_checking
         self._may_send = context.settings.guess
         self._misses: set[RepoId] = set()
-        self._hits: set[RepoId] = set()
-        self._learnt: dict[int, list[tuple[Entry, Origin]]] = defaultdict(list)
+        self._hits: dict[RepoId, FileList] = {}
+        self._learnt = _WeightIndex()
         self._commits: dict[str, FileList] = {}
         self.has_withheld = False
         """Whether a name was kept from the endpoint that might have identified a folder."""
@@ -46,7 +67,7 @@ class Guesses:
         """Another folder's origin, which may explain a bare copy."""
         if version.repo and version.file_list:
             self._commits[version.file_list.commit] = version.file_list
-            _index(self._learnt, replace(version.origin, commit=version.commit, file_list=version.file_list))
+            self._learnt.add(replace(version.origin, commit=version.commit, file_list=version.file_list))
 
     def by_app_layout(self, scan: Scan) -> Origin | None:
         """The repo that an app's own folders spell. The app fetched it under that name, so the name is no guess."""
@@ -62,7 +83,7 @@ class Guesses:
         if weights:
             yield from self._by_digest(scan, weights)
             for repo in self._names(scan):
-                if file_list := self._file_list(repo):
+                if file_list := self._file_list(repo, scan):
                     yield Origin(repo, trust=Trust.GUESSED, file_list=file_list)
 
     def by_commit(self, scan: Scan, commit: str) -> FileList | None:
@@ -77,30 +98,49 @@ class Guesses:
                     self._note_miss(repo, fault)
         return None
 
-    def may_know(self, scan: Scan) -> bool:
-        """Without hashing: whether an app's layout names the repo, or any guess has weights of the right size."""
-        sizes = {stat.size for name, stat in scan.files.items() if role_of(name) == "weights"}
-        if any(size in self._cached or size in self._learnt for size in sizes) or self.by_app_layout(scan):
-            return True
-        file_lists = filter(None, map(self._file_list, self._names(scan))) if sizes and self._may_send else ()
-        return any(entry.size in sizes for file_list in file_lists for entry in file_list.entries.values())
+    def may_know(self, scans: list[Scan]) -> list[Scan]:
+        """Without hashing: the folders that may be identified. Their likeliest names are asked about side by side."""
+        unknown = [scan for scan in scans if not self._may_know_here(scan)]
+        to_ask = [scan for scan in unknown if self._may_send and _weight_sizes(scan)]
+        self._ask_endpoint({repo: scan for scan in to_ask for repo in islice(self._names(scan), 1)})
+        unknown = [scan for scan in unknown if not self._may_know_by_name(scan)]
+        return [scan for scan in scans if not any(scan is other for other in unknown)]
+
+    def _may_know_here(self, scan: Scan) -> bool:
+        sizes = _weight_sizes(scan)
+        is_size_known = any(size in self._cached.algorithms or size in self._learnt.algorithms for size in sizes)
+        return is_size_known or self.by_app_layout(scan) is not None
+
+    def _may_know_by_name(self, scan: Scan) -> bool:
+        sizes = _weight_sizes(scan)
+        file_lists = (self._file_list(repo, scan) for repo in self._names(scan)) if sizes and self._may_send else ()
+        return any(entry.size in sizes for each in file_lists if each for entry in each.entries.values())
 
     @cached_property
     def _app_places(self) -> dict[str, StoreKind]:
         having = (kind for kind in kinds.all_kinds() if kind.repo_at)
         return {os.path.realpath(place): kind for kind in having for place in kind.usual_places(self._context.settings)}
 
-    def _file_list(self, repo: RepoId) -> FileList | None:
+    def _file_list(self, repo: RepoId, scan: Scan) -> FileList | None:
         """The file list of the repo's main branch. An earlier answer still serves once no more may be asked."""
-        if repo in self._misses or (len(self._misses) >= MOST_MISSES and repo not in self._hits):
-            return None
-        try:
-            found = self._context.catalog.file_list(repo, "main")
-        except Fault as fault:
-            self._note_miss(repo, fault)
-            return None
-        self._hits.add(repo)
-        return found
+        self._ask_endpoint({repo: scan})
+        return self._hits.get(repo)
+
+    def _ask_endpoint(self, repos: dict[RepoId, Scan]) -> None:
+        """A list from one call is good for the folders whose files it names. Any other folder gets the full list."""
+        asked: dict[RepoId, Collection[str] | None] = {}
+        for repo, scan in repos.items():
+            names = [name for name in (*scan.files, *scan.flawed) if not is_noise(name)]
+            if known := self._hits.get(repo):
+                asked |= {} if all(name in known.entries for name in names) else {repo: None}
+            elif repo not in self._misses and len(self._misses) + len(asked) < MOST_MISSES:
+                asked[repo] = names if self._is_only_checking else None
+        for repo, answer in self._context.catalog.file_lists_at_main(asked).items():
+            if isinstance(answer, Fault):
+                self._hits.pop(repo, None)
+                self._note_miss(repo, answer)
+            else:
+                self._hits[repo] = answer
 
     def _note_miss(self, repo: RepoId, fault: Fault) -> None:
         if not self._context.catalog.unavailable and fault.kind != "no-revision":
@@ -109,7 +149,7 @@ class Guesses:
     def _is_flat(self, parent: str) -> bool:
         """Whether this folder seems to hold `org_name` folders, and to be no owner itself."""
 
-        def owns_any(repos: set[RepoId]) -> bool:
+        def owns_any(repos: Collection[RepoId]) -> bool:
             return any(repo.id.partition("/")[0] == parent for repo in repos)
 
         # text-generation-webui keeps them under a folder that is always called `models`.
@@ -117,26 +157,27 @@ class Guesses:
 
     def _by_digest(self, scan: Scan, weights: list[str]) -> Iterator[Origin]:
         found: dict[tuple[RepoId | None, str | None], Origin] = {}
-        for name in weights:
+        for name, index in product(weights, (self._learnt, self._cached)):
             stat = scan.files[name]
-            for entry, origin in (*self._learnt.get(stat.size, ()), *self._cached.get(stat.size, ())):
-                if len(found) < MOST_GUESSES and self._context.fits(scan, name, entry):
-                    found.setdefault((origin.repo, origin.commit), origin)
+            for algorithm in index.algorithms.get(stat.size, ()) if len(found) < MOST_GUESSES else ():
+                digest = self._context.hashes.digest_to_look_up(scan.path(name), stat, algorithm)
+                for version, origin in islice(index.origins.get((stat.size, digest), {}).items(), MOST_GUESSES):
+                    found.setdefault(version, origin)
         return (
             Origin(each.repo, each.commit, each.branch, Trust.GUESSED, file_list=each.file_list)
-            for each in found.values()
+            for each in islice(found.values(), MOST_GUESSES)
         )
 
     @cached_property
-    def _cached(self) -> dict[int, list[tuple[Entry, Origin]]]:
-        """The weights of the cache's models, by size."""
-        known: dict[int, list[tuple[Entry, Origin]]] = defaultdict(list)
+    def _cached(self) -> _WeightIndex:
+        """The weights of the cache's models."""
+        known = _WeightIndex()
         with contextlib.suppress(OSError):
             for store in whole_cache(self._context.settings.cache_dir, Statement()):
                 with contextlib.suppress(OSError):
                     for scan in store.scan() if store.repo and store.repo.type == "model" else ():
                         origin = _with_file_list(scan)
-                        _index(known, origin)
+                        known.add(origin)
                         if origin.file_list:
                             self._context.catalog.note_origin(origin.file_list)
         return known
@@ -189,7 +230,5 @@ def _with_file_list(scan: Scan) -> Origin:
     return replace(origin, file_list=FileList(origin.repo, origin.commit, entries, whole=False))
 
 
-def _index(known: dict[int, list[tuple[Entry, Origin]]], origin: Origin) -> None:
-    for entry in origin.file_list.entries.values() if origin.file_list else ():
-        if entry.size and role_of(entry.path) == "weights":
-            known[entry.size].append((entry, origin))
+def _weight_sizes(scan: Scan) -> set[int]:
+    return {stat.size for name, stat in scan.files.items() if role_of(name) == "weights"}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from fetchsafe.core.model import Entry
+from fetchsafe.core.model import Algorithm, Digest, Entry
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.monitor import TICK, ActiveFile, Monitor, Progress, Stopped
 from fetchsafe.runtime.threads import Job, on_all_cores, thread_count
@@ -54,6 +54,11 @@ class Hashes:
         if not self._is_settled(key, wanted):
             self.compute([wanted])
         return self._known[key]
+
+    def digest_to_look_up(self, path: str, stat: Stat, algorithm: Algorithm) -> Digest:
+        """A file's digest, as the key of a search. Unlike `of`, it expects none, so hashlib has nothing to confirm."""
+        wanted = Wanted(path, stat, Entry(os.path.basename(path), stat.size, Digest(algorithm, "")))
+        return Digest(algorithm, (self._known.get(self._key(wanted)) or self.of(wanted)).hex or "")
 
     def matches(self, wanted: Wanted) -> bool:
         return wanted.stat.size == wanted.entry.size and self.of(wanted).hex == wanted.entry.digest.hex

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 from fetchsafe.check.context import Context
 from fetchsafe.check.examine import Resolved, resolve
@@ -24,10 +24,11 @@ from fetchsafe.stores.hf_cache import kind as hf_cache
 from fetchsafe.stores.hf_cache.layout import cached_repos
 from fetchsafe.stores.leftovers import adopted_files
 from fetchsafe.stores.lockfile import LockedRepo
-from fetchsafe.stores.scan import StoreFault, Trust
+from fetchsafe.stores.scan import Scan, StoreFault, Trust
 from fetchsafe.stores.store import RegistryClient, Statement, Store, ancestors
 
 _ANY_SHA256 = Digest("sha256", "")
+_ASKED_TOGETHER = 8
 
 Reading = Callable[[], list[Resolved]]
 """A function that scans and resolves a target's stores, afresh at each call, so that a repair can look again."""
@@ -43,6 +44,7 @@ class Targets:
     repo_type: str | None = None
     are_named: bool = True
     """False where folders are merely met, in a look through every app's store."""
+    has_notes: Callable[[str, str], bool] = field(default=has_notes)
 
     def whole_cache(self) -> list[Reading]:
         elsewhere = [reading for pin in self._locked_elsewhere() for reading in self._locked(pin, None)]
@@ -146,23 +148,40 @@ class Targets:
 
     def _tree(self, folders: tuple[str, ...]) -> list[Resolved]:
         """Folders with notes are read first, since their digests may explain the others."""
-        endpoint = self.context.settings.endpoint
-        bare = {
-            folder for folder in folders if not (has_notes(folder, endpoint) or kinds.stores_at(folder, self.statement))
-        }
+        if not folders:
+            return []
+        # All the folders have the same ones above them, and nothing is written while they are read.
+        tree = replace(self, has_notes=cache(self.has_notes))
+        noted = {folder for folder in folders if tree.has_notes(folder, self.context.settings.endpoint)}
+        bare = {folder for folder in folders if folder not in noted and not kinds.stores_at(folder, self.statement)}
         if folders[1:] and not self.context.quick:
-            self.context.hashes.compute_as_found(self._weights(folder, folder in bare) for folder in folders)
-        found = {folder: self.read(folder) for folder in sorted(folders, key=bare.__contains__)}
+            plain = [folder for folder in folders if folder in noted or folder in bare]
+            self.context.hashes.compute_as_found(self._weights(plain, bare))
+        found = {
+            folder: tree._folder(folder) if folder in bare else tree.read(folder)
+            for folder in sorted(folders, key=bare.__contains__)
+        }
         return [each for folder in folders for each in found[folder]]
 
-    def _weights(self, folder: str, is_bare: bool) -> list[Wanted]:
-        """The files that resolving the folder will hash. Hashing a whole tree's together keeps all cores busy."""
-        if is_bare or has_notes(folder, self.context.settings.endpoint):
-            with contextlib.suppress(OSError):
-                (scan,) = Folder(folder, None, self.context.settings.endpoint, is_one_model=False).scan()
-                weights = {name: stat for name, stat in scan.files.items() if role_of(name) == "weights"}
-                if not is_bare or self.guesses.may_know(scan):
-                    return [Wanted(scan.path(n), s, Entry(n, s.size, _ANY_SHA256)) for n, s in weights.items()]
+    def _weights(self, folders: list[str], bare: set[str]) -> Iterator[list[Wanted]]:
+        """The files that resolving the folders will hash. Hashing a whole tree's together keeps all cores busy.
+
+        The first folder is asked about alone, since its answer shows how the others' names are spelt.
+        """
+        starts = range(1, len(folders), _ASKED_TOGETHER)
+        for batch in (folders[:1], *(folders[start : start + _ASKED_TOGETHER] for start in starts)):
+            scans = [scan for folder in batch if folder not in bare for scan in self._scans(folder)]
+            scans += self.guesses.may_know([scan for folder in batch if folder in bare for scan in self._scans(folder)])
+            yield [
+                Wanted(scan.path(name), stat, Entry(name, stat.size, _ANY_SHA256))
+                for scan in scans
+                for name, stat in scan.files.items()
+                if role_of(name) == "weights"
+            ]
+
+    def _scans(self, folder: str) -> list[Scan]:
+        with contextlib.suppress(OSError):
+            return Folder(folder, None, self.context.settings.endpoint, is_one_model=False).scan()
         return []
 
     def _resolve(self, root: str, only: str | None) -> Resolved:
@@ -179,7 +198,7 @@ class Targets:
     def _below_notes(self, path: str) -> Resolved | None:
         """The nearest folder with a downloader's notes is the root, unless its repo knows nothing of the path."""
         for root, below in ancestors(path):
-            if os.path.isdir(root) and has_notes(root, self.context.settings.endpoint):
+            if os.path.isdir(root) and self.has_notes(root, self.context.settings.endpoint):
                 found = self._resolve(root, "/".join(below) or None)
                 is_own_folder = not below or (len(below) == 1 and not os.path.isdir(path))
                 return found if is_own_folder or any(map(_knows_any, found.models)) else None

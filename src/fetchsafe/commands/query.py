@@ -36,7 +36,7 @@ class Query:
     """Unless the settings allow it, this is given the first guessed name, and says whether to send such names."""
 
 
-def targets_of(session: Session, query: Query) -> "Targets":
+def targets_of(session: Session, query: Query, *, is_only_checking: bool = False) -> "Targets":
     # `get` has no use for the checking side, and its start-up time counts.
     from fetchsafe.check.context import Context
     from fetchsafe.check.guesses import Guesses
@@ -55,7 +55,8 @@ def targets_of(session: Session, query: Query) -> "Targets":
     context = Context(session.settings, session.catalog, session.hashes, session.monitor, query.quick)
     for pin in statement.lock.repos if statement.lock else ():
         context.catalog.note_origin(pin.file_list)
-    return Targets(context, statement, Guesses(context, query.ask_to_guess), repo_type, are_named=not query.all)
+    guesses = Guesses(context, query.ask_to_guess, is_only_checking=is_only_checking)
+    return Targets(context, statement, guesses, repo_type, are_named=not query.all)
 
 
 def readings_of(targets: "Targets", query: Query) -> tuple[list["Reading"], list[Finding]]:

@@ -26,7 +26,7 @@ _UPDATE_PATIENCE = 2.0
 
 
 def verify_query(session: Session, query: Query) -> Check:
-    targets = targets_of(session, query)
+    targets = targets_of(session, query, is_only_checking=True)
     context, report = targets.context, Check(**when_and_where())
     session.monitor.cap_reading(query.read_rate)
     readings, report.findings = readings_of(targets, query)

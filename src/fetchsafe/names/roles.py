@@ -1,5 +1,6 @@
 """Tells what a file is for, and which weights a loader prefers, by names alone."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Literal
@@ -60,6 +61,7 @@ def is_needed_to_load(name: str) -> bool:
     return role_of(name) in ("weights", "index", "config")
 
 
+@functools.lru_cache(maxsize=1024)  # a check asks about each name some twenty times
 def role_of(name: str) -> Role:
     base, suffix = base_name(name), suffix_of(name)
     if base.startswith("._") or base == "training_args.bin":

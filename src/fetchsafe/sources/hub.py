@@ -7,6 +7,7 @@ bytes are asked for (`HubFile`).
 import contextlib
 import json
 import re
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any, Literal
@@ -54,6 +55,7 @@ _MOST_NAMED = 3
 _NOT_FILES = ("directory", "unknown")
 # hf took this list for the whole repo up to 50,000 files. Cuts are known well below that, and none below one tree page.
 _NEVER_CUT_BELOW = 1000
+_FEW_FILES = _NEVER_CUT_BELOW // 5
 _FULL_PAGE = 1000
 _NAMES_PER_CALL = 500
 _MOST_FOLDERS = 50
@@ -281,9 +283,15 @@ class HubRegistry:
         self._site, self._monitor = site, monitor
         self._api, self._brief = ApiClient(site, settings, monitor), settings.tuning.brief_patience
 
-    async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin:
-        call = ApiCall(self.url(repo, "revision", revision), dict, partial(refusal, self._site, repo, revision))
-        info, _ = await self._api.ask(call, patience)
+    async def pin(self, repo: RepoId, revision: str, patience: Patience, *, with_files: bool = False) -> Pin:
+        url, refuse = self.url(repo, "revision", revision), partial(refusal, self._site, repo, revision)
+        try:
+            call = ApiCall(url.with_query("blobs=true") if with_files else url, dict, refuse)
+            info, _ = await self._api.ask(call, patience)
+        except Fault as fault:
+            if with_files and fault.final and fault.kind in ("server", "not-found", "access"):
+                return await self.pin(repo, revision, patience)  # a gateway may refuse the query
+            raise
         commit = info.get("sha")
         if not is_hash(commit) or (is_hash(revision) and commit != revision):
             raise incomplete(repo, f"the endpoint names no commit, or another one, for {revision!r}")
@@ -291,7 +299,13 @@ class HubRegistry:
         names = [item.get("rfilename") for item in siblings if isinstance(item, dict)] if type(siblings) is list else []
         restricted = bool(info.get("gated") or info.get("private"))
         some_files = tuple(name for name in names if type(name) is str)
-        return Pin(commit, commit, restricted, some_files, private=info.get("private") is not False)
+        pin = Pin(commit, commit, restricted, some_files, private=info.get("private") is not False)
+        if with_files and not restricted and len(some_files) <= _FEW_FILES:
+            with contextlib.suppress(ListingError):
+                tree = Siblings(repo, pin, info).tree
+                if not (tree.masked or any(map(is_reserved, some_files))):
+                    return replace(pin, files=tree.entries)
+        return pin
 
     async def file_list(
         self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None

@@ -193,7 +193,7 @@ class ScopeRegistry:
         self._site, self._monitor, self._api = site, monitor, ApiClient(site, settings, monitor)
         self._listed_to_pin: FileListReply | None = None
 
-    async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin:
+    async def pin(self, repo: RepoId, revision: str, patience: Patience, *, with_files: bool = False) -> Pin:
         if is_file_list_pin(revision):
             raise no_revision(repo, revision)
         if is_hash(revision):

@@ -5,7 +5,7 @@ Every failure is a Fault, or for a file list that cannot be relied on, a Listing
 
 import importlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast, runtime_checkable
 
@@ -43,6 +43,8 @@ class Pin:
     """Paths that came with the answer. A file list that lacks one of them has been cut short."""
     private: bool = True
     """True unless the registry has said that the repo is public."""
+    files: Mapping[str, Entry] | None = None
+    """A small repo's files, if `with_files` brought them. They lack Xet hashes, so they are not to be stored."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Registry(Protocol):
     def name(self) -> str:
         """Its address, without credentials."""
 
-    async def pin(self, repo: RepoId, revision: str, patience: Patience) -> Pin: ...
+    async def pin(self, repo: RepoId, revision: str, patience: Patience, *, with_files: bool = False) -> Pin: ...
 
     async def file_list(
         self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None

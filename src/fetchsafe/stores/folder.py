@@ -155,6 +155,8 @@ def downloaded_names(folder: str, but_not_at: str | None = None) -> set[str]:
 
 def from_hfd(folder: str) -> Origin | None:
     """The origin in `.hfd/`, if that names a repo."""
+    if not os.path.lexists(disk.under(folder, HFD_FOLDER)):
+        return None
     command = _hfd_command(folder)
     try:
         metadata = json.loads(_text(folder, f"{HFD_FOLDER}/repo_metadata.json"))
@@ -210,6 +212,8 @@ def _hfd_urls(folder: str) -> str:
 
 def hfd_files_with_token(folder: str) -> list[str]:
     """The files in `.hfd/` that hold an access token."""
+    if not os.path.lexists(disk.under(folder, HFD_FOLDER)):
+        return []
     names = ("last_download_command", "aria2c_urls.txt", "wget_urls.txt", "list_state", "download.log")
     # hfd writes its endpoint under the token's key too.
     token = re.compile(r"HF_TOKEN=(?!https?://)[^\s'\"]|Bearer [^\s]")

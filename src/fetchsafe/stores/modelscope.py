@@ -319,7 +319,7 @@ def _copies_in(place: str) -> list[RepoFolder]:
 
 
 def _stores_at(path: str, statement: Statement) -> list[Store] | None:
-    for spelling in (os.path.realpath(path), path) if os.path.isdir(path) else (path,):
+    for spelling in dict.fromkeys([os.path.realpath(path), path]) if os.path.isdir(path) else (path,):
         for folder, below in ancestors(spelling):
             if copy := copy_at(folder):
                 return [ModelScopeRepo(copy, "/".join(below) or None)]

@@ -3,8 +3,9 @@
 A kind of store is a module that defines `KIND`, and a line in kinds.py.
 """
 
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -157,12 +158,11 @@ def place_in(variable: str) -> str | None:
     return absolute(value) if value else None
 
 
-def ancestors(path: str) -> Iterator[tuple[str, list[str]]]:
-    """The path and each folder above it, with the names that lead back down."""
-    below: list[str] = []
-    while True:
-        yield path, below
-        parent, name = os.path.split(path)
-        if parent == path:
-            return
-        path, below = parent, [name, *below]
+@functools.lru_cache(maxsize=16)  # each kind of store asks in turn
+def ancestors(path: str) -> Sequence[tuple[str, list[str]]]:
+    """The path and each folder above it, with the names that lead back down. The caller must not change them."""
+    found: list[tuple[str, list[str]]] = [(path, [])]
+    while (split := os.path.split(path))[0] != path:
+        path, name = split
+        found.append((path, [name, *found[-1][1]]))
+    return found

@@ -103,7 +103,7 @@ def _cached_commit(cache_dir: str, repo: RepoId, revision: str | None) -> str | 
 def _inside_repo(path: str, statement: Statement) -> Store | None:
     """The store for a path at or below a cached repo's folder."""
     # A link to a snapshot is a common way to give it a short name.
-    for spelling in (path, os.path.realpath(path)) if os.path.isdir(path) else (path,):
+    for spelling in dict.fromkeys([path, os.path.realpath(path)]) if os.path.isdir(path) else (path,):
         for root, below in ancestors(spelling):
             if layout.is_cached_repo(root) and (repo := RepoId.from_cache_folder(os.path.basename(root))):
                 commit = below[1] if below[:1] == ["snapshots"] and below[1:] and is_hash(below[1]) else None
