@@ -20,6 +20,7 @@ HANG = 60
 # Small leases make small files go through everything that large ones do.
 _SMALL_SCALE = {"smallest_lease": 16 * KIB, "first_lease": 64 * KIB, "largest_lease": 128 * KIB, "small_body": 4 * KIB}
 _SMALL_BATCHES = {"batch_size": 1, "api_silence": 1.0}
+_SHORT_WAY = {"many_small_files": 1, "small_file": 256 * KIB}
 _IMPATIENT = {
     "patience": 0.1,
     "longest_patience": 0.2,
@@ -139,6 +140,7 @@ class _Scenario:
         self.in_cache = rng.random() < 0.5
         self.batches = rng.random() < 0.5
         self.scale = _SMALL_SCALE | (_SMALL_BATCHES if self.batches else {})
+        self.scale |= _SHORT_WAY if seed % 3 == 0 else {}
         self.root = scratch / "cache" / "models--org--model" if self.in_cache else scratch / "out"
         self.arguments = ["org/model", "--endpoint", hub.url, "--cache-dir", scratch / "cache"]
         self.arguments += [] if self.in_cache else ["--local-dir", self.root]

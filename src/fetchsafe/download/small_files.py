@@ -40,7 +40,7 @@ class Setback(NamedTuple):
 
 def fitting_tasks(tasks: list[Task], tuning: Tuning) -> set[Task]:
     """The tasks that may take the short way. With only a few, it would save nothing."""
-    small = {task for task in tasks if 0 < task.to_fetch == task.entry.size <= tuning.smallest_lease and _is_new(task)}
+    small = {task for task in tasks if 0 < task.to_fetch == task.entry.size <= tuning.small_file and _is_new(task)}
     return small if len(small) >= tuning.many_small_files else set()
 
 

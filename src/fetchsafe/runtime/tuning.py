@@ -40,8 +40,9 @@ class Tuning:
     largest_lease: int = 32 * MIB
     small_body: int = 64 * KIB
     """Up to this size, bytes are written by the event loop itself."""
+    small_file: int = 256 * KIB
     many_small_files: int = 64
-    """From so many on, new files of up to `smallest_lease` bytes take the short way."""
+    """From so many on, new files of up to `small_file` bytes take the short way."""
     replaces_slow: bool = True
     """Whether slow connections are replaced, and their ranges shared out."""
     slow_factor: float = 6
