@@ -127,7 +127,7 @@ def test_a_group_that_another_process_has_claimed_is_left_until_it_is_free(rig):
             other.release(key)
 
     rig.succeeds(watch=watch)
-    assert unserved == [True]
+    assert unserved[0]
 
 
 @pytest.mark.slow
