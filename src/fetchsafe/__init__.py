@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         arepair,
         audit,
         averify,
+        clean,
         explain,
         fleet,
         get,
@@ -33,13 +34,14 @@ if TYPE_CHECKING:
         NotFoundError,
         UsageError,
     )
-    from fetchsafe.core.report import Check, Download, Downloads, Explanation, Finding, Fleet, Locking, Repair, Report
+    from fetchsafe.core.report import Check, Cleaning, Download, Downloads, Explanation, Finding, Fleet, Locking, Repair, Report
     from fetchsafe.runtime.monitor import Notice, Progress
 
 __all__ = [
     "AccessError",
     "BrokenUpstreamError",
     "Check",
+    "Cleaning",
     "DiskError",
     "Download",
     "Downloads",
@@ -64,6 +66,7 @@ __all__ = [
     "arepair",
     "audit",
     "averify",
+    "clean",
     "explain",
     "fleet",
     "get",

@@ -22,7 +22,7 @@ from fetchsafe.commands.arguments import (
 )
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.report import Check, Download, Downloads, Explanation, Finding, Fleet, Locking, Repair
+from fetchsafe.core.report import Check, Cleaning, Download, Downloads, Explanation, Finding, Fleet, Locking, Repair
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import OnEvent
@@ -396,6 +396,31 @@ def lock(
     with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
         wishes = [read_repo(session, text, repo_type, revision, selection) for text in as_tuple(repos)]
         return lock_repos(session, absolute(lock), wishes, update=update)
+
+
+def clean(
+    folder: StrPath | None = None,
+    *,
+    set_aside: bool = False,
+    orphans: bool = False,
+    old_revisions: bool = False,
+    lock: Paths = None,
+    duplicates: bool = False,
+    hard_links: bool = False,
+    confirm: bool | Callable[[Cleaning, list[Finding]], bool] = False,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    offline: bool = False,
+    progress: OnEvent | None = None,
+) -> Cleaning:
+    """List what takes space for nothing, and if `confirm` agrees, free it. It is given the list, and what would go."""
+    from fetchsafe.commands.clean import Order, clean
+
+    named = next(iter(as_tuple(folder or cache_dir)), None)
+    order = Order(named, set_aside, orphans, old_revisions, duplicates, hard_links, as_tuple(lock))
+    with open_session(Settings.load(endpoint, token, offline), progress) as session:
+        return clean(session, order, confirm if callable(confirm) else lambda *_: confirm)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)

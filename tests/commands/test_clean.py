@@ -6,7 +6,7 @@ import pytest
 from filelock import FileLock
 
 import fetchsafe
-from fetchsafe.commands.clean import clean
+from fetchsafe import clean
 from fetchsafe.stores.state.claims import Claims
 from tests.support.folders import assert_holds, repo_folder, write_files
 from tests.support.origins import link, refuse, run, state_of
@@ -78,7 +78,7 @@ def test_a_partial_that_is_written_to_meanwhile_is_spared_whatever_the_locks_say
         (root / BY_HF).write_bytes(b"y" * 2000)
         return True
 
-    assert clean(str(cache), set_aside=False, go_ahead=go_ahead).bytes_freed == 1000
+    assert clean(str(cache), set_aside=False, confirm=go_ahead).bytes_freed == 1000
     assert left(root) == {BY_HF, ASIDE}
 
 

@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 import fetchsafe
-from fetchsafe.commands.clean import clean
+from fetchsafe import clean
 from fetchsafe.stores.state.claims import running
 from fetchsafe.stores.state.records import read_record, write_record
 from mock_hub import faults
@@ -101,9 +101,9 @@ def just_written(cached):
     ],
 )
 def test_a_blob_that_may_be_needed_stays_even_if_the_need_arises_after_the_question(hub_cache, need):
-    report = clean(str(hub_cache.root), set_aside=False, orphans=True, go_ahead=lambda *_: need(hub_cache) or True)
+    report = clean(str(hub_cache.root), set_aside=False, orphans=True, confirm=lambda *_: need(hub_cache) or True)
     assert report.removed == []
-    assert clean(str(hub_cache.path), set_aside=True, orphans=True, go_ahead=lambda *_: True).removed == []
+    assert clean(str(hub_cache.path), set_aside=True, orphans=True, confirm=True).removed == []
     assert hub_cache.orphan.read_bytes() == OLD
 
 

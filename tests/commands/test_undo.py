@@ -11,7 +11,7 @@ from huggingface_hub import scan_cache_dir
 from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 
 import fetchsafe
-from fetchsafe.commands.clean import clean
+from fetchsafe import clean
 from fetchsafe.commands.undo import undo as undo_paths
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.session import open_session
@@ -201,8 +201,8 @@ def test_hf_upload_skips_what_is_kept_and_clean_removes_it_with_what_earlier_rel
     kept = [path.relative_to(rig.folder).as_posix() for path in kept_files(rig.folder)]
     assert (len(kept), list(filter_repo_objects(kept, ignore_patterns=DEFAULT_IGNORE_PATTERNS))) == (3, [])
     write_files(rig.folder, {".fetchsafe/aside/20250101-000000-0a0b/config.json": b"[]"})
-    assert clean(str(rig.folder), set_aside=False, go_ahead=lambda *_: True).removed == []
-    assert len(clean(str(rig.folder), set_aside=True, go_ahead=lambda *_: True).removed) == 3
+    assert clean(str(rig.folder), set_aside=False, confirm=True).removed == []
+    assert len(clean(str(rig.folder), set_aside=True, confirm=True).removed) == 3
     assert not (rig.folder / ".fetchsafe/aside").exists()
 
 

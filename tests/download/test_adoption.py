@@ -5,8 +5,7 @@ import struct
 
 import pytest
 
-from fetchsafe import NetworkError
-from fetchsafe.commands.clean import clean
+from fetchsafe import NetworkError, clean
 from mock_hub import faults
 from tests.download.rig import BIG
 from tests.support.builders import KIB, MIB, safetensors_bytes
@@ -92,7 +91,7 @@ def test_a_later_run_sets_a_stranded_file_aside(rig, stranded, force, larger_riv
 def test_clean_takes_a_stranded_file_for_one_set_aside(rig, stranded):
     (partial,) = rig.partials.glob("*.part")
     os.utime(partial, (0, 0))
-    report = clean(str(rig.folder), set_aside=False, go_ahead=lambda *_: True)
+    report = clean(str(rig.folder), set_aside=False, confirm=True)
     assert [finding.kind for finding in report.findings] == ["set-aside"] and partial.exists()
-    clean(str(rig.folder), set_aside=True, go_ahead=lambda *_: True)
+    clean(str(rig.folder), set_aside=True, confirm=True)
     assert list(rig.partials.iterdir()) == []

@@ -279,41 +279,19 @@ def lock(run: Run, options: Options) -> Report:
 
 
 def clean(run: Run, options: Options) -> Report:
-    from fetchsafe.commands.clean import clean
+    named, is_agreed = options["folder"] or options["cache_dir"], options.pop("yes")
+    folder, was_listed = absolute(named) if named else Settings.load().cache_dir, list[Finding]()
 
-    was_listed = False
+    def ask(listed: Cleaning, chosen: list[Finding]) -> bool:
+        was_listed.extend(listed.findings)
+        run.display.close()
+        show(sys.stderr if run.json else sys.stdout, reports.leftover_lines(listed.findings, folder))
+        return run.ask(reports.cleaning_question(chosen))
 
-    def go_ahead(listed: Cleaning, doomed: list[Finding]) -> bool:
-        nonlocal was_listed
-        if options["yes"] or not _can_ask():
-            return bool(options["yes"])
-        was_listed = True
-        show(sys.stderr if run.json else sys.stdout, reports.leftover_lines(listed, folder))
-        return run.ask(f"Remove {counted(len(doomed), 'file')}, {human_size(sum(f.size or 0 for f in doomed))}?")
-
-    named, settings = options["folder"] or options["cache_dir"], Settings.load()
-    with open_session(settings, None):
-        folder = absolute(named) if named else settings.cache_dir
-        report = Cleaning(_success="listed")
-        if named or os.path.isdir(folder):
-            report = clean(folder, set_aside=options["set_aside"], orphans=options["orphans"], go_ahead=go_ahead)
-    if removable := [finding for finding in report.findings if finding.kind != "kept-blob"]:
-        report.hint = f"to remove them: {_clean_command(named, options, removable)}"
-    return run.report(
-        report, [*([] if was_listed else reports.leftover_lines(report, folder)), *reports.cleaning_lines(report)]
-    )
-
-
-def _clean_command(named: str | None, options: Options, removable: list[Finding]) -> str:
-    """The command that removes what this run only listed."""
-    from fetchsafe.commands import hints
-
-    words = [hints.as_argument(named)] if named else []
-    if options["set_aside"] or all(finding.kind == "set-aside" for finding in removable):
-        words.append("--set-aside")
-    if options["orphans"]:
-        words.append("--orphans")
-    return hints.command("clean", [*words, "--yes"])
+    report = api.clean(**options, confirm=is_agreed or (_can_ask() and ask), progress=run.display)
+    shown = set(was_listed)
+    news = [each for each in (*report.removed, *report.shared, *report.findings) if each not in shown]
+    return run.report(report, [*reports.leftover_lines(news, folder), *reports.cleaning_lines(report)])
 
 
 def serve(run: Run, options: Options) -> Report:

@@ -82,6 +82,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--dry-run": _switch("show what would be fetched, and change nothing"),
     "--set-aside": _switch("also remove the files that were set aside"),
     "--orphans": _switch("also remove cached files that no model uses"),
+    "--old-revisions": _switch("remove cached snapshots that later ones have replaced"),
+    "--duplicates": _switch("have identical files share their space, across apps"),
+    "--hard-links": _switch("use hard links if need be: a write then changes all"),
     "--yes -y": _switch("do not ask first"),
     "--allow-broken-upstream": _switch("only warn if a file in the repo itself cannot load"),
     "--no-space-check": {
@@ -176,9 +179,10 @@ _COMMANDS = {
     ),
     "clean": (
         "[DIR]",
-        "list what unfinished downloads left, and offer to remove it",
-        "--yes --set-aside --orphans --cache-dir",
-        "clean\nclean --orphans\nclean ./model --set-aside --yes",
+        "list what takes space for nothing, and offer to free it",
+        f"--yes --set-aside --orphans --old-revisions --duplicates --hard-links {_HUB}",
+        "clean\nclean --orphans\nclean --old-revisions --lock fetchsafe.lock\nclean --duplicates\n"
+        "clean ./model --set-aside --yes",
     ),
     "serve": (
         "",
@@ -221,7 +225,10 @@ _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     "run": [("program", _value("PROGRAM", "the program and its arguments", nargs=argparse.REMAINDER))],
     "lock": [("repos", _value("REPO", "org/name, org/name:QUANT, hf://... or a URL", nargs="*"))],
     "fleet": [("repos", _value("REPO", "org/name, org/name:QUANT, hf://... or a URL", nargs="*"))],
-    "clean": [("folder", _value("DIR", "a download folder or Ollama's (default: the cache)", nargs="?"))],
+    "clean": [
+        ("folder", _value("DIR", "a download folder or Ollama's (default: the cache)", nargs="?")),
+        ("--lock", _value("FILE", "keep the old revisions that it pins; repeatable", action="append")),
+    ],
     "hfd": [
         ("repo", _value("REPO", "saved in ./NAME unless --local-dir is given")),
         ("--include", _value("PATTERN", "only the files with this anywhere in their path", nargs="*", action="extend")),

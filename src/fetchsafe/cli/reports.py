@@ -55,7 +55,13 @@ _LEFTOVER_WORDS = {
     "set-aside": "set aside",
     "abandoned-partial": "leftover",
     "orphan-blob": "unused",
-    "kept-blob": "kept",
+    "old-revision": "old",
+    "stored-twice": "duplicate",
+    **dict.fromkeys(("kept-blob", "kept-revision", "kept-copy"), "kept"),
+}
+_CLEANED_THINGS = {
+    **dict.fromkeys(("old-revision", "kept-revision"), "revision"),
+    **dict.fromkeys(("stored-twice", "kept-copy"), "duplicate"),
 }
 _MAY_BE_WORK = ("mismatch", "surplus", "zeroed", "malformed", "set-aside")
 _NAMED_UP_TO = 3
@@ -349,26 +355,43 @@ def locking_lines(report: Locking) -> Iterator[Line]:
     yield Line(f"Wrote {report.path}", verbatim=True)
 
 
-def leftover_lines(report: Cleaning, named: str) -> Iterator[Line]:
+def leftover_lines(findings: list[Finding], named: str) -> Iterator[Line]:
     """`named` is the folder that the user gave, which goes without saying."""
-    for finding in [*report.removed, *report.findings]:
+    for finding in findings:
         kind = "resumable" if finding.resumable else _LEFTOVER_WORDS.get(finding.kind, "skipped")
         name = repo_name(finding.repo, finding.repo_type) or (finding.folder if finding.folder != named else None)
         place = f"{name}: " if name else ""
-        size = finding.detail if finding.size is None else human_size(finding.size)
-        why = finding.detail.removeprefix(size).lstrip(", ") if finding.size is not None else ""
+        size = "" if finding.size is None else human_size(finding.size)
+        why = finding.detail.removeprefix(size).lstrip(", ")
         why = why and f" ({why})"
         yield Line(f"{size:>9}  {place}{finding.path}{why}", f"{kind:<10}", "yellow", verbatim=True)
 
 
+def cleaning_question(chosen: list[Finding]) -> str:
+    copies = [finding for finding in chosen if finding.kind == "stored-twice"]
+    removed = [finding for finding in chosen if finding.kind != "stored-twice"]
+    parts = [f"remove {_things(removed)}"] * bool(removed) + [f"share the space of {_things(copies)}"] * bool(copies)
+    return f"{' and '.join(parts).capitalize()}, {human_size(sum(finding.size or 0 for finding in chosen))}?"
+
+
 def cleaning_lines(report: Cleaning) -> Iterator[Line]:
-    if report.removed:
-        yield Line(f"Removed {counted(len(report.removed), 'file')}, {human_size(report.bytes_freed)}.")
+    listed = [finding for finding in report.findings if finding.severity == "note"]
+    if report.shared:
+        removed = f"removed {_things(report.removed)}, and " if report.removed else ""
+        yield Line(f"Freed {human_size(report.bytes_freed)}: {removed}shared the space of {_things(report.shared)}.")
+    elif report.removed:
+        yield Line(f"Removed {_things(report.removed)}, {human_size(report.bytes_freed)}.")
+    elif listed:
+        size = sum(finding.size or 0 for finding in listed)
+        yield Line(f"{_things(listed)}{f', {human_size(size)}' if size else ''}; nothing was removed.")
     else:
-        sizes = [finding.size for finding in report.findings if finding.size is not None]
-        listed = f"{counted(len(sizes), 'file')}, {human_size(sum(sizes))}; nothing was removed."
-        yield Line(listed if sizes else "Nothing to clean.")
+        yield Line("Nothing to clean.")
     yield from _hint(report)
+
+
+def _things(findings: list[Finding]) -> str:
+    counts = Counter(_CLEANED_THINGS.get(finding.kind, "file") for finding in findings)
+    return " and ".join(counted(count, thing) for thing, count in counts.items())
 
 
 def _table(report: Check) -> Iterator[Line]:

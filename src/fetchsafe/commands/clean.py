@@ -1,23 +1,27 @@
-"""`clean`: list what downloads left behind, and remove it."""
+"""`clean`: list what takes space for nothing, ask, and free it. What downloads left behind is found here too."""
 
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from fetchsafe.check.findings import Location
-from fetchsafe.core.errors import NotFoundError
+from fetchsafe.check.results import STORED_TWICE
+from fetchsafe.commands import hints
+from fetchsafe.commands.chores import KEPT_BLOB, KEPT_COPY, KEPT_REVISION, NO_REFLINKS, OLD_REVISION, Chore
+from fetchsafe.commands.old_revisions import old_revision_chores
+from fetchsafe.core.errors import NotFoundError, UsageError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Cleaning, Finding
 from fetchsafe.core.units import human_size
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import STATE_FOLDER
-from fetchsafe.runtime.settings import Settings
-from fetchsafe.session import Session, open_session
+from fetchsafe.runtime.settings import Settings, absolute
+from fetchsafe.session import Session
 from fetchsafe.stores import disk, gate, hf_files, kinds
 from fetchsafe.stores.folder import hf_metadata
 from fetchsafe.stores.hf_cache.kind import LISTED, repos_in
@@ -25,20 +29,112 @@ from fetchsafe.stores.hf_cache.layout import blob_path, is_cached_repo, snapshot
 from fetchsafe.stores.hf_cache.old_revisions import old_revisions
 from fetchsafe.stores.hf_cache.snapshots import Removal, sizes_of
 from fetchsafe.stores.leftovers import ORPHAN, PARTIAL, SET_ASIDE, Leftover, leftovers_in, links_in, place_of, way_from
+from fetchsafe.stores.lockfile import Lock, read_lock
 from fetchsafe.stores.scan import unreadable
 from fetchsafe.stores.state.records import usable_records
 
 # Locks may lie, so a partial is removed only once it has been still for this many seconds.
 _STILL_FOR = 2.0
+_WHEN_KEPT = {ORPHAN: KEPT_BLOB, OLD_REVISION: KEPT_REVISION, STORED_TWICE: KEPT_COPY}
 
 
-def clean(
-    folder: str, *, set_aside: bool, orphans: bool = False, go_ahead: Callable[[Cleaning, list[Finding]], bool]
-) -> Cleaning:
-    if not os.path.isdir(folder):
+@dataclass(frozen=True)
+class Order:
+    """The arguments as they were given, so that a hint can repeat them. No folder stands for the usual places."""
+
+    folder: str | None = None
+    set_aside: bool = False
+    orphans: bool = False
+    old_revisions: bool = False
+    duplicates: bool = False
+    hard_links: bool = False
+    locks: tuple[str, ...] = ()
+
+    @property
+    def takes_partials(self) -> bool:
+        """Someone who makes room for a download wants to go on from its partial."""
+        return not (self.old_revisions or self.duplicates)
+
+    def command(self, *more: str) -> str:
+        switches = ("set_aside", "orphans", "old_revisions", "duplicates", "hard_links")
+        words = [hints.as_argument(self.folder)] if self.folder else []
+        words += ["--" + name.replace("_", "-") for name in switches if getattr(self, name)]
+        words += [word for lock in self.locks for word in ("--lock", hints.as_argument(lock))]
+        return hints.command("clean", [*words, *more])
+
+
+def clean(session: Session, order: Order, go_ahead: Callable[[Cleaning, list[Finding]], bool]) -> Cleaning:
+    """`go_ahead` is given the whole list, and the part of it that would go."""
+    _refuse_conflicts(order)
+    folder = absolute(order.folder) if order.folder else session.settings.cache_dir
+    if order.folder and not os.path.isdir(folder):
         raise NotFoundError(f"there is no folder at {folder}", "name a download folder or a cache")
-    with open_session(Settings.load(), None) as session:
-        return _clean(partial(_leftovers, session, folder, orphans), set_aside, go_ahead)
+    look = partial(_removals, session, order, folder, [read_lock(absolute(path)) for path in order.locks])
+    removals = look()
+    copies = _copies(session, order, folder, removals) if order.duplicates else []
+    chores = [*removals, *copies]
+    report = Cleaning(findings=[chore.finding for chore in chores], _success="listed")
+    if (chosen := [chore for chore in chores if chore.run]) and go_ahead(report, [each.finding for each in chosen]):
+        time.sleep(min(max(max(each.last_write for each in chosen) + _STILL_FOR - time.time(), 0), _STILL_FOR))
+        agreed = {chore.key for chore in chosen}
+        report = Cleaning(_success="cleaned")
+        for chore in (*look(), *copies):  # what may be removed is decided afresh, after the wait for an answer
+            session.monitor.check()
+            _carry_out(chore if chore.key in agreed else replace(chore, run=None), report)
+    report.hint = _hint(report, order, folder)
+    return report
+
+
+def _refuse_conflicts(order: Order) -> None:
+    if order.locks and not order.old_revisions:
+        raise UsageError("--lock says which old revisions to keep", "add --old-revisions, or drop --lock")
+    if order.hard_links and not order.duplicates:
+        raise UsageError("--hard-links says how duplicates may share space", "add --duplicates, or drop --hard-links")
+
+
+def _removals(session: Session, order: Order, folder: str, locks: list[Lock]) -> list[Chore]:
+    if not os.path.isdir(folder):
+        return []
+    wants_leftovers = order.takes_partials or order.set_aside or order.orphans
+    chores = _leftover_chores(session, order, folder) if wants_leftovers else []
+    return chores + (old_revision_chores(session, folder, locks) if order.old_revisions else [])
+
+
+def _copies(session: Session, order: Order, folder: str, removals: list[Chore]) -> list[Chore]:
+    from fetchsafe.commands.duplicates import Duplicates  # late, since it loads all that a check needs
+
+    duplicates = Duplicates(session, folder if order.folder else None, hard_links=order.hard_links)
+    return duplicates.chores(leaving=[path for chore in removals for path in chore.paths])
+
+
+def _carry_out(chore: Chore, report: Cleaning) -> None:
+    """One that fails stops no other."""
+    finding = chore.finding
+    try:
+        freed = chore.run() if chore.run else None
+    except gate.Refused as refusal:
+        kept = replace(finding, kind=_WHEN_KEPT.get(finding.kind, finding.kind), detail=str(refusal.strerror))
+        report.findings.append(kept)
+    except OSError as error:
+        why = f"cannot be {'shared' if finding.kind == STORED_TWICE else 'removed'}: {error.strerror}"
+        report.findings.append(replace(finding, kind="not-removed", detail=why, severity="unchecked"))
+    else:
+        done = report.shared if finding.kind == STORED_TWICE else report.removed
+        (report.findings if freed is None else done).append(finding)
+        report.bytes_freed += freed or 0
+
+
+def _hint(report: Cleaning, order: Order, folder: str) -> str | None:
+    notes = [finding for finding in report.findings if finding.severity == "note"]
+    if kinds_left := {finding.kind for finding in notes} - set(_WHEN_KEPT.values()):
+        again = replace(order, set_aside=order.set_aside or kinds_left == {SET_ASIDE})
+        return f"to {'free that space' if STORED_TWICE in kinds_left else 'remove them'}: {again.command('--yes')}"
+    if size := sum(finding.size or 0 for finding in notes if finding.detail.endswith(NO_REFLINKS)):
+        linking = Order(order.folder, duplicates=True, hard_links=True).command()
+        return f"hard links would free {human_size(size)}, but a write through one name then changes all: {linking}"
+    if not order.old_revisions and (size := _size_of_old_revisions(folder)):
+        return f"old revisions take up to {human_size(size)}: {Order(order.folder, old_revisions=True).command()}"
+    return None
 
 
 class Freeable(NamedTuple):
@@ -50,48 +146,34 @@ class Freeable(NamedTuple):
 
 def freeable(folder: str) -> Freeable:
     """For a cache, a cached repo or a folder. It hashes and writes nothing, and passes over what cannot be read."""
-    partials, removals = list[Leftover](), list[Removal]()
+    partials = list[Leftover]()
     with contextlib.suppress(OSError):
         for place in _destinations(folder):
             with contextlib.suppress(OSError):
                 partials += _unused(disk.long_path(place.folder), os.path.dirname(place.folder) if place.repo else None)
         partials += [each for kind in kinds.all_kinds() for each in kind.partials(folder)]
+    return Freeable(sum(each.size for each in partials if each.kind == PARTIAL), _size_of_old_revisions(folder))
+
+
+def _size_of_old_revisions(folder: str) -> int:
+    removals = list[Removal]()
+    with contextlib.suppress(OSError):
         for cache_dir, repo in repos_in(folder):
             with contextlib.suppress(OSError):
                 removals += old_revisions(cache_dir, repo)
-    return Freeable(sum(each.size for each in partials if each.kind == PARTIAL), sum(sizes_of(removals).values()))
+    return sum(sizes_of(removals).values())
 
 
-def _clean(
-    look: Callable[[], tuple[dict[Leftover, Finding], list[Finding]]],
-    set_aside: bool,
-    go_ahead: Callable[[Cleaning, list[Finding]], bool],
-) -> Cleaning:
-    listed, unread = look()
-    report = Cleaning(findings=[*listed.values(), *unread], _success="listed")
-    doomed = [
-        leftover for leftover in listed if not leftover.kept_because and (set_aside or leftover.kind != SET_ASIDE)
-    ]
-    if not doomed or not go_ahead(report, [listed[leftover] for leftover in doomed]):
-        return report
-    last_write = max((leftover.stat.mtime_ns / 1e9 for leftover in doomed if leftover.stat), default=0)
-    time.sleep(min(max(last_write + _STILL_FOR - time.time(), 0), _STILL_FOR))
-    still_abandoned, _ = look()
-    for leftover in doomed:
-        finding = listed.pop(leftover)
-        if leftover in still_abandoned:
-            try:
-                leftover.remove()
-            except gate.Refused:
-                continue  # a program has opened it since
-            except OSError as error:
-                why = f"cannot be removed: {error.strerror}"
-                unread.append(replace(finding, kind="not-removed", detail=why, severity="unchecked"))
-                continue
-            report.removed.append(finding)
-            report.bytes_freed += leftover.size
-    report.findings, report._success = [*listed.values(), *unread], "cleaned"
-    return report
+def _leftover_chores(session: Session, order: Order, folder: str) -> list[Chore]:
+    def chore(leftover: Leftover, finding: Finding) -> Chore:
+        if leftover.kept_because or (leftover.kind == SET_ASIDE and not order.set_aside):
+            return Chore(finding)
+        written, path = leftover.stat.mtime_ns / 1e9 if leftover.stat else 0, disk.under(leftover.root, leftover.name)
+        return Chore(finding, leftover.remove, leftover, (path,), written)
+
+    found, unread = _leftovers(session, folder, order.orphans)
+    listed = (chore(each, finding) for each, finding in found.items() if order.takes_partials or each.kind != PARTIAL)
+    return [*listed, *map(Chore, unread)]
 
 
 def _leftovers(session: Session, folder: str, orphans: bool) -> tuple[dict[Leftover, Finding], list[Finding]]:
@@ -163,7 +245,7 @@ def _finding(leftover: Leftover) -> Finding:
     if leftover.stretches_of:
         problem = Problem(leftover.kind, f"{problem.detail}, for undoing the repair of {leftover.stretches_of}")
     if leftover.kept_because:
-        problem = Problem("kept-blob", leftover.kept_because)
+        problem = Problem(KEPT_BLOB, leftover.kept_because)
     finding = place.finding(leftover.name, problem, "note", size=leftover.size)
     return replace(finding, resumable=leftover.is_resumable if leftover.kind == PARTIAL else None)
 

@@ -255,9 +255,11 @@ class Locking(Report):
 
 @dataclass(kw_only=True)
 class Cleaning(Report):
-    """The result of `clean`. `findings` lists the leftovers that are still there."""
+    """The result of `clean`. `findings` lists what is still there."""
 
     removed: list[Finding] = field(default_factory=list)
+    shared: list[Finding] = field(default_factory=list)
+    """The copies that no longer take space of their own."""
     bytes_freed: int = 0
 
 

@@ -15,7 +15,7 @@ from fetchsafe.download.overlay import journal_path
 from fetchsafe.download.plan import Plan
 from fetchsafe.download.task import REWRITTEN, SPARE_SPACE, Need, Seed, Task, can_mend_in_place
 from fetchsafe.runtime.loop import in_thread
-from fetchsafe.stores import gate
+from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 
 # Mending in place stores both the right sector and the old one, and up to half of a rewritten sector's bytes may agree.
@@ -54,7 +54,7 @@ def drop_tasks_that_fetch(plan: Plan) -> None:
 def _no_room(task: Task, why_not_in_place: str) -> Fault:
     size = human_size(task.entry.size)
     detail = f"not enough disk space for a copy of {size}, and it cannot be mended in place: {why_not_in_place}"
-    return Fault("disk", detail, hint="free some space and run the same command again", error=DiskError)
+    return Fault("disk", detail, hint=disk.FREE_SOME_SPACE, error=DiskError)
 
 
 async def _run(parts: dict[Task, Task], run_engine: RunEngine) -> None:

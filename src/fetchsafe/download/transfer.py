@@ -110,7 +110,8 @@ def prepare(
     if check_space and (space := plan.space) and space > (free := destination.free_space()):
         place = disk.plain_path(destination.root)
         detail = f"not enough disk space at {place}: {human_size(space)} needed, {human_size(free)} free"
-        raise DiskError(detail, "free some, or choose fewer files; --no-space-check goes ahead anyway")
+        hint = f"free some, or choose fewer files; --no-space-check goes ahead anyway; {disk.WHAT_CAN_GO}"
+        raise DiskError(detail, hint)
     with optional_writes(plan):
         destination.prepare()
     if plan.tasks:

@@ -18,6 +18,8 @@ from fetchsafe.runtime import portable
 from fetchsafe.runtime.tuning import TUNING
 
 WINDOWS = portable.WINDOWS
+CLONES_WHOLE_FILES = sys.platform == "darwin"
+"""Blocks are shared by `clone`, and not by `File.share_with`."""
 
 _LONG_PATH = "\\\\?\\"
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
@@ -27,6 +29,8 @@ _DEDUPE_HEAD = struct.Struct("=QQH6x")  # offset, length, number of targets
 _DEDUPE_TARGET = struct.Struct("=qQQi4x")  # descriptor, offset, bytes done, status
 _FIEMAP = struct.Struct("=QQIII4xQQ40x")  # offset, length, flags, extents found and wanted; one's offset and address
 _RERUN = "run the same command again"
+WHAT_CAN_GO = "to see what can go: fetchsafe clean --old-revisions --duplicates"
+FREE_SOME_SPACE = f"free some space and {_RERUN}; {WHAT_CAN_GO}"
 _LONGEST_PAUSE = 0.5
 _BRIEF_WAIT = 1.0
 
@@ -304,7 +308,7 @@ class File:
     def may_share_blocks(self) -> bool:
         """False if the file system is known to have no reflinks. It writes nothing, so only a try can prove a yes."""
         try:
-            return sys.platform == "darwin" or bool(self._ioctl(_FIDEDUPERANGE, _DEDUPE_HEAD.pack(0, 0, 0)))
+            return CLONES_WHOLE_FILES or bool(self._ioctl(_FIDEDUPERANGE, _DEDUPE_HEAD.pack(0, 0, 0)))
         except OSError:
             return False
 
@@ -436,10 +440,10 @@ def disk_error(error: OSError, place: str) -> DiskError:
         return DiskError(detail, f"delete files that you do not need, however small, and {_RERUN}")
     if code == errno.ENOSPC:
         detail = f"the disk is full at {plain_path(place)} ({cause}); progress is kept"
-        return DiskError(detail, f"free some space and {_RERUN}")
+        return DiskError(detail, FREE_SOME_SPACE)
     if code == errno.EDQUOT:
         detail = f"your quota is used up at {plain_path(place)} ({cause}); progress is kept"
-        return DiskError(detail, f"delete files of your own or have the quota raised, and {_RERUN}")
+        return DiskError(detail, f"delete files of your own or have the quota raised, and {_RERUN}; {WHAT_CAN_GO}")
     if code in UNSUPPORTED:
         return lacking("rename or link a file" if error.filename2 else "do an ordinary file operation", where, error)
     why, hint = _CAUSES.get(code or 0, ("", "check that path and its disk, then run again"))

@@ -131,6 +131,35 @@ def write_in_place(path: str, proof: Examined, stretches: Iterable[tuple[int, by
         file.sync()
 
 
+def share_blocks(path: str, twin: str, check: Callable[[], None]) -> None:
+    """Give a file the blocks of its twin. The proof is the kernel's own comparison, with both files locked."""
+    with disk.File(path) as file, disk.File(twin) as source:
+        if not file.share_with(source, check):
+            raise Refused(errno.EBUSY, "it has changed, and was left as it is", path)
+
+
+def replace_by_twin(
+    path: str, stat: disk.Stat, twin: str, twin_stat: disk.Stat, make: Callable[[str], None], scratch: str
+) -> disk.Stat:
+    """Replace a file with a link to its twin, or a clone of it, which `make` creates at a path in `scratch`.
+
+    With these stats, both were found to have the same bytes. Returns the twin's stat, which a hard link changes.
+    """
+    if not Examined(twin_stat, "kept")(twin) or not Examined(stat, "repos-file")(path):
+        raise Refused(errno.EBUSY, "it or its twin has changed or is in use, and was left as it is", path)
+    temporary = disk.temporary_name(scratch)
+    with contextlib.suppress(OSError), disk.File(twin) as file:
+        file.sync()  # it may be a fresh copy, and is about to be the only one
+    try:
+        make(temporary)
+        now = disk.stat_of(twin)
+        is_same = now is not None and now._replace(ctime_ns=twin_stat.ctime_ns) == twin_stat
+        give_up(path, Examined(stat, "repos-file") if is_same else None, replacement=temporary)
+    finally:
+        give_up(temporary, is_bookkeeping)
+    return disk.stat_of(twin) or twin_stat
+
+
 def take_owner_and_mode(new: str, old: str) -> None:
     """Give a file those of the one that it is to replace, as far as we may, and unless that would lock us out."""
     if sys.platform != "win32" and os.path.isfile(old) and not os.path.islink(old) and os.access(old, os.R_OK):

@@ -49,7 +49,8 @@ class Leftover:
     def is_foreign(self) -> bool:
         return not self.name.startswith(f"{STATE_FOLDER}/")
 
-    def remove(self) -> None:
+    def remove(self) -> int:
+        """Returns the bytes freed."""
         path = disk.under(self.root, self.name)
         if self.kept_because:
             raise gate.Refused(errno.EBUSY, self.kept_because, path)
@@ -62,6 +63,7 @@ class Leftover:
             )
         if self.name.startswith(f"{aside.ASIDE}/"):
             aside.remove_empty_folders(self.root, [*self.companions, path])
+        return self.size
 
 
 class PartialBytes:

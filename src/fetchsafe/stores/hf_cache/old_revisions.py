@@ -36,7 +36,8 @@ def old_revisions(
     reasons = {each: _why_pinned(each, pins) or _why_not_replaced(each, current) for each in unnamed}
     going = [each for each in unnamed if not reasons[each]]
     needed = {entry.digest.hex for _, file_list in pins for entry in file_list.entries.values()}
-    needed.update(*(each.blobs_wanted() for each in snapshots.values() if going and each not in going))
+    for each in set(snapshots.values()).difference(going) if going else ():
+        needed |= each.blobs_wanted(file_list_of(each) if each.has_copies and is_hash(each.commit) else None)
     return [*plan_removals(going, needed, file_list_of), *(Removal(each, why) for each, why in reasons.items() if why)]
 
 
@@ -66,7 +67,7 @@ def _why_not_replaced(snapshot: Snapshot, current: dict[str, Snapshot]) -> str |
 
 def _fetched_at(snapshot: Snapshot) -> float:
     """The earliest date that it shows. A repair renews some dates, and a copy all but the record's."""
-    dates = [item.stat(follow_symlinks=False).st_mtime for item in snapshot.items.values()]
+    dates = [snapshot.items[name].stat(follow_symlinks=False).st_mtime for name in snapshot.links]
     return min([os.stat(snapshot.folder).st_mtime, *dates, *([snapshot.record.updated] if snapshot.record else [])])
 
 

@@ -49,9 +49,18 @@ class Snapshot:
         entries = None if ours and ours.whole else hf_files.usable_tree(self.root, self.commit)
         return ours if entries is None else FileList(self.repo, self.commit, entries)
 
-    def blobs_wanted(self) -> set[str]:
+    @cached_property
+    def names(self) -> list[str]:
+        return [name for name in self.items if name in self.links or not is_litter(name)]
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether it holds files in place of links."""
+        return len(self.names) > len(self.links)
+
+    def blobs_wanted(self, file_list: FileList | None = None) -> set[str]:
         """The blobs that it links to, and those that it lists: an older hf linked to them from a `local_dir` alone."""
-        entries = self.file_list.entries.values() if self.file_list else ()
+        entries = listed.entries.values() if (listed := file_list or self.file_list) else ()
         return {*self.links.values(), *(entry.digest.hex for entry in entries)}
 
 
@@ -83,12 +92,17 @@ class Removal:
     blobs: list[Blob] = field(default_factory=list)
     """A repo's blob comes before the file in the cross-repo store that it links to."""
 
+    @property
+    def shares_with_other_repos(self) -> bool:
+        return any(not blob.path.startswith(disk.under(self.snapshot.root, "")) for blob in self.blobs)
+
     def carry_out(self) -> int:
         """Remove the snapshot, its notes and then its blobs. Returns the bytes freed. Raises gate.Refused."""
         snapshot, copies = self.snapshot, self._copies()
         if self.kept_because or not self._is_as_found(snapshot.folder):
             raise gate.Refused(errno.EBUSY, self.kept_because or "it has changed or is in use", snapshot.folder)
-        folder, freed = self._move_out_of_reach(), sum(map(space_freed, copies))
+        freed = sum(map(space_freed, copies))
+        folder = self._move_out_of_reach()
         for name in snapshot.items:
             path, stat = disk.under(folder, name), copies.get(snapshot.items[name].path)
             gate.give_up(path, gate.Examined(stat, "repos-file") if stat else _is_link_or_litter)
@@ -134,9 +148,8 @@ def plan_removals(
     removals = [Removal(snapshot) for snapshot in going]
     for removal in removals:
         snapshot = removal.snapshot
-        names = [name for name in snapshot.items if name in snapshot.links or not is_litter(name)]
-        file_list = snapshot.file_list if len(names) == len(snapshot.links) else file_list_of(snapshot)
-        for name in names:
+        file_list = file_list_of(snapshot) if snapshot.has_copies else snapshot.file_list
+        for name in snapshot.names:
             path, entry = snapshot.items[name].path, _entry_of(snapshot, name, file_list)
             if entry is None:
                 removal.kept_because = removal.kept_because or f"{name} is not known to be the repo's"
