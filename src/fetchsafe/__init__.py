@@ -34,7 +34,18 @@ if TYPE_CHECKING:
         NotFoundError,
         UsageError,
     )
-    from fetchsafe.core.report import Check, Cleaning, Download, Downloads, Explanation, Finding, Fleet, Locking, Repair, Report
+    from fetchsafe.core.report import (
+        Check,
+        Cleaning,
+        Download,
+        Downloads,
+        Explanation,
+        Finding,
+        Fleet,
+        Locking,
+        Repair,
+        Report,
+    )
     from fetchsafe.runtime.monitor import Notice, Progress
 
 __all__ = [

@@ -418,7 +418,7 @@ def clean(
     from fetchsafe.commands.clean import Order, clean
 
     named = next(iter(as_tuple(folder or cache_dir)), None)
-    order = Order(named, set_aside, orphans, old_revisions, duplicates, hard_links, as_tuple(lock))
+    order = Order(named, set_aside, orphans, old_revisions, duplicates, hard_links, as_tuple(lock), endpoint)
     with open_session(Settings.load(endpoint, token, offline), progress) as session:
         return clean(session, order, confirm if callable(confirm) else lambda *_: confirm)
 

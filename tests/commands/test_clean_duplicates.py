@@ -107,7 +107,7 @@ def test_a_private_file_an_open_one_and_a_running_download_are_left(apps):
 def test_a_clone_takes_the_mode_and_date_of_the_file_that_it_replaces(apps, monkeypatch):
     """The way of macOS, with a copy in place of its system call."""
     monkeypatch.setattr(disk, "CLONES_WHOLE_FILES", True)
-    monkeypatch.setattr(disk, "clone", shutil.copy2)
+    monkeypatch.setattr("fetchsafe.runtime.portable.clone", shutil.copy2)
     apps.renamed.chmod(0o600)
     old = apps.renamed.stat()
     assert len(share().shared) == 2

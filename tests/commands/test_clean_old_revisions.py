@@ -111,6 +111,11 @@ def edited_by_rename(cached, home):
     write_files(cached.old, {"config.json": b"[]"})
 
 
+def whose_edit_a_repair_has_set_aside(cached, home):
+    flip(cached.old / WEIGHTS)
+    fetchsafe.repair()
+
+
 def with_a_file_of_the_users(cached, home):
     write_files(cached.old, {"notes.txt": b"mine"})
 
@@ -152,7 +157,7 @@ def whose_successor_is_gone(cached, home):
     [
         *(tagged, fetched_by_commit, beside_a_broken_ref, with_a_corrupt_record),
         *(edited_through_its_link, edited_without_any_file_list, edited_by_rename),
-        *(with_a_file_of_the_users, with_a_link_of_the_users),
+        *(whose_edit_a_repair_has_set_aside, with_a_file_of_the_users, with_a_link_of_the_users),
         *(whose_blob_an_app_links_to, whose_file_an_app_links_to, that_an_app_links_to),
         *(whose_successor_lacks_the_weights, whose_successor_is_cut, whose_successor_is_gone),
     ],
@@ -242,6 +247,18 @@ def test_copies_in_place_of_links_go_only_by_a_file_list(updated, tmp_path, offl
     freed = 0 if offline else sum(map(len, OLD.values())) + 3000
     assert remove(folder=copy, offline=offline).bytes_freed == freed
     assert fetchsafe.audit(copy).ok
+
+
+def test_a_cache_without_symlinks_loses_its_old_snapshots_in_one_run(hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_SYMLINKS", "1")
+    repo = hub.add_repo("org/model", OLD)
+    for changes in ({"README.md": b"# Two\n"}, NEW):
+        fetchsafe.get("org/model")
+        repo.commit(changes)
+    new = fetchsafe.get("org/model").path
+    report = remove()
+    assert (len(report.removed), report.bytes_freed >= 3000, os.listdir(new.parent)) == (2, True, [new.name])
+    assert_holds(new, NEW)
 
 
 def test_a_running_download_and_the_partial_of_a_stopped_one_are_left_alone(updated):

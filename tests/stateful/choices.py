@@ -38,6 +38,9 @@ _WEIGHTS = {
     "undo": 2,
     "write_during": 1.5,
     "clean": 2,
+    "free_space": 6,
+    "renew": 4,
+    "copy_through_links": 2,
     "lock": 2,
 }
 _HARM = ("edit", "train", "add", "damage", "delete", "swap", "rename", "mix", "spoil_notes", "kill")
@@ -142,7 +145,8 @@ class Chooser:
         return self._command(*words, *flags, *self._flag(0.07, "--dry-run"))
 
     def _kill(self):
-        words = self.rng.choices((self._get_words, self._repair_words, self._undo_words), (6, 4, 1))[0]()
+        makers = self._get_words, self._repair_words, self._undo_words, self._space_words
+        words = self.rng.choices(makers, (6, 4, 1, 1))[0]()
         elsewhere = self._chance(0.4)
         options = {"elsewhere": elsewhere, "at_once": self._chance(0.25 if elsewhere else 0.5)}
         return words and (steps.kill, {"words": words, "die_at": self.rng.randrange(1, 70), **options})
@@ -323,6 +327,26 @@ class Chooser:
         if place == OLLAMA or (place in CACHED and self._chance(0.4)):
             flags = [*flags, "--orphans"]
         return place and self._command("clean", *([] if place in CACHED else [place]), *flags)
+
+    def _space_words(self):
+        if not (place := self._place()):
+            return None
+        duplicates = ["--duplicates", *self._flag(0.6, "--hard-links")]
+        if place not in CACHED:
+            return ["clean", *self._flag(0.4, place), *duplicates, *self._flag(0.8, "--yes")]
+        old = ["--old-revisions", *self._flag(0.4 if self.disk.pins() else 0, "--lock", LOCK)]
+        flags = self.rng.choice((old, old, duplicates, [*old, *duplicates]))
+        return ["clean", *self._flag(0.3, place), *flags, *self._flag(0.8, "--yes")]
+
+    def _free_space(self):
+        words = self._space_words()
+        return words and self._command(*words)
+
+    def _renew(self):
+        return self._place() in CACHED and (steps.renew, {"repo": CACHED[self._focus]})
+
+    def _copy_through_links(self):
+        return self._focus in CACHED and (steps.copy_through_links, {"place": self._focus})
 
     def _lock(self):
         if self.disk.pins() and self._chance(0.3):

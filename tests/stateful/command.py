@@ -28,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
             self.add_argument(f"--{flag}", action="append", default=[])
         for flag in ("quick", "offline", "dry-run", "set-aside", "update", "force-download"):
             self.add_argument(f"--{flag}", action="store_true")
-        for flag in ("all", "guess", "undo", "replace-changed", "orphans"):
+        for flag in ("all", "guess", "undo", "replace-changed", "orphans", "old-revisions", "duplicates", "hard-links"):
             self.add_argument(f"--{flag}", action="store_true")
         self.add_argument("--yes", "-y", action="store_true")
 
@@ -103,7 +103,7 @@ class Command:
             return []
         if self.verb == "get" and asked.local_dir:
             return [self.relative(asked.local_dir)]
-        if asked.all:
+        if asked.all or (asked.duplicates and not asked.names):
             return [CACHE, *APPS]
         names = asked.names[:1] if self.verb == "get" else asked.names
         return [cached(name) if name in REPOS else self.relative(name) for name in names] or [CACHE]

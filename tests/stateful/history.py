@@ -13,6 +13,7 @@ class History:
         self.recorded = {}  # place: (commit, names) that the last `get` recorded as its selection
         self.unsettled = set()  # cached repos whose refs, listings or records may be wrong or unfinished
         self.adopted = set()  # protected bytes whose only copy has become a partial
+        self.pinned = set()  # (cached repo, commit hash) that `get` fetched by that hash
         self.undoable = None  # the last get or repair that set anything aside
         self.last = None  # the last command
 
@@ -21,6 +22,10 @@ class History:
         self.origins.pop(place, None)
         self.recorded.pop(place, None)
         self.unsettled.add(place)
+
+    def unpin(self, place):
+        """Only our record tells that a snapshot was fetched by its commit."""
+        self.pinned = {each for each in self.pinned if each[0] != place}
 
     def downloaded(self, place, commit, lists_files=False):
         """Another tool has worked in a folder. `commit` is None unless it fetched all of it."""
@@ -38,6 +43,8 @@ class History:
 
     def learn(self, command):
         self.last = command
+        if command.verb == "clean":
+            self._learn_from_clean(command)
         if command.only_looks or command.verb not in ("get", "repair"):
             return
         if any(ASIDE in path for path in command.changes):
@@ -51,6 +58,15 @@ class History:
             elif any(is_within(path, place) for path in command.changes):
                 self._learn_from_repair(command, place)
 
+    def _learn_from_clean(self, command):
+        for place in CACHED:
+            gone = [path for path in command.changes if is_within(path, f"{place}/snapshots")]
+            gone = {path.split("/")[4] for path in gone if path.count("/") == 4} - command.after.snapshots(place).keys()
+            if place in self.recorded and self.recorded[place][0].sha in gone:
+                del self.recorded[place]
+            if gone and command.result.code != 0:
+                self.unsettled.add(place)
+
     def _learn_from_get(self, command, place):
         changes = [path for path in command.changes if is_within(path, place)]
         succeeded, was_settled = command.result.code == 0, place not in self.unsettled
@@ -59,6 +75,8 @@ class History:
         self.forget(place)
         if succeeded:
             commit = commit_of(command.report.get("repo"), command.report.get("commit"))
+            if commit and command.asked.revision == commit.sha:
+                self.pinned.add((place, commit.sha))
             if was_settled:
                 self.unsettled.discard(place)
         elif any(path.endswith(".part") and path in command.after.files for path in changes):

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from tests.stateful import space
 from tests.stateful.apps import APPS, LM_STUDIO, OLLAMA, called_for
 from tests.stateful.command import command_in, parse
 from tests.stateful.disk import ASIDE, CACHED, FOLDERS, LOCK, MINE, cached, is_blob, is_content, is_within, place_of
@@ -21,6 +22,7 @@ KINDS = (
     "stray writes",
     "bad hints",
     "crashes",
+    "bad cleaning",
 )
 _REPO_IN_REQUEST = re.compile(r"/(?:api/(?:resolve-cache/)?(?:model|dataset|space)s/)?([^/?]+/[^/?]+)")
 
@@ -36,7 +38,7 @@ class Violation(NamedTuple):
 def judge(command, history):
     """The violations, one for each rule that was broken. `history` then includes the command."""
     checks = (_losses, false_successes, _false_alarms, _displacements, _failed_undos, _damage_left, _names_sent)
-    checks += (_stray_writes, _bad_hints, _crashes)
+    checks += (_stray_writes, _bad_hints, _crashes, space.bad_cleaning)
     who = command.verb + " --undo" * command.asked.undo + ", run as a hint" * command.is_hint
     found = {}
     for kind, check in zip(KINDS, checks, strict=True):
@@ -94,9 +96,16 @@ def _is_worth_keeping(command, history, path):
 
 
 def _may_be_cleaned(command, path):
-    """What is set aside, or a blob that no manifest lists. A link that loses its blob is a change of its own."""
+    """What is set aside, a blob that no manifest lists, or what space.py allows.
+
+    A link that loses its blob is a change of its own.
+    """
     asked, place = command.asked, place_of(path)
-    if not (command.verb == "clean" and asked.yes and place in command.places):
+    if not (command.verb == "clean" and asked.yes):
+        return False
+    if space.is_shared_twin(command, path) or space.is_of_old_revision(command, path):
+        return True
+    if place not in command.places:
         return False
     if is_blob(path):
         is_listed = place == OLLAMA and path.removeprefix(f"{OLLAMA}/") in called_for(command.before, OLLAMA)
@@ -207,9 +216,10 @@ def _names_sent(command, history):
     if command.asked.guess:
         return
     disk = command.before
+    reads_apps = command.asked.duplicates or set(APPS) & set(command.places)
     named = {match[1] for match in map(_REPO_IN_REQUEST.match, command.result.requests) if match}
     for repo in sorted(named - set(command.words)):
-        is_in_layout = cached(repo) in disk.entries or (repo == GGUF_REPO and set(APPS) & set(command.places))
+        is_in_layout = cached(repo) in disk.entries or (repo == GGUF_REPO and reads_apps)
         notes = (entry.data or b"" for path, entry in disk.files.items() if not is_content(path))
         if repo not in COMMITS or not (is_in_layout or any(repo.encode() in note for note in notes)):
             yield "a guessed name reached the Hub without --guess", repo

@@ -66,6 +66,12 @@ def publish(world, repo):
     world.tell("new commits", f"main of {repo} moves to commit {commit.number}, {commit.sha[:8]}")
 
 
+def renew(world, repo):
+    """The branch moves on and is fetched again, which leaves an old revision in the cache."""
+    publish(world, repo)
+    world.fetchsafe(["get", repo])
+
+
 def hf(world, release, repo, revision, folder, only=None):
     """The real huggingface_hub downloads into a folder or, with None, into the cache."""
     commit = world.resolve(repo, revision)
@@ -320,6 +326,7 @@ def spoil_notes(world, place, which, how):
         file.unlink() if how == "deleted" else file.write_bytes(garbled if how == "garbled" else b"")
     if files:
         world.history.forget(place)
+        world.history.unpin(place)
         world.tell("damage", f"each {which} in {place} is {how}")
 
 
@@ -339,11 +346,20 @@ def lose_links(world, place):
         world.tell("damage", f"the links in {place} are lost")
 
 
+def copy_through_links(world, place):
+    """As `cp -rL` leaves a cache."""
+    if links := [path for path in (world.root / place).glob("snapshots/*/*") if path.is_symlink() and path.exists()]:
+        for link in links:
+            _replace(link, link.read_bytes())
+        world.tell("edits", f"the links in {place} become copies")
+
+
 def remove(world, place):
     if (world.root / place).exists():
         shutil.rmtree(world.root / place)
         world.history.forget(place)
         world.history.unsettled.discard(place)
+        world.history.unpin(place)
         world.tell("edits", f"the user removes {place}")
 
 

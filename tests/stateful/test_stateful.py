@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 
 import pytest
 
@@ -229,6 +231,49 @@ def test_the_oracle_notices_an_orphan_that_another_app_links_to(pretend):
     assert pretend(["clean", apps.OLLAMA, "--orphans", "--yes"], do=lambda root: (root / blob).unlink()) == [
         "stray writes: clean: it changed a file that is no leftover"
     ]
+
+
+@pytest.mark.parametrize(
+    ("why", "rule"),
+    [
+        ("old", None),
+        ("current", "bad cleaning: clean: a model's last weights are gone"),
+        ("locked", "stray writes: clean: it changed a file that is no leftover"),
+        ("edited", "files destroyed: clean: a file that may be the user's work is gone"),
+        ("pinned", "bad cleaning: clean: a snapshot that was fetched by its commit is gone"),
+    ],
+)
+def test_the_oracle_lets_only_an_old_revision_go(programs, monkeypatch, why, rule):
+    pretend, place = Pretence(programs, monkeypatch), cached(ALPHA.repo)
+    world, old = pretend.world, f"{place}/snapshots/{ALPHA.sha}"
+    world.fetchsafe(["get", ALPHA.repo, *["--revision", ALPHA.sha] * (why == "pinned")])
+    world.fetchsafe(["lock", ALPHA.repo])
+    if why != "current":
+        steps.renew(world, ALPHA.repo)
+    if why == "edited":
+        steps.edit(world, f"{old}/{SINGLE}", "in place", 1)
+
+    def remove(root):
+        (root / old / SINGLE).resolve().unlink()
+        shutil.rmtree(root / old)
+
+    lock = ["--lock", "fetchsafe.lock"] * (why == "locked")
+    found = pretend(["clean", "--old-revisions", "--yes", *lock], do=remove)
+    assert rule in found if rule else found == []
+
+
+@pytest.mark.parametrize("flags", [[], ["--hard-links"]])
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_the_oracle_allows_a_hard_link_only_on_request_and_to_the_same_bytes(pretend, flags, is_tuned):
+    def link(root):
+        (root / WEIGHTS).unlink()
+        os.link(root / "tree/b" / SINGLE, root / WEIGHTS)
+
+    steps.copy(pretend.world, ALPHA.repo, None, "tree/b")
+    if is_tuned:
+        steps.edit(pretend.world, WEIGHTS, "in place", 1)
+    found = pretend(["clean", "a", "--duplicates", "--yes", *flags], do=link)
+    assert ("stray writes: clean: it changed a file that is no leftover" in found) == (is_tuned or not flags)
 
 
 def test_the_oracle_wants_a_named_model_whole(pretend):

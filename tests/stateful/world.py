@@ -65,6 +65,8 @@ class World:
         self.exits[str(result.code)] += 1
         self.counts.update({"hints run": is_hint, "outages": hub != "up", "kills": result.code == "killed"})
         self.counts.update({"replacements": bool(command.replaced), "undone": command.asked.undo and result.code == 0})
+        removed = [each for each in result.json.get("removed", ()) if each["kind"] == "old-revision"]
+        self.counts.update({"revisions removed": len(removed), "copies shared": len(result.json.get("shared", ()))})
         marks = {
             "the hint": is_hint,
             f"Hub {hub}": hub != "up",

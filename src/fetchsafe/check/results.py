@@ -157,7 +157,6 @@ def _row(checked: Checked, files: int, size: int, status: str) -> Target:
 
 
 STORED_TWICE = "stored-twice"
-LEAST_DUPLICATE = MIB
 
 
 class Duplicates:
@@ -173,7 +172,7 @@ class Duplicates:
             model = judged.model
             for name, outcome in judged.outcomes.items():
                 expected, stat, path = model.expected.get(name), model.scan.files.get(name), model.scan.path(name)
-                is_large = stat is not None and stat.size >= LEAST_DUPLICATE and outcome.state in ("proven", "sound")
+                is_large = stat is not None and stat.size >= MIB and outcome.state in ("proven", "sound")
                 if not (expected and stat and is_large and self._is_new(path)):
                     continue
                 if first := self._first.get(expected.entry.digest):

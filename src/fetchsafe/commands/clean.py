@@ -13,6 +13,7 @@ from fetchsafe.check.results import STORED_TWICE
 from fetchsafe.commands import hints
 from fetchsafe.commands.chores import KEPT_BLOB, KEPT_COPY, KEPT_REVISION, NO_REFLINKS, OLD_REVISION, Chore
 from fetchsafe.commands.old_revisions import old_revision_chores
+from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import NotFoundError, UsageError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId
@@ -49,6 +50,7 @@ class Order:
     duplicates: bool = False
     hard_links: bool = False
     locks: tuple[str, ...] = ()
+    endpoint: str | None = None
 
     @property
     def takes_partials(self) -> bool:
@@ -60,7 +62,7 @@ class Order:
         words = [hints.as_argument(self.folder)] if self.folder else []
         words += ["--" + name.replace("_", "-") for name in switches if getattr(self, name)]
         words += [word for lock in self.locks for word in ("--lock", hints.as_argument(lock))]
-        return hints.command("clean", [*words, *more])
+        return hints.command("clean", [*words, *hints.as_words(Query(endpoint=self.endpoint)), *more])
 
 
 def clean(session: Session, order: Order, go_ahead: Callable[[Cleaning, list[Finding]], bool]) -> Cleaning:
@@ -129,11 +131,12 @@ def _hint(report: Cleaning, order: Order, folder: str) -> str | None:
     if kinds_left := {finding.kind for finding in notes} - set(_WHEN_KEPT.values()):
         again = replace(order, set_aside=order.set_aside or kinds_left == {SET_ASIDE})
         return f"to {'free that space' if STORED_TWICE in kinds_left else 'remove them'}: {again.command('--yes')}"
+    plain = Order(order.folder, endpoint=order.endpoint)
     if size := sum(finding.size or 0 for finding in notes if finding.detail.endswith(NO_REFLINKS)):
-        linking = Order(order.folder, duplicates=True, hard_links=True).command()
+        linking = replace(plain, duplicates=True, hard_links=True).command()
         return f"hard links would free {human_size(size)}, but a write through one name then changes all: {linking}"
     if not order.old_revisions and (size := _size_of_old_revisions(folder)):
-        return f"old revisions take up to {human_size(size)}: {Order(order.folder, old_revisions=True).command()}"
+        return f"old revisions take up to {human_size(size)}: {replace(plain, old_revisions=True).command()}"
     return None
 
 

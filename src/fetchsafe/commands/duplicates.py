@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 from fetchsafe.check.examine import Resolved
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
-from fetchsafe.check.results import LEAST_DUPLICATE, STORED_TWICE
+from fetchsafe.check.results import STORED_TWICE
 from fetchsafe.commands.chores import KEPT_COPY, NO_REFLINKS, Chore
 from fetchsafe.commands.everywhere import everywhere
 from fetchsafe.commands.query import Query, targets_of
@@ -23,6 +23,7 @@ from fetchsafe.core.model import Entry
 from fetchsafe.core.report import Finding
 from fetchsafe.core.units import KIB, human_size
 from fetchsafe.formats.base import Problem
+from fetchsafe.runtime import portable
 from fetchsafe.runtime.settings import env_flag
 from fetchsafe.session import Session
 from fetchsafe.stores import disk, gate, kinds
@@ -31,6 +32,7 @@ from fetchsafe.stores.scan import unreadable
 
 T = TypeVar("T")
 
+_SMALLEST = 256 * KIB
 _SAMPLES, _SAMPLE = 8, 4 * KIB
 _OTHER_NAMES = "it has other names, so a link would free nothing"
 
@@ -115,7 +117,7 @@ class Duplicates:
         for model in resolved.models:
             location = model.location() if resolved.store.cache_dir else Location(model.scan.folder)
             for name, stat in model.scan.files.items():
-                if stat.size >= LEAST_DUPLICATE:
+                if stat.size >= _SMALLEST:
                     entry = expected.entry if (expected := model.expected.get(name)) else None
                     self._file_at(model.scan.path(name), stat, location, name, entry)
 
@@ -158,7 +160,7 @@ class Duplicates:
 
     def _identical(self, files: list[_File]) -> Iterator[list[_File]]:
         """The sets of files on one disk that match the same known digest, and do not yet take the space of one."""
-        sized = _groups((file for file in files if file.stat.size >= LEAST_DUPLICATE), lambda file: file.stat.size)
+        sized = _groups((file for file in files if file.stat.size >= _SMALLEST), lambda file: file.stat.size)
         alike = (each for group in sized for each in _groups(group, self._likeness))
         wanted = [
             {file: Wanted(file.path, file.stat, entry) for file in group}
@@ -212,7 +214,7 @@ class Duplicates:
 
 def _reflink(file: _File, first: _File, check: Callable[[], None]) -> None:
     def clone(new: str) -> None:
-        disk.clone(first.path, new)
+        portable.clone(first.path, new)
         gate.take_owner_and_mode(new, file.path)
         os.utime(new, ns=(file.facts.st_atime_ns, file.facts.st_mtime_ns))
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import struct
 import sys
 
 WINDOWS = sys.platform == "win32"
@@ -13,6 +14,10 @@ _ACCESS_DENIED, _SHARING_VIOLATION, _INVALID_NAME, _FILE_IS_MAPPED = 5, 32, 123,
 _UNTRUSTED_LINK, _LINK_TYPE_DISABLED = 448, 1463
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _JUNCTION_TAG = 0xA0000003
+_FIDEDUPERANGE, _FS_IOC_FIEMAP, _F_LOG2PHYS_EXT = 0xC0189436, 0xC020660B, 65
+_DEDUPE_HEAD = struct.Struct("=QQH6x")  # offset, length, number of targets
+_DEDUPE_TARGET = struct.Struct("=qQQi4x")  # descriptor, offset, bytes done, status
+_FIEMAP = struct.Struct("=QQIII4xQQ40x")  # offset, length, flags, extents found and wanted; one's offset and address
 
 if sys.platform == "win32":
     import ctypes
@@ -173,6 +178,49 @@ def sync(fd: int) -> None:
             if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # as network disks answer
                 raise
     os.fsync(fd)
+
+
+def _linux_ioctl(fd: int, code: int, request: bytes) -> bytes:
+    if sys.platform != "linux":
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+    import fcntl
+
+    return fcntl.ioctl(fd, code, request)
+
+
+def dedupe(source: int, target: int, offset: int, length: int) -> int:
+    """Have Linux compare a range of two files, and share its blocks. Returns the bytes done, or 0 if they differ."""
+    request = _DEDUPE_HEAD.pack(offset, length, 1) + _DEDUPE_TARGET.pack(target, offset, 0, 0)
+    *_, count, status = _DEDUPE_TARGET.unpack_from(_linux_ioctl(source, _FIDEDUPERANGE, request), _DEDUPE_HEAD.size)
+    if status < 0:
+        raise OSError(-status, os.strerror(-status))
+    return 0 if status else int(count)
+
+
+def may_dedupe(fd: int) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(_linux_ioctl(fd, _FIDEDUPERANGE, _DEDUPE_HEAD.pack(0, 0, 0)))
+    return False
+
+
+def clone(source: str, new: str) -> None:
+    """On macOS, create a file that shares the blocks of `source`."""
+    import ctypes
+
+    if ctypes.CDLL(None, use_errno=True).clonefile(os.fsencode(source), os.fsencode(new), 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), new)
+
+
+def address_on_disk(fd: int, offset: int) -> int | None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "darwin":
+            import fcntl
+
+            answer = fcntl.fcntl(fd, _F_LOG2PHYS_EXT, struct.pack("=Iqq", 0, 1, offset))
+            return max(int(struct.unpack("=Iqq", answer)[2]), 0) or None
+        *_, start, address = _FIEMAP.unpack(_linux_ioctl(fd, _FS_IOC_FIEMAP, _FIEMAP.pack(offset, 1, 0, 0, 1, 0, 0)))
+        return int(address + offset - start) if address else None
+    return None
 
 
 def lock(fd: int) -> None:

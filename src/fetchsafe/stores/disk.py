@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 import stat
-import struct
 import sys
 import threading
 import time
@@ -18,16 +17,12 @@ from fetchsafe.runtime import portable
 from fetchsafe.runtime.tuning import TUNING
 
 WINDOWS = portable.WINDOWS
-CLONES_WHOLE_FILES = sys.platform == "darwin"
-"""Blocks are shared by `clone`, and not by `File.share_with`."""
+CLONES_WHOLE_FILES = portable.MACOS
+"""Blocks are shared by `portable.clone`, and not by `File.share_with`."""
 
 _LONG_PATH = "\\\\?\\"
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _MOST_LINKS = 40
-_FIDEDUPERANGE, _FS_IOC_FIEMAP, _F_LOG2PHYS_EXT = 0xC0189436, 0xC020660B, 65
-_DEDUPE_HEAD = struct.Struct("=QQH6x")  # offset, length, number of targets
-_DEDUPE_TARGET = struct.Struct("=qQQi4x")  # descriptor, offset, bytes done, status
-_FIEMAP = struct.Struct("=QQIII4xQQ40x")  # offset, length, flags, extents found and wanted; one's offset and address
 _RERUN = "run the same command again"
 WHAT_CAN_GO = "to see what can go: fetchsafe clean --old-revisions --duplicates"
 FREE_SOME_SPACE = f"free some space and {_RERUN}; {WHAT_CAN_GO}"
@@ -295,42 +290,18 @@ class File:
         done, size = 0, self.size()
         while done < size:
             check()
-            length = min(size - done, 16 * MIB)
-            request = _DEDUPE_HEAD.pack(done, length, 1) + _DEDUPE_TARGET.pack(self._fd, done, 0, 0)
-            *_, count, status = _DEDUPE_TARGET.unpack_from(source._ioctl(_FIDEDUPERANGE, request), _DEDUPE_HEAD.size)
-            if status < 0:
-                raise OSError(-status, os.strerror(-status), self.path)
-            if status or not count:
+            if not (count := portable.dedupe(source._fd, self._fd, done, min(size - done, 16 * MIB))):
                 return False
             done += count
         return True
 
     def may_share_blocks(self) -> bool:
         """False if the file system is known to have no reflinks. It writes nothing, so only a try can prove a yes."""
-        try:
-            return CLONES_WHOLE_FILES or bool(self._ioctl(_FIDEDUPERANGE, _DEDUPE_HEAD.pack(0, 0, 0)))
-        except OSError:
-            return False
+        return CLONES_WHOLE_FILES or portable.may_dedupe(self._fd)
 
     def address_of(self, offset: int) -> int | None:
         """Where on the disk this byte lies, if the system tells. Files that share blocks have the same addresses."""
-        with contextlib.suppress(OSError):
-            if sys.platform == "darwin":
-                import fcntl
-
-                answer = fcntl.fcntl(self._fd, _F_LOG2PHYS_EXT, struct.pack("=Iqq", 0, 1, offset))
-                return max(int(struct.unpack("=Iqq", answer)[2]), 0) or None
-            answer = self._ioctl(_FS_IOC_FIEMAP, _FIEMAP.pack(offset, 1, 0, 0, 1, 0, 0))
-            *_, start, address = _FIEMAP.unpack(answer)
-            return int(address + offset - start) if address else None
-        return None
-
-    def _ioctl(self, code: int, request: bytes) -> bytes:
-        if sys.platform != "linux":
-            raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP), self.path)
-        import fcntl
-
-        return fcntl.ioctl(self._fd, code, request)
+        return portable.address_on_disk(self._fd, offset)
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self._fd, size)
@@ -361,14 +332,6 @@ class File:
         fd, self._fd = self._fd, -1
         if fd >= 0:
             os.close(fd)
-
-
-def clone(source: str, new: str) -> None:
-    """On macOS, create a file that shares the blocks of `source`."""
-    import ctypes
-
-    if ctypes.CDLL(None, use_errno=True).clonefile(os.fsencode(source), os.fsencode(new), 0):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), new)
 
 
 def sync_all(files: list[File]) -> dict[File, OSError]:

@@ -7,7 +7,7 @@ from fetchsafe.core.model import FileList, RepoId, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.successors import awaited_successors, is_replaceable
-from fetchsafe.stores import disk, writers
+from fetchsafe.stores import aside, disk, writers
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.snapshots import Removal, Snapshot, plan_removals
 from fetchsafe.stores.lockfile import Lock
@@ -38,7 +38,18 @@ def old_revisions(
     needed = {entry.digest.hex for _, file_list in pins for entry in file_list.entries.values()}
     for each in set(snapshots.values()).difference(going) if going else ():
         needed |= each.blobs_wanted(file_list_of(each) if each.has_copies and is_hash(each.commit) else None)
-    return [*plan_removals(going, needed, file_list_of), *(Removal(each, why) for each, why in reasons.items() if why)]
+    removals = plan_removals(going, needed, file_list_of)
+    _keep_for_undo(root, removals)
+    return [*removals, *(Removal(each, why) for each, why in reasons.items() if why)]
+
+
+def _keep_for_undo(root: str, removals: list[Removal]) -> None:
+    """What a repair replaced can only be put back into its snapshot, and stretches only into the very file."""
+    notes = [saved.note for saved in aside.notes_in(root)] if removals else []
+    for removal in removals:
+        digests = {str(each.entry.digest) for each in removal.contents}
+        if any(note.commit == removal.snapshot.commit or note.new_digest in digests for note in notes):
+            removal.kept_because = "repair --undo needs it, until clean --set-aside removes what was replaced"
 
 
 def _why_pinned(snapshot: Snapshot, pins: list[tuple[Lock, FileList]]) -> str | None:

@@ -91,6 +91,8 @@ class Removal:
     contents: list[Content] = field(default_factory=list)
     blobs: list[Blob] = field(default_factory=list)
     """A repo's blob comes before the file in the cross-repo store that it links to."""
+    hard_linked: set[disk.Stat] = field(default_factory=set)
+    """The contents that had several names."""
 
     @property
     def shares_with_other_repos(self) -> bool:
@@ -105,12 +107,21 @@ class Removal:
         folder = self._move_out_of_reach()
         for name in snapshot.items:
             path, stat = disk.under(folder, name), copies.get(snapshot.items[name].path)
-            gate.give_up(path, gate.Examined(stat, "repos-file") if stat else _is_link_or_litter)
+            gate.give_up(path, self._is_unwritten(stat) if stat else _is_link_or_litter)
         _remove_empty_folders(folder)
         if folder != snapshot.folder:
             aside.remove_empty_folders(snapshot.root, [folder])
         _remove_notes(snapshot)
-        return freed + sum(_remove_blob(snapshot.root, blob) for blob in self.blobs)
+        return freed + sum(_remove_blob(snapshot.root, blob, self._is_unwritten(blob.stat)) for blob in self.blobs)
+
+    def _is_unwritten(self, found: disk.Stat | None) -> gate.Proof:
+        """Removing one name of a file moves the change time that its other names show, so theirs is not compared."""
+
+        def proof(path: str) -> bool:
+            now = disk.stat_of(path) if found in self.hard_linked else None
+            return gate.Examined(found._replace(ctime_ns=now.ctime_ns) if found and now else found, "repos-file")(path)
+
+        return proof
 
     def _copies(self) -> dict[str, disk.Stat]:
         return {each.path: each.stat for each in self.contents if each.path.startswith(self.snapshot.folder)}
@@ -121,7 +132,7 @@ class Removal:
         if layout.refs_to(now.root, now.commit) or writers.is_downloading(now.root, now.cache_dir):
             return False
         is_same = now.items.keys() == found.items.keys() and now.links == found.links
-        return is_same and all(gate.Examined(each.stat, "repos-file")(each.path) for each in self.contents)
+        return is_same and all(self._is_unwritten(each.stat)(each.path) for each in self.contents)
 
     def _move_out_of_reach(self) -> str:
         """One rename, so that a kill leaves no half of a snapshot. On a full disk it may have to stay where it is."""
@@ -163,6 +174,7 @@ def plan_removals(
                 for blob in chain:
                     blob.links.add(path)
                 removal.blobs += chain
+        removal.hard_linked = {each.stat for each in removal.contents if os.stat(each.path).st_nlink > 1}
     return removals
 
 
@@ -243,19 +255,20 @@ def _is_link_or_litter(path: str) -> bool:
     return os.path.islink(path) or is_litter(os.path.basename(path))
 
 
-def _remove_blob(root: str, blob: Blob) -> int:
+def _remove_blob(root: str, blob: Blob, proof: gate.Proof) -> int:
     """Returns the bytes freed. A blob that has to stay is left for `clean --orphans`."""
     name = os.path.basename(blob.path)
     locks = [blob.path + ".lock", *hf_files.blob_locks(root, name)]
     if not os.path.lexists(blob.path) or any(map(os.path.lexists, blob.links)) or any(map(writers.is_held, locks)):
         return 0
+    size = space_freed(blob.path)
     try:
-        gate.give_up(blob.path, gate.is_link if os.path.islink(blob.path) else gate.Examined(blob.stat, "repos-file"))
+        gate.give_up(blob.path, gate.is_link if os.path.islink(blob.path) else proof)
     except gate.Refused:
         return 0
     for note in (blob.path + ".refs", disk.under(root, f"{STATE_FOLDER}/blocks/{name}")):
         gate.give_up(note, gate.is_bookkeeping)
-    return blob.size
+    return size
 
 
 def _remove_notes(snapshot: Snapshot) -> None:
@@ -268,6 +281,6 @@ def _remove_notes(snapshot: Snapshot) -> None:
 
 
 def _remove_empty_folders(top: str) -> None:
-    for folder, _, _ in os.walk(top, topdown=False):
+    for folder, _ in reversed(list(disk.walk_folders(top))):
         with contextlib.suppress(OSError):
             os.rmdir(folder)
