@@ -215,31 +215,22 @@ class Engine:
         return self._scheduler.lendable(max(task.to_fetch - self._tuning.first_lease, 0))
 
     async def _open_task(self, task: Task) -> None:
-        sources, share, file, holder = self._scheduler.sources, self._quick_share(task), None, None
+        sources, share = self._scheduler.sources, self._quick_share(task)
         failure = sources[0].dead if task.to_fetch and all(source.dead for source in sources) else None
         failure = failure or self._backlog.lack_of_space(task)
         try:
             if not failure and await self._small_files.fetch(task):
-                self._opening, self._requests, self._postponed_since_byte = self._opening - 1, self._requests + 1, 0
+                self._requests, self._postponed_since_byte = self._requests + 1, 0
                 return
-            if not failure and task.entry.size <= self._tuning.small_body and not task.seeds:
-                file = await self._workers.run_brief(partial(self._opener.open, task))
-            elif not failure:
-                file = await self._workers.run("copy", partial(self._opener.open, task))
+            if (file := None if failure else await self._opened(task)) is None:
+                await anyio.lowlevel.checkpoint()
         except Busy as busy:
-            holder = str(busy)
-        if file:
-            self._open[file] = None
-            self._add_routes(file)
-            if task.predecessor and not file.partial.journal.adoption and self._lacks_much(file):
-                file = await self._update(file, task.predecessor)
-        else:
             await anyio.lowlevel.checkpoint()
-        self._opening -= 1
-        self._opening_bytes -= share
-        if holder:
-            self._backlog.put_off(task, holder, time.monotonic() + self._tuning.ask_again_after)
+            self._backlog.put_off(task, str(busy), time.monotonic() + self._tuning.ask_again_after)
             return
+        finally:
+            self._opening -= 1
+            self._opening_bytes -= share
         self._scheduler.backlog -= task.to_fetch
         setback = self._small_files.setbacks.pop(task, None)
         if file is None:
@@ -248,6 +239,19 @@ class Engine:
         self._schedule(file)
         if setback and file in self._scheduler.files:
             await self._end_lease(self._scheduler.failed_lease(file, setback.source, setback.began), setback.fault)
+
+    async def _opened(self, task: Task) -> OpenTask | None:
+        """None if nothing is left to fetch. Raises Busy if another process is at work on the file."""
+        if task.entry.size <= self._tuning.small_body and not task.seeds:
+            file = await self._workers.run_brief(partial(self._opener.open, task))
+        else:
+            file = await self._workers.run("copy", partial(self._opener.open, task))
+        if file:
+            self._open[file] = None
+            self._add_routes(file)
+            if task.predecessor and not file.partial.journal.adoption and self._lacks_much(file):
+                return await self._update(file, task.predecessor)
+        return file
 
     def _lacks_much(self, file: OpenTask) -> bool:
         return file.free.total > self._tuning.worth_updating // 2
