@@ -22,10 +22,11 @@ def get(hub, cli):
 
 @pytest.fixture
 def types(monkeypatch):
-    def types(text, *, stdout_is_terminal=True):
+    def types(text, *, stdout_is_terminal=True, is_in_front=True):
         monkeypatch.delenv("CI", raising=False)
         monkeypatch.setattr(commands, "_can_ask", lambda: True)
         monkeypatch.setattr(sys.stdout, "isatty", lambda: stdout_is_terminal, raising=False)
+        monkeypatch.setattr(os, "tcgetpgrp", lambda _: os.getpgrp() if is_in_front else 0, raising=False)
         monkeypatch.setattr(quants, "_is_typed_within", lambda _: text is not None)
         monkeypatch.setattr(sys, "stdin", io.StringIO(text))
 
@@ -55,12 +56,17 @@ def test_nobody_is_asked_where_a_script_may_be_waiting(get, types, flags):
     assert result.code == 0 and "Which one?" not in result.stderr
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX job control")
+def test_a_background_job_is_not_asked(get, types):
+    types("1\n", is_in_front=False)
+    assert "all are selected" in get().stderr
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs a POSIX terminal")
 def test_the_question_gives_up_on_a_silent_terminal(monkeypatch):
     ours, theirs = os.openpty()
     with open(ours, "wb", buffering=0) as keyboard, open(theirs, encoding="ascii") as terminal:
         monkeypatch.setattr(sys, "stdin", terminal)
-        monkeypatch.setattr(os, "tcgetpgrp", lambda _: os.getpgrp())
         keyboard.write(b"1\n")
         assert quants.ask_for_quant({"Q2_K": 1}) == "Q2_K"
         monkeypatch.setattr(quants, "_PATIENCE", 0.01)

@@ -73,12 +73,13 @@ def test_a_gated_repo_stops_no_other(hub, cli, repos, cache):
 def test_where_each_kind_of_line_lands(hub, repos, get_list, cli, tmp_path):
     one, two = (hub.file_url(repos[0], f"sub/{name}.txt") for name in ("one", "two"))
     lines = f"""
+```text
         # my models
         org/b
         org/b  "my models/b" # again
         {one}?download=true
         {two}
-        {one}\tnew name.txt
+        {one}\tnew name.txt\ta further column
         {two} deep\\er/
         https://huggingface.co/org/a/tree/main/sub  part
     """
@@ -126,6 +127,7 @@ def test_a_list_on_standard_input(cli, repos, monkeypatch, words):
         ("hf://org/a/absent.txt", "no file or folder"),
         ("org/a config.json", "is a file of the repo"),
         ("org/a --revision v1", "a flag"),
+        ("https://huggingface.co/org/a/resolve/main/config.json?download=true,mine.json", "comma"),
         ("org/a ../up", "leaves the folder"),
         ("org/a /abs", "leaves the folder"),
         ("hf://org/a/config.json .git/config", "leaves the folder"),

@@ -57,7 +57,10 @@ def test_each_model_lands_in_its_directory_with_its_origin(run, cli, scope, tmp_
     [
         model(directory=".."),
         model(directory="vae/../.."),
-        model(directory="", name="/tmp/v.safetensors"),
+        model(directory="/absent"),
+        model(directory=None),
+        model(directory="a/" * 1500),
+        model(name="n" * 300 + ".safetensors"),
         model(name="..\\..\\v.safetensors"),
         model(directory="C:"),
         model(directory="~"),
@@ -77,7 +80,7 @@ def test_each_model_lands_in_its_directory_with_its_origin(run, cli, scope, tmp_
 )
 def test_a_model_that_oversteps_is_not_fetched_and_stops_no_other(run, tmp_path, bad):
     result = run(bad, GOOD)
-    assert result.code == 3 and "not fetched" in result.stderr
+    assert result.code == 3 and "1 of 2 failed" in result.stderr
     assert held(tmp_path) == {"models/loras/sub/l.safetensors": LORA}
 
 

@@ -111,6 +111,16 @@ def _can_ask() -> bool:
     return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
 
 
+def _is_watched() -> bool:
+    """Whether nothing suggests a script, such as one that takes the printed path, or a job in the background."""
+    if not (_can_ask() and sys.stdout.isatty()) or env_flag("CI"):
+        return False
+    try:
+        return sys.platform == "win32" or os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:  # it is not this process's own terminal
+        return False
+
+
 def _print_path(path: str) -> None:
     """A script gets the path's own bytes, whatever the locale."""
     if sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
@@ -154,8 +164,7 @@ def _get_one(run: Run, options: Options, repo: str, files: list[str]) -> Report:
         run.display.close()
         return ask_for_quant(sizes)
 
-    # A script that takes the printed path has no terminal on stdout.
-    may_ask = _can_ask() and sys.stdout.isatty() and not (run.quiet or run.json or options["dry_run"] or env_flag("CI"))
+    may_ask = not (run.quiet or run.json or options["dry_run"]) and _is_watched()
     asking = choose_quant if may_ask else None
     return run.download(partial(api.get, repo, files, **options, progress=run.display, choose_quant=asking))
 

@@ -1,7 +1,6 @@
 """Asks a person at a terminal which quant to fetch. A script that nobody watches goes on after a minute."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Mapping
@@ -24,9 +23,12 @@ def ask_for_quant(sizes: Mapping[str, int]) -> str | None:
     while True:
         limit = f" (all, if there is no answer in {patience:.0f} s)" if patience else ""
         print(f"Which one?{limit} ", end="", file=sys.stderr, flush=True)
-        line = _read_line(patience)
-        if not line:
-            print(file=sys.stderr)
+        line = ""
+        try:
+            line = _read_line(patience)
+        finally:
+            if not line:  # after Ctrl-C too, the cursor is still behind the question
+                print(file=sys.stderr)
         answer = line.strip().lstrip(":").lower()
         if not line or answer == "all" or answer in answers:
             return answers.get(answer)
@@ -52,6 +54,4 @@ def _is_typed_within(seconds: float) -> bool:
         return msvcrt.kbhit()
     import select
 
-    # A background job that reads its terminal is stopped.
-    is_in_front = os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
-    return is_in_front and bool(select.select([sys.stdin], [], [], seconds)[0])
+    return bool(select.select([sys.stdin], [], [], seconds)[0])

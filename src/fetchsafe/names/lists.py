@@ -13,10 +13,14 @@ from fetchsafe.names.roles import is_needed_to_load, role_of
 
 LARGEST_LIST = 32 * MIB
 _MOST_MODELS = 1000
+_DEEPEST_MODEL = 16
+_USE_OUTPUT = "if you trust it, give its URL to the get command, with --output"
 _LINE_HINT = "write a repo or a URL on each line, and after a space its destination, if it has one"
 
 _LINE = re.compile(r"""("[^"]*"|'[^']*'|\S+)(.*)""")
-_COMMENT = re.compile(r"(?:^|\s)#")
+_AFTER_DESTINATION = re.compile(r"(?:^|\s)#|\t")
+"""A comment, or a spreadsheet's further columns."""
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _QUOTED = re.compile(r"""["“]([^"”]*)["”]|'([^']*)'""")
 _ARIA2_OPTION = re.compile(r"[a-z-]+=")
 
@@ -47,7 +51,7 @@ def read_list(data: bytes, name: str) -> Listed:
     """Raises UsageError if the file as a whole is unusable. A single item is checked only when it is used."""
     if len(data) > LARGEST_LIST:
         raise UsageError(f"{name} is over {LARGEST_LIST // MIB} MiB, which is too large for a list", "split it")
-    text = decode_user_text(data)
+    text = _CODE_FENCE.sub("", decode_user_text(data))
     if "\0" in text:
         raise UsageError(f"{name} is not text", "give a list as plain text, or export the workflow as JSON")
     if text.lstrip().startswith(("{", "[")):
@@ -66,14 +70,18 @@ def _read_lines(text: str, name: str) -> Iterator[ListItem]:
         if not line.startswith("#") and (parts := _LINE.fullmatch(line)):
             rest = parts[2].strip()
             quoted = _QUOTED.match(rest)
-            destination = (quoted[1] or quoted[2]) if quoted else _COMMENT.split(rest)[0].strip()
+            destination = (quoted[1] or quoted[2]) if quoted else _AFTER_DESTINATION.split(rest)[0].strip()
             yield ListItem(parts[1], label, destination or None)
 
 
 def destination_of(item: ListItem) -> str | None:
     """The item's path below the download folder, with any `/` at its end. Raises UsageError if it may not be used."""
+    if not item.is_from_workflow and re.search("[,;].", item.source.partition("?")[2]):
+        raise UsageError("what follows the comma or semicolon would be taken for a part of the URL", _LINE_HINT)
     if item.destination is None:
         return None
+    if item.is_from_workflow and not item.destination:
+        raise UsageError("the workflow gives it no directory or no name", _USE_OUTPUT)
     written = item.destination.replace("\\", "/")
     if "://" in written or written.startswith("-"):
         raise UsageError("a second URL or a flag stands where the destination belongs", _LINE_HINT)
@@ -83,15 +91,15 @@ def destination_of(item: ListItem) -> str | None:
         hint = "write it as a path inside the folder, and name that folder with --local-dir"
         raise UsageError("its destination leaves the folder, or leads into git's, hf's or our own files", hint)
     if item.is_from_workflow and not _is_model_path(written):
-        hint = "if you trust it, give its URL to the get command, with --output"
-        raise UsageError("a workflow may add only weights and their configs, under plain names", hint)
+        raise UsageError("a workflow may add only weights and their configs, under plain names", _USE_OUTPUT)
     return f"{path}/" if written.endswith("/") or not path else path
 
 
 def _is_model_path(path: str) -> bool:
     """Anything else might be run as code. On Windows, a colon names a stream inside another file."""
-    is_hidden = any(part.startswith(".") for part in path.split("/"))
-    return is_needed_to_load(path) and path.isprintable() and not (is_hidden or ":" in path)
+    parts = path.split("/")
+    is_plain = path.isprintable() and ":" not in path and not any(part.startswith(".") for part in parts)
+    return is_plain and len(parts) <= _DEEPEST_MODEL and is_needed_to_load(path)
 
 
 def _read_workflow(text: str, name: str) -> Listed:
@@ -131,9 +139,9 @@ def _model_item(model: Any) -> ListItem:
         value = model.get(key) if isinstance(model, dict) else None
         return value.strip() if isinstance(value, str) else ""
 
-    path = f"{field('directory')}/{field('name')}" if field("directory") else field("name")
+    path = f"{field('directory')}/{field('name')}" if field("directory") and field("name") else ""
     sha256 = field("hash").lower() if field("hash_type").lower() == "sha256" else None
-    return ListItem(field("url"), path[:200] or "a model with no name", path, True, sha256)
+    return ListItem(field("url"), (path or field("name"))[:200] or "a model with no name", path, True, sha256)
 
 
 def _without_url(nodes: list[Any], items: list[ListItem]) -> list[str]:

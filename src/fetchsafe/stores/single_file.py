@@ -43,6 +43,10 @@ def write_note(path: str, note: FileNote) -> None:
     }
     facts = {"path": note.entry.path, "size": note.entry.size, "digest": str(note.entry.digest)}
     data = json.dumps(document | facts).encode("ascii")
+    with contextlib.suppress(OSError, ValueError):
+        if disk.read_small(_note_path(folder, name), _LARGEST) == data:
+            os.utime(_note_path(folder, name))  # its time says which download came last, and this needs no sync
+            return
     gate.write_whole(_note_path(folder, name), data, disk.under(folder, STATE_FOLDER), durable=True)
 
 
@@ -59,9 +63,10 @@ def notes_in(folder: str) -> Iterator[tuple[str, FileNote]]:
 
 def notes_on_moved_files(folder: str) -> list[FileNote]:
     """The notes in this folder and those above it whose files are no longer under their names."""
-    notes = [note for name, note in notes_in(folder) if not os.path.lexists(disk.under(folder, name))]
-    parent = os.path.dirname(folder)
-    return notes if parent == folder else notes + notes_on_moved_files(parent)
+    folders = [folder]
+    while (parent := os.path.dirname(folders[-1])) != folders[-1]:
+        folders.append(parent)
+    return [note for each in folders for name, note in notes_in(each) if not os.path.lexists(disk.under(each, name))]
 
 
 def _note_path(folder: str, name: str) -> str:
