@@ -122,8 +122,7 @@ class Engine:
                 self._small_files = SmallFiles(
                     *(self._group, self._small_tasks, self._scheduler, self._receiver),
                     *(self._destination, self._opener.claims, self._check),
-                    on_end=self._on_small_file_end,
-                    on_left=self._backlog.put_back,
+                    on_end=self._on_small_files_end,
                 )
                 self._group.start_soon(self._keep_claims_alive)
                 self._is_running = True
@@ -374,9 +373,13 @@ class Engine:
         self._conclude(file.task, file.failure)
         self._dispatch()
 
-    def _on_small_file_end(self, task: Task) -> None:
-        self._scheduler.backlog -= task.to_fetch
-        self._conclude(task, None)
+    def _on_small_files_end(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            if task.needs[0].met:
+                self._scheduler.backlog -= task.to_fetch
+                self._conclude(task, None)
+            else:
+                self._backlog.put_back(task)
         self._dispatch()
 
     def _conclude(self, task: Task, failure: Fault | None) -> None:

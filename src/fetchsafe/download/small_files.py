@@ -50,7 +50,7 @@ def _is_new(task: Task) -> bool:
 
 
 class SmallFiles:
-    """Fetches the `tasks` that the engine offers. `on_end` gets each that is published, and `on_left` any other."""
+    """Fetches the `tasks` that the engine offers. `on_end` gets each batch, published or refused by the disk."""
 
     def __init__(
         self,
@@ -62,12 +62,11 @@ class SmallFiles:
         claims: Claims,
         check: Callable[[], None],
         *,
-        on_end: Callable[[Task], None],
-        on_left: Callable[[Task], None],
+        on_end: Callable[[list[Task]], None],
     ) -> None:
         self._tasks, self._scheduler, self._receiver = tasks, scheduler, receiver
         self._destination, self._claims = destination, claims
-        self._on_end, self._on_left = on_end, on_left
+        self._on_end = on_end
         self._publisher, self._workers = Publisher(destination, check), workers()
         self._partial_id = os.urandom(4).hex()
         self._members: Counter[str] = Counter()
@@ -159,7 +158,7 @@ class SmallFiles:
                     with contextlib.suppress(OSError, DiskError):
                         await self._workers.run_brief(partial(self._place, file, task))
                 self._forget(task)
-                (self._on_end if task.needs[0].met else self._on_left)(task)
+        self._on_end(batch)
 
     def _place(self, file: disk.File, task: Task) -> None:
         file.close()  # Windows cannot rename an open file

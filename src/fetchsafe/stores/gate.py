@@ -6,7 +6,6 @@ the file is set aside, or else left as it is. tests/stores/test_gate.py shows th
 
 import contextlib
 import errno
-import functools
 import os
 import re
 import shutil
@@ -91,10 +90,21 @@ def give_up(
     Where the proof does not hold, the file goes to the unused name that `aside` gives, which is then returned.
     Without `aside`, this raises Refused. A file that another program holds is waited for.
     """
-    aside = aside and functools.cache(aside)
+    aside = aside and _asked_once(aside)
     # Each try tests the proof afresh: the program that held the file may have written to it.
     moved_to = disk.once_released(lambda: _try_to_give_up(path, proof, replacement, becomes, aside))
     return moved_to and disk.plain_path(moved_to)
+
+
+def _asked_once(choose: Callable[[], str]) -> Callable[[], str]:
+    """Like `functools.cache`, which takes longer to set up than a rename takes."""
+    chosen: list[str] = []
+
+    def once() -> str:
+        chosen[:] = chosen or [choose()]
+        return chosen[0]
+
+    return once
 
 
 def _try_to_give_up(
