@@ -76,7 +76,7 @@ def _nginx(folder: Path, root: Path, scheme: str) -> Iterator[str]:
         yield f"{scheme}://127.0.0.1:{port}"
 
 
-def _drain(urls: list[str], length: int) -> float:
+def drain(urls: list[str], length: int) -> float:
     """Reads the first `length` bytes of all the URLs at once, and returns the bytes a second."""
     opener = build_opener(ProxyHandler({}), HTTPSHandler(context=ssl.create_default_context(cafile=tls.ca_file())))
     opener.addheaders = [("Range", f"bytes=0-{length - 1}")]
@@ -95,7 +95,7 @@ def _drain(urls: list[str], length: int) -> float:
     return len(urls) * length / (time.perf_counter() - began)
 
 
-def _peak_megabytes(pid: int) -> float:
+def peak_megabytes(pid: int) -> float:
     status = Path(f"/proc/{pid}/status").read_text(encoding="ascii")
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
@@ -118,10 +118,10 @@ def _compare(folder: Path, scheme: str, size: int, runs: int) -> bool:
         assert server.stdout
         bases = f"{server.stdout.readline().strip()}/bench/repo/resolve/main", nginx
         ours, theirs = ([f"{base}/{name}" for name in names] for base in bases)
-        first = _drain(ours, size)
-        rates = [(_drain(ours, size), _drain(theirs, size)) for _ in range(runs)]
-        crowd = _drain(ours * (_CLIENTS // _FILES), size // 4)
-        peak = _peak_megabytes(server.pid)
+        first = drain(ours, size)
+        rates = [(drain(ours, size), drain(theirs, size)) for _ in range(runs)]
+        crowd = drain(ours * (_CLIENTS // _FILES), size // 4)
+        peak = peak_megabytes(server.pid)
     our_rate, their_rate = map(statistics.median, zip(*rates, strict=True))
     rate_cells = " | ".join(f"{rate / 1e6:,.0f}" for rate in (first, our_rate, their_rate))
     print(f"| {scheme} | {rate_cells} | {our_rate / their_rate:.2f} | {crowd / 1e6:,.0f} | {peak:.0f} |", flush=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from fetchsafe.core.units import human_duration, human_size, parse_rate, part_of
+from fetchsafe.core.units import human_duration, human_size, parse_rate, parse_size, part_of
 
 
 @pytest.mark.parametrize(("size", "text"), [(0, "0 B"), (999, "999 B"), (999_960, "1.0 MB"), (4.7e9, "4.7 GB")])
@@ -29,3 +29,10 @@ def test_rates_are_parsed_with_binary_multiples(text, rate):
 def test_a_rate_that_is_malformed_or_too_low_is_refused(text):
     with pytest.raises(ValueError, match="not a rate"):
         parse_rate(text)
+
+
+def test_sizes_are_decimal_unless_written_as_binary():
+    assert [parse_size(text) for text in ("2TB", " 1.5 g", "2GiB", "4096")] == [2 * 10**12, 15 * 10**8, 2**31, 4096]
+    for text in ("", "5", "-1G", "1,5G", "lots"):
+        with pytest.raises(ValueError, match="not a size"):
+            parse_size(text)

@@ -12,8 +12,8 @@ import httpx
 import pytest
 
 import fetchsafe
+from fetchsafe.server import clients, proofs
 from fetchsafe.server import files as file_answers
-from fetchsafe.server import listening
 from tests.support.builders import MIB, random_bytes, shard_name
 from tests.support.folders import assert_holds, repo_folder
 from tests.support.process import wait_until
@@ -42,7 +42,7 @@ def connect(served):
 @pytest.fixture
 def held_hashing(monkeypatch):
     """Weights are hashed only once `go` is set."""
-    go, begun, real = threading.Event(), [], file_answers.hash_file
+    go, begun, real = threading.Event(), [], proofs.hash_file
 
     def hash_file(path, digest, *rest):
         if digest.is_lfs:
@@ -50,7 +50,7 @@ def held_hashing(monkeypatch):
             go.wait(60)
         return real(path, digest, *rest)
 
-    monkeypatch.setattr(file_answers, "hash_file", hash_file)
+    monkeypatch.setattr(proofs, "hash_file", hash_file)
     yield go, begun
     go.set()
 
@@ -76,6 +76,32 @@ def test_serve_answers_a_range_with_exactly_those_bytes(files, filled, served, a
 @pytest.mark.parametrize(("asked", "status"), [("99999999-", 416), ("0-1,5-6", 400), ("9-2", 400), ("x", 400)])
 def test_serve_refuses_a_malformed_or_unsatisfiable_range(filled, served, asked, status):
     assert served.http.get(RESOLVE + SHARD, headers={"Range": f"bytes={asked}"}).status_code == status
+
+
+def test_a_range_of_another_version_is_answered_with_the_whole_file(repo, files, filled, served):
+    for etag, status, body in ((repo.blob(SHARD).sha256, 206, files[SHARD][9:]), ("0" * 64, 200, files[SHARD])):
+        answer = served.http.get(RESOLVE + SHARD, headers={"Range": "bytes=9-", "If-Range": f'"{etag}"'})
+        assert (answer.status_code, answer.content) == (status, body)
+
+
+def test_listings_are_compact_and_name_the_last_commit_if_asked(repo, filled, served):
+    plain = served.http.get(f"{API}/tree/main").text
+    assert '"type":"file"' in plain and "lastCommit" not in plain
+    tree = served.http.get(f"{API}/tree/main?expand=true").json()
+    described = served.http.post(f"{API}/paths-info/main", json={"paths": [SHARD], "expand": True}).json()
+    assert {item["lastCommit"]["id"] for item in tree + described} == {repo.head} and described
+
+
+def test_large_bodies_past_the_limit_wait_their_turn(hub, store, serve, monkeypatch):
+    hub.add_repo("org/big", {"big.bin": bytes(24 * MIB)})
+    fetchsafe.get("org/big", cache_dir=store)
+    monkeypatch.setattr(file_answers, "MOST_SENDING", 1)
+    served, url = serve(), "/org/big/resolve/main/big.bin"
+    with served.http.stream("GET", url):
+        with pytest.raises(httpx.ReadTimeout):
+            served.http.get(url, timeout=0.2)
+        assert served.http.get(url, headers={"Range": "bytes=0-9"}).status_code == 206
+    assert len(served.http.get(url).content) == 24 * MIB
 
 
 def test_pages_add_up_to_the_hubs_listing(repo, filled, served):
@@ -174,15 +200,24 @@ def test_a_file_that_is_swapped_while_it_is_hashed_is_looked_at_again(files, fil
         assert answer.result().content == files[SHARD]
 
 
-def test_clients_share_one_hash_and_are_kept_waiting(files, filled, served, held_hashing, monkeypatch):
+def test_clients_share_one_hash_and_each_is_kept_waiting_as_it_can_bear(
+    files, filled, served, held_hashing, monkeypatch
+):
+    def statuses(agent):
+        with connect(served) as connection:
+            connection.request("GET", RESOLVE + SHARD, headers={"User-Agent": agent})
+            with connection.sock.makefile("rb") as raw:
+                for _ in range(40):
+                    yield (status := raw.readline().split()[1])
+                    if status != b"100" or not raw.readline():
+                        return
+
     go, begun = held_hashing
-    monkeypatch.setattr(file_answers, "INTERIM_GAP", 0.01)
-    monkeypatch.setattr(file_answers, "MOST_INTERIMS", 2)
-    with connect(served) as connection:
-        connection.request("GET", RESOLVE + SHARD)
-        with connection.sock.makefile("rb") as raw:
-            lines = [raw.readline() for _ in range(5)]
-    assert [line.split()[1] for line in lines[::2]] == [b"100", b"100", b"307"]
+    monkeypatch.setattr(clients, "INTERIM_GAP", 0.005)
+    monkeypatch.setattr(clients, "REDIRECT_AFTER", 0.15)
+    assert list(statuses("node")) == [b"307"]
+    assert set(statuses("fetchsafe/1.0")) == {b"100", b"307"}
+    assert set(statuses("unknown/None; hf_hub/1.0.0; python/3.11")) == {b"100"}
     assert served.http.get(RESOLVE + "config.json", follow_redirects=True).content == files["config.json"]
     monkeypatch.undo()
     go.set()
@@ -192,15 +227,16 @@ def test_clients_share_one_hash_and_are_kept_waiting(files, filled, served, held
 
 def test_requests_past_the_limit_are_refused_until_others_end(filled, served, held_hashing, monkeypatch):
     go, begun = held_hashing
-    monkeypatch.setattr(listening, "MOST_REQUESTS", 1)
+    monkeypatch.setattr(file_answers, "MOST_REQUESTS", 1)
     with connect(served) as first:
         first.request("HEAD", RESOLVE + SHARD)
         wait_until(lambda: begun)
-        busy = served.http.get(API)
+        busy = served.http.get(RESOLVE + "sub0")
         assert (busy.status_code, busy.headers["retry-after"]) == (503, "1")
+        assert served.http.get(API).status_code == 200  # huggingface_hub would not ask for that again
         go.set()
         assert first.getresponse().status == 200
-    wait_until(lambda: served.http.get(API).status_code == 200)
+    wait_until(lambda: served.http.get(RESOLVE + "sub0").status_code == 200)
 
 
 def test_serve_refuses_requests_that_are_too_large_or_malformed(filled, served):

@@ -1,7 +1,6 @@
 """The real clients against the server, on each major release of huggingface_hub."""
 
 import json
-import os
 import shutil
 import subprocess
 import time
@@ -11,7 +10,8 @@ import pytest
 
 import fetchsafe
 from fetchsafe.runtime.tuning import TUNING, Tuning
-from fetchsafe.server import files as file_answers
+from fetchsafe.server import clients, proofs
+from tests.server.programs import hf_beside
 from tests.support.builders import shard_name
 from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
 from tests.support.process import WITNESS_PYTHON, Command
@@ -19,11 +19,6 @@ from tests.support.process import WITNESS_PYTHON, Command
 pytestmark = pytest.mark.slow
 
 SHARD = shard_name(1, 2)
-PYTHONS = {
-    "0.36": os.environ.get("FETCHSAFE_TEST_OLD_PYTHON"),
-    "1.x": os.environ.get("FETCHSAFE_TEST_HUB1_PYTHON"),
-    "2.x": WITNESS_PYTHON,
-}
 
 SNAPSHOTS = """
 import sys
@@ -58,11 +53,6 @@ except Exception:
 """
 
 
-@pytest.fixture(params=PYTHONS)
-def python(request):
-    return PYTHONS[request.param] or pytest.skip(f"no huggingface_hub {request.param}: run tools/dev.py test")
-
-
 @pytest.fixture
 def run(served, tmp_path):
     def run(*argv, **env):
@@ -88,21 +78,21 @@ def forget_listings(store, repo):
 @pytest.fixture
 def slow_hashing(monkeypatch):
     """Far longer than the clients below will bear silence. Returns the files that were hashed."""
-    real, hashed = file_answers.hash_file, []
+    real, hashed = proofs.hash_file, []
 
     def hash_file(path, digest, *rest):
         hashed.append(path)
         time.sleep(7 * digest.is_lfs)
         return real(path, digest, *rest)
 
-    monkeypatch.setattr(file_answers, "hash_file", hash_file)
-    monkeypatch.setattr(file_answers, "INTERIM_GAP", 0.2)
-    monkeypatch.setattr(file_answers, "MOST_INTERIMS", 25)
+    monkeypatch.setattr(proofs, "hash_file", hash_file)
+    monkeypatch.setattr(clients, "INTERIM_GAP", 0.2)
+    monkeypatch.setattr(clients, "REDIRECT_AFTER", 5)
     return hashed
 
 
 def test_hf_download_outlasts_slow_hashing(python, run, repo, files, filled, cache, slow_hashing):
-    hf = shutil.which("hf", path=os.path.dirname(python))
+    hf = hf_beside(python)
     result = run(hf, "download", repo.id, HF_HUB_ETAG_TIMEOUT=3, HF_HUB_DOWNLOAD_TIMEOUT=3)
     assert_holds(snapshot_folder(cache, repo), files)
     assert "timed out" not in result.stderr

@@ -1,15 +1,18 @@
 """`fetchsafe serve` as a command: its flags, its key, TLS, and how it ends."""
 
+import contextlib
 import json
 import socket
 import ssl
 import sys
+from collections import Counter
 
 import httpx
 import pytest
 
-from fetchsafe.server.access import Admission
-from mock_hub import faults, tls
+import fetchsafe as api
+from fetchsafe.server.access import NOBODY, Admission
+from mock_hub import TOKEN, faults, tls
 from tests.support.folders import assert_holds, snapshot_folder
 from tests.support.process import wait_until
 
@@ -18,8 +21,8 @@ pytestmark = pytest.mark.slow
 KEY = "hf_" + "0123456789" * 4
 
 
-def started(fetchsafe, *flags):
-    server = fetchsafe.spawn("serve", "--port", "0", *flags)
+def started(fetchsafe, *flags, env=None):
+    server = fetchsafe.spawn("serve", "--port", "0", *flags, env=env)
     wait_until(lambda: server.stdout.endswith("\n") or not server.running)
     assert server.running, server.wait()
     return server
@@ -69,6 +72,29 @@ def test_it_logs_damage_writes_nothing_and_ends_at_ctrl_c(fetchsafe, filled, sto
     assert stats() == before
 
 
+def test_a_pulling_server_logs_by_name_and_ends_during_a_pull(fetchsafe, hub, repo, files, store, folder, tmp_path):
+    repo.private = True
+    (tmp_path / "keys").write_text(f"ana {KEY} org/*\n", encoding="ascii")
+    flags = ["--pull", "--max-size=1GB", "--key-file=keys", "--use-token-for", "org/*", "--cache-dir", store]
+    server = started(fetchsafe, *flags, env={"HF_TOKEN": TOKEN})
+    url = server.stdout.strip()
+    api.get(repo.id, local_dir=folder, endpoint=url, token=KEY)
+    assert_holds(folder, files)
+    assert httpx.get(f"{url}/api/models", headers={"Authorization": f"Bearer {KEY}x"}).status_code == 401
+
+    hub.add_repo("org/slow", {"a.bin": bytes(9000)})
+    stall = hub.inject(faults.stall(after=1000))
+    with contextlib.suppress(httpx.ReadTimeout):
+        httpx.get(f"{url}/org/slow/resolve/main/a.bin", auth=("", KEY), timeout=0.2)
+    wait_until(lambda: stall.hits)
+    ended = server.terminate()
+    assert ended.code == 0 or sys.platform == "win32"
+    events = Counter(tuple(line.split()[1:3]) for line in ended.stderr.splitlines()[1:])
+    assert events.pop(("download", "key=ana")) >= len(files) - 1  # the empty one needs no request
+    assert events == {("pull", "key=ana"): len(files) - 1, ("refusal", "key=-"): 1}, ended
+    assert KEY[3:] not in ended.stderr and TOKEN not in ended.stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -81,6 +107,14 @@ def test_it_logs_damage_writes_nothing_and_ends_at_ctrl_c(fetchsafe, filled, sto
         ("--tls-cert short", "cannot load the certificate"),
         ("--tls-key short", "--tls-cert"),
         ("--port 70000", "65535"),
+        ("--max-size 1TB", "--max-size is for a server that pulls"),
+        ("--mirror http://127.0.0.1:1", "--mirror is for a server that pulls"),
+        ("--pull --max-size 5", "not a size"),
+        ("--pull --open --use-token-for org/*", "lend your token"),
+        ("--pull --use-token-for org/*", "needs a token"),
+        ("--pull --endpoint http://localhost:8090", "this server itself"),
+        ("--allow org/a,org/b", "a pattern is like"),
+        ("--lock short", "not a valid lock file"),
     ],
 )
 def test_serve_refuses_bad_flags(cli, tmp_path, flags, cause):
@@ -99,7 +133,7 @@ def test_a_cache_with_no_repo_gets_a_warning(fetchsafe, tmp_path):
 
 
 def test_open_lets_anyone_in_at_any_address():
-    assert Admission.choose("0.0.0.0", None, is_open=True).require("", "box:8090") is None
+    assert Admission("0.0.0.0", None, print, is_open=True).admit("", "box:8090") == NOBODY
 
 
 def test_a_port_in_use_and_a_cache_that_is_not_there(fetchsafe, tmp_path):

@@ -304,6 +304,10 @@ def clean(run: Run, options: Options) -> Report:
 
 
 def serve(run: Run, options: Options) -> Report:
+    from fetchsafe.runtime.system import require_extra
+
+    for module in ("aiohttp", "prometheus_client"):
+        require_extra("serve", module)
     from fetchsafe.cli.serving import serve_until_stopped
 
     serve_until_stopped(options, as_json=run.json, quiet=run.quiet)

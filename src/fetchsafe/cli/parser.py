@@ -106,7 +106,11 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--retry-for": _value("TIME", "outlast an outage for 1h (default), 8h, 0, forever"),
     "--host": _value("HOST", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1"),
     "--port": _value("N", "the port (default: 8090; 0 takes any that is free)", default=8090, type=int),
-    "--key-file": _value("FILE", "a file with the key that clients must send as HF_TOKEN"),
+    "--key-file": _value("FILE", "a file with the keys that clients send as HF_TOKEN"),
+    "--pull": _switch("fetch what the cache lacks when a client asks for it"),
+    "--max-size": _value("SIZE", "remove pulled files to stay under this, such as 2TB"),
+    "--allow": _value("PATTERN", "serve only these repos, such as 'org/*'", nargs="+", action="extend"),
+    "--use-token-for": _value("PATTERN", "pull these repos with your token", nargs="+", action="extend"),
     "--open": _switch("let everyone who can connect read the whole cache"),
     "--tls-cert": _value("FILE", "a PEM certificate chain, to serve HTTPS"),
     "--tls-key": _value("FILE", "its private key, unless that is in the same file"),
@@ -186,9 +190,10 @@ _COMMANDS = {
     ),
     "serve": (
         "",
-        "share the cache's verified files as a read-only Hub",
-        "--cache-dir --host --port --key-file --open --tls-cert --tls-key",
-        "serve\nserve --host 0.0.0.0 --key-file serve.key",
+        "share the cache as a Hub that sends only verified files",
+        "--cache-dir --host --port --key-file --open --tls-cert --tls-key --allow --lock --pull --max-size "
+        "--use-token-for --endpoint --mirror --connections --limit-rate --retry-for",
+        "serve\nserve --pull --max-size 2TB --host 0.0.0.0 --key-file keys\nserve --lock fetchsafe.lock",
     ),
     "fleet": (
         "[REPO...]",

@@ -9,6 +9,7 @@ GIB = 1024 * MIB
 
 _UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 _RATE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([kmg])i?)?b?(?:/s)?", re.IGNORECASE)
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 _DURATION = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(s|sec|m|min|h|d)?", re.IGNORECASE)
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -62,6 +63,15 @@ def parse_duration(text: str) -> float:
     if not (match := _DURATION.fullmatch(text.strip())):
         raise ValueError(f"{text!r} is not a duration such as 90s, 30m, 8h, 0 or forever")
     return float(match[1]) * _SECONDS_IN[(match[2] or "s")[0].lower()]
+
+
+def parse_size(text: str) -> int:
+    """Bytes from `500GB` or `1.5T`. The multiples are decimal, as sizes are shown, unless written as in `500GiB`."""
+    match = _SIZE.fullmatch(text.strip())
+    size = float(match[1]) * (KIB if match[3] else 1000) ** " kmgtp".index((match[2] or " ").lower()) if match else 0
+    if size < 1000:
+        raise ValueError(f"{text!r} is not a size of at least 1kB, such as 500GB or 2TB")
+    return round(size)
 
 
 def parse_rate(text: str) -> int:

@@ -92,7 +92,7 @@ class Receiver:
         self._longest_wait = max(settings.read_timeout, settings.api_timeout if settings.has_slow_api else 0)
         self._brief_silence = min(settings.tuning.silence, settings.read_timeout)
         self._monitor = monitor
-        self._pacer = Pacer(settings.limit_rate) if settings.limit_rate else None
+        self._pacer = settings.pacer or (Pacer(settings.limit_rate) if settings.limit_rate else None)
         size = min(MIB, _ALL_BUFFERS // settings.connections)
         self._buffer_size = min(size, max(settings.limit_rate // 50, KIB)) if self._pacer else size
         self._spare_buffers: list[memoryview] = []

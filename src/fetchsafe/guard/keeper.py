@@ -11,9 +11,9 @@ from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.model import RepoId, is_hash
 from fetchsafe.guard.ledger import FileRequest, Handover, Ledger, Message
-from fetchsafe.guard.place import Place, is_payload
+from fetchsafe.guard.place import Place
 from fetchsafe.names.paths import STATE_FOLDER, is_litter, is_safe
-from fetchsafe.names.roles import role_of
+from fetchsafe.names.roles import is_payload, role_of
 from fetchsafe.runtime.monitor import Event, Notice
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.stores import disk, hf_files

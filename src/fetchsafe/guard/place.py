@@ -9,18 +9,13 @@ from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.guard.ledger import FileRequest
-from fetchsafe.names.roles import role_of
+from fetchsafe.names.roles import is_payload
 from fetchsafe.stores import disk
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.folder import FolderDestination
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, snapshot_name
 from fetchsafe.stores.saved_file_lists import saved_file_list
-
-
-def is_payload(name: str) -> bool:
-    """Whether a file holds weights or data. The others are small, and are what people edit and loaders may skip."""
-    return role_of(name) in ("weights", "data")
 
 
 def entry_with_etag(name: str, size: int, etag: str | None) -> Entry | None:

@@ -24,7 +24,8 @@ from fetchsafe.download.local_copies import LocalCopies, refusal_to_write
 from fetchsafe.download.plan import make_plan
 from fetchsafe.download.transfer import download
 from fetchsafe.guard.ledger import FileRequest, Handover
-from fetchsafe.guard.place import Place, entry_with_etag, is_payload
+from fetchsafe.guard.place import Place, entry_with_etag
+from fetchsafe.names.roles import is_payload
 from fetchsafe.runtime.loop import Loop
 from fetchsafe.runtime.monitor import Event, Monitor
 from fetchsafe.runtime.settings import DEFAULT_CONNECTIONS, Settings

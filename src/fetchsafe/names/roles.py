@@ -92,3 +92,8 @@ def _rivals(name: str) -> tuple[list[str], list[str]]:
         return [], []
     names, rank = [folder + slash + other for other in _BY_PREFERENCE], _BY_PREFERENCE.index(base)
     return names[:rank], names[rank + 1 :]
+
+
+def is_payload(name: str) -> bool:
+    """Whether a file holds weights or data. The others are small, and are what people edit and loaders may skip."""
+    return role_of(name) in ("weights", "data")

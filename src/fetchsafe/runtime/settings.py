@@ -16,6 +16,7 @@ from fetchsafe.core.errors import AccessError, UsageError
 from fetchsafe.core.text import decode_user_text
 from fetchsafe.core.units import KIB, parse_duration, parse_rate
 from fetchsafe.names.reference import scope_mirror
+from fetchsafe.runtime.monitor import Pacer
 from fetchsafe.runtime.tuning import TUNING, Tuning
 
 HUB = "https://huggingface.co"
@@ -58,6 +59,8 @@ class Settings:
     """Whether a check may send names that it has guessed, from folders and headers, to the endpoint."""
     lfs_batch: bool = True
     """Whether the URLs of many LFS files are asked for in batches."""
+    pacer: Pacer | None = field(default=None, compare=False)
+    """Keeps `limit_rate` for several downloads together. Without it, each has the rate to itself."""
     tuning: Tuning = field(default_factory=TUNING.get)
 
     @classmethod

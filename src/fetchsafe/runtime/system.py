@@ -32,6 +32,18 @@ def soft_limit(name: str) -> int:
     return sys.maxsize
 
 
+def allow_many_open_files() -> None:
+    """Raise `ulimit -n` as far as a process may by itself. macOS refuses the larger number."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in (10_240, 65_536):
+            with contextlib.suppress(ValueError, OSError):
+                if 0 < soft < wanted:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+
+
 def memory_allowance() -> int:
     """The bytes of memory that `ulimit -v` and `ulimit -d` allow."""
     return min(soft_limit("AS"), soft_limit("DATA"))

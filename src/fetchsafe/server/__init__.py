@@ -1,1 +1,1 @@
-"""`fetchsafe serve`: a read-only Hub over the cache. It needs the extra `serve`."""
+"""`fetchsafe serve`: a Hub over the cache, which can pull what it lacks. It needs the extra `serve`."""

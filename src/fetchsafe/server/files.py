@@ -1,125 +1,141 @@
-"""Answers a request for a file's bytes. A file is hashed first, and again whenever its stat changes."""
+"""Answers a request for a file. No byte is sent before the whole file is verified."""
 
 import asyncio
 import contextlib
 import os
 import posixpath
-import threading
-from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from typing import BinaryIO
+from urllib.parse import quote
 
-from aiohttp import HttpVersion11, web
+from aiohttp import web
 
-from fetchsafe.core.model import Digest, Entry
+from fetchsafe.core.model import Entry
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.names.paths import is_safe
-from fetchsafe.names.roles import role_of
+from fetchsafe.names.roles import is_payload, role_of
 from fetchsafe.runtime import portable
-from fetchsafe.runtime.monitor import Stopped
-from fetchsafe.server import refusals
+from fetchsafe.runtime.system import soft_limit
+from fetchsafe.server import clients, refusals
+from fetchsafe.server.activity import Activity
+from fetchsafe.server.clients import kept_waiting
+from fetchsafe.server.proofs import Proofs
+from fetchsafe.server.pulls import Pulls
 from fetchsafe.server.refusals import Refusal
 from fetchsafe.server.snapshots import Snapshot
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk import Stat
-from fetchsafe.stores.hashing import hash_file
 
-# Clients give up after 5 or 10 s of silence, and some after 100 interim answers.
-INTERIM_GAP = 3.0
-MOST_INTERIMS = 90
+MOST_REQUESTS = 10_000
+MOST_SENDING = 400
+"""Of large bodies, each of which may take buffers. The others wait their turn."""
+_SPARE_DESCRIPTORS = 224
 _SENT_AT_ONCE = 8 * MIB
 _COPIED_AT_ONCE = 256 * KIB
 _LONGEST_STALL = 300.0
-_SMALL = 32 * MIB
-_THREADS = 4
-_MOST_KEPT = 50_000
+_MOST_LOOKS = 5
 
 
-class Proofs:
-    """Hashes each file once for as long as its stat stays the same.
+class Files:
+    """Sends the cache's files. With `pulls`, one that is absent or damaged is fetched first."""
 
-    Small files have threads of their own, so that a config never waits behind weights.
-    """
+    def __init__(self, proofs: Proofs, pulls: Pulls | None, activity: Activity) -> None:
+        self._proofs, self._pulls, self._activity = proofs, pulls, activity
+        self._requests, self._turns = 0, asyncio.Semaphore(MOST_SENDING)
+        self._descriptors = max(soft_limit("NOFILE") - _SPARE_DESCRIPTORS, 32)
+        activity.open_downloads.set_function(lambda: self._requests)
 
-    def __init__(self) -> None:
-        self._small, self._large = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
-        self._known: OrderedDict[tuple[str, Stat, Digest], asyncio.Future[bool]] = OrderedDict()
-        self._stopped = threading.Event()
-
-    def of(self, path: str, stat: Stat, entry: Entry) -> "asyncio.Future[bool]":
-        """Whether the file matches. All who ask share the future, so none may cancel it.
-
-        The result holds only if the file still has this stat afterwards.
-        """
-        key = path, stat, entry.digest
-        proof = self._known.pop(key, None)
-        if proof is None or (proof.done() and proof.exception()):
-            threads = self._small if entry.size <= _SMALL else self._large
-            proof = asyncio.get_running_loop().run_in_executor(threads, self._matches, path, stat, entry)
-        self._known[key] = proof
-        if len(self._known) > _MOST_KEPT:
-            self._known.popitem(last=False)
-        return proof
-
-    def close(self) -> None:
-        self._stopped.set()
-        for proof in self._known.values():
-            proof.cancel()
-        for threads in (self._small, self._large):
-            threads.shutdown(wait=False, cancel_futures=True)
-
-    def _matches(self, path: str, stat: Stat, entry: Entry) -> bool:
-        if stat.size != entry.size:
-            return False
-        return hash_file(path, entry.digest, entry.size, self._check).result() == entry.digest.hex
-
-    def _check(self, _: int) -> None:
-        if self._stopped.is_set():
-            raise Stopped
-
-
-async def send_file(request: web.Request, snapshot: Snapshot, name: str, proofs: Proofs) -> web.StreamResponse:
-    if role_of(name) in ("weights", "index") and "transformers/" in request.headers.get("User-Agent", ""):
-        await _require_generation_config(request, snapshot, name, proofs)
-    entry, path = await asyncio.to_thread(snapshot.locate, name)
-    with contextlib.closing(await asyncio.to_thread(_open, path)) as file:
-        stat = _stat(file)
-        start, end = _span(request, entry)
-        proof = proofs.of(path, stat, entry)
-        await _keep_waiting(request, proof)
-        if await asyncio.to_thread(disk.stat_of, path) != stat:
-            raise web.HTTPTemporaryRedirect(request.rel_url)  # what was hashed may not be what is open
-        if not proof.result():
-            raise snapshot.damaged(entry)
-        response = _head(snapshot.commit, entry, start, end, is_partial="Range" in request.headers)
-        await response.prepare(request)
+    async def answer(self, request: web.Request, snapshot: Snapshot, name: str) -> web.StreamResponse:
+        entry = snapshot.entry(name) if snapshot.is_listed else await asyncio.to_thread(snapshot.entry, name)
+        if self._pulls and request.method == "HEAD":
+            return _head_from_file_list(request, snapshot, entry)
+        if self._requests >= (most := min(MOST_REQUESTS, self._descriptors // 2)):  # each takes a socket and a file
+            message = f"over {most:,} downloads at once"
+            raise Refusal(clients.busy_status(request), "Busy", message, headers={"Retry-After": "1"})
+        self._requests += 1
         try:
-            if request.method != "HEAD":
-                await _send_body(request, response, file, stat, start, end)
-        except (OSError, asyncio.TimeoutError):
-            if request.transport:  # it is too late for a status, and a body that is cut short is an error too
+            return await self._send(request, snapshot, entry)
+        except Refusal as refusal:
+            is_passed_over = clients.is_transformers(request) and not is_payload(name)
+            if is_passed_over and refusal.is_outage and request.transport:
+                # After an error status, transformers loads the model without an optional file. A lost answer stops it.
                 request.transport.abort()
-        return response
+            raise
+        finally:
+            self._requests -= 1
+
+    async def _send(self, request: web.Request, snapshot: Snapshot, entry: Entry) -> web.StreamResponse:
+        span = _span(request, entry)
+        if role_of(entry.path) in ("weights", "index") and clients.is_transformers(request):
+            await self._require_generation_config(request, snapshot, entry.path)
+        async with self._verified(request, snapshot, entry) as (file, stat):
+            response = _head(request, snapshot.commit, entry, span)
+            if request.method == "HEAD":
+                return response
+            start, end = span or (0, entry.size)
+            async with self._turn(request) if end - start > _COPIED_AT_ONCE else contextlib.nullcontext():
+                sent = await _send_body(request, response, file, stat, start, end)
+            self._activity.download(request, snapshot.file_list, entry, sent, is_whole=sent == end - start)
+            return response
+
+    async def _require_generation_config(self, request: web.Request, snapshot: Snapshot, weights: str) -> None:
+        """Refuse weights whose generation_config.json would be withheld.
+
+        transformers catches every error for that one file, and loads the model with the wrong stop tokens.
+        """
+        name = posixpath.join(posixpath.dirname(weights), "generation_config.json")
+        if is_safe(name) and await asyncio.to_thread(snapshot.has_file, name):
+            async with self._verified(request, snapshot, await asyncio.to_thread(snapshot.entry, name)):
+                pass
+
+    @contextlib.asynccontextmanager
+    async def _verified(
+        self, request: web.Request, snapshot: Snapshot, entry: Entry
+    ) -> AsyncIterator[tuple[BinaryIO, Stat]]:
+        """The open file, and the stat with which it matched its digest."""
+        async with self._pulls.using(snapshot, entry) if self._pulls else contextlib.nullcontext():
+            is_damaged = False
+            for _ in range(_MOST_LOOKS):
+                pulled = await self._pull_if_needed(request, snapshot, entry, is_damaged=is_damaged)
+                path, file = await asyncio.to_thread(_open, snapshot, entry)
+                with contextlib.closing(file):
+                    if (stat := _stat(file)) == pulled:
+                        self._proofs.note(path, stat, entry)
+                    is_right = await kept_waiting(request, self._proofs.of(path, stat, entry))
+                    if await asyncio.to_thread(disk.stat_of, path) != stat:
+                        continue  # what was hashed may not be what is open
+                    if is_right:
+                        yield file, stat
+                        return
+                if not self._pulls:
+                    break
+                is_damaged = True
+        raise snapshot.damaged(entry)
+
+    async def _pull_if_needed(
+        self, request: web.Request, snapshot: Snapshot, entry: Entry, *, is_damaged: bool
+    ) -> Stat | None:
+        if not self._pulls:
+            return None
+        is_here = await asyncio.to_thread(disk.stat_of, snapshot.places_of(entry)[0])
+        if is_here and not (is_damaged or self._pulls.is_pulling(snapshot, entry)):
+            return None
+        return await kept_waiting(request, self._pulls.pull(snapshot, entry, is_damaged=is_damaged))
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, request: web.Request) -> AsyncIterator[None]:
+        turn = asyncio.ensure_future(self._turns.acquire())
+        try:
+            await kept_waiting(request, turn)
+            yield
+        finally:
+            if not turn.cancel():
+                self._turns.release()
 
 
-async def _require_generation_config(request: web.Request, snapshot: Snapshot, weights: str, proofs: Proofs) -> None:
-    """Refuse weights whose generation_config.json would be withheld.
-
-    transformers catches every error for that one file, and loads the model with the wrong stop tokens.
-    """
-    name = posixpath.join(posixpath.dirname(weights), "generation_config.json")
-    if not (is_safe(name) and await asyncio.to_thread(snapshot.has_file, name)):
-        return
-    entry, path = await asyncio.to_thread(snapshot.locate, name)
-    if stat := await asyncio.to_thread(disk.stat_of, path):
-        proof = proofs.of(path, stat, entry)
-        await _keep_waiting(request, proof)
-        if not proof.result():
-            raise snapshot.damaged(entry)
-
-
-def _open(path: str) -> BinaryIO:
-    return open(portable.open_file(path), "rb", buffering=0)
+def _open(snapshot: Snapshot, entry: Entry) -> tuple[str, BinaryIO]:
+    path = snapshot.locate(entry)
+    return path, open(portable.open_file(path), "rb", buffering=0)
 
 
 def _stat(file: BinaryIO) -> Stat:
@@ -128,63 +144,71 @@ def _stat(file: BinaryIO) -> Stat:
     return stat
 
 
-def _span(request: web.Request, entry: Entry) -> tuple[int, int]:
+def _etag(entry: Entry) -> str:
+    return f'"{entry.digest.hex}"'
+
+
+def _span(request: web.Request, entry: Entry) -> tuple[int, int] | None:
+    """None is the whole file, as for a client that would resume another version of it."""
+    if "Range" not in request.headers or request.headers.get("If-Range", _etag(entry)) != _etag(entry):
+        return None
     try:
         start, end, _ = request.http_range.indices(entry.size)
     except ValueError:
         raise refusals.bad_request("ask for one range, such as bytes=0-99") from None
-    if "Range" in request.headers and start >= end:
+    if start >= end:
         headers = {"Content-Range": f"bytes */{entry.size}"}
         raise Refusal(416, "BadRange", "the range lies outside the file", headers=headers)
     return start, end
 
 
-async def _keep_waiting(request: web.Request, proof: "asyncio.Future[bool]") -> None:
-    """Wait for a hash, which may take minutes.
-
-    Each `100 Continue` restarts the client's timeout, and a redirect restarts its count of those.
-    """
-    for _ in range(MOST_INTERIMS):
-        if proof.done() or (await asyncio.wait([proof], timeout=INTERIM_GAP))[0]:
-            return
-        if request.transport is None:
-            raise ConnectionResetError
-        if request.version >= HttpVersion11:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # http.client skips no other status
-    raise web.HTTPTemporaryRedirect(request.rel_url)
+def _head_from_file_list(request: web.Request, snapshot: Snapshot, entry: Entry) -> web.StreamResponse:
+    """huggingface_hub names a file by its HEAD, so it is led to the commit: the branch may move before its GET."""
+    if clients.hf_major_version(request) is not None and request.match_info["revision"] != snapshot.commit:
+        raise web.HTTPTemporaryRedirect(f"/{snapshot.repo.url_path}/resolve/{snapshot.commit}/{quote(entry.path)}")
+    return _head(request, snapshot.commit, entry, _span(request, entry))
 
 
-def _head(commit: str, entry: Entry, start: int, end: int, *, is_partial: bool) -> web.StreamResponse:
+def _head(request: web.Request, commit: str, entry: Entry, span: tuple[int, int] | None) -> web.StreamResponse:
+    start, end = span or (0, entry.size)
     headers = {
         "Content-Type": "application/octet-stream",
         "X-Content-Type-Options": "nosniff",
-        "Content-Length": str(end - start),
         "Accept-Ranges": "bytes",
-        "ETag": f'"{entry.digest.hex}"',
+        "ETag": _etag(entry),
         "X-Repo-Commit": commit,
     }
-    if is_partial:
+    if not (request.method == "HEAD" and clients.refuses_size(request, entry.size)):
+        headers["Content-Length"] = str(end - start)
+    if span:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{entry.size}"
-    return web.StreamResponse(status=206 if is_partial else 200, headers=headers)
+    return web.StreamResponse(status=206 if span else 200, headers=headers)
 
 
 async def _send_body(
     request: web.Request, response: web.StreamResponse, file: BinaryIO, stat: Stat, start: int, end: int
-) -> None:
-    """Send a range. Its last bytes go only if the file is unchanged, so a changed file never arrives whole."""
+) -> int:
+    """Returns the bytes sent. The last go only if the file is unchanged, so a changed file never arrives whole."""
     loop, can_sendfile = asyncio.get_running_loop(), not request.secure and hasattr(os, "sendfile")
-    while start < end:
-        if (transport := request.transport) is None or transport.is_closing():
-            raise ConnectionResetError
-        if can_sendfile and end - start > _COPIED_AT_ONCE:
-            length = min(end - start - KIB, _SENT_AT_ONCE)
-            await asyncio.wait_for(loop.sendfile(transport, file, start, length), _LONGEST_STALL)
-            _require_unchanged(file, stat)
-        else:
-            length = min(end - start, _COPIED_AT_ONCE)
-            data = await asyncio.to_thread(_read, file, stat, start, length)
-            await asyncio.wait_for(response.write(data), _LONGEST_STALL)
-        start += length
+    at = start
+    await response.prepare(request)
+    try:
+        while at < end:
+            if (transport := request.transport) is None or transport.is_closing():
+                raise ConnectionResetError
+            if can_sendfile and end - at > _COPIED_AT_ONCE:
+                length = min(end - at - KIB, _SENT_AT_ONCE)
+                await asyncio.wait_for(loop.sendfile(transport, file, at, length), _LONGEST_STALL)
+                _require_unchanged(file, stat)
+            else:
+                length = min(end - at, _COPIED_AT_ONCE)
+                data = await asyncio.to_thread(_read, file, stat, at, length)
+                await asyncio.wait_for(response.write(data), _LONGEST_STALL)
+            at += length
+    except (OSError, asyncio.TimeoutError):
+        if request.transport:  # it is too late for a status, and a body that is cut short is an error too
+            request.transport.abort()
+    return at - start
 
 
 def _read(file: BinaryIO, stat: Stat, start: int, length: int) -> bytes:

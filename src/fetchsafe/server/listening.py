@@ -1,89 +1,93 @@
-"""Listens, admits or refuses each request, and turns every failure into an answer."""
+"""Puts the server together and listens. Admits or refuses each request, and turns every failure into an answer."""
 
 import contextlib
 import logging
 import ssl
-import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import NamedTuple
 from urllib.parse import quote
 
 from aiohttp import web
+from prometheus_client.exposition import choose_encoder
 
 from fetchsafe.core.errors import UsageError
 from fetchsafe.core.units import KIB, MIB
-from fetchsafe.server.access import Admission
-from fetchsafe.server.files import Proofs
+from fetchsafe.runtime.settings import Settings
+from fetchsafe.server.access import CALLER, NOBODY, Admission, RepoPatterns
+from fetchsafe.server.activity import Activity
+from fetchsafe.server.files import Files
+from fetchsafe.server.locks import Locks
+from fetchsafe.server.proofs import Proofs
+from fetchsafe.server.pulls import Pulls
 from fetchsafe.server.refusals import Refusal
-from fetchsafe.server.routes import Handler, Routes
+from fetchsafe.server.room import Room
+from fetchsafe.server.routes import Handler, Routes, json_response
 from fetchsafe.server.snapshots import Snapshots
+from fetchsafe.server.upstream import Revisions, Upstream
 
-# Each request takes a socket and a file, and a process may usually have 1,024 open.
-MOST_REQUESTS = 400
 _LONGEST_LINE = 16 * KIB
 _MOST_HEADERS = 64
 _LARGEST_BODY = MIB
 _LONGEST_IDLE = 30.0
-_REPEAT_GAP = 60.0
 _PLAIN_IN_HEADER = " /:,'=@()"
-
-Log = Callable[[str, str], None]
-"""Takes a message and a hint."""
+_HEALTH = "/healthz"
 
 
-class _Middleware:
-    """Checks each request's key and the load on the server, and turns errors into responses."""
+class Address(NamedTuple):
+    """Where to listen."""
 
-    def __init__(self, access: Admission, log: Log) -> None:
-        self._access, self._log = access, log
-        self._requests = 0
-        self._logged: set[str] = set()
-        self._logged_since = time.monotonic()
+    host: str
+    port: int
+    tls: ssl.SSLContext | None = None
 
-    async def answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._requests += 1
-        try:
-            self._access.require(request.headers.get("Authorization", ""), request.host)
-            if self._requests > MOST_REQUESTS:
-                raise Refusal(503, "Busy", f"over {MOST_REQUESTS} requests at once", headers={"Retry-After": "1"})
-            return await handler(request)
-        except Refusal as refusal:
-            return self._refuse(refusal)
-        except (web.HTTPException, ConnectionError):
-            raise
-        except OSError as error:
-            message = f"the cache cannot be read: {error.strerror}"
-            return self._refuse(Refusal(500, "Unreadable", message, f"check {error.filename or 'the disk'}"))
-        except Exception as error:
-            message = f"a fault in fetchsafe itself: {type(error).__name__}"
-            return self._refuse(Refusal(500, "Internal", message, "please report it"))
-        finally:
-            self._requests -= 1
 
-    def _refuse(self, refusal: Refusal) -> web.Response:
-        if time.monotonic() - self._logged_since > _REPEAT_GAP:
-            self._logged, self._logged_since = set(), time.monotonic()
-        if refusal.hint and refusal.message not in self._logged:
-            self._logged.add(refusal.message)
-            self._log(refusal.message, refusal.hint)
-        in_header = quote(refusal.message[:500], safe=_PLAIN_IN_HEADER, errors="replace")
-        headers = refusal.headers | {"X-Error-Code": refusal.code, "X-Error-Message": in_header}
-        return web.json_response({"error": refusal.message[:500]}, status=refusal.status, headers=headers)
+class Pulling(NamedTuple):
+    """How to fetch what the cache lacks."""
+
+    settings: Settings
+    token_for: RepoPatterns
+    max_size: int | None
 
 
 @contextlib.asynccontextmanager
 async def listening(
-    cache_dir: str, host: str, port: int, access: Admission, tls: ssl.SSLContext | None, log: Log
+    cache_dir: str, address: Address, access: Admission, locks: Locks, pulling: Pulling | None, activity: Activity
 ) -> AsyncIterator[str]:
     """Serve for as long as the context lasts. Yields the server's URL."""
-    middleware, proofs = _Middleware(access, log), Proofs()
+    async with contextlib.AsyncExitStack() as stack:
+        cached, proofs = Snapshots(cache_dir), stack.enter_context(contextlib.closing(Proofs()))
+        revisions = pulls = None
+        if pulling:
+            upstream = stack.enter_context(contextlib.closing(Upstream(pulling.settings, pulling.token_for)))
+            revisions = stack.enter_context(contextlib.closing(Revisions(upstream, cached, activity)))
+            room = Room(cache_dir, pulling.max_size, locks, activity)
+            pulls = stack.enter_context(contextlib.closing(Pulls(upstream, revisions, room, activity)))
+        routes = Routes(access, locks, revisions, cached, Files(proofs, pulls, activity))
+        runner = _runner(routes, access, activity)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        host, port, tls = address
+        try:
+            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
+        except (OSError, ValueError) as error:
+            message = f"cannot listen on port {port} of {host}: {getattr(error, 'strerror', None) or error}"
+            raise UsageError(message, "choose another --port or --host") from None
+        yield f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
 
+
+def _runner(routes: Routes, access: Admission, activity: Activity) -> web.AppRunner:
     @web.middleware
     async def around_each(request: web.Request, handler: Handler) -> web.StreamResponse:
-        return await middleware.answer(request, handler)
+        try:
+            return await _answer(request, handler, access)
+        except Refusal as refusal:
+            activity.refusal(request, refusal)
+            return _as_response(refusal)
 
     app = web.Application(middlewares=[around_each], client_max_size=_LARGEST_BODY)
-    app.add_routes(Routes(Snapshots(cache_dir), proofs).table())
-    runner = web.AppRunner(
+    app.add_routes([web.get(_HEALTH, _health), web.get("/metrics", partial(_metrics, activity)), *routes.table()])
+    return web.AppRunner(
         app,
         access_log=None,
         logger=logging.Logger("silent", logging.CRITICAL + 1),  # it would quote malformed headers, the key's too
@@ -94,14 +98,38 @@ async def listening(
         keepalive_timeout=_LONGEST_IDLE,
         shutdown_timeout=0.5,
     )
-    await runner.setup()
+
+
+async def _answer(request: web.Request, handler: Handler, access: Admission) -> web.StreamResponse:
+    """Raises Refusal for whatever goes wrong."""
+    CALLER.set(NOBODY)
     try:
-        try:
-            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
-        except (OSError, ValueError) as error:
-            message = f"cannot listen on port {port} of {host}: {getattr(error, 'strerror', None) or error}"
-            raise UsageError(message, "choose another --port or --host") from None
-        yield f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
-        proofs.close()
+        if request.path != _HEALTH:
+            CALLER.set(access.admit(request.headers.get("Authorization", ""), request.host))
+        return await handler(request)
+    except web.HTTPClientError as error:
+        raise Refusal(error.status, "BadRequest", f"this server does not take that request: {error.reason}") from None
+    except (Refusal, web.HTTPException, ConnectionError):
+        raise
+    except OSError as error:
+        message = f"the cache cannot be read: {error.strerror}"
+        raise Refusal(500, "Unreadable", message, f"check {error.filename or 'the disk'}") from None
+    except Exception as error:
+        message = f"a fault in fetchsafe itself: {type(error).__name__}"
+        raise Refusal(500, "Internal", message, "please report it") from None
+
+
+def _as_response(refusal: Refusal) -> web.Response:
+    in_header = quote(refusal.message[:500], safe=_PLAIN_IN_HEADER, errors="replace")
+    headers = refusal.headers | {"X-Error-Code": refusal.code, "X-Error-Message": in_header}
+    return json_response({"error": refusal.message[:500]}, status=refusal.status, headers=headers)
+
+
+async def _health(_: web.Request) -> web.Response:
+    """The Hub is not asked: a server that is cut off from it still serves what it has."""
+    return web.Response(text="OK")
+
+
+async def _metrics(activity: Activity, request: web.Request) -> web.Response:
+    encode, media_type = choose_encoder(request.headers.get("Accept", ""))
+    return web.Response(body=encode(activity.registry), headers={"Content-Type": media_type})

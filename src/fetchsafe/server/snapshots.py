@@ -1,8 +1,10 @@
 """Finds the snapshot that a request names, and lists its files as the Hub's API does. All of it may block."""
 
 import contextlib
+import copy
 import os
 import threading
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,7 +16,7 @@ from fetchsafe.commands import hints
 from fetchsafe.core.errors import DiskError, UsageError
 from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
-from fetchsafe.names.reference import check_revision, is_repo_id
+from fetchsafe.names.reference import check_revision
 from fetchsafe.server import refusals
 from fetchsafe.server.refusals import Refusal
 from fetchsafe.stores import disk, hf_files
@@ -82,9 +84,31 @@ class FileIndex:
 class Snapshot:
     """One commit of one cached repo, with as much of its file list as was saved."""
 
-    def __init__(self, cache_dir: str, file_list: FileList) -> None:
-        self.repo, self.commit, self.is_listed = file_list.repo, file_list.commit, file_list.whole
-        self.entries, self.is_private, self._cache_dir = file_list.entries, file_list.private, cache_dir
+    def __init__(self, cache_dir: str, file_list: FileList, *, repo: RepoId) -> None:
+        """`repo` is spelt as its folder in the cache is."""
+        self.file_list, self._cache_dir = replace(file_list, repo=repo), cache_dir
+        self.repo, self.commit, self.entries = repo, file_list.commit, file_list.entries
+        self.is_listed = file_list.whole
+        self.is_selection = False
+        """The files that are listed as the whole repo are only a part of it, which no client may save as the whole."""
+        self.outage: Refusal | None = None
+        """Why the Hub could not be asked for a file list that the cache lacks."""
+        self.folder = layout.snapshot_folder(layout.repo_folder(cache_dir, repo), self.commit)
+
+    def during(self, outage: Refusal | None) -> "Snapshot":
+        same = copy.copy(self)
+        same.outage = outage
+        return same
+
+    @cached_property
+    def digests(self) -> set[Digest]:
+        return {entry.digest for entry in self.entries.values()}
+
+    @cached_property
+    def date(self) -> str:
+        """Stands in for the commit's date, which no cache keeps: when its file list was saved, or else now."""
+        saved = disk.stat_of(hf_files.tree_path(self._root, self.commit))
+        return time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(saved.mtime_ns / 1e9 if saved else None))
 
     @cached_property
     def _tree(self) -> FileIndex:
@@ -93,20 +117,34 @@ class Snapshot:
     def tree(self, *, is_whole_repo: bool) -> FileIndex:
         """The repo's files, here or not. Listing only those that are here would make a part look like the whole."""
         if not self.is_listed:
+            self._require_no_outage()
             message = f"this cache has no full file list of {self}, so it serves only single files and locked downloads"
             raise refusals.not_listed(message, self._command("get"), is_whole_repo=is_whole_repo)
         return self._tree
 
-    def locate(self, name: str) -> tuple[Entry, str]:
-        """A file's entry, and the real path of the bytes that should match it."""
+    def entry(self, name: str) -> Entry:
         if not is_safe(name):
             raise refusals.bad_request("no repo has a file of that name")
-        places = CacheDestination(self._cache_dir, self.repo, self.commit)
-        entry = self.entries.get(name)
-        if entry is None and self.is_listed:
-            raise refusals.not_in_repo(name, self.commit)
-        entry = entry or self._entry_by_link(places.folder, name)
-        path = next((path for path in (places.visible(entry), places.blob(entry)) if disk.stat_of(path)), None)
+        if entry := self.entries.get(name):
+            return entry
+        if self.is_listed:
+            raise self.lacks(name)
+        return self._entry_by_link(name)
+
+    def lacks(self, name: str) -> Refusal:
+        if self.is_selection:
+            return refusals.maybe_not_in_repo(f"{name} is not among the locked files of {self} in this cache")
+        return refusals.not_in_repo(name, self.commit)
+
+    def places_of(self, entry: Entry) -> tuple[str, str]:
+        """The file's name in the snapshot, and its blob."""
+        root = layout.repo_folder(self._cache_dir, self.repo)
+        return disk.under(self.folder, entry.path), layout.blob_path(root, entry.digest.hex)
+
+    def locate(self, entry: Entry) -> str:
+        """The real path of the bytes that should match the entry."""
+        name, places = entry.path, CacheDestination(self._cache_dir, self.repo, self.commit)
+        path = next(filter(disk.stat_of, self.places_of(entry)), None)
         if path is None:
             raise refusals.withheld(404, name, f"{name} of {self} is not in this cache", self._command("get", name))
         path = os.path.realpath(path)
@@ -115,26 +153,31 @@ class Snapshot:
         except DiskError:
             message = f"{name} of {self} is a link that leads out of the cache"
             raise refusals.withheld(409, name, message, self._command("get", name, "--force-download")) from None
-        return entry, path
+        return path
 
     def has_file(self, name: str) -> bool:
         """Whether the repo is known to have this file, by its file list or by a link in the snapshot."""
         link = disk.under(layout.snapshot_folder(self._root, self.commit), name)
         return name in self.entries or (not self.is_listed and os.path.lexists(link))
 
-    def damaged(self, entry: Entry) -> Refusal:
-        repair = hints.command("repair", [layout.snapshot_folder(self._root, self.commit)])
+    def damaged(self, entry: Entry, *flags: str) -> Refusal:
+        repair = hints.command("repair", [layout.snapshot_folder(self._root, self.commit), *flags])
         return refusals.withheld(409, entry.path, f"{entry.path} of {self} is damaged in this cache", repair)
 
-    def _entry_by_link(self, folder: str, name: str) -> Entry:
+    def _entry_by_link(self, name: str) -> Entry:
         """A file's entry where no file list was saved: the digest is the name of the blob."""
-        link = disk.under(folder, name)
+        link = disk.under(self.folder, name)
         if not (stat := disk.stat_of(link)):
+            self._require_no_outage()
             raise refusals.maybe_not_in_repo(f"{name} is not in this cache, which cannot tell whether {self} has it")
         if not (os.path.islink(link) and is_hash(blob := layout.blob_linked_by(link))):
             message = f"this cache has no digest for {name} of {self}"
             raise refusals.withheld(409, name, message, self._command("get", name))
         return Entry(name, stat.size, Digest.of(blob, lfs=len(blob) == 64))
+
+    def _require_no_outage(self) -> None:
+        if outage := self.outage:
+            raise Refusal(outage.status, outage.code, outage.message, outage.hint)
 
     @property
     def _root(self) -> str:
@@ -173,19 +216,27 @@ class Snapshots:
         commits = {name: layout.commit_in_ref(root, name) for name in sorted(layout.ref_names(root))}
         return {name: commit for name, commit in commits.items() if commit and _has_snapshot(root, commit)}
 
+    def repos(self) -> list[RepoId]:
+        return layout.cached_repos(self._cache_dir)
+
     def _repo(self, asked: RepoId) -> tuple[RepoId, str]:
-        if is_repo_id(asked.id):
-            if os.path.isdir(root := layout.repo_folder(self._cache_dir, asked)):
-                return asked, root
-            if repo := next(filter(asked.is_same, layout.cached_repos(self._cache_dir)), None):
-                return repo, layout.repo_folder(self._cache_dir, repo)
+        repo = spelling_in(self._cache_dir, asked)
+        if os.path.isdir(root := layout.repo_folder(self._cache_dir, repo)):
+            return repo, root
         raise Refusal(404, "RepoNotFound", f"this cache has no {asked.type} {asked.id}")
 
     def _read(self, repo: RepoId, commit: str, _stats: object) -> Snapshot:
         record = saved_file_list(self._cache_dir, None, repo, commit, lambda record: record.file_list.whole)
         record = record or saved_file_list(self._cache_dir, None, repo, commit, lambda _: True)
-        file_list = replace(record.file_list, repo=repo) if record else FileList(repo, commit, {}, whole=False)
-        return Snapshot(self._cache_dir, file_list)
+        file_list = record.file_list if record else FileList(repo, commit, {}, whole=False)
+        return Snapshot(self._cache_dir, file_list, repo=repo)
+
+
+def spelling_in(cache_dir: str, asked: RepoId) -> RepoId:
+    """The repo's id as its folder in the cache has it, if there is one. The Hub ignores case."""
+    if os.path.isdir(layout.repo_folder(cache_dir, asked)):
+        return asked
+    return next(filter(asked.is_same, layout.cached_repos(cache_dir)), asked)
 
 
 def _has_snapshot(root: str, commit: str) -> bool:

@@ -190,6 +190,8 @@ class FileListBuilder:
         self.entries = PackedEntries()
         self.masked: dict[str, int] = {}
         self.folders: set[str] = set()
+        self.is_selection = False
+        """`fetchsafe serve --lock` has listed only the locked files."""
 
     def __contains__(self, path: str) -> bool:
         return path in self.entries or path in self.masked or path in self.folders
@@ -198,6 +200,7 @@ class FileListBuilder:
         self.entries.update(other.entries)
         self.masked.update(other.masked)
         self.folders.update(other.folders)
+        self.is_selection |= other.is_selection
 
     def copy(self) -> "FileListBuilder":
         copy = FileListBuilder(self.repo)
@@ -229,6 +232,7 @@ class FileListBuilder:
 
     def _add_file(self, path: str, item: dict[str, Any]) -> None:
         refuse_unsafe([path])
+        self.is_selection |= item.get("selection") is True
         lfs = item.get("lfs")
         facts = lfs if isinstance(lfs, dict) else item
         size, digest = facts.get("size", item.get("size")), facts.get("oid")
@@ -400,7 +404,7 @@ class HubRegistry:
     ) -> FileListReply:
         """`folders` are those that were listed in full. None is all of them."""
         repo, why_masked = tree.repo, None
-        is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked) and folders is None
+        is_whole = not (tree.leave_out_reserved(self._monitor) or tree.masked or tree.is_selection) and folders is None
         if tree.masked:
             message = await self._why_refused(repo, pin, min(tree.masked)) if self._site.has_token else ""
             why_masked = gated(self._site, repo, answered_by, message)

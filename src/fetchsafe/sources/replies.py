@@ -46,7 +46,7 @@ def common_refusal(response: Response, message: str = "", *, rate_limit_hint: st
     status, answer = response.status_code, describe(response, message)
     if status == 407:
         return Fault("proxy", "the proxy wants a user name and password", hint=PROXY_HINT, final=True)
-    if status not in (408, 425, 429) and (status < 500 or status == 501):
+    if status not in (408, 425, 429) and (status < 500 or status in (501, 507)):
         return None
     wait = asked_wait(response.headers)
     if wait is not None and wait > LONGEST_WAIT:

@@ -19,7 +19,7 @@ from fetchsafe.runtime import portable
 from fetchsafe.stores import disk, open_files
 
 _BOOKKEEPING = re.compile(
-    r"/\.fetchsafe/(?:stamps\.jsonl|(?:records|blocks|files)/[^/]+|partial/[^/]+\.journal)$"
+    r"/\.fetchsafe/(?:stamps\.jsonl|(?:records|blocks|files|pulled)/[^/]+|partial/[^/]+\.journal)$"
     r"|/\.cache/huggingface/(?:trees/[^/]+|download/.+\.metadata)$"
     r"|/[a-z]+s--[^/]+/(?:refs|trees|\.no_exist)/"
     r"|/blobs/(?:sha256-[0-9a-f]{64}-partial-\d+|[0-9a-f]{2}/[0-9a-f]{64}\.refs)$"
