@@ -51,6 +51,8 @@ class Repo:
         self.gated = gated
         self.disabled = False
         self.refs: dict[str, str] = {}
+        self.branches = {"main"}
+        """The other refs count as tags."""
         self.commits: dict[str, Commit] = {}
         self.lfs_objects: dict[str, tuple[str, Blob]] = {}
         """By SHA-256, each with the last path that it was committed under."""

@@ -77,7 +77,7 @@ class Routes:
             return json_response([{"id": sha} for sha in repo.log(commit)[:_COMMITS_PER_PAGE]])
         if route == "refs":
             refs = [{"name": name, "targetCommit": sha} for name, sha in repo.refs.items()]
-            branches = [ref for ref in refs if ref["name"] == "main"]
+            branches = [ref for ref in refs if ref["name"] in repo.branches]
             return json_response({"branches": branches, "tags": [ref for ref in refs if ref not in branches]})
         if route == "tree":
             return self._tree(request, repo, commit, path.strip("/"))

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         aget,
         arepair,
         audit,
+        aupdate,
         averify,
         clean,
         explain,
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
         get,
         get_many,
         install,
+        list_models,
         lock,
         repair,
+        update,
         verify,
     )
     from fetchsafe.core.errors import (
@@ -42,9 +45,12 @@ if TYPE_CHECKING:
         Explanation,
         Finding,
         Fleet,
+        Inventory,
+        LocalModel,
         Locking,
         Repair,
         Report,
+        Update,
     )
     from fetchsafe.runtime.monitor import Notice, Progress
 
@@ -61,7 +67,9 @@ __all__ = [
     "Finding",
     "Fleet",
     "IntegrityError",
+    "Inventory",
     "ListingError",
+    "LocalModel",
     "Locking",
     "NetworkError",
     "NoSuchFileError",
@@ -70,12 +78,14 @@ __all__ = [
     "Progress",
     "Repair",
     "Report",
+    "Update",
     "UsageError",
     "__version__",
     "aaudit",
     "aget",
     "arepair",
     "audit",
+    "aupdate",
     "averify",
     "clean",
     "explain",
@@ -83,8 +93,10 @@ __all__ = [
     "get",
     "get_many",
     "install",
+    "list_models",
     "lock",
     "repair",
+    "update",
     "verify",
 ]
 

@@ -7,7 +7,7 @@ the end of this file. Each imports its command late, since start-up is most of a
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fetchsafe.commands.arguments import (
     InputFiles,
@@ -22,7 +22,19 @@ from fetchsafe.commands.arguments import (
 )
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import UsageError
-from fetchsafe.core.report import Check, Cleaning, Download, Downloads, Explanation, Finding, Fleet, Locking, Repair
+from fetchsafe.core.report import (
+    Check,
+    Cleaning,
+    Download,
+    Downloads,
+    Explanation,
+    Finding,
+    Fleet,
+    Inventory,
+    Locking,
+    Repair,
+    Update,
+)
 from fetchsafe.names.selection import Selection
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import OnEvent
@@ -290,6 +302,72 @@ async def arepair(
     return await run_in_session(given.settings(), progress, partial(_check_in_thread, _repair, given))
 
 
+def list_models(
+    target: Paths = None,
+    *,
+    outdated: bool = False,
+    repo_type: str | None = None,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    progress: OnEvent | None = None,
+) -> Inventory:
+    """The models at the target, or with none, every app's. Nothing is hashed, and only `outdated` uses the network."""
+    from fetchsafe.commands.inventory import list_query
+
+    names = as_tuple(target)
+    query = Query(names, repo_type=repo_type, cache_dir=cache_dir, all=not names)
+    with open_session(Settings.load(endpoint, token, not outdated, cache_dir), progress) as session:
+        return list_query(session, query, outdated=outdated)
+
+
+def update(
+    target: Paths = None,
+    *,
+    all: bool = False,
+    dry_run: bool = False,
+    confirm: Callable[[Update], bool | Awaitable[bool]] | None = None,
+    allow_broken_upstream: bool = False,
+    space_check: bool = True,
+    repo_type: str | None = None,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    mirrors: Sequence[str] | None = None,
+    connections: int | None = None,
+    limit_rate: int | str | None = None,
+    retry_for: float | str | None = None,
+    progress: OnEvent | None = None,
+) -> Update:
+    """Update the models at the target, or with none, the cache's. `confirm` is given the plan first."""
+    given = _Arguments(**locals())
+    with open_session(given.settings(), progress) as session:
+        return _update(given, session)
+
+
+async def aupdate(
+    target: Paths = None,
+    *,
+    all: bool = False,
+    dry_run: bool = False,
+    confirm: Callable[[Update], bool | Awaitable[bool]] | None = None,
+    allow_broken_upstream: bool = False,
+    space_check: bool = True,
+    repo_type: str | None = None,
+    cache_dir: StrPath | None = None,
+    token: str | bool | None = None,
+    endpoint: str | None = None,
+    mirrors: Sequence[str] | None = None,
+    connections: int | None = None,
+    limit_rate: int | str | None = None,
+    retry_for: float | str | None = None,
+    progress: OnEvent | None = None,
+) -> Update:
+    """`update` for asyncio and trio."""
+    given = _Arguments(**locals())
+    return await run_in_session(given.settings(), progress, partial(_check_in_thread, _update, given))
+
+
 def explain(
     log: str | bytes,
     *,
@@ -375,6 +453,8 @@ def lock(
     *,
     lock: StrPath = DEFAULT_NAME,
     update: bool = False,
+    dry_run: bool = False,
+    check: bool = False,
     revision: str | None = None,
     repo_type: str | None = None,
     include: Texts = None,
@@ -395,7 +475,7 @@ def lock(
         raise UsageError("a revision or a choice of files needs a repo", "name the repo too, after lock")
     with open_session(Settings.load(endpoint, token, offline, cache_dir), progress) as session:
         wishes = [read_repo(session, text, repo_type, revision, selection) for text in as_tuple(repos)]
-        return lock_repos(session, absolute(lock), wishes, update=update)
+        return lock_repos(session, absolute(lock), wishes, update=update, dry_run=dry_run, check=check)
 
 
 def clean(
@@ -455,7 +535,7 @@ class _Arguments:
     guess: Guess = None
     replace_changed: bool | Callable[[list[Finding]], bool | Awaitable[bool]] = False
     undo: bool = False
-    confirm: Callable[[int], bool | Awaitable[bool]] | None = None
+    confirm: Callable[[Any], bool | Awaitable[bool]] | None = None
     # Settings
     cache_dir: StrPath | None = None
     token: str | bool | None = None
@@ -568,6 +648,21 @@ def _repair(given: _Arguments, session: Session) -> Repair:
 
     consent = Consent(go_ahead, may_replace, replaces_changed=replace_changed is True)
     return repair_query(session, query, consent, check_space=given.space_check)
+
+
+def _update(given: _Arguments, session: Session) -> Update:
+    from fetchsafe.commands.update import Options, update_query
+
+    query, confirm = given.query(session), given.confirm
+    if query.all and query.names:
+        raise UsageError("--all finds the models by itself", "drop --all, or the target")
+
+    def go_ahead(plan: Update) -> bool:
+        return not confirm or session.loop.awaited(confirm(plan))
+
+    return update_query(
+        session, query, Options(given.dry_run, given.space_check, given.allow_broken_upstream), go_ahead
+    )
 
 
 def _refuse_conflicting_repair_arguments(given: _Arguments, *, has_target: bool) -> None:

@@ -6,10 +6,10 @@ The loop is started, and the network stack imported, only once a registry is ask
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fetchsafe.core.errors import AccessError, FetchsafeError, ListingError, NotFoundError
 from fetchsafe.core.faults import Fault
@@ -50,6 +50,7 @@ _GO_ONLINE = "run again without --offline or HF_HUB_OFFLINE"
 _FILL_THE_MIRROR = "the mirror has no good copy of that: download it on a machine with a network, and copy it over"
 _BRING_A_LOCK = "use the lock command on a machine with a network, copy its lock file over, and name it with --lock"
 _MOST_NAMES = 2000
+_ASKED_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,14 @@ class Found:
     @property
     def file_list(self) -> FileList:
         return self.listed.file_list
+
+
+class Tip(NamedTuple):
+    """Where a named revision is now."""
+
+    commit: str
+    is_tag: bool = False
+    renamed_to: str | None = None
 
 
 @dataclass
@@ -161,6 +170,7 @@ class Catalog:
         self._brief = Patience(settings.tuning.brief_patience, waits_out_limits=False)
         self._pins: dict[tuple[RepoId, str], Pin] = {}
         self._heads: dict[tuple[RepoId, str], str | None] = {}
+        self._tips: dict[tuple[RepoId, str], Pin] = {}
         self._registries: dict[str, Registry] = {}
         self._other_registries: dict[tuple[RepoId, str], ByteSource | None] = {}
         self._origins = _Origins()
@@ -406,7 +416,8 @@ class Catalog:
     ) -> FileList:
         subset = Subset(frozenset(names)) if 0 < len(names) <= _MOST_NAMES else None
         try:
-            pin = await self._pin(repo, revision, patience, branch, with_files=to_check is not None)
+            pin = self._tips.get((repo, revision))
+            pin = pin or await self._pin(repo, revision, patience, branch, with_files=to_check is not None)
             if to_check and pin.files and all(name in pin.files for name in to_check):
                 return self._with_origin(FileListReply(FileList(repo, pin.commit, pin.files)), repo, pin).file_list
             listed = (await self._list(repo, revision, pin, patience, subset))[1]
@@ -416,7 +427,7 @@ class Catalog:
             self._stop_asking_after(repo, fault, patience)
             raise
         except ListingError as error:
-            raise Fault(error.kind, error.message, hint=error.hint, final=True, error=ListingError) from None
+            raise _as_fault(error) from None
         if patience.waits_out_limits:  # a brief call may end after one beside it has met a limit
             status = self._status[repo.registry]
             self._status[repo.registry] = _RegistryStatus(None, answers_quickly=status.answers_quickly)
@@ -440,6 +451,42 @@ class Catalog:
         except (ListingError, AccessError):
             pass
         return None
+
+    def tips(self, revisions: Iterable[tuple[RepoId, str]]) -> dict[tuple[RepoId, str], Tip | Fault]:
+        """Where each revision is now, or why that is not known. Each costs one request, and several go at once."""
+        waiting, found = list(dict.fromkeys(revisions)), dict[tuple[RepoId, str], Tip | Fault]()
+
+        async def ask_in_turn() -> None:
+            while waiting:
+                repo, revision = key = waiting.pop()
+                try:
+                    found[key] = self.unavailable_for(repo) or await self._ask_tip(repo, revision)
+                except Fault as fault:
+                    self._stop_asking_after(repo, fault, self._patient)
+                    found[key] = fault
+                except ListingError as error:
+                    found[key] = _as_fault(error)
+
+        async def ask_all() -> None:
+            from fetchsafe.runtime.workers import task_group
+
+            async with task_group() as group:
+                for _ in range(_ASKED_AT_ONCE):
+                    group.start_soon(ask_in_turn)
+
+        if waiting:
+            self._loop.call(ask_all)
+        return found
+
+    async def _ask_tip(self, repo: RepoId, revision: str) -> Tip:
+        if revision != repo.default_branch and not revision.startswith("refs/pr/"):  # it may be a tag
+            refs, name = await self._registry(repo).refs(repo, self._patient), revision.removeprefix("refs/")
+            if commit := refs.get(f"heads/{name}") or refs.get(name if name.startswith("heads/") else ""):
+                return Tip(commit)
+            if commit := refs.get(f"tags/{name}") or refs.get(name):
+                return Tip(commit, is_tag=True)
+        pin = self._tips[repo, revision] = await self._pin(repo, revision, self._patient, None)
+        return Tip(pin.commit, renamed_to=pin.renamed_to)
 
     def has_commit(self, repo: RepoId, commit: str) -> bool | None:
         """Whether the repo has this commit, by the cache or by the endpoint. None if neither can tell."""
@@ -592,6 +639,10 @@ class Catalog:
 def branches_to_try(repo: RepoId, branch: str | None) -> Sequence[str]:
     """The branches that a commit may be found by, given the revision that led to it, if that is known."""
     return [repo.default_branch] if branch is None else [] if is_hash(branch) else [branch]
+
+
+def _as_fault(error: ListingError) -> Fault:
+    return Fault(error.kind, error.message, hint=error.hint, final=True, error=ListingError)
 
 
 def _is_registry(mirror: str) -> bool:

@@ -27,10 +27,11 @@ DESTRUCTIVE = {
     "shutil": {"move", "rmtree", "copy", "copy2", "copyfile", "copytree"},
 }
 DESTRUCTIVE_METHODS = {"unlink", "rename", "write_text", "write_bytes", "truncate"}
-# Outside the gate, writing in place is for partials and their journals, which are new or have come through it.
+# Outside the gate, writing in place is for partials, journals and claims, which are new or have come through it.
 ALLOWED = {
     "stores/gate.py": {"os.unlink", "os.rename", "os.replace", "shutil.move", "writable", ".truncate"},
     "stores/disk.py": {"os.ftruncate", "writable"},
+    "stores/state/claims.py": {"writable"},
     "stores/state/partial.py": {"writable", ".truncate"},
 }
 

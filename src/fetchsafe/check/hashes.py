@@ -208,3 +208,13 @@ def _identity(path: str) -> Hashable:
             return found.st_dev, found.st_ino
     real = os.path.realpath(path)
     return path if real == path else real
+
+
+class NoHashes(Hashes):
+    """For a command that must read no file's contents. No file matches."""
+
+    def of(self, wanted: Wanted) -> Hashed:
+        return Hashed(None)
+
+    def compute(self, requests: Iterable[Wanted]) -> None:
+        """Nothing is hashed."""

@@ -16,7 +16,7 @@ from fetchsafe.cli.reports import finding_lines, grouped_lines
 from fetchsafe.cli.screen import Line, show
 from fetchsafe.commands.arguments import Texts, selection_of
 from fetchsafe.core.errors import FetchsafeError, NoSuchFileError, NotFoundError, UsageError
-from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report
+from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report, Update
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import counted, human_size
 from fetchsafe.runtime.settings import Settings, absolute, checked_connections, env_flag
@@ -265,6 +265,29 @@ def repair(run: Run, options: Options) -> Report:
     return run.report(report, lines(report, was_real=was_real))
 
 
+def list_models(run: Run, options: Options) -> Report:
+    from fetchsafe.cli.models import inventory_lines
+
+    report = api.list_models(**options, progress=run.display)
+    return run.report(report, inventory_lines(report))
+
+
+def update(run: Run, options: Options) -> Report:
+    from fetchsafe.cli.models import plan_lines, update_lines
+
+    needs_no_answer, was_shown = options.pop("yes") or not _can_ask(), False
+
+    def confirm(plan: Update) -> bool:
+        nonlocal was_shown
+        was_shown = not ((run.json or run.quiet) and needs_no_answer)
+        run.display.close()
+        show(sys.stderr if run.json else sys.stdout, plan_lines(plan) if was_shown else [])
+        return needs_no_answer or run.ask("Go ahead?")
+
+    report = api.update(**options, confirm=confirm, progress=run.display)
+    return run.report(report, update_lines(report, is_plan_shown=was_shown))
+
+
 def explain(run: Run, options: Options) -> Report:
     from fetchsafe.diagnose.logs import MAX_LOG_BYTES
 
@@ -321,5 +344,6 @@ def fleet(run: Run, options: Options) -> Report:
 
 
 COMMANDS: dict[str, Callable[[Run, Options], Report]] = {
-    command.__name__: command for command in (get, hfd, verify, audit, repair, explain, lock, serve, fleet, clean)
-}
+    command.__name__: command
+    for command in (get, hfd, verify, audit, repair, update, explain, lock, serve, fleet, clean)
+} | {"list": list_models}

@@ -78,6 +78,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--replace-changed": _switch("also replace files that are someone's work; keep a copy"),
     "--undo": _switch("put back what the last get or repair replaced"),
     "--update": _switch("lock each repo at its branch's latest commit"),
+    "--check": _switch("change nothing, and fail if --update would move a pin"),
+    "--outdated": _switch("ask the registries which models have new files"),
     "--force-download": _switch("fetch everything again"),
     "--dry-run": _switch("show what would be fetched, and change nothing"),
     "--set-aside": _switch("also remove the files that were set aside"),
@@ -163,6 +165,18 @@ _COMMANDS = {
         f"--all --dry-run --yes --replace-changed --undo {_ORIGIN} --lock {_HUB} {_TRANSFER}",
         "repair ./model\nrepair --dry-run\nrepair --all\nrepair --undo ./model",
     ),
+    "list": (
+        "[TARGET...]",
+        "list the models on this machine, and running downloads",
+        "--outdated --repo-type --cache-dir --token --endpoint",
+        "list\nlist --outdated\nlist ./models --json",
+    ),
+    "update": (
+        "[TARGET...]",
+        "update models, those in the cache if none are named",
+        f"--all --dry-run --yes --allow-broken-upstream --repo-type --cache-dir --token --endpoint {_TRANSFER}",
+        "update --dry-run\nupdate org/model ./model\nupdate --all --yes",
+    ),
     "explain": (
         "[LOG]",
         "say whether the files are why a model will not load",
@@ -178,8 +192,8 @@ _COMMANDS = {
     "lock": (
         "[REPO...]",
         "pin repos to exact versions, in fetchsafe.lock",
-        f"--update --lock {_SELECT} {_HUB}",
-        "lock org/model --weights auto\nlock --update",
+        f"--update --dry-run --check --lock {_SELECT} {_HUB}",
+        "lock org/model --weights auto\nlock --update\nlock --check",
     ),
     "clean": (
         "[DIR]",
@@ -225,6 +239,8 @@ _POSITIONALS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     ],
     "verify": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
     "repair": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
+    "list": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
+    "update": [("target", _value("TARGET", "a folder, a file or a cached repo's id", nargs="*"))],
     "audit": [("folder", _value("DIR", "a folder to check instead of the cache", nargs="?"))],
     "explain": [("log", _value("LOG", "a file with the error (default: standard input)", nargs="?"))],
     "run": [("program", _value("PROGRAM", "the program and its arguments", nargs=argparse.REMAINDER))],

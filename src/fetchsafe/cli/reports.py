@@ -16,6 +16,8 @@ from fetchsafe.core.report import (
     Explanation,
     FileResult,
     Finding,
+    LocalModel,
+    LockChange,
     Locking,
     Repair,
     Report,
@@ -341,18 +343,29 @@ def explanation_lines(report: Explanation) -> Iterator[Line]:
 
 
 def locking_lines(report: Locking) -> Iterator[Line]:
+    was_written = report.status == "locked"
+    locked, updated = ("locked", "updated") if was_written else ("unlocked", "outdated")
     for change in report.repos:
         before, is_new = change.previous_commit, change.previous_commit is None
-        is_same = before == change.commit and not (change.added or change.removed or change.changed)
         at = f"{before[:8]} -> {change.commit[:8]}" if before and before != change.commit else change.commit[:8]
         name = repo_name(change.repo, change.repo_type)
         text = f"{name} {at}: {counted(change.files, 'file')}, {human_size(change.size)}"
-        yield Line(text, f"{'locked' if is_new else 'unchanged' if is_same else 'updated':<10}", "green")
-        for word, paths in (("added", change.added), ("changed", change.changed), ("removed", change.removed)):
-            yield from (Line(path, f"  {word:<8}") for path in paths[: 0 if is_new else _CHANGES_SHOWN])
-            if paths[_CHANGES_SHOWN:] and not is_new:
-                yield Line(f"and {len(paths) - _CHANGES_SHOWN:,} more", f"  {word:<8}")
-    yield Line(f"Wrote {report.path}", verbatim=True)
+        word = locked if is_new else updated if change.moves else "unchanged"
+        yield Line(text, f"{word:<10}", "yellow" if change.moves and not was_written else "green")
+        yield from () if is_new else change_lines(change)
+    moving = sum(change.moves for change in report.repos)
+    if was_written:
+        yield Line(f"Wrote {report.path}", verbatim=True)
+    else:
+        yield Line(f"{counted(moving, 'pin')} would move. Nothing was written." if moving else "No pin would move.")
+    yield from _hint(report)
+
+
+def change_lines(change: LockChange | LocalModel, most: int = _CHANGES_SHOWN) -> Iterator[Line]:
+    for word, paths in (("added", change.added), ("changed", change.changed), ("removed", change.removed)):
+        yield from (Line(path, f"  {word:<8}") for path in paths[:most])
+        if paths[most:]:
+            yield Line(f"and {len(paths) - most:,} more", f"  {word:<8}")
 
 
 def leftover_lines(findings: list[Finding], named: str) -> Iterator[Line]:

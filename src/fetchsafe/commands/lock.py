@@ -18,20 +18,30 @@ Wish = tuple[RepoId, str | None, Selection]
 """A repo as the user named it, with the revision and the selection, if any."""
 
 
-def lock_repos(session: Session, path: str, wishes: list[Wish], *, update: bool) -> Locking:
-    """Lock the repos in `wishes`, or with none and `update`, every repo in the lock file."""
+def lock_repos(
+    session: Session, path: str, wishes: list[Wish], *, update: bool, dry_run: bool = False, check: bool = False
+) -> Locking:
+    """Lock the repos in `wishes`, or with none and `update`, every repo in the lock file.
+
+    `check` is a dry run of an update, which fails if any pin would move.
+    """
+    update, dry_run = update or check, dry_run or check
     lock = read_lock(path) if os.path.lexists(path) or not wishes else Lock(path)
     if not wishes and not update:
         raise UsageError("name a repo to lock", "add a repo's id, or --update to update every repo in the lock file")
     if update and session.catalog.unavailable:
         raise session.catalog.unavailable  # what is on disk may be older than the pins
-    report = Locking(path=Path(path), _success="locked")
+    report = Locking(path=Path(path), _success="current" if check else "planned" if dry_run else "locked")
     pins = []
     for wish in _distinct(wishes) or [(pin.file_list.repo, None, Selection()) for pin in lock.repos]:
         old = next((pin for pin in lock.repos if wish[0].is_same(pin.file_list.repo)), None)
         pins.append(new := _pin_for(session, wish, old, update=update, is_named=bool(wishes)))
         report.repos.append(_change(old.file_list if old else None, new.file_list))
-    update_lock(path, pins)
+    report._is_behind = check and any(change.moves for change in report.repos)
+    if report._is_behind:
+        report.hint = "to move the pins, run it again with --update in place of --check"
+    if not dry_run:
+        update_lock(path, pins)
     return report
 
 

@@ -244,6 +244,10 @@ class LockChange:
     removed: tuple[str, ...]
     changed: tuple[str, ...]
 
+    @property
+    def moves(self) -> bool:
+        return self.previous_commit != self.commit or bool(self.added or self.removed or self.changed)
+
 
 @dataclass(kw_only=True)
 class Locking(Report):
@@ -251,6 +255,11 @@ class Locking(Report):
 
     path: Path
     repos: list[LockChange] = field(default_factory=list)
+    _is_behind: bool = field(default=False, repr=False)
+    """`--check` has found a pin that would move."""
+
+    def _verdict(self) -> tuple[str, int]:
+        return ("outdated", 1) if self._is_behind else super()._verdict()
 
 
 @dataclass(kw_only=True)
@@ -298,3 +307,67 @@ class Fleet(Report):
     def _file_states(self) -> set[State]:
         states: dict[str, State] = {"verified": "proven", "broken-upstream": "broken-upstream"}
         return {states.get(row.status, "unproven") for row in self.nodes}
+
+
+@dataclass(frozen=True)
+class Running:
+    """How far a download in another process has come."""
+
+    done: int
+    total: int
+    bytes_per_second: int
+    seconds_left: int | None
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """One model on this machine, as `list` and `update` report it."""
+
+    name: str
+    app: str | None
+    path: str
+    repo: str | None
+    repo_type: str | None
+    revision: str | None
+    commit: str | None
+    format: str | None
+    """Its quants, or the formats of its weights or data."""
+    files: int
+    size: int
+    last_used: str | None
+    """When its weights were last read, in UTC, if the disk notes that."""
+    state: str
+    detail: str | None = None
+    command: str | None = None
+    """What to run for a model that `update` leaves."""
+    download: Running | None = None
+    latest_commit: str | None = None
+    added: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    bytes_to_fetch: int = 0
+    """The most that updating it would fetch."""
+    bytes_fetched: int = 0
+
+
+@dataclass(kw_only=True)
+class Inventory(Report):
+    """The result of `list`: the models, largest first."""
+
+    models: list[LocalModel] = field(default_factory=list)
+    size: int = 0
+    """A file that several models share counts once."""
+    bytes_in_leftovers: int = 0
+    """The most that `clean` could free."""
+    bytes_in_old_revisions: int = 0
+    """The most that `clean --old-revisions` could free."""
+
+
+@dataclass(kw_only=True)
+class Update(Report):
+    """The result of `update`: what became of each model."""
+
+    models: list[LocalModel] = field(default_factory=list)
+    bytes_to_fetch: int = 0
+    bytes_fetched: int = 0
+    bytes_in_old_revisions: int = 0

@@ -24,6 +24,7 @@ from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.state.claims import Claims
 from fetchsafe.stores.state.records import (
+    Asked,
     NewerRecordError,
     Record,
     read_record,
@@ -102,7 +103,7 @@ class Recording:
         return self._saved.sound if self._saved else None
 
     def begin(
-        self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], run: str | None
+        self, paths: list[str], request: Asked, endpoint: str | None, unwanted: set[str], run: str | None
     ) -> None:
         """Record the selection before the transfer, so that a download that never ends is known to be unfinished.
 
@@ -113,10 +114,17 @@ class Recording:
         with self._updating():
             has_pending = any(record.pending for record in (self._saved, *self._earlier[:1]) if record)
             is_shared = has_pending and bool(Claims(self._destination.partials).live_keys() - {run})
-            self._begin(paths, revision, endpoint, unwanted, is_shared=is_shared)
+            self._begin(paths, request.revision, endpoint, unwanted, is_shared=is_shared, request=request)
 
     def _begin(
-        self, paths: list[str], revision: str | None, endpoint: str | None, unwanted: set[str], *, is_shared: bool
+        self,
+        paths: list[str],
+        revision: str | None,
+        endpoint: str | None,
+        unwanted: set[str],
+        *,
+        is_shared: bool,
+        request: Asked | None = None,
     ) -> None:
         """`is_shared` says that another download is running here, and still wants what it has recorded."""
         saved, file_list, asked = self._saved, self._file_list, set(paths)
@@ -132,6 +140,9 @@ class Recording:
         revisions = sorted({*(saved.revisions if saved else []), *([revision] if revision else [])})
         selected = asked | carried
         record = Record(file_list, endpoint, revisions, selected, selected - finished, self.sound)
+        request = request or (saved.asked if saved else Asked())
+        selections = (*(latest.asked.selections if latest else ()), *request.selections)
+        record.asked = request._replace(selections=tuple(dict.fromkeys(selections)))
         if not file_list.whole:
             record.folders = self._folders.union(saved.folders if saved else ())
             record.locked = bool(saved and saved.locked)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
@@ -173,7 +173,8 @@ class RepoDownload:
 
     def _record_start(self, run_key: str | None) -> None:
         unwanted = self._request.turned_down(self._file_list)
-        self._recording.begin(self._paths, self._request.revision, self._found.endpoint, unwanted, run_key)
+        asked = self._request.to_record(self._file_list)
+        self._recording.begin(self._paths, asked, self._found.endpoint, unwanted, run_key)
         self.destination.save_file_list(self._file_list)
 
     def _conclude(self, result: Transferred, why_ref_stays: Problem | None) -> None:
@@ -208,11 +209,11 @@ class RepoDownload:
 
     def _inspect_structure(self, result: Transferred) -> str | None:
         """Add findings on files that are broken at the source. Without any, returns the fingerprint to record."""
-        names = _worth_inspecting(_verified_names(result))
+        names = worth_inspecting(_verified_names(result))
         fingerprint = _fingerprint(self._file_list, names)
         if fingerprint == self._recording.sound:
             return fingerprint
-        flaws = _upstream_findings(self._session, self.destination, self._file_list, names)
+        flaws = upstream_findings(self._session, self.destination, self._file_list, names)
         for flaw in flaws:
             is_allowed = self._request.allow_broken_upstream and flaw.severity == "upstream"
             result.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
@@ -283,23 +284,30 @@ def _unreadable(destination: Destination, entries: list[Entry]) -> dict[str, Pro
     return problems
 
 
-def _worth_inspecting(paths: list[str]) -> list[str]:
+def worth_inspecting(paths: list[str]) -> list[str]:
     """The weights, indexes, configs and data among `paths`."""
     return sorted(path for path in paths if role_of(path) != "other")
 
 
 def _fingerprint(file_list: FileList, names: list[str]) -> str:
-    """A digest of all that `_upstream_findings` depends on, so that a rerun need not read sound files again."""
+    """A digest of all that `upstream_findings` depends on, so that a rerun need not read sound files again."""
     digest = xxhash.xxh3_128(f"{__version__} {file_list.commit} {file_list.whole}".encode())
     for name in names:
         digest.update(f"\0{name}\0{file_list.entries[name].digest}".encode())
     return digest.hexdigest()
 
 
-def _upstream_findings(
-    session: Session, destination: Destination, file_list: FileList, names: list[str]
+def upstream_findings(
+    session: Session,
+    destination: Destination,
+    file_list: FileList,
+    names: list[str],
+    staged: Mapping[str, str] | None = None,
 ) -> list[Finding]:
-    """Flaws in the structure of files that match their digests, and so are flawed at the source."""
+    """Flaws in the structure of files that match their digests, and so are flawed at the source.
+
+    `staged` says where each file lies, if they have yet to get their names.
+    """
     # Late, because a rerun with nothing to do has no use for the checking side.
     from fetchsafe.check.context import Context
     from fetchsafe.check.examine import judge_just_downloaded
@@ -312,7 +320,9 @@ def _upstream_findings(
     # By the names that they have here, which `--output` chooses.
     start = len(disk.under(folder, ""))
     here = {destination.visible(entries[name])[start:].replace(os.sep, "/"): entries[name] for name in names}
-    files = {name: stat for name in here if (stat := disk.stat_of(disk.under(folder, name)))}
+    paths = {name: staged[entry.path] for name, entry in here.items()} if staged else {}
+    files = {name: stat for name in here if (stat := disk.stat_of(paths.get(name) or disk.under(folder, name)))}
     expected = {name: Expected(here[name], version, Trust.SAVED) for name in files}
     context = Context(session.settings, session.catalog, session.hashes, session.monitor)
-    return judge_just_downloaded(Model(Scan(folder, files, origin, folder), (version,), expected), context).findings()
+    scan = Scan(folder, files, origin, folder, staged=paths)
+    return judge_just_downloaded(Model(scan, (version,), expected), context).findings()

@@ -27,7 +27,7 @@ from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import blob_linked_by, commit_in_ref, repo_folder
 from fetchsafe.stores.kinds import own_folder
 from fetchsafe.stores.single_file import FileDestination, FlatDestination
-from fetchsafe.stores.state.records import Record, usable_record, usable_records
+from fetchsafe.stores.state.records import Asked, Record, usable_record, usable_records
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,13 @@ class Request:
         selection = self.selection
         is_narrowed = selection.files or selection.include or selection.exclude or selection.variant
         return not is_narrowed and selection.weights in (None, "auto")
+
+    def to_record(self, file_list: FileList) -> Asked:
+        """A selection of exact names is left out: the record has those names in any case."""
+        selection = self.selection
+        is_exact = bool(selection.files) and selection == Selection(selection.files, dialect=selection.dialect)
+        is_exact = is_exact and all(name in file_list.entries for name in selection.files)
+        return Asked(self.revision, bool(self.locked), () if is_exact or self.locked else (selection,))
 
     def turned_down(self, file_list: FileList) -> set[str]:
         """The files that the selection excludes, as opposed to those that it merely does not name."""
@@ -164,7 +171,8 @@ def destination_for(session: Session, request: Request, file_list: FileList, pat
             raise UsageError(
                 f"--output takes one file, and {len(paths):,} are selected", "name one, or use --local-dir"
             )
-        return FileDestination(output_file(request.output, paths[0]), repo, commit)
+        revision = commit if request.locked else request.revision
+        return FileDestination(output_file(request.output, paths[0]), repo, commit, revision)
     if folder := request.folder or own_folder(session.settings, repo, request.revision):
         return folder_destination(folder, repo, commit)
     return CacheDestination(session.settings.cache_dir, repo, commit)

@@ -29,7 +29,7 @@ from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.state.claims import running
 
 _USE_ANOTHER_DISK = "use another disk"
-_WAS_IN_THE_WAY = Problem("set-aside", "set aside, since it was in the way")
+WAS_IN_THE_WAY = Problem("set-aside", "set aside, since it was in the way")
 
 
 class Published(NamedTuple):
@@ -83,7 +83,7 @@ async def download(
 
         def begin() -> None:
             prepare(destination, plan, check_space=check_space, name_hint=name_hint)
-            key = announcement.enter_context(running(destination.partials)) if plan.tasks else None
+            key = announcement.enter_context(running(destination.partials, session.monitor)) if plan.tasks else None
             if record:
                 with optional_writes(plan):
                     record(key)
@@ -276,7 +276,7 @@ class _Summary:
         """What was wrong with the old file, and why the new one did not arrive."""
         problem = self._plan.problems.get(entry.path)
         if problem or need.moved_to:
-            finding = self.location.finding(entry.path, problem or _WAS_IN_THE_WAY, "note")
+            finding = self.location.finding(entry.path, problem or WAS_IN_THE_WAY, "note")
             size = need.seen.size if need.seen else None
             yield replace(finding, size=size, expected_size=entry.size, moved_to=need.moved_to)
         if task.failure and not need.met:

@@ -46,6 +46,11 @@ def is_quant_name(text: str) -> bool:
     return bool(_QUANT.fullmatch(text) or _PRECISION.fullmatch(text))
 
 
+def family_and_quant(path: str) -> tuple[str, str]:
+    """What a GGUF file is, however it is split: its name without the quant, and the quant."""
+    return _describe(path)[:2]
+
+
 def quant_sizes(sizes: Mapping[str, int]) -> Counter[str]:
     totals: Counter[str] = Counter()
     for path in filter(is_model_gguf, sizes):

@@ -82,6 +82,8 @@ class Monitor:
         self.callback_failed = False
         self.restate: Callable[[Progress], Progress] | None = None
         """Set by a command of several downloads, to turn the progress of each into that of all."""
+        self.latest: Progress | None = None
+        """The last progress report, also where there is no callback."""
         self._callback, self._portal = callback, portal
         self._callers_thread = threading.get_ident()
         self._queue: deque[Event] = deque()
@@ -96,6 +98,8 @@ class Monitor:
     # For the command: sending events
 
     def emit(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.latest = event
         if self._callback is None:
             return
         if self.restate and isinstance(event, Progress):

@@ -24,6 +24,7 @@ from fetchsafe.http.client import Post, skim
 from fetchsafe.http.messages import Response
 from fetchsafe.http.urls import Url
 from fetchsafe.names.paths import is_reserved, refuse_unsafe
+from fetchsafe.names.reference import is_repo_id
 from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.sources.allowance import Allowance, wait_notice
@@ -303,7 +304,11 @@ class HubRegistry:
         names = [item.get("rfilename") for item in siblings if isinstance(item, dict)] if type(siblings) is list else []
         restricted = bool(info.get("gated") or info.get("private"))
         some_files = tuple(name for name in names if type(name) is str)
-        pin = Pin(commit, commit, restricted, some_files, private=info.get("private") is not False)
+        now = info.get("id")
+        renamed_to = now if isinstance(now, str) and is_repo_id(now) and now.lower() != repo.id.lower() else None
+        pin = Pin(
+            commit, commit, restricted, some_files, private=info.get("private") is not False, renamed_to=renamed_to
+        )
         if with_files and not restricted and len(some_files) <= _FEW_FILES:
             with contextlib.suppress(ListingError):
                 tree = Siblings(repo, pin, info).tree
@@ -422,21 +427,28 @@ class HubRegistry:
 
     async def history(self, repo: RepoId, branch: str, patience: Patience) -> list[str]:
         """The branch's latest commits in turn with the tags. One page of each is enough."""
+        items = await self._ask_optional(self.url(repo, "commits", branch), list, repo, branch, patience)
+        commits = [item.get("id") for item in items if isinstance(item, dict)]
+        tags = [commit for name, commit in (await self.refs(repo, patience)).items() if name.startswith("tags/")]
+        return list(dict.fromkeys(str(each) for pair in zip_longest(commits, tags) for each in pair if is_hash(each)))
 
-        async def ask(url: Url, shape: type) -> Any:
-            try:
-                call = ApiCall(url, shape, partial(refusal, self._site, repo, branch))
-                return (await self._api.ask(call, patience))[0]
-            except Fault as fault:
-                if fault.kind == "rate-limited" or not fault.final:
-                    raise
-                return shape()  # an endpoint without the route
+    async def refs(self, repo: RepoId, patience: Patience) -> dict[str, str]:
+        answer = await self._ask_optional(self.url(repo, "refs", ""), dict, repo, "", patience)
+        return {
+            f"{kind}/{item.get('name')}": item["targetCommit"]
+            for kind, items in (("heads", answer.get("branches")), ("tags", answer.get("tags")))
+            for item in (items if isinstance(items, list) else ())
+            if isinstance(item, dict) and is_hash(item.get("targetCommit"))
+        }
 
-        commits = await ask(self.url(repo, "commits", branch), list)
-        tags = (await ask(Url(str(self.url(repo, "refs", "")).rstrip("/")), dict)).get("tags")
-        both = zip_longest(commits, tags if isinstance(tags, list) else [])
-        ids = (item.get("id") or item.get("targetCommit") for pair in both for item in pair if isinstance(item, dict))
-        return list(dict.fromkeys(str(commit) for commit in ids if is_hash(commit)))
+    async def _ask_optional(self, url: Url, shape: type, repo: RepoId, revision: str, patience: Patience) -> Any:
+        """The answer, or an empty one from an endpoint without the route."""
+        try:
+            return (await self._api.ask(ApiCall(url, shape, partial(refusal, self._site, repo, revision)), patience))[0]
+        except Fault as fault:
+            if fault.kind == "rate-limited" or not fault.final:
+                raise
+            return shape()
 
     def url(self, repo: RepoId, route: str, revision: str, folder: str = "") -> Url:
         path = f"api/{repo.type}s/{quote(repo.id)}/{route}/{quote(revision, safe='')}"

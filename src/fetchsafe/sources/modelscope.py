@@ -199,7 +199,7 @@ class ScopeRegistry:
         if is_hash(revision):
             await self._folders(repo, revision, patience).page("", recursive=False)
             return Pin(revision, revision)
-        if refs := await self._refs(repo, patience):
+        if refs := await self.refs(repo, patience):
             name = revision.removeprefix("refs/heads/").removeprefix("refs/tags/")
             if not (commit := refs.get(f"heads/{name}") or refs.get(f"tags/{name}^{{}}") or refs.get(f"tags/{name}")):
                 raise no_revision(repo, revision)
@@ -219,7 +219,7 @@ class ScopeRegistry:
         """The commits that last changed a file at the top, the newest first, and then the tags."""
         items, _ = await self._folders(repo, branch, patience).page("", recursive=False)
         items.sort(key=lambda item: -date if type(date := item.get("CommittedDate")) is int else 0)
-        tags = (commit for name, commit in (await self._refs(repo, patience)).items() if name.startswith("tags/"))
+        tags = (commit for name, commit in (await self.refs(repo, patience)).items() if name.startswith("tags/"))
         return list(dict.fromkeys([*(item["Revision"] for item in items if is_hash(item.get("Revision"))), *tags]))
 
     def _folders(self, repo: RepoId, ref: str, patience: Patience) -> Folders:
@@ -238,7 +238,7 @@ class ScopeRegistry:
         )
         return FileListReply(file_list, frozenset(), tree.masked, why_masked)
 
-    async def _refs(self, repo: RepoId, patience: Patience) -> dict[str, str]:
+    async def refs(self, repo: RepoId, patience: Patience) -> dict[str, str]:
         """Commits by `heads/NAME` and `tags/NAME`. Empty if the route is closed, as it may be to a token."""
 
         async def closed(response: Response) -> Fault:

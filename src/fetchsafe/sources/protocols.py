@@ -45,6 +45,8 @@ class Pin:
     """True unless the registry has said that the repo is public."""
     files: Mapping[str, Entry] | None = None
     """A small repo's files, if `with_files` brought them. They lack Xet hashes, so they are not to be stored."""
+    renamed_to: str | None = None
+    """The repo's present id, if it was asked about by a former one."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,9 @@ class Registry(Protocol):
         self, repo: RepoId, pin: Pin, patience: Patience, subset: Subset | None = None
     ) -> FileListReply:
         """At least `subset`, and without one, everything."""
+
+    async def refs(self, repo: RepoId, patience: Patience) -> dict[str, str]:
+        """Commits by `heads/NAME` and `tags/NAME`. Empty where it does not tell."""
 
     async def history(self, repo: RepoId, branch: str, patience: Patience) -> list[str]:
         """Commits that old copies may be of, the likeliest first. Empty where it does not tell."""

@@ -1,6 +1,7 @@
 """llama.cpp's cache up to March 2026 as a kind of store: files named `org_repo_file`, and a manifest for each model."""
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -10,11 +11,12 @@ from typing import NamedTuple
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.core.units import MIB
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
+from fetchsafe.names.quants import is_model_gguf
 from fetchsafe.names.reference import is_repo_id
 from fetchsafe.names.roles import role_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.runtime.settings import HUB, Settings
-from fetchsafe.stores import disk, leftovers
+from fetchsafe.stores import disk, gate, leftovers
 from fetchsafe.stores.destination import BareDestination
 from fetchsafe.stores.folder import Folder
 from fetchsafe.stores.hf_cache import kind as hf_cache
@@ -35,6 +37,7 @@ class LlamaManifest(NamedTuple):
     repo: RepoId
     tag: str
     entries: tuple[Entry, ...]
+    path: str
 
     def local_name(self, path: str) -> str:
         """The name that llama.cpp saves one of the repo's files under."""
@@ -62,8 +65,48 @@ def manifests_in(folder: str) -> list[LlamaManifest]:
                 Entry(f["rfilename"], f["lfs"]["size"], Digest.of(f["lfs"]["sha256"], lfs=True)) for f in files
             )
             if is_repo_id(repo.id) and all(is_safe(e.path) and type(e.size) is int and e.size >= 0 for e in entries):
-                found.append((os.path.getmtime(path), LlamaManifest(repo, match[4], entries)))
+                found.append((os.path.getmtime(path), LlamaManifest(repo, match[4], entries, path)))
     return [manifest for _, manifest in sorted(found, key=lambda pair: -pair[0])]
+
+
+class LlamaDestination(BareDestination):
+    """Receives a later version of one manifest's model, and brings llama.cpp's notes up to date."""
+
+    def __init__(self, root: str, manifest: LlamaManifest, commit: str) -> None:
+        super().__init__(root, root, manifest.repo, commit)
+        self._manifest = manifest
+        self._linked: dict[str, Entry] = {}
+
+    def visible(self, entry: Entry) -> str:
+        return disk.under(self.folder, self._manifest.local_name(entry.path))
+
+    def stamp_key(self, entry: Entry, path: str) -> str:
+        return self._manifest.local_name(entry.path)
+
+    def link(self, entry: Entry, *, in_place: bool) -> None:
+        """llama.cpp fetches a file again unless it has noted the server's ETag, which on the Hub is the Xet hash."""
+        self._linked[entry.path] = entry
+        if not in_place and entry.xet_hash:
+            self._rewrite(self.visible(entry) + ".etag", f'"{entry.xet_hash}"')
+
+    def finish(self, revisions: Iterable[str]) -> None:
+        """Several quants may share a projector, so each manifest that names one of the files is rewritten."""
+        super().finish(revisions)
+        first_shard = min(filter(is_model_gguf, self._linked), default="")
+        for manifest in (each for each in reversed(manifests_in(self.root)) if each.repo == self.repo):
+            document, changes = load_json(manifest.path, MIB), {}
+            for key, old in zip(("ggufFile", "mmprojFile"), manifest.entries, strict=False):
+                is_own_model = manifest.path == self._manifest.path and key == "ggufFile"
+                new = self._linked.get(old.path) or self._linked.get(first_shard if is_own_model else "")
+                if new and new[:3] != old[:3]:
+                    lfs = document[key]["lfs"] | {"sha256": new.digest.hex, "size": new.size}
+                    changes[key] = {"rfilename": new.path, "blobId": new.pointer_id, "size": new.size, "lfs": lfs}
+            if changes:
+                self._rewrite(manifest.path, json.dumps(document | changes))
+
+    def _rewrite(self, path: str, text: str) -> None:
+        proof = gate.Examined(disk.stat_of(path), "carried-over")
+        gate.write_whole(path, text.encode("ascii"), self.state, durable=True, proof=proof)
 
 
 class LlamaModel:
@@ -92,6 +135,15 @@ class LlamaModel:
 
     def destination(self, repo: RepoId, commit: str) -> BareDestination:
         return BareDestination(self._root, self._root, repo, commit)
+
+    def destination_for_update(self, commit: str) -> LlamaDestination:
+        return LlamaDestination(self._root, self._manifest, commit)
+
+    def path_in_repo(self, name: str) -> str:
+        """The repo's name for one of the model's files. Shards lie in the first one's folder."""
+        listed = {self._manifest.local_name(entry.path): entry.path for entry in self._manifest.entries}
+        folder = "".join(self._manifest.entries[0].path.rpartition("/")[:2])
+        return listed.get(name) or folder + name.removeprefix(self._manifest.local_name(folder))
 
 
 def _usual_places(settings: Settings) -> list[str]:
@@ -140,4 +192,4 @@ def _files_by_digest(place: str) -> Iterator[tuple[str, str]]:
         yield from ((entry.digest.hex, disk.under(root, manifest.local_name(entry.path))) for entry in manifest.entries)
 
 
-KIND = StoreKind(_usual_places, _stores_at, _files_by_digest)
+KIND = StoreKind(_usual_places, _stores_at, _files_by_digest, app="llama.cpp")

@@ -38,4 +38,4 @@ def _repo_at(names: list[str]) -> RepoId | None:
     return RepoId("/".join(names)) if len(names) == 2 and is_repo_id("/".join(names)) else None
 
 
-KIND = StoreKind(_usual_places, repo_at=_repo_at)
+KIND = StoreKind(_usual_places, repo_at=_repo_at, app="LM Studio")

@@ -264,6 +264,15 @@ class OllamaModel(_OllamaStore):
     def faults(self, listed: Sequence[Listed], is_corrupt: IsCorrupt) -> list[StoreFault]:
         return self._flaws
 
+    def format(self, manifest: FileList) -> str | None:
+        """The quant, or else the format, that the manifest's config names."""
+        with contextlib.suppress(OSError, ValueError, AttributeError, IndexError):
+            path = disk.under(blob_folder(self._root), list(manifest.entries)[-1])
+            config = parse_json(disk.read_small(path, MIB) or b"")
+            names = (config.get(key) for key in ("file_type", "model_format"))
+            return next((name for name in names if isinstance(name, str) and name not in ("", "unknown")), None)
+        return None
+
 
 class OllamaLeftovers(_OllamaStore):
     """A `Store` that reports what no model uses. With `only`, that blob is compared with its own name."""

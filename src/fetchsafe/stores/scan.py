@@ -21,7 +21,7 @@ from fetchsafe.runtime import portable
 from fetchsafe.stores import disk
 from fetchsafe.stores.disk import Stat
 from fetchsafe.stores.json_files import TooLargeError
-from fetchsafe.stores.state.records import Record
+from fetchsafe.stores.state.records import Asked, Record
 
 if TYPE_CHECKING:
     from fetchsafe.stores.leftovers import Leftover
@@ -73,6 +73,7 @@ class Origin:
     noted_at: float = 0.0
     revisions: tuple[str, ...] = ()
     """The names that the commit was fetched by."""
+    asked: Asked = field(default_factory=Asked)
     likely_commits: tuple[str, ...] = ()
     """If `commit` is not known: the commits that it may be, the likeliest first."""
     is_locked: bool = False
@@ -97,6 +98,7 @@ class Origin:
             pending=frozenset(record.pending),
             noted_at=record.updated,
             revisions=tuple(record.revisions),
+            asked=record.asked,
         )
 
     def at_named_site(self, named: Iterable[RepoId | None]) -> Origin:
@@ -182,6 +184,8 @@ class Scan:
     left_to_nested: frozenset[str] = frozenset()
     """The files that the downloads into `nested` have fetched."""
     faults: tuple[StoreFault, ...] = ()
+    staged: Mapping[str, str] = field(default_factory=dict)
+    """The paths of an update's files, which have yet to get their names."""
 
     @classmethod
     def of_names(cls, folder: str, names: Iterable[str], origin: Origin, state: str, only: str | None) -> Scan:
@@ -192,7 +196,7 @@ class Scan:
         return cls(folder, files, origin, state, only, flawed)
 
     def path(self, name: str) -> str:
-        return disk.under(self.folder, name)
+        return self.staged.get(name) or disk.under(self.folder, name)
 
     def covers(self, name: str) -> bool:
         """Whether the file is in the part of the folder that was asked about."""

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fetchsafe.core.model import Digest, Entry, FileList, RepoId, is_hash
@@ -25,6 +25,8 @@ class FileNote(NamedTuple):
     written: float = 0.0
     endpoint: str | None = None
     private: bool = True
+    revision: str | None = None
+    """The branch, tag or commit that was asked for, if that is known."""
 
     @property
     def file_list(self) -> FileList:
@@ -40,6 +42,7 @@ def write_note(path: str, note: FileNote) -> None:
         **stored_repos.fields_of(note.repo),
         **stored_repos.origin_fields(note.endpoint, note.private),
         "commit": note.commit,
+        **({"revision": note.revision} if note.revision else {}),
     }
     facts = {"path": note.entry.path, "size": note.entry.size, "digest": str(note.entry.digest)}
     data = json.dumps(document | facts).encode("ascii")
@@ -88,7 +91,8 @@ def _read(path: str) -> tuple[str, FileNote] | None:
             and entry.size >= 0
         ):
             written, origin = os.path.getmtime(path), stored_repos.origin_in(note)
-            return str(note["name"]), FileNote(repo, note["commit"], entry, written, *origin)
+            revision = note["revision"] if isinstance(note.get("revision"), str) else None
+            return str(note["name"]), FileNote(repo, note["commit"], entry, written, *origin, revision)
     return None
 
 
@@ -97,8 +101,9 @@ class FileDestination(BareDestination):
 
     keeps_records = False
 
-    def __init__(self, path: str, repo: RepoId, commit: str) -> None:
+    def __init__(self, path: str, repo: RepoId, commit: str, revision: str | None = None) -> None:
         folder, self._name = os.path.split(disk.long_path(path))
+        self._revision = revision
         super().__init__(folder, folder, repo, commit)
         self._file_list: FileList | None = None
 
@@ -124,8 +129,10 @@ class FileDestination(BareDestination):
 
     def link(self, entry: Entry, *, in_place: bool) -> None:
         path = self.visible(entry)
-        note = FileNote(self.repo, self.commit, entry)
-        origin = self._file_list if self._file_list and self._file_list.endpoint else note_on(path)
+        old = note_on(path)
+        noted_revision = old.revision if old and old.commit == self.commit else None
+        note = FileNote(self.repo, self.commit, entry, revision=self._revision or noted_revision)
+        origin = self._file_list if self._file_list and self._file_list.endpoint else old
         if origin and self.repo.is_same(origin.repo):
             note = note._replace(endpoint=origin.endpoint, private=origin.private)
         write_note(path, note)
@@ -136,3 +143,14 @@ class FlatDestination(FileDestination):
 
     def _name_for(self, name_in_repo: str) -> str:
         return name_in_repo.rpartition("/")[2]
+
+
+class RenamedDestination(FileDestination):
+    """Writes several files of a repo into one folder. `paths` has the place of each, by its name in the repo."""
+
+    def __init__(self, paths: Mapping[str, str], repo: RepoId, commit: str, revision: str | None) -> None:
+        super().__init__(next(iter(paths.values())), repo, commit, revision)
+        self._names = {name: os.path.basename(path) for name, path in paths.items()}
+
+    def _name_for(self, name_in_repo: str) -> str:
+        return self._names.get(name_in_repo, name_in_repo)

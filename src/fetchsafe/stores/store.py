@@ -134,6 +134,8 @@ class StoreKind:
     """The repo that the app keeps in a plain folder, from the parts of its path below one of the usual places."""
     client: RegistryClient | None = None
     """Set if the app is the client of a registry other than the Hub."""
+    app: str | None = None
+    """The app's name, where its stores are plain folders, which have no label to tell it."""
 
 
 def leftover_faults(found: Sequence[Leftover], file_lists: Iterable[FileList | None]) -> list[StoreFault]:

@@ -72,6 +72,9 @@ class CacheDestination(Destination):
         os.makedirs(blobs_folder(self.root), exist_ok=True)
         super().prepare()
         hf_files.tag_as_cache(self.cache_dir)
+
+    def prepare_state(self) -> None:
+        super().prepare_state()
         self.__dict__["_can_link"] = self._try_link(os.symlink, ".gitignore") and not env_flag(_NO_SYMLINKS)
         self._uses_hard_links = not self._can_link and self._try_link(os.link, disk.under(self.state, ".gitignore"))
 

@@ -12,11 +12,14 @@ import os
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fetchsafe.core.model import is_hash
+from fetchsafe.core.report import Running
 from fetchsafe.core.units import KIB
+from fetchsafe.runtime.monitor import Monitor
 from fetchsafe.runtime.tuning import TUNING, Tuning
 from fetchsafe.stores import disk, gate
 
@@ -29,6 +32,8 @@ _RETRY_AFTER = 0.01
 _RUN = "run"
 _BEAT = 0.5
 _LOOK_EVERY = 0.1
+_BEATS_FOR_SPEED = 10
+_ROOM_FOR_PROGRESS = 80
 
 
 def _short_hash(text: str) -> str:
@@ -160,6 +165,24 @@ class Claims:
             with contextlib.suppress(OSError):
                 os.utime(self._path(key))
 
+    def show_progress(self, key: str, done: int, total: int, speed: int) -> None:
+        """Add figures to a claim of ours. It is overwritten in place, so that a released claim cannot come back."""
+        claim = json.loads(self._content) | {"progress": [done, total, speed]}
+        with contextlib.suppress(OSError), disk.File(self._path(key), writable=True) as file:
+            file.write_at(0, json.dumps(claim).encode("ascii").ljust(len(self._content) + _ROOM_FOR_PROGRESS))
+
+    def progress(self) -> Running | None:
+        """How far the downloads that are running in this folder have come, together. None if none tells."""
+        runs = []
+        for key in (key for key in self.live_keys() if key.startswith(_RUN)):
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+                done, total, speed = map(int, json.loads(disk.read_small(self._path(key), 4 * KIB) or b"")["progress"])
+                runs.append((done, total, speed))
+        if not runs:
+            return None
+        done, total, speed = map(sum, zip(*runs, strict=True))
+        return Running(done, total, speed, (total - done) // speed if speed else None)
+
     def _create(self, key: str) -> None:
         began = time.time()
         with disk.File(self._path(key), new=True) as file:
@@ -182,22 +205,34 @@ class Claims:
 
 
 @contextlib.contextmanager
-def running(partials: str) -> Iterator[str]:
-    """Show other processes that a download is running here, by a claim that a thread keeps touching. Yields its key."""
-    claims, ended = Claims(partials), threading.Event()
+def running(partials: str, monitor: Monitor | None = None) -> Iterator[str]:
+    """Show other processes that a download is running here, by a claim that a thread keeps touching. Yields its key.
+
+    The claim also has the `monitor`'s latest figures, for `list`.
+    """
+    claims, ended, writing = Claims(partials), threading.Event(), threading.Lock()
     key = f"{_RUN}-{os.urandom(4).hex()}"
     claims.take(key)
 
     def beat() -> None:
+        marks: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], _BEATS_FOR_SPEED)
         while not ended.wait(_BEAT):
             claims.touch()
+            if (progress := monitor and monitor.latest) and progress.phase == "downloading":
+                (then, moved_then), now = marks[0], time.monotonic()
+                marks.append((now, progress.moved))
+                speed = max(progress.moved - moved_then, 0) / (now - then)
+                with writing:
+                    if not ended.is_set():
+                        claims.show_progress(key, progress.done, progress.total, round(speed))
 
     with contextlib.suppress(RuntimeError):  # without a thread to spare, only other machines' checks miss this run
         threading.Thread(target=beat, daemon=True, name="fetchsafe").start()
     try:
         yield key
     finally:
-        ended.set()
+        with writing:  # Windows cannot remove an open file
+            ended.set()
         claims.release(key)
         with contextlib.suppress(OSError):
             for other, holder in claims.holders().items():

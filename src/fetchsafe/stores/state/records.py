@@ -2,14 +2,25 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import xxhash
 
 from fetchsafe.core.model import Digest, Entry, FileList, is_hash
 from fetchsafe.names.paths import is_safe
+from fetchsafe.names.selection import Selection
 from fetchsafe.stores import disk, json_files, stored_repos
+
+
+class Asked(NamedTuple):
+    """What the user asked a download for, so that `update` can ask the same of a later commit."""
+
+    revision: str | None = None
+    """The last one that was asked for. None where an earlier release, or a repair, wrote the record."""
+    by_lock: bool = False
+    selections: tuple[Selection, ...] = ()
+    """The patterns and choices of each download. They add up."""
 
 
 @dataclass
@@ -32,6 +43,7 @@ class Record:
     """If the file list is not whole: the folders that it lists in full."""
     locked: bool = False
     """Every file of a lock has been fetched, so that offline the selection stands for the repo."""
+    asked: Asked = field(default_factory=Asked)
 
 
 class NewerRecordError(ValueError):
@@ -110,6 +122,7 @@ def write_record(state: str, record: Record) -> None:
         "folders": sorted(record.folders),
         "sound": record.sound,
         **({"locked": True} if record.locked else {}),
+        **({"asked": _asked_fields(record.asked)} if record.asked != Asked() else {}),
         "selected": sorted(record.selected),
         "pending": sorted(record.pending),
     }
@@ -128,6 +141,21 @@ def write_record(state: str, record: Record) -> None:
     json_files.offer_for_sharing(file_list.commit, file_list.entries)
 
 
+def _asked_fields(asked: Asked) -> dict[str, Any]:
+    usual = asdict(Selection())
+    selections = [{k: value for k, value in asdict(each).items() if value != usual[k]} for each in asked.selections]
+    return {"revision": asked.revision, "by_lock": asked.by_lock, "selections": selections}
+
+
+def _parse_asked(fields: dict[str, Any]) -> Asked:
+    def selection(choices: dict[str, Any]) -> Selection:
+        known = choices.keys() & asdict(Selection()).keys()
+        values: dict[str, Any] = {k: tuple(choices[k]) if isinstance(choices[k], list) else choices[k] for k in known}
+        return Selection(**values)
+
+    return Asked(fields["revision"], fields["by_lock"], tuple(map(selection, fields["selections"])))
+
+
 def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) -> Entry:
     if not is_safe(path) or type(size) is not int or not (xet_hash is None or is_hash(xet_hash)):
         raise ValueError(f"its entry {path[:200]!r} is invalid")
@@ -143,4 +171,5 @@ def _parse(document: dict[str, Any], entries: Mapping[str, Entry]) -> Record:
     updated = float(document["updated"])
     folders = frozenset(map(str, document.get("folders", ())))
     endpoint, sound, locked = document["endpoint"], document["sound"], document.get("locked") is True
-    return Record(file_list, endpoint, revisions, selected, pending, sound, updated, None, folders, locked)
+    asked = _parse_asked(document["asked"]) if "asked" in document else Asked(by_lock=locked)
+    return Record(file_list, endpoint, revisions, selected, pending, sound, updated, None, folders, locked, asked)
