@@ -1,8 +1,9 @@
-"""Workloads that move no file: `verify`, `audit` and `--help`."""
+"""Workloads that move no file: `verify`, `audit`, `list` and `--help`."""
 
 from pathlib import Path
 
 from benchmarks.hf_cache import add_cached_repo
+from benchmarks.measure import RunFailed
 from benchmarks.model import Bench, Contender, Medians, Target, Workload, linear_growth, peak_memory, time_against
 from benchmarks.source import KIB, MIB
 from benchmarks.tools import SHA256, afterwards, bare_sha256, hf_verify, script
@@ -67,6 +68,21 @@ def _audit_quick(bench: Bench) -> list[Contender]:
     return contenders
 
 
+def _list(bench: Bench) -> list[Contender]:
+    cache, count = bench.output_folder(), bench.count(300)
+    for number in range(count):
+        add_cached_repo(cache, f"repo-{number}", weights=4, weight_size=4 * KIB, configs=6)
+
+    def check(stdout: str) -> None:
+        if stdout.count("bench/repo-") != count:
+            raise RunFailed(f"it did not list {count} models")
+
+    return [
+        Contender("fetchsafe", [[script("fetchsafe"), "list", "--cache-dir", cache]], check=check),
+        Contender("hf", [[script("hf"), "cache", "ls", "--cache-dir", cache]], check=check),
+    ]
+
+
 def _help(bench: Bench) -> list[Contender]:
     return [Contender(tool, [[script(tool), "--help"]]) for tool in ("fetchsafe", "hf")]
 
@@ -98,5 +114,6 @@ WORKLOADS = [
         _audit_quick,
         [_seconds(5), linear_growth("fetchsafe", _TENFOLD), peak_memory(400, _TENFOLD)],
     ),
+    Workload("list", "list of 300 models of 10 files", _list, [_seconds(1)]),
     Workload("help", "--help", _help, [_seconds(0.2)]),
 ]

@@ -264,3 +264,20 @@ def test_a_mirror_that_wants_a_token_does_not_say_that_none_was_given(cli, hub, 
     hub.inject(faults.status(404))
     ran = cli("get", "--lock", "fetchsafe.lock", "--mirror", mirror.url, "--token", "hf_mine")
     assert "a mirror is never sent" in ran.stderr and "no token was given" not in ran.stderr
+
+
+def test_terminal_matches_snapshot_list_and_update(terminal, hub):
+    repos = {name: hub.add_repo(f"org/{name}", FILES) for name in ("edited", "gone", "moved", "pinned")}
+    api.get("org/model")
+    api.get("org/edited", local_dir="edited")
+    api.get("org/gone")
+    api.get("org/moved", weights="auto")
+    api.get("org/pinned", revision=repos["pinned"].head)
+    api.lock("org/moved")
+    write_files("edited", {"config.json": "{}"})
+    for repo in repos.values():
+        repo.commit({ONE: sharded_model(seed=1)[ONE], "generation_config.json": "{}"})
+    hub.delete_repo(repos["gone"])
+    for line in ("list", "list --outdated", "update --dry-run", "update edited", "update org/moved", "lock --check"):
+        terminal(line)
+    terminal.compare()

@@ -1,5 +1,6 @@
 """What version 1 of each format stored must keep opening whole. Add samples for a new version; never edit these."""
 
+import hashlib
 import json
 import os
 
@@ -31,6 +32,18 @@ RECORD_2 = (
     f'"selected": ["a.txt"], "pending": [], "files": {{"a.txt": [5, "{A_DIGEST}", null, null]}}, '
     '"checksum": "805692120b6c6551"}'
 )
+RECORD_1_WITH_ASKED = (
+    f'{{"version": 1, "repo": "org/model", "type": "model", "commit": "{COMMIT}", "endpoint": null, '
+    '"revisions": ["main"], "updated": 1.0, "whole": true, "folders": [], "sound": null, '
+    '"asked": {"revision": "main", "by_lock": false, "selections": [{"exclude": ["*.md"], "weights": "auto"}]}, '
+    f'"selected": ["a.txt"], "pending": [], "files": {{"a.txt": [5, "{A_DIGEST}", null, null]}}, '
+    '"checksum": "e670608e11a8ac4f"}'
+)
+FILE_NOTE_1 = (
+    f'{{"version": 1, "name": "mine.txt", "repo": "org/model", "type": "model", "commit": "{COMMIT}", '
+    f'"path": "a.txt", "size": 5, "digest": "{A_DIGEST}"}}'
+)
+FILE_NOTE_1_WITH_REVISION = FILE_NOTE_1.replace('"path"', '"revision": "v1", "path"')
 JOURNAL_1 = b'{"version": 1, "adopted": null}\n' + bytes.fromhex(
     "0000000000000000 e803000000000000 00cad7c5148ae45a 00000000 933572dd"
 )
@@ -46,6 +59,35 @@ def test_a_record_keeps_its_format(tmp_path):
     assert fetchsafe.verify(tmp_path, offline=True).status == "verified"
     (tmp_path / "part.bin").unlink()
     assert [(f.path, f.kind) for f in fetchsafe.verify(tmp_path, offline=True).findings] == [("part.bin", "missing")]
+
+
+def test_a_record_without_what_was_asked_is_updated_by_its_files(scope, tmp_path):
+    scope.add_repo("org/model", {"a.txt": b"newer"})
+    write_files(tmp_path, {"a.txt": b"hello", f".fetchsafe/records/{COMMIT}.json": RECORD_2})
+    assert fetchsafe.update(tmp_path).status == "updated"
+    assert_holds(tmp_path, {"a.txt": b"newer"})
+
+
+def test_a_record_keeps_an_update_from_telling_another_endpoint_its_name(hub, tmp_path):
+    write_files(tmp_path, FILES | {f".fetchsafe/records/{COMMIT}.json": RECORD_1})
+    assert fetchsafe.list_models(tmp_path).models[0].revision == "main"
+    assert [finding.kind for finding in fetchsafe.update(tmp_path).findings] == ["other-endpoint"]
+    assert hub.log.requests() == []
+
+
+def test_what_was_asked_keeps_its_format(hub, tmp_path):
+    hub.add_repo("org/model", {"a.txt": b"hello", "b.csv": b"new", "README.md": b"new"})
+    write_files(tmp_path, {"a.txt": b"hello", f".fetchsafe/records/{COMMIT}.json": RECORD_1_WITH_ASKED})
+    assert fetchsafe.update(tmp_path).status == "updated"
+    assert_holds(tmp_path, {"a.txt": b"hello", "b.csv": b"new"})
+
+
+@pytest.mark.parametrize(("note", "revision"), [(FILE_NOTE_1, None), (FILE_NOTE_1_WITH_REVISION, "v1")], ids=["", "v1"])
+def test_a_note_on_a_single_file_keeps_its_format(tmp_path, note, revision):
+    name = hashlib.sha256(b"mine.txt").hexdigest()[:32]
+    write_files(tmp_path, {"mine.txt": b"hello", f".fetchsafe/files/{name}.json": note})
+    assert fetchsafe.verify(tmp_path / "mine.txt", offline=True).status == "verified"
+    assert [(m.repo, m.revision) for m in fetchsafe.list_models(tmp_path).models] == [("org/model", revision)]
 
 
 def test_a_record_from_a_later_release_is_not_overwritten(hub, tmp_path):

@@ -285,6 +285,10 @@ def update(run: Run, options: Options) -> Report:
         return needs_no_answer or run.ask("Go ahead?")
 
     report = api.update(**options, confirm=confirm, progress=run.display)
+    if run.quiet:  # unlike a file's finding, a model's says nothing without its name
+        serious = [finding for finding in report.findings if finding.severity != "note"]
+        lines = [*grouped_lines(serious, headings=True), *reports.moved_lines(report)]
+        return replace(run, quiet=False).report(report, lines)
     return run.report(report, update_lines(report, is_plan_shown=was_shown))
 
 

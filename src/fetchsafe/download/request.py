@@ -164,14 +164,14 @@ def choose(session: Session, listed: FileListReply, selection: Selection) -> lis
 
 def destination_for(session: Session, request: Request, file_list: FileList, paths: list[str]) -> Destination:
     repo, commit = file_list.repo, file_list.commit
+    revision = commit if request.locked else request.revision
     if request.output and request.is_flat:
-        return FlatDestination(request.output, repo, commit)
+        return FlatDestination(request.output, repo, commit, revision)
     if request.output:
         if paths[1:]:
             raise UsageError(
                 f"--output takes one file, and {len(paths):,} are selected", "name one, or use --local-dir"
             )
-        revision = commit if request.locked else request.revision
         return FileDestination(output_file(request.output, paths[0]), repo, commit, revision)
     if folder := request.folder or own_folder(session.settings, repo, request.revision):
         return folder_destination(folder, repo, commit)
