@@ -8,6 +8,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.check import hashes
+from fetchsafe.stores.state.claims import running
 from mock_hub import faults
 from tests.support import llama_cpp, ollama
 from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes, shard_name, sharded_model
@@ -119,3 +120,10 @@ def test_a_running_download_shows_its_share_speed_and_time_left(cli, hub):
     assert (model.state, model.download.total) == ("downloading", 4 * MIB)
     assert re.search(r"\d\d%, [\d.]+ of 4.2 MB, [\d.]+ [kM]B/s, .* left", shown)
     assert fetchsafe.list_models().models[0].download is None
+
+
+def test_a_download_beside_loose_files_has_a_row_of_its_own(tmp_path):
+    write_files(tmp_path, {"a.safetensors": safetensors_bytes()})
+    (tmp_path / ".fetchsafe/partial").mkdir(parents=True)
+    with running(str(tmp_path / ".fetchsafe/partial")):
+        assert [model.state for model in fetchsafe.list_models(tmp_path).models] == ["present", "downloading"]

@@ -182,6 +182,7 @@ def test_a_killed_update_survives_hf_cache_prune(hub, cache, fetchsafe, hf):
     child = fetchsafe.spawn("update")
     arrived = f"{repo.blob(ONE).sha256}.*.idle.part"
     wait_until(lambda: list((repo_folder(cache, repo) / ".fetchsafe/partial").glob(arrived)))
+    assert fetchsafe("clean", "--json").json["findings"] == []  # what has arrived is no leftover
     child.kill()
     child.wait()
     hub.heal()
@@ -425,6 +426,30 @@ def test_llama_cpps_models_and_manifests_are_updated(hub, home):
     assert (root / f"org_m_{Q8}.etag").read_text(encoding="ascii") == f'"{repo.blob(Q8).xet_hash}"'
     assert fetchsafe.audit(all=True, offline=True).status == "verified"
     assert states(fetchsafe.update(all=True)) == ["current", "current"]
+
+
+def test_llama_cpps_split_model_is_followed_into_more_shards(hub, home):
+    def split(count, seed):
+        return {f"Q4_K_M/m-Q4_K_M-{n:05}-of-{count:05}.gguf": gguf(KIB, seed + n) for n in range(1, count + 1)}
+
+    root, old, new = home / ".cache/llama.cpp", split(2, 0), split(3, 5)
+    hub.add_repo("org/m", old).commit(replacing(old, new))
+    llama_cpp.install(root, "org/m", "Q4_K_M", old)
+    assert states(fetchsafe.update(all=True)) == ["updated"]
+    assert {path.name: path.read_bytes() for path in root.glob("*.gguf")} == {
+        f"org/m/{name}".replace("/", "_"): data for name, data in new.items()
+    }
+    assert fetchsafe.audit(all=True).status == "verified"
+
+
+def test_a_git_clone_is_left_to_git(cli, hub, folder):
+    repo = hub.add_repo("org/model", OLD)
+    write_files(folder, OLD | {".git/config": f"url = {hub.url}/org/model", ".git/HEAD": "ref: refs/heads/main"})
+    write_files(folder, {".git/refs/heads/main": repo.head})
+    repo.commit(NEW)
+    ran = cli("update", folder)
+    assert (ran.code, ran.stdout.count(" pull\n")) == (0, 1)
+    assert_holds(folder, OLD, ignore=(".git/",))
 
 
 @pytest.mark.parametrize("by", ["fetchsafe", "its client"])

@@ -54,6 +54,11 @@ class Holding:
         return self.version is not None and not (self.is_single or isinstance(self.model.scan.origin, Origin))
 
     @property
+    def is_downloading(self) -> bool:
+        """A download into a folder of loose files is a holding of its own, with no files yet."""
+        return self.model.scan.is_downloading and not (self.names and (self.is_single or not self.version))
+
+    @property
     def is_extra(self) -> bool:
         """Whether it is weights of unknown origin that lie among a download's files."""
         return self.version is None and any(each.repo and not each.origin.renamed for each in self.model.versions)
@@ -168,7 +173,9 @@ def _in_folder(store: Store, model: Model) -> Iterator[Holding]:
     found = [each for each in found if each.names or each.is_unfinished]
     taken = {name for each in found for name in each.names}
     found += _loose_weights(store, model, [name for name in left if name not in taken])
-    yield from found or ([Holding(store, model, ())] if scan.is_downloading else [])
+    yield from found
+    if scan.is_downloading and not any(each.is_downloading for each in found):
+        yield Holding(store, model, ())
 
 
 def _loose_weights(store: Store, model: Model, names: list[str]) -> Iterator[Holding]:

@@ -112,7 +112,7 @@ class Rows:
             state=standing.state,
             detail=standing.problem.detail if standing.problem else None,
             command=standing.command,
-            download=Claims(disk.under(scan.state, "partial")).progress() if scan.is_downloading else None,
+            download=Claims(disk.under(scan.state, "partial")).progress() if holding.is_downloading else None,
             latest_commit=standing.latest.commit if standing.latest else tip.commit if tip else None,
         )
         if change and change.matters:

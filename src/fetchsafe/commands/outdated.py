@@ -65,7 +65,7 @@ def on_disk(holding: Holding) -> Standing:
     files, expected = holding.model.scan.files, holding.model.expected
     resized = [name for name in holding.names if name in expected and expected[name].required]
     resized = [name for name in resized if expected[name].entry.size != files[name].size]
-    if holding.model.scan.is_downloading:
+    if holding.is_downloading:
         return Standing(holding, "downloading", Problem("in-progress", "a download is running"))
     if holding.is_unfinished:
         return Standing(holding, "unfinished", Problem("missing", "its download was never finished"))

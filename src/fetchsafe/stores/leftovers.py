@@ -13,7 +13,7 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import aside, disk, gate, writers
 from fetchsafe.stores.state.claims import LONG_SILENT, Claims
-from fetchsafe.stores.state.partial import PartName, partials_in
+from fetchsafe.stores.state.partial import STAGED, PartName, partials_in
 
 PARTIAL = "abandoned-partial"
 SET_ASIDE = "set-aside"
@@ -148,7 +148,7 @@ def space_taken(path: str) -> int:
 def _our_partials(root: str, folder: str) -> Iterator[Leftover]:
     live = Claims(folder).live_keys()
     for key, names in partials_in(folder).items():
-        for name in names:
+        for name in (name for name in names if not (live and name.id.startswith(STAGED))):
             stat = disk.stat_of(name.data)
             if stat and key not in live and (name.is_free() or time.time() - stat.mtime_ns / 1e9 > LONG_SILENT):
                 relative = f"{STATE_FOLDER}/partial/{os.path.basename(name.data)}"

@@ -6,7 +6,7 @@ import stat
 from fetchsafe.core.model import Entry
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import BareDestination, Destination
-from fetchsafe.stores.state.partial import IDLE, PartName
+from fetchsafe.stores.state.partial import IDLE, STAGED, PartName
 
 
 class Staging(BareDestination):
@@ -23,7 +23,7 @@ class Staging(BareDestination):
         """Where each verified file lies and how it stood, by the home that it is meant for."""
 
     def put(self, verified: str, entry: Entry, home: str, proof: gate.Proof | None) -> str | None:
-        staged = PartName(self.partials, entry.digest.hex, os.urandom(4).hex(), IDLE).data
+        staged = PartName(self.partials, entry.digest.hex, STAGED + os.urandom(4).hex(), IDLE).data
         gate.give_up(staged, None, replacement=verified)
         if not os.access(staged, os.W_OK):  # it has the old file's mode, and the next run must be able to open it
             os.chmod(staged, os.stat(staged).st_mode | stat.S_IWUSR)

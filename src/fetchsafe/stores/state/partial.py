@@ -35,6 +35,8 @@ SEEDED = -2
 """The piece was copied from a local file, so it is not verified and has no checksum."""
 IDLE = "idle"
 """The owner in the name of a partial that a run has left for the next."""
+STAGED = "staged"
+"""The start of the id of a whole, verified file that waits for the rest of an update."""
 # The owner of a partial that is being moved. Its writer may be alive, so it is never free, and never published.
 _MOVING = "moving"
 
