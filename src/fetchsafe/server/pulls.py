@@ -31,7 +31,7 @@ from fetchsafe.sources.protocols import FileListReply
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import commit_in_ref
-from fetchsafe.stores.state.records import record_path
+from fetchsafe.stores.state.records import Asked, record_path
 
 REF_DELAY = 1.0
 """Moving a ref looks at two whole snapshots, so the pulls of this many seconds share one try."""
@@ -153,6 +153,6 @@ def _save_file_list(cache: CacheDestination, snapshot: Snapshot) -> None:
     file_list = snapshot.file_list
     cache.prepare()
     if file_list.endpoint and not os.path.exists(record_path(cache.state, cache.commit)):
-        Recording(cache, file_list).begin([], None, file_list.endpoint if file_list.whole else None, set(), None)
+        Recording(cache, file_list).begin([], Asked(), file_list.endpoint if file_list.whole else None, set(), None)
     if not os.path.exists(hf_files.tree_path(cache.root, cache.commit)):
         cache.save_file_list(file_list)
