@@ -89,6 +89,11 @@ def fetched_by_commit(cached, home):
     fetchsafe.get("org/model", revision=cached.old.name)
 
 
+def fetched_by_a_lock(cached, home):
+    fetchsafe.get("org/model", lock=cached.lock)
+    fetchsafe.get("org/model")
+
+
 def beside_a_broken_ref(cached, home):
     write_files(cached.root, {"refs/v1": b""})
 
@@ -155,7 +160,7 @@ def whose_successor_is_gone(cached, home):
 @pytest.mark.parametrize(
     "need",
     [
-        *(tagged, fetched_by_commit, beside_a_broken_ref, with_a_corrupt_record),
+        *(tagged, fetched_by_commit, fetched_by_a_lock, beside_a_broken_ref, with_a_corrupt_record),
         *(edited_through_its_link, edited_without_any_file_list, edited_by_rename),
         *(whose_edit_a_repair_has_set_aside, with_a_file_of_the_users, with_a_link_of_the_users),
         *(whose_blob_an_app_links_to, whose_file_an_app_links_to, that_an_app_links_to),
@@ -174,6 +179,11 @@ def test_a_snapshot_that_may_be_needed_stays_even_if_the_need_arises_after_the_q
     report = remove()
     assert [each.kind for each in report.findings] == ([] if need is tagged else ["kept-revision"])
     assert_holds(updated.old, held)
+
+
+def test_it_frees_what_an_update_has_promised(updated):
+    updated.repo.commit({WEIGHTS: b"third"})
+    assert fetchsafe.update().bytes_in_old_revisions == remove().bytes_freed == 8000
 
 
 def test_every_lock_that_is_given_counts(updated, cli, tmp_path):

@@ -13,7 +13,7 @@ _WEIGHTS = {
     "get": 8,
     "hf": 6,
     "copy": 7,
-    "duplicate": 1,
+    "duplicate": 2,
     "install": 14,
     "unlist": 1,
     "kill": 3,
@@ -38,8 +38,9 @@ _WEIGHTS = {
     "undo": 2,
     "write_during": 1.5,
     "clean": 2,
-    "free_space": 6,
-    "renew": 4,
+    "free_space": 4,
+    "renew": 5,
+    "update": 7,
     "copy_through_links": 2,
     "lock": 2,
 }
@@ -62,6 +63,7 @@ class Chooser:
         self._saw_repair = None
         self._saw_replacement = None
         self._focus = None
+        self._has_space_to_free = False
 
     def next(self):
         world = self.world
@@ -85,9 +87,14 @@ class Chooser:
             self._saw_kill = world.last
             if self._chance(0.6) and (step := self.rng.choice((self._verify, self._audit, self._repair))()):
                 return step
+        # Nor would it free space before the next harm has made that impossible.
+        has_space, self._has_space_to_free = self._has_space_to_free, False
+        if has_space and self._focus in self._filled and self._chance(0.7):
+            return self._command(*self._space_words(self._focus))
         while True:
             name = self.rng.choices(list(_WEIGHTS), self._weights)[0]
             if step := getattr(self, f"_{name}")():
+                self._has_space_to_free = name in ("renew", "update", "copy_through_links", "duplicate")
                 return step
 
     def _chance(self, share):
@@ -328,8 +335,8 @@ class Chooser:
             flags = [*flags, "--orphans"]
         return place and self._command("clean", *([] if place in CACHED else [place]), *flags)
 
-    def _space_words(self):
-        if not (place := self._place()):
+    def _space_words(self, place=None):
+        if not (place := place or self._place()):
             return None
         duplicates = ["--duplicates", *self._flag(0.6, "--hard-links")]
         if place not in CACHED:
@@ -342,8 +349,16 @@ class Chooser:
         words = self._space_words()
         return words and self._command(*words)
 
+    def _update(self):
+        if not (place := self._place()) or place in APPS:
+            return place and self._command("update", "--all")
+        words = ["update", *([place] if place in FOLDERS else self._flag(0.5, CACHED[place]))]
+        words += self._flag(0.1, "--dry-run")
+        return steps.update, {"repo": CACHED.get(place) or self._likely_repo(place), "words": words, "hub": self._hub()}
+
     def _renew(self):
-        return self._place() in CACHED and (steps.renew, {"repo": CACHED[self._focus]})
+        repo, folder = self._destination()
+        return not folder and (steps.renew, {"repo": repo})
 
     def _copy_through_links(self):
         return self._focus in CACHED and (steps.copy_through_links, {"place": self._focus})

@@ -151,7 +151,10 @@ class Command:
             return set(REPOS)  # it takes away what an earlier command fetched
         if self.verb == "get":
             return set(self.asked.names[:1] or self.before.pins())
-        if self.verb != "repair":
+        if self.verb == "update" and self.result.code != "killed":
+            rows = (each for each in self.report.get("models", ()) if place_of(self.relative(each["path"])) == place)
+            return {each["repo"] for each in rows}
+        if self.verb not in ("repair", "update"):
             return set()
         if self.asked.repo:
             return {self.asked.repo}

@@ -45,6 +45,9 @@ class History:
         self.last = command
         if command.verb == "clean":
             self._learn_from_clean(command)
+        for place in command.places if command.verb == "update" else ():
+            if any(is_within(path, place) for path in command.changes):
+                self.forget(place)
         if command.only_looks or command.verb not in ("get", "repair"):
             return
         if any(ASIDE in path for path in command.changes):

@@ -125,7 +125,7 @@ def _displacements(command, history):
             continue
         if is_work(path, command.before.read(path), command.repos_at(path)):
             yield f"the user's {'weights are' if is_weights(path) else 'edit is'} no longer in place", path
-    for place in set(command.places) & set(FOLDERS) if command.is_check else ():
+    for place in set(command.places) & set(FOLDERS) if command.is_check or command.verb == "update" else ():
         yield from _mixed_with_work(command, place)
 
 

@@ -4,14 +4,16 @@ import itertools
 import stat
 
 from tests.stateful.apps import APPS, called_for
-from tests.stateful.disk import CACHED, RENAMED, TREE, cached
-from tests.stateful.repos import CONFIG, commit_of, etag, has_its_stated_length, is_weights, owners
+from tests.stateful.disk import CACHED, RENAMED, TREE, cached, place_of
+from tests.stateful.repos import COMMITS, CONFIG, commit_of, etag, has_its_stated_length, is_weights, owners
 from tests.stateful.work import is_sound
 
 _FOREIGN_PARTIALS = (".incomplete", ".downloadInProgress", ".part")
 
 
 def false_successes(command, history):
+    if command.verb == "update":  # it speaks of each model, whatever became of the others
+        yield from _after_update(command)
     if command.result.code != 0:
         return
     if command.verb == "get" and not command.asked.dry_run:
@@ -54,6 +56,25 @@ def _after_get(command, download):
     ref = f"{cached(repo)}/refs/{revision}"
     if not asked.local_dir and revision != commit.sha and disk.read(ref) != commit.sha.encode():
         yield "a ref is bad", ref
+
+
+def _after_update(command):
+    """A model that is called updated has the branch's files in place of its own, and whole weights if it had any."""
+    for model in command.report.get("models", ()):
+        place, repo = place_of(command.relative(model["path"])), model["repo"]
+        if model["state"] != "updated" or place in APPS:
+            continue
+        head, old, new = command.resolve(repo, model["revision"]), place, place
+        if place in CACHED:
+            ref = f"{place}/refs/{model['revision']}"
+            shas = ((disk.read(ref) or b"").decode().strip() for disk in (command.before, command.after))
+            old, new = (f"{place}/snapshots/{sha}" for sha in shas)
+            if not new.endswith(head.sha):
+                yield "a ref is bad", ref
+        names = {name for commit in COMMITS[repo] for name in commit.files}
+        held = {name for name, data in command.before.content(old).items() if name in names and owners(data) == {repo}}
+        due = held & head.files.keys() | set(head.weights if any(map(is_weights, held - head.files.keys())) else ())
+        yield from _differences(command.after.below(new), head, sorted(due), new)
 
 
 def _after_lock(command):

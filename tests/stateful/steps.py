@@ -68,8 +68,16 @@ def publish(world, repo):
 
 def renew(world, repo):
     """The branch moves on and is fetched again, which leaves an old revision in the cache."""
+    if not world.disk.snapshots(cached(repo)):
+        world.fetchsafe(["get", repo])
     publish(world, repo)
     world.fetchsafe(["get", repo])
+
+
+def update(world, repo, words, hub="up"):
+    """The branch moves on, and `update` follows it."""
+    publish(world, repo)
+    world.fetchsafe(words, hub)
 
 
 def hf(world, release, repo, revision, folder, only=None):

@@ -276,6 +276,14 @@ def test_the_oracle_allows_a_hard_link_only_on_request_and_to_the_same_bytes(pre
     assert ("stray writes: clean: it changed a file that is no leftover" in found) == (is_tuned or not flags)
 
 
+def test_the_oracle_wants_an_updated_model_at_the_head_of_its_branch(pretend):
+    steps.publish(pretend.world, ALPHA.repo)
+    models = [{"path": "a", "repo": ALPHA.repo, "revision": "main", "state": "updated"}]
+    assert pretend(["update", "a"], models=models) == ["false successes: update: a file is wrong"]
+    new = pretend.world.resolve(ALPHA.repo, None).files[SINGLE]
+    assert pretend(["update", "a"], do=lambda root: (root / WEIGHTS).write_bytes(new), models=models) == []
+
+
 def test_the_oracle_wants_a_named_model_whole(pretend):
     steps.add(pretend.world, "a", "my-adapter.safetensors", 1)
     steps.damage(pretend.world, "a/my-adapter.safetensors", "cut")

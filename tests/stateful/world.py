@@ -67,6 +67,7 @@ class World:
         self.counts.update({"replacements": bool(command.replaced), "undone": command.asked.undo and result.code == 0})
         removed = [each for each in result.json.get("removed", ()) if each["kind"] == "old-revision"]
         self.counts.update({"revisions removed": len(removed), "copies shared": len(result.json.get("shared", ()))})
+        self.counts["models updated"] += sum(each["state"] == "updated" for each in result.json.get("models", ()))
         marks = {
             "the hint": is_hint,
             f"Hub {hub}": hub != "up",

@@ -140,6 +140,7 @@ class Duplicates:
             if stat and blob_stat and 0 < stat.size == blob_stat.size == entry.size:
                 name = os.path.relpath(disk.plain_path(path), store.path).replace(os.sep, "/")
                 copy = self._file_at(path, stat, location, name, None)
+                copy.location, copy.name = location, name  # the path tells which snapshot it is in
                 blob = self._file_at(target, blob_stat, location, f"blobs/{entry.digest.hex}", entry)
                 # A relative link would lead astray from a folder that is itself a link to another disk.
                 text = os.path.relpath(target, os.path.dirname(path))

@@ -63,7 +63,7 @@ def _why_pinned(snapshot: Snapshot, pins: list[tuple[Lock, FileList]]) -> str | 
         return "its record cannot be read" if has_record else None
     if snapshot.commit in record.revisions:
         return "it was fetched by its commit"
-    return "it was fetched by a lock file that was not given" if record.locked and not pins else None
+    return "it was fetched by a lock file that was not given" if record.asked.by_lock and not pins else None
 
 
 def _why_not_replaced(snapshot: Snapshot, current: dict[str, Snapshot]) -> str | None:
