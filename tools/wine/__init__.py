@@ -110,7 +110,7 @@ def _variables() -> dict[str, str]:
         "WINEPREFIX": str(PREFIX),
         # No .NET or browser, which Wine would download, and no menu entries. Microsoft's C runtime, since Wine's
         # sets no errno when a lock is held.
-        "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=;ucrtbase=n,b",
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,mountmgr.sys=;ucrtbase=n,b",
         "WINEDEBUG": "-all",
         "LC_ALL": "C.UTF-8",
     }
