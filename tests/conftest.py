@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support", "tests.download.rig")
 
 from mock_hub import MockHub  # noqa: E402
-from tests.support import environment, proxies  # noqa: E402
+from tests.support import environment, proxies, systems  # noqa: E402
 from tests.support.cli import cli  # noqa: E402, F401
 from tests.support.modelscope import modelscope, scope  # noqa: E402, F401
 from tests.support.process import Command, find_script  # noqa: E402
@@ -41,6 +41,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.network)
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if "trio" in item.name.partition("[")[2]:
+            item.add_marker(systems.not_under_wine("trio needs a Winsock call that Wine lacks"))
 
 
 @pytest.hookimpl(wrapper=True)

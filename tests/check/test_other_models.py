@@ -1,7 +1,6 @@
 """`--repo`, and a note that only names a repo, are statements that the files can contradict."""
 
 import os
-import shlex
 
 import pytest
 
@@ -9,6 +8,7 @@ import fetchsafe
 from mock_hub import faults
 from tests.support.builders import KIB, random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, read_files, write_files
+from tests.support.hints import words_of
 from tests.support.ollama import gguf
 from tests.support.origins import by_hf, by_hfd, faults_in, flip, state_of
 
@@ -106,7 +106,7 @@ def test_no_hint_applies_one_repo_to_two_folders(hub, cli, tmp_path, states_repo
     by_hf(tmp_path / "good", hub, hub.add_repo("org/other", good))
     hint = cli("verify", "cut", "good", *["--repo", "org/model"] * states_repo, "--json").json["hint"]
     if states_repo:
-        assert shlex.split(hint) == ["fetchsafe", "repair", "cut", "--repo", "org/model"]
+        assert words_of(hint) == ["fetchsafe", "repair", "cut", "--repo", "org/model"]
     else:
         assert str(tmp_path / "cut") in hint and "fetchsafe " not in hint
     assert cli("repair", "cut", "good", "--repo", "org/model").code == 3

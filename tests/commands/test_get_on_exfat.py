@@ -1,7 +1,6 @@
 """A real exFAT, which folds case, has no links, and refuses some names."""
 
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import pytest
 
 import fetchsafe
 from tests.support.folders import assert_holds
+from tests.support.hints import words_of
 
 _PROGRAMS = ("mkfs.exfat", "losetup", "mount.exfat-fuse")
 
@@ -90,7 +90,7 @@ def test_a_refused_name_stops_that_file_alone_and_the_hint_works(hub, cli, exfat
     result = cli("get", "org/model", "--local-dir", exfat)
     assert (result.code, f"could not fetch {name}: its name" in result.stderr) == (3, True), result
     assert_holds(exfat, {"é" * 200: b"fine"})
-    advice = shlex.split(result.stderr[result.stderr.index("--exclude") :])
+    advice = words_of(result.stderr[result.stderr.index("--exclude") :])
     assert cli("get", "org/model", "--local-dir", exfat, *advice).code == 0
     assert_holds(exfat, {"é" * 200: b"fine"})
 
@@ -99,7 +99,7 @@ def test_one_exclude_covers_every_refused_name(hub, cli, exfat):
     refused = [f"{number}_<old>.dat" for number in range(20)] + ["why?/a.dat", "x" * 256, "y" * 257]
     hub.add_repo("org/model", dict.fromkeys(refused, b"refused") | {"ok.dat": b"fine"})
     result = cli("get", "org/model", "--local-dir", exfat)
-    advice = shlex.split(result.stderr[result.stderr.index("--exclude") :])
+    advice = words_of(result.stderr[result.stderr.index("--exclude") :])
     assert ("22 more files" in result.stderr, len(advice)) == (True, 5), result
     assert cli("get", "org/model", "--local-dir", exfat, *advice).code == 0
     assert_holds(exfat, {"ok.dat": b"fine"})

@@ -1,7 +1,6 @@
 """`repair` mends damage and leaves someone's work, in every kind of folder."""
 
 import os
-import shlex
 import shutil
 
 import pytest
@@ -10,6 +9,7 @@ import fetchsafe
 from fetchsafe.cli import commands
 from tests.support.builders import KIB, random_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, write_files
+from tests.support.hints import words_of
 from tests.support.origins import by_git, by_hf, by_hfd, faults_in, flip, overwrite
 
 pytestmark = pytest.mark.slow
@@ -97,11 +97,11 @@ def test_yes_replaces_no_work_and_the_hint_does(repo, folder, cli):
     write_files(fetchsafe.get(repo.id, local_dir=folder).path, WORK["the config"])
     result = cli("repair", folder, "--yes")
     assert (result.code, "left  config.json" in result.stdout) == (1, True)
-    replaced = cli(*shlex.split(result.stdout.rpartition(": fetchsafe ")[2]))
+    replaced = cli(*words_of(result.stdout.rpartition(": fetchsafe ")[2]))
     assert replaced.code == 0
     assert (
         cli(
-            *shlex.split(next(line for line in replaced.stdout.splitlines() if "--undo" in line).split("fetchsafe ")[1])
+            *words_of(next(line for line in replaced.stdout.splitlines() if "--undo" in line).split("fetchsafe ")[1])
         ).code
         == 0
     )

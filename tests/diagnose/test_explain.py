@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 
 import pytest
@@ -11,6 +10,7 @@ import fetchsafe as api
 from tests.support import hfd, witness
 from tests.support.builders import INDEX, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import repo_folder, snapshot_folder, write_files
+from tests.support.hints import words_of
 
 pytestmark = pytest.mark.slow
 
@@ -344,7 +344,7 @@ def assert_lacks_and_is_mended(cli, log, model, name, files):
         report = api.explain(log, path=path)
         assert (report.exit_code, serious(report)) == (3, [(name, "nothing-there")]), report
         assert name in report.answer[0]
-    assert cli(*(word.strip('"') for word in shlex.split(report.hint, posix=os.name != "nt")[1:])).code == 0
+    assert cli(*(word.strip('"') for word in words_of(report.hint, posix=os.name != "nt")[1:])).code == 0
     assert (model / name).read_bytes() == files[name]
     assert [api.explain(log, path=path).exit_code for path in (None, model)] == [0, 0]
 

@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import os
-import shlex
 import struct
 
 import pytest
@@ -16,6 +15,7 @@ from tests.formats.specimens import gguf_file, sentencepiece_file
 from tests.support import witness
 from tests.support.builders import random_bytes, safetensors_bytes, shard_name, sharded_model
 from tests.support.folders import write_files
+from tests.support.hints import words_of
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,7 @@ def model(hub):
 
 
 def follow(cli, report):
-    assert cli(*(word.strip('"') for word in shlex.split(report.hint, posix=os.name != "nt")[1:])).code == 0
+    assert cli(*(word.strip('"') for word in words_of(report.hint, posix=os.name != "nt")[1:])).code == 0
 
 
 def cut(path, by=10):

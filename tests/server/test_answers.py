@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import shlex
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,9 @@ from fetchsafe.server import clients, proofs
 from fetchsafe.server import files as file_answers
 from tests.support.builders import MIB, random_bytes, shard_name
 from tests.support.folders import assert_holds, repo_folder
+from tests.support.hints import words_of
 from tests.support.process import wait_until
+from tests.support.systems import needs_symlinks, not_on_windows
 
 SHARD = shard_name(1, 2)
 RESOLVE, API = "/org/model/resolve/main/", "/api/models/org/model"
@@ -154,7 +155,7 @@ def test_only_what_the_repo_lacks_is_said_to_be_absent_from_the_commit(repo, sto
 def test_the_logged_commands_mend_each_lack_while_it_runs(repo, files, store, served, cli):
     def mend(url):
         assert served.http.get(url).is_error
-        assert cli(*shlex.split(served.log.pop()[1])[1:]).code == 0
+        assert cli(*words_of(served.log.pop()[1])[1:]).code == 0
         return served.http.get(url).raise_for_status()
 
     snapshot = fetchsafe.get(repo.id, "config.json", cache_dir=store).path.parent
@@ -165,7 +166,7 @@ def test_the_logged_commands_mend_each_lack_while_it_runs(repo, files, store, se
     assert mend(f"{API}/tree/main").json()
 
 
-@pytest.mark.parametrize("is_listed", [True, False])
+@pytest.mark.parametrize("is_listed", [True, pytest.param(False, marks=needs_symlinks)])
 @pytest.mark.parametrize("damage", [flip, lambda path: path.write_bytes(path.read_bytes()[:-1])])
 def test_a_damaged_file_is_not_served(repo, files, store, filled, served, damage, is_listed):
     if not is_listed:
@@ -188,6 +189,7 @@ def test_a_file_that_changes_while_it_is_sent_never_arrives_whole(hub, store, se
             answer.read()
 
 
+@not_on_windows("Windows cannot replace an open file")
 def test_a_file_that_is_swapped_while_it_is_hashed_is_looked_at_again(files, filled, served, held_hashing):
     (go, begun), blob = held_hashing, (filled / SHARD).resolve()
     flip(blob)

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shlex
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -12,6 +11,7 @@ from tests.stateful.apps import APPS
 from tests.stateful.disk import CACHE, CACHED, PLACES, Disk, cached, is_content, is_within, place_of
 from tests.stateful.programs import Result
 from tests.stateful.repos import COMMITS, GGUF_REPO, REPOS, commit_of, owners
+from tests.support.hints import words_of
 
 _ALARMS = ("damage", "upstream")
 
@@ -45,7 +45,7 @@ def parse(words):
 def command_in(hint):
     """The words after "fetchsafe " as a shell splits them, or None. Raises ValueError if no shell could."""
     _, found, rest = (hint or "").partition("fetchsafe ")
-    return shlex.split(rest) if found else None
+    return words_of(rest) if found else None
 
 
 @dataclass

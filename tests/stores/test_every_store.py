@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import fetchsafe
-from fetchsafe.stores import kinds
+from fetchsafe.stores import disk, kinds
 from fetchsafe.stores.folder import Folder
 from fetchsafe.stores.store import Statement
 from mock_hub.ollama import OllamaRegistry
@@ -92,7 +92,7 @@ def test_a_scan_finds_the_weights_with_no_network_and_no_write(hub, filled):
     before = state_of(filled.path)
     hub.log.clear()
     scans = [scan for store in stores_of(filled) for scan in store.scan()]
-    assert filled.weights in {Path(scan.path(name)).resolve() for scan in scans for name in scan.files}
+    assert filled.weights in {Path(disk.plain_path(scan.path(name))).resolve() for scan in scans for name in scan.files}
     assert (hub.log.requests(), state_of(filled.path)) == ([], before)
 
 

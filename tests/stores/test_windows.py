@@ -19,6 +19,7 @@ from fetchsafe.stores.state.claims import Claims
 from tests.download.tuning import tuned
 from tests.support.builders import KIB, MIB, shard_name, sharded_model
 from tests.support.folders import assert_holds, write_files
+from tests.support.systems import WINE
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows, or `tools/dev.py windows`")
 
@@ -133,7 +134,7 @@ def test_a_write_far_beyond_the_end_makes_the_file_sparse(tmp_path):
     with disk.File(str(tmp_path / "partial"), new=True) as file:
         file.write_at(8 * MIB, b"end")
         assert file.read_at(8 * MIB - 1, 9) == b"\0end"
-    if "WINEPREFIX" in os.environ:
+    if WINE:
         pytest.skip("Wine has no sparse attribute")
     assert (tmp_path / "partial").stat().st_file_attributes & stat.FILE_ATTRIBUTE_SPARSE_FILE
 

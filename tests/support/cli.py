@@ -1,6 +1,7 @@
 """The command line in this process, which is far quicker than a child."""
 
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -30,7 +31,7 @@ def cli(hub, capsys, tmp_path, monkeypatch):
             code = main([str(argument) for argument in arguments])
         except SystemExit as leaving:
             code = leaving.code
-        ran = Ran(code, *capsys.readouterr())
+        ran = Ran(code, *(text.replace(os.linesep, "\n") for text in capsys.readouterr()))
         assert_hints_fit(arguments, ran.stdout + ran.stderr)
         return ran
 

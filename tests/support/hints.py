@@ -1,12 +1,21 @@
 """Holds every hint that a test provokes to one rule: each flag in it is one that its command takes."""
 
+import os
 import re
+import shlex
 from functools import cache
 
 from fetchsafe.cli.parser import build
 
 _OTHER_PROGRAMS = ("pip", "pipx", "uv", "hf", "git", "ollama", "llama-gguf-split")
 _OF_LLAMA_CPP = ("--model", "--mmproj")
+
+
+def words_of(command):
+    """A suggested command, split as this system's shell does."""
+    if os.name != "nt":
+        return shlex.split(command)
+    return [word.strip('"') for word in shlex.split(command, posix=False)]
 
 
 @cache

@@ -108,8 +108,8 @@ def _variables() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "HF_"))}
     return kept | {
         "WINEPREFIX": str(PREFIX),
-        # No .NET or browser, which Wine would download, and no menu entries. Microsoft's C runtime, since Wine's
-        # sets no errno when a lock is held.
+        # No .NET or browser, which Wine would download, no menu entries, and no mount manager, which slows each stat.
+        # Microsoft's C runtime, since Wine's sets no errno when a lock is held.
         "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,mountmgr.sys=;ucrtbase=n,b",
         "WINEDEBUG": "-all",
         "LC_ALL": "C.UTF-8",

@@ -317,16 +317,16 @@ class File:
 
     def sync(self) -> None:
         sent_at, self._sent_to_drive_at = self._sent_to_drive_at, None
-        device, began = sent_at and os.fstat(self._fd).st_dev, time.monotonic()
-        if device and sent_at and sent_at < _flushed_at.get(device, 0):
+        began = time.monotonic()
+        if sent_at and sent_at < _flushed_at.get(os.fstat(self._fd).st_dev, 0):
             return
         try:
             portable.sync(self._fd)
         except OSError as error:
             if error.errno not in _CANNOT_SYNC:
                 raise
-        if device:
-            _flushed_at[device] = began
+        if sent_at:
+            _flushed_at[os.fstat(self._fd).st_dev] = began
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
