@@ -105,6 +105,8 @@ def windows(arguments: list[str]) -> None:
     import wine
 
     command = ["pytest", "-q", "-n", str(min(os.cpu_count() or 1, 8)), "--dist", "worksteal", *for_pytest]
+    # On Windows, a test that times out ends its worker without a word.
+    command += ["-o", "faulthandler_timeout=150"]
     command += ["@tools/wine/part.txt"] if options.part else []
     command = ["tests.chaos", "--runs", options.chaos, "--jobs", "2"] if options.chaos else command
     uv = str(Path(environment(".venv-uv", "uv>=0.14")).with_name("uv"))

@@ -43,7 +43,10 @@ class Cache:
 
 @pytest.fixture
 def hub_cache(hub, cache):
-    return Cache(hub, cache)
+    made = Cache(hub, cache)
+    if not made.orphan.exists():
+        pytest.skip("a cache without symlinks has no blobs")
+    return made
 
 
 def test_an_orphan_goes_only_when_asked_for_and_confirmed(hub_cache, cli):

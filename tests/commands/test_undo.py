@@ -21,6 +21,7 @@ from tests.support import ollama
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import read_files, write_files
 from tests.support.origins import state_of
+from tests.support.systems import needs_symlinks
 
 # ruff: noqa: F811
 
@@ -183,6 +184,7 @@ def test_a_blob_comes_back_and_hf_still_reads_the_cache(rig, cache, named):
     assert ((snapshot / BIG).is_symlink(), (snapshot / BIG).read_bytes()) == (True, old)
 
 
+@needs_symlinks  # only then does the cache name a copy by its digest
 def test_an_ollama_blob_comes_back(rig, home):
     rig.succeeds(local_dir=None)
     root = home / ".ollama/models"

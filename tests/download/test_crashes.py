@@ -14,6 +14,7 @@ from tests.download.rig import BIG, HELD_BYTES, REPO, size_of
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import repo_folder
 from tests.support.process import sizes_now, wait_until
+from tests.support.systems import WINDOWS
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +25,7 @@ def test_a_kill_before_any_change_to_the_disk_leaves_what_the_next_run_finishes(
     rig.publish({"a.dat": data, "sub/twin.dat": data}, lfs=["*.dat"])
     small_leases = {"smallest_lease": 16 * KIB, "largest_lease": 16 * KIB}
     rig.tune(unwritten_after=0.0)
-    for step in itertools.count():
+    for step in itertools.count(step=5 if WINDOWS else 1):  # there, each child takes seconds to start
         place = tmp_path / str(step)
         flag = "--cache-dir" if into_cache else "--local-dir"
         rig.hub.log.clear()

@@ -1,5 +1,6 @@
 """Loaded by every Windows Python under Wine. It stands in where Wine 8 does not answer as Windows does."""
 
+import _winapi
 import ntpath
 import os
 import sys
@@ -25,5 +26,6 @@ def _final_path(path, real=ntpath._getfinalpathname):
 
 os.symlink = _symlink
 ntpath._getfinalpathname = _final_path
+vars(_winapi).pop("CopyFile2", None)  # Wine lacks it, and shutil does without
 sys.modules["_wmi"] = None  # it crashes Wine, and the platform module does without
 sys.path.append(os.environ["WINE_SOURCE_FOLDER"])
