@@ -48,6 +48,10 @@ def test_only_the_health_check_needs_no_key(serve, keys):
     assert [served.http.get(path).status_code for path in ("/healthz", "/metrics", "/api/models")] == [200, 401, 401]
 
 
+def test_a_route_that_it_lacks_is_not_logged_as_a_wrong_key(serve, keys):
+    assert serve(keys=keys).http.get("/api/agent-harnesses").headers["x-error-code"] == "NoRoute"
+
+
 def test_allow_limits_what_is_served_and_what_is_pulled(hub, repo, filled, serve):
     hub.add_repo("lab/x", {"a.txt": "a"})
     served = serve(pull=True, allow=["lab/*"])

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from fetchsafe.cli.parser import fitted_hint
 from fetchsafe.cli.screen import Line, hint_line, show
 from fetchsafe.core.errors import NotFoundError, UsageError
 from fetchsafe.core.model import RepoId
@@ -128,4 +129,4 @@ def _log(line: str) -> None:
 
 
 def _warn(message: str, hint: str) -> None:
-    show(sys.stderr, [Line(message, "warning: ", "yellow"), *([hint_line(hint)] if hint else [])])
+    show(sys.stderr, [Line(message, "warning: ", "yellow"), *([hint_line(fitted_hint(hint, "serve"))] if hint else [])])

@@ -43,6 +43,9 @@ class Activity:
         self.open_downloads = gauge("open_downloads", "Requests for files that are waiting or being answered")
         self.open_pulls = gauge("open_pulls", "Pulls that are queued or running")
         self.cache_bytes = gauge("cache_bytes", "With --max-size, the size of the cache after the latest pull")
+        # Prometheus sees no increase in a series that begins at 1, and these are the ones to alert on.
+        self._pulls.labels("failed")
+        self._refusals.labels("NoRoom")
 
     def download(self, request: web.Request, files: FileList, entry: Entry, sent: int, *, is_whole: bool) -> None:
         name, result = CALLER.get().name, "ok" if is_whole else "cut"

@@ -103,6 +103,8 @@ def _runner(routes: Routes, access: Admission, activity: Activity) -> web.AppRun
 async def _answer(request: web.Request, handler: Handler, access: Admission) -> web.StreamResponse:
     """Raises Refusal for whatever goes wrong."""
     CALLER.set(NOBODY)
+    if unknown := request.match_info.http_exception:  # hf asks for some such routes unbidden, and without its key
+        raise Refusal(unknown.status, "NoRoute", "this server has only the Hub's routes for downloading")
     try:
         if request.path != _HEALTH:
             CALLER.set(access.admit(request.headers.get("Authorization", ""), request.host))

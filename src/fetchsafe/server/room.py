@@ -180,9 +180,10 @@ class Room:
 def _survey(cache_dir: str, pulled: dict[str, PulledFile]) -> tuple[int, dict[PulledFile, int]]:
     """The size of all but the pulled files; and the sizes of those that have gone, or that `get` has taken over."""
     by_partial = {disk.under(file.state, f"partial/{file.digest.hex}"): file for file in pulled.values()}
-    rest, here = 0, set()
-    for name, item in disk.walk(disk.long_path(cache_dir)):
-        path = disk.under(disk.long_path(cache_dir), name)
+    top, rest, here = disk.long_path(cache_dir), 0, set()
+    # A disk of its own has a lost+found, which only root may read.
+    for name, item in disk.walk(top, skip=lambda name: not os.access(disk.under(top, name), os.R_OK)):
+        path = disk.under(top, name)
         partial_of = by_partial.get(os.path.join(os.path.dirname(path), item.name.partition(".")[0]))
         if file := pulled.get(path) or partial_of:
             here.add(file)

@@ -133,7 +133,7 @@ class Snapshot:
 
     def lacks(self, name: str) -> Refusal:
         if self.is_selection:
-            return refusals.maybe_not_in_repo(f"{name} is not among the locked files of {self} in this cache")
+            return refusals.maybe_not_in_repo(f"{name} is not among the files of {self} that this cache serves")
         return refusals.not_in_repo(name, self.commit)
 
     def places_of(self, entry: Entry) -> tuple[str, str]:

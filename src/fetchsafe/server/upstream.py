@@ -142,7 +142,8 @@ class Revisions:
         if isinstance(found, Found):
             self._activity.look_ups.labels("ok").inc()
             snapshot = Snapshot(cache_dir, found.file_list, repo=repo)
-            snapshot.is_listed = True  # it lacks at most the names that are never downloaded
+            # A list that is not whole lacks only names that are never downloaded, or is another server's lock.
+            snapshot.is_listed, snapshot.is_selection = True, not found.file_list.whole
             self._remember(snapshot.commit, snapshot, math.inf)
             return self._remember(revision, snapshot, math.inf if is_hash(revision) else REMEMBERED_FOR)
         refusal = self._upstream.refusal(repo, found)
