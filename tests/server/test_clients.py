@@ -100,6 +100,18 @@ def test_hf_download_outlasts_slow_hashing(python, run, repo, files, filled, cac
     assert fetchsafe.verify(repo.id).ok
 
 
+def test_hf_downloads_a_locked_selection_by_its_branch_without_the_hub(hf, hub, repo, files, store, serve, cache):
+    fetchsafe.lock(repo.id, include="sub*", lock=(lock := store.parent / "lock"))
+    fetchsafe.get(repo.id, lock=lock, cache_dir=store)
+    hub.log.clear()
+    assert hf("download", repo.id, env={"HF_ENDPOINT": serve(lock=lock).url}).code == 0
+    assert_holds(snapshot_folder(cache, repo), {name: files[name] for name in files if name.startswith("sub")})
+    assert not hub.log.requests()
+
+    assert hf("download", repo.id, env={"HF_ENDPOINT": serve(pull=True).url}).code == 0
+    assert_holds(snapshot_folder(cache, repo), files)
+
+
 def test_a_part_of_a_repo_never_passes_for_the_whole(python, run, hub, files, store, cache, tmp_path):
     part, unlisted, damaged = (hub.add_repo(f"org/{name}", files) for name in ("part", "unlisted", "damaged"))
     for repo in (part, unlisted):

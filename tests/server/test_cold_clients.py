@@ -97,12 +97,10 @@ assert transformers.AutoTokenizer.from_pretrained("org/gpt").chat_template == "{
 for name, streaming in (("org/data", False), ("org/streamed", True)):
     assert [row["a"] for row in datasets.load_dataset(name, split="train", streaming=streaming)] == [1, 2]
 
-import time
-time.sleep = lambda seconds: None  # between huggingface_hub's retries
 try:
     print("loaded with", transformers.AutoTokenizer.from_pretrained("org/no-template").chat_template)
-except Exception:
-    print("refused")
+except OSError as error:
+    print("could not pull chat_template.jinja" in str(error) and "refused")
 """
 
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from fetchsafe.core.model import Entry
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.names.paths import is_safe
-from fetchsafe.names.roles import is_payload, role_of
+from fetchsafe.names.roles import role_of
 from fetchsafe.runtime import portable
 from fetchsafe.runtime.system import soft_limit
 from fetchsafe.server import clients, refusals
@@ -55,12 +55,6 @@ class Files:
         self._requests += 1
         try:
             return await self._send(request, snapshot, entry)
-        except Refusal as refusal:
-            is_passed_over = clients.is_transformers(request) and not is_payload(name)
-            if is_passed_over and refusal.is_outage and request.transport:
-                # After an error status, transformers loads the model without an optional file. A lost answer stops it.
-                request.transport.abort()
-            raise
         finally:
             self._requests -= 1
 
