@@ -1,7 +1,6 @@
 """Finding the model in a log, and the verdict on it."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -344,7 +343,7 @@ def assert_lacks_and_is_mended(cli, log, model, name, files):
         report = api.explain(log, path=path)
         assert (report.exit_code, serious(report)) == (3, [(name, "nothing-there")]), report
         assert name in report.answer[0]
-    assert cli(*(word.strip('"') for word in words_of(report.hint, posix=os.name != "nt")[1:])).code == 0
+    assert cli(*(word.strip('"') for word in words_of(report.hint)[1:])).code == 0
     assert (model / name).read_bytes() == files[name]
     assert [api.explain(log, path=path).exit_code for path in (None, model)] == [0, 0]
 

@@ -35,7 +35,7 @@ def model(hub):
 
 
 def follow(cli, report):
-    assert cli(*(word.strip('"') for word in words_of(report.hint, posix=os.name != "nt")[1:])).code == 0
+    assert cli(*(word.strip('"') for word in words_of(report.hint)[1:])).code == 0
 
 
 def cut(path, by=10):

@@ -27,6 +27,8 @@ def refuse(*_, **__):
 
 @pytest.fixture
 def like_windows(monkeypatch):
+    import psutil  # noqa: F401 (on Linux, it needs the modules that go below)
+
     for name in ("pwrite", "pread", "preadv", "copy_file_range", "posix_fadvise", "sched_getaffinity", "fdatasync"):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.delattr("select.poll", raising=False)
