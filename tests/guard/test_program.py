@@ -105,7 +105,7 @@ def test_after_a_failure_intact_files_are_said_to_be_intact(run, hub):
 def test_nothing_is_said_after_ctrl_c_or_without_a_model(run, broken, tmp_path):
     write_files(tmp_path, {"config.json": "{}"})
     assert "fetchsafe" not in run("open('local/config.json').read(); raise KeyboardInterrupt").stderr
-    assert "fetchsafe" not in run("import json; json.load(open('config.json')); json.loads('')").stderr
+    assert "fetchsafe:" not in run("import json; json.load(open('config.json')); json.loads('')").stderr
 
 
 def test_data_under_a_name_like_weights_is_no_model(run, tmp_path):

@@ -54,6 +54,7 @@ def fetchsafe(words, cwd, output):
             return 70
         finally:
             faulthandler.cancel_dump_traceback_later()
+            os.chdir(output)  # Windows cannot remove a process's working folder
 
 
 def loaded_modules():

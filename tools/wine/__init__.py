@@ -63,8 +63,9 @@ class Python:
         if not receipt.exists():
             self._install_python()
             receipt.touch()
-        shutil.copy(Path(__file__).with_name("wine_shims.py"), self._packages)
-        (self._packages / "wine_shims.pth").write_bytes(b"import wine_shims\n")
+        # Beside the standard library, where the tests' virtual environments find it too.
+        shutil.copy2(Path(__file__).with_name("shims.py"), self._folder / "Lib/sitecustomize.py")
+        (self._packages / "fetchsafe.pth").write_bytes(b"import os, sys; sys.path.append(os.environ['WINE_SOURCE'])\n")
         if receipt.read_text(encoding="ascii") != wanted:
             self._install_packages(uv)
             receipt.write_text(wanted, encoding="ascii")
@@ -72,7 +73,7 @@ class Python:
     def run(self, *arguments: str) -> int:
         variables = _variables() | {
             "WINEPATH": f"Z:{self._folder};Z:{self._folder}/Library/bin",
-            "WINE_SOURCE_FOLDER": f"Z:{ROOT}/src".replace("/", "\\"),
+            "WINE_SOURCE": f"Z:{ROOT}/src".replace("/", "\\"),
             "PYTHONPYCACHEPREFIX": f"Z:{HOME}/bytecode",
         }
         command = ["wine", str(self._folder / "python.exe"), *arguments]

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 _MOST_TRACEBACKS = 8
 _NOT_REACHED = "no download was protected: the program ran no Python, or one with -I, -E, -S or a PYTHONPATH of its own"
-_INTERRUPTED = (130, -2, -13, -15)  # Ctrl-C as an exit code or a signal, a reader that left, and a plain kill
+# Ctrl-C as an exit code, as Windows' own and as a signal; a reader that left; and a plain kill.
+_INTERRUPTED = (130, 0xC000013A, -2, -13, -15)
 Answerer = Callable[[Message, Callable[[Message], None]], Message]
 
 _LONGEST_MESSAGE = 1 << 24

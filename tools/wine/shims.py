@@ -1,4 +1,4 @@
-"""Loaded by every Windows Python under Wine. It stands in where Wine 8 does not answer as Windows does."""
+"""The sitecustomize of each Python under Wine. It stands in where Wine 8 does not answer as Windows does."""
 
 import _winapi
 import ntpath
@@ -28,4 +28,3 @@ os.symlink = _symlink
 ntpath._getfinalpathname = _final_path
 vars(_winapi).pop("CopyFile2", None)  # Wine lacks it, and shutil does without
 sys.modules["_wmi"] = None  # it crashes Wine, and the platform module does without
-sys.path.append(os.environ["WINE_SOURCE_FOLDER"])
