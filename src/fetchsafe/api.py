@@ -498,7 +498,7 @@ def clean(
     from fetchsafe.commands.clean import Order, clean
 
     named = next(iter(as_tuple(folder or cache_dir)), None)
-    order = Order(named, set_aside, orphans, old_revisions, duplicates, hard_links, as_tuple(lock), endpoint)
+    order = Order(named, set_aside, orphans, old_revisions, duplicates, hard_links, as_tuple(lock), endpoint, offline)
     with open_session(Settings.load(endpoint, token, offline), progress) as session:
         return clean(session, order, confirm if callable(confirm) else lambda *_: confirm)
 

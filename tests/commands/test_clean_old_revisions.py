@@ -193,8 +193,8 @@ def test_every_lock_that_is_given_counts(updated, cli, tmp_path):
     assert cli("clean", "--old-revisions", "--yes", "--lock", "absent.lock").code == 2
     assert cli("clean", "--yes", *locks).code == 2
     assert updated.old.exists()
-    hint = cli("clean", "--old-revisions", "--lock", "new.lock", "--json").json["hint"]
-    assert hint.endswith("fetchsafe clean --old-revisions --lock new.lock --yes")
+    hint = cli("clean", "--old-revisions", "--lock", "new.lock", "--offline", "--json").json["hint"]
+    assert hint.endswith("fetchsafe clean --old-revisions --offline --lock new.lock --yes")
 
 
 @pytest.mark.slow
@@ -211,11 +211,30 @@ def test_of_hfs_snapshots_one_fetched_later_by_its_commit_stays(hub, cache):
     assert fetchsafe.audit().ok
 
 
-def test_a_model_that_was_sharded_anew_replaces_the_old_one(hub, cache):
+@pytest.mark.parametrize(
+    ("name", "kind", "stays"),
+    [
+        *(("m.llamafile", "model", True), ("modeling_x.py", "model", True), ("cat.png", "dataset", True)),
+        *(("cat.png", "model", False), ("LICENSE", "dataset", False)),
+    ],
+)
+def test_only_documentation_goes_without_a_successor(hub, name, kind, stays):
+    repo = hub.add_repo("org/repo", NEW | {name: b"the only copy"}, type=kind)
+    old = fetchsafe.get("org/repo", repo_type=kind).path
+    repo.commit({"README.md": b"# Newer\n"})
+    (fetchsafe.get("org/repo", repo_type=kind).path / name).unlink()
+    remove()
+    assert (old / name).exists() == stays
+
+
+@pytest.mark.parametrize("has_notes", [True, False])
+def test_a_model_that_was_sharded_anew_replaces_the_old_one(hub, cache, has_notes):
     repo = hub.add_repo("org/model", {"config.json": b"{}", "a.bin": b"a" * 10})
     fetchsafe.get("org/model")
     repo.commit({"a.bin": None, "b-00001-of-00002.bin": b"b", "b-00002-of-00002.bin": b"c"})
     second = fetchsafe.get("org/model").path / "b-00002-of-00002.bin"
+    for name in () if has_notes else (".fetchsafe", "trees"):
+        shutil.rmtree(repo_folder(cache, repo) / name)
     second.rename(spare := second.with_name("spare"))
     assert remove().removed == []
     spare.rename(second)

@@ -51,6 +51,7 @@ class Order:
     hard_links: bool = False
     locks: tuple[str, ...] = ()
     endpoint: str | None = None
+    offline: bool = False
 
     @property
     def takes_partials(self) -> bool:
@@ -58,7 +59,7 @@ class Order:
         return not (self.old_revisions or self.duplicates)
 
     def command(self, *more: str) -> str:
-        switches = ("set_aside", "orphans", "old_revisions", "duplicates", "hard_links")
+        switches = ("set_aside", "orphans", "old_revisions", "duplicates", "hard_links", "offline")
         words = [hints.as_argument(self.folder)] if self.folder else []
         words += ["--" + name.replace("_", "-") for name in switches if getattr(self, name)]
         words += [word for lock in self.locks for word in ("--lock", hints.as_argument(lock))]
@@ -131,7 +132,7 @@ def _hint(report: Cleaning, order: Order, folder: str) -> str | None:
     if kinds_left := {finding.kind for finding in notes} - set(_WHEN_KEPT.values()):
         again = replace(order, set_aside=order.set_aside or kinds_left == {SET_ASIDE})
         return f"to {'free that space' if STORED_TWICE in kinds_left else 'remove them'}: {again.command('--yes')}"
-    plain = Order(order.folder, endpoint=order.endpoint)
+    plain = Order(order.folder, endpoint=order.endpoint, offline=order.offline)
     if size := sum(finding.size or 0 for finding in notes if finding.detail.endswith(NO_REFLINKS)):
         linking = replace(plain, duplicates=True, hard_links=True).command()
         return f"hard links would free {human_size(size)}, but a write through one name then changes all: {linking}"

@@ -14,6 +14,7 @@ _WEIGHT_SUFFIXES = frozenset(
 _DATA_SUFFIXES = frozenset(
     {"arrow", "arrows", "csv", "feather", "gz", "hdf5", "jsonl", "npy", "npz", "parquet", "tar", "tgz", "tsv", "zip"}
 )
+_DOCUMENT_SUFFIXES = frozenset({"gif", "jpeg", "jpg", "md", "mp4", "pdf", "png", "svg", "webp"})
 _CONFIG_NAMES = frozenset(
     {"added_tokens.json", "chat_template.jinja", "chat_template.json", "merges.txt", "model_index.json", "modules.json"}
     | {"normalizer.json", "params.json", "special_tokens_map.json", "tekken.json", "vocab.txt"}
@@ -55,6 +56,12 @@ def is_companion(name: str) -> bool:
 def is_torch_name(name: str) -> bool:
     """Whether this is a name that `torch.save` output goes by. Other `.bin` files are often raw arrays."""
     return _TORCH.search(base_name(name)) is not None
+
+
+def is_documentation(name: str, repo_type: str) -> bool:
+    """Whether a file only describes its repo. In a dataset or a Space, pages and pictures may be the content."""
+    is_usual = base_name(name).startswith(("readme", "license", "licence", "notice", ".git"))
+    return is_usual or (repo_type == "model" and suffix_of(name) in _DOCUMENT_SUFFIXES)
 
 
 def is_needed_to_load(name: str) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from fetchsafe.core.model import FileList, RepoId, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
-from fetchsafe.names.roles import role_of
-from fetchsafe.names.successors import awaited_successors, is_replaceable
+from fetchsafe.names.roles import is_documentation, role_of
+from fetchsafe.names.successors import awaited_successors
 from fetchsafe.stores import aside, disk, writers
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.snapshots import Removal, Snapshot, plan_removals
@@ -33,7 +33,7 @@ def old_revisions(
         return [Removal(each, "a download is running") for each in unnamed]
     current = {name: snapshots[commit] for name, commit in refs.items() if commit in snapshots}
     pins = [(lock, pin.file_list) for lock in locks for pin in lock.repos if repo.is_same(pin.file_list.repo)]
-    reasons = {each: _why_pinned(each, pins) or _why_not_replaced(each, current) for each in unnamed}
+    reasons = {each: _why_pinned(each, pins) or _why_not_replaced(each, current, file_list_of) for each in unnamed}
     going = [each for each in unnamed if not reasons[each]]
     needed = {entry.digest.hex for _, file_list in pins for entry in file_list.entries.values()}
     for each in set(snapshots.values()).difference(going) if going else ():
@@ -66,10 +66,15 @@ def _why_pinned(snapshot: Snapshot, pins: list[tuple[Lock, FileList]]) -> str | 
     return "it was fetched by a lock file that was not given" if record.asked.by_lock and not pins else None
 
 
-def _why_not_replaced(snapshot: Snapshot, current: dict[str, Snapshot]) -> str | None:
+def _why_not_replaced(
+    snapshot: Snapshot, current: dict[str, Snapshot], file_list_of: Callable[[Snapshot], FileList | None]
+) -> str | None:
     """hf leaves no note of a download by commit. A snapshot newer than every ref's is one, or an unfinished update."""
     fetched_at = _fetched_at(snapshot)
-    lacks = {name: _lacking(snapshot, each) for name, each in current.items() if _fetched_at(each) >= fetched_at}
+    later = {name: each for name, each in current.items() if _fetched_at(each) >= fetched_at}
+    lacks = {name: _lacking(snapshot, each, each.file_list) for name, each in later.items()}
+    if all(lacks.values()):  # only a file list shows that a commit has dropped a file, and hf 0.x saves none
+        lacks = {name: _lacking(snapshot, each, file_list_of(each)) for name, each in later.items()}
     if not lacks:
         return "no ref has a later snapshot, so it may have been fetched by its commit"
     name = min(lacks, key=lambda name: len(lacks[name]))
@@ -82,14 +87,14 @@ def _fetched_at(snapshot: Snapshot) -> float:
     return min([os.stat(snapshot.folder).st_mtime, *dates, *([snapshot.record.updated] if snapshot.record else [])])
 
 
-def _lacking(old: Snapshot, new: Snapshot) -> set[str]:
+def _lacking(old: Snapshot, new: Snapshot, new_list: FileList | None) -> set[str]:
     """The files without which `new` may not load as `old` does. A program may have fetched just a config into it."""
-    held = set(filter(is_replaceable, old.items))
-    listed = new.file_list.sizes() if new.file_list else {}
+    held = {name for name in old.names if not is_documentation(name, old.repo.type)}
+    listed = new_list.sizes() if new_list else {}
     stats = {name: disk.stat_of(item.path) for name, item in new.items.items()}
     here = {name for name, stat in stats.items() if stat and stat.size == listed.get(name, stat.size)}
     has_bulk = any(role_of(name) in ("weights", "data") for name in here)
-    if not (new.file_list and new.file_list.whole and has_bulk):
+    if not (new_list and new_list.whole and has_bulk):
         return held - here
     before = old.file_list.entries if old.file_list and old.file_list.whole else old.items
     successors = awaited_successors(held - listed.keys(), listed, before, here, is_whole_model=False)
