@@ -104,6 +104,15 @@ def test_a_private_file_an_open_one_and_a_running_download_are_left(apps):
     assert apps.inodes() == 3
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs permissions")
+@pytest.mark.parametrize(("mode", "is_named", "names"), [(0o755, False, 1), (0o444, True, 1), (0o444, False, 3)])
+def test_a_program_stays_executable_and_a_protected_file_read_only(apps, mode, is_named, names):
+    for path in apps.copies:
+        path.chmod(mode if path == apps.renamed else 0o644)
+    share(apps.renamed.parent if is_named else None, hard_links=True)
+    assert (apps.renamed.stat().st_mode & 0o777, apps.renamed.stat().st_nlink) == (mode, names)
+
+
 def test_a_clone_takes_the_mode_and_date_of_the_file_that_it_replaces(apps, monkeypatch):
     """The way of macOS, with a copy in place of its system call."""
     monkeypatch.setattr(disk, "CLONES_WHOLE_FILES", True)
@@ -138,6 +147,19 @@ def test_a_cache_that_was_copied_through_its_links_gets_them_back(hub, cache, tm
     assert (links_below(copy), read_files(copy)) == (links_below(cache), read_files(cache))
     assert report.bytes_freed == sum((cache / name).stat().st_size for name in links_below(cache))
     assert fetchsafe.audit(copy).ok and not scan_cache_dir(copy).warnings
+
+
+@pytest.mark.skipif(os.utime not in os.supports_follow_symlinks, reason="a link's date cannot be set")
+@pytest.mark.parametrize("is_old", [True, False])
+def test_relinking_does_not_change_which_snapshot_is_old(hub, cache, tmp_path, is_old):
+    repo = hub.add_repo("org/model", FILES)
+    first = fetchsafe.get("org/model").path
+    repo.commit({"README.md": b"# Newer\n"})
+    second = fetchsafe.get("org/model").path
+    copy = shutil.copytree(cache, tmp_path / "copy", ignore=shutil.ignore_patterns(".fetchsafe"))
+    os.utime(copy / (first if is_old else second).relative_to(cache), (0, 0))
+    share(copy)
+    assert len(fetchsafe.clean(copy, old_revisions=True, confirm=True).removed) == is_old
 
 
 def test_an_edit_a_backup_and_the_copy_of_a_bad_blob_are_not_relinked(hub, cache, tmp_path):

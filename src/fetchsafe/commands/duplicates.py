@@ -51,6 +51,10 @@ class _File:
     def facts(self) -> os.stat_result:
         return os.stat(self.path)
 
+    @property
+    def write_bits(self) -> int:
+        return self.facts.st_mode & 0o222
+
     @cached_property
     def offsets(self) -> list[int]:
         return [max(self.stat.size - _SAMPLE, 0) * number // (_SAMPLES - 1) for number in range(_SAMPLES)]
@@ -80,6 +84,13 @@ class _Relink(NamedTuple):
     entry: Entry
     target: str
     scratch: str
+    date: float
+
+    def make(self, path: str) -> None:
+        """The link gets its snapshot's date, by which `--old-revisions` tells the later snapshot from the earlier."""
+        os.symlink(self.target, path)
+        with contextlib.suppress(OSError, NotImplementedError):
+            os.utime(path, (self.date, self.date), follow_symlinks=False)
 
 
 class Duplicates:
@@ -135,7 +146,7 @@ class Duplicates:
         if not (store.cache_dir and store.repo and resolved.is_readable) or env_flag("HF_HUB_DISABLE_SYMLINKS"):
             return
         location = Location(store.path, store.repo)
-        for path, target, entry in lost_links(store.cache_dir, store.repo):
+        for path, target, entry, date in lost_links(store.cache_dir, store.repo):
             stat, blob_stat = disk.stat_of(path), disk.stat_of(target)
             if stat and blob_stat and 0 < stat.size == blob_stat.size == entry.size:
                 name = os.path.relpath(disk.plain_path(path), store.path).replace(os.sep, "/")
@@ -145,16 +156,16 @@ class Duplicates:
                 # A relative link would lead astray from a folder that is itself a link to another disk.
                 text = os.path.relpath(target, os.path.dirname(path))
                 if self._may_change(copy) and _real(os.path.join(os.path.dirname(copy.path), text)) == blob.path:
-                    yield _Relink(copy, blob, entry, text, disk.long_path(store.path))
+                    yield _Relink(copy, blob, entry, text, disk.long_path(store.path), date)
 
     def _relinks(self, links: list[_Relink]) -> list[Chore]:
         hashes, chores = self._session.hashes, {}
         wanted = {link: [Wanted(file.path, file.stat, link.entry) for file in (link.copy, link.blob)] for link in links}
         hashes.compute(each for pair in wanted.values() for each in pair)
         for link in links:
-            copy, blob, _, target, scratch = link
+            copy, blob = link.copy, link.blob
             if copy not in chores and all(map(hashes.matches, wanted[link])) and not _why_not_linked(copy, blob):
-                run = partial(_replace, copy, blob, partial(os.symlink, target), scratch, "hold links")
+                run = partial(_replace, copy, blob, link.make, link.scratch, "hold links")
                 finding = copy.finding(STORED_TWICE, "a copy in place of a link", copy.stat.size)
                 chores[copy] = Chore(finding, run, copy, (copy.path,))
         return list(chores.values())
@@ -185,8 +196,10 @@ class Duplicates:
             return file
 
     def _sharing(self, files: list[_File]) -> Iterator[Chore]:
-        """One file stays as it is: one that may not change, or else the one with most names, or else the oldest."""
-        first, *rest = sorted(files, key=lambda f: (self._may_change(f), -f.facts.st_nlink, f.stat.mtime_ns, f.path))
+        """One file stays as it is: one that may not change, or has most names, or fewest writers, or is the oldest."""
+        first, *rest = sorted(
+            files, key=lambda f: (self._may_change(f), -f.facts.st_nlink, f.write_bits, f.stat.mtime_ns, f.path)
+        )
         with disk.File(first.path) as opened:
             has_reflinks = opened.may_share_blocks()
         counted, same_as = set[Hashable](), f"the same as {disk.plain_path(first.path)}"
@@ -246,10 +259,12 @@ def _refused_if_disk_cannot(ability: str, codes: Collection[int]) -> Iterator[No
 
 def _why_not_linked(file: _File, twin: _File) -> str | None:
     """A link of either kind has the owner and the permissions of what it leads to."""
-    mine, theirs = ((facts.st_uid, facts.st_gid, facts.st_mode & 0o444) for facts in (file.facts, twin.facts))
+    mine, theirs = ((facts.st_uid, facts.st_gid, facts.st_mode & 0o555) for facts in (file.facts, twin.facts))
     if file.facts.st_nlink > 1:
         return _OTHER_NAMES
-    return None if mine == theirs else "a link would change who owns it or may read it"
+    if twin.write_bits & ~file.write_bits:
+        return "a link would lift its write protection"
+    return None if mine == theirs else "a link would change who owns it, or may read or run it"
 
 
 def _groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

@@ -18,6 +18,7 @@ class LostLink(NamedTuple):
     path: str
     target: str
     entry: Entry
+    fetched_at: float
 
 
 def lost_links(cache_dir: str, repo: RepoId) -> list[LostLink]:
@@ -39,7 +40,8 @@ def _in_snapshot(snapshot: Snapshot) -> Iterator[LostLink]:
         else:
             entries = [Entry(name, size, digest) for digest in unlinked.get(size, ())]
         for entry in entries:
-            yield LostLink(snapshot.items[name].path, layout.blob_path(snapshot.root, entry.digest.hex), entry)
+            blob = layout.blob_path(snapshot.root, entry.digest.hex)
+            yield LostLink(snapshot.items[name].path, blob, entry, snapshot.fetched_at)
 
 
 def _unlinked_by_size(snapshot: Snapshot) -> dict[int, list[Digest]]:
@@ -59,7 +61,7 @@ def _in_blobs(snapshot: Snapshot) -> Iterator[LostLink]:
             with contextlib.suppress(ValueError):
                 referrers = (disk.read_small(shared + ".refs", MIB) or b"").decode().split()
                 if f"{snapshot.repo.cache_folder}/blobs/{name}" in referrers:
-                    yield LostLink(blob, shared, entry)
+                    yield LostLink(blob, shared, entry, snapshot.fetched_at)
 
 
 def _stat_of_copy(path: str) -> disk.Stat | None:

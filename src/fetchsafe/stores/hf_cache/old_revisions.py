@@ -70,8 +70,7 @@ def _why_not_replaced(
     snapshot: Snapshot, current: dict[str, Snapshot], file_list_of: Callable[[Snapshot], FileList | None]
 ) -> str | None:
     """hf leaves no note of a download by commit. A snapshot newer than every ref's is one, or an unfinished update."""
-    fetched_at = _fetched_at(snapshot)
-    later = {name: each for name, each in current.items() if _fetched_at(each) >= fetched_at}
+    later = {name: each for name, each in current.items() if each.fetched_at >= snapshot.fetched_at}
     lacks = {name: _lacking(snapshot, each, each.file_list) for name, each in later.items()}
     if all(lacks.values()):  # only a file list shows that a commit has dropped a file, and hf 0.x saves none
         lacks = {name: _lacking(snapshot, each, file_list_of(each)) for name, each in later.items()}
@@ -79,12 +78,6 @@ def _why_not_replaced(
         return "no ref has a later snapshot, so it may have been fetched by its commit"
     name = min(lacks, key=lambda name: len(lacks[name]))
     return f"the snapshot of {name} lacks {min(lacks[name])}" if lacks[name] else None
-
-
-def _fetched_at(snapshot: Snapshot) -> float:
-    """The earliest date that it shows. A repair renews some dates, and a copy all but the record's."""
-    dates = [snapshot.items[name].stat(follow_symlinks=False).st_mtime for name in snapshot.links]
-    return min([os.stat(snapshot.folder).st_mtime, *dates, *([snapshot.record.updated] if snapshot.record else [])])
 
 
 def _lacking(old: Snapshot, new: Snapshot, new_list: FileList | None) -> set[str]:

@@ -53,6 +53,12 @@ class Snapshot:
     def names(self) -> list[str]:
         return [name for name in self.items if name in self.links or not is_litter(name)]
 
+    @cached_property
+    def fetched_at(self) -> float:
+        """The earliest date of its folder, links and record. A repair or a copy renews some of them."""
+        dates = [self.items[name].stat(follow_symlinks=False).st_mtime for name in self.links]
+        return min([os.stat(self.folder).st_mtime, *dates, *([self.record.updated] if self.record else [])])
+
     @property
     def has_copies(self) -> bool:
         """Whether it holds files in place of links."""
