@@ -141,6 +141,7 @@ def test_copies_are_counted_and_links_are_not(hub, cli, models):
     cached = (fetchsafe.get("org/model-GGUF").path / "model.gguf").resolve()
     assert "Stored more than once: 1.0 MB, in 1 further file." in cli("audit", "--all").stdout
     assert [(f.kind, f.size) for f in fetchsafe.audit(all=True).findings] == [("stored-twice", len(WEIGHTS))]
+    assert fetchsafe.audit(all=True).hint.endswith(": fetchsafe clean --duplicates")
     cached.unlink()
     os.link(ollama.blob_path(models, WEIGHTS), cached)
     assert fetchsafe.audit(all=True).findings == []

@@ -206,6 +206,7 @@ def test_reflinks_free_the_space_and_keep_the_files_apart(hub, mounted, monkeypa
     assert free_space(mounted) - free > 33 * MIB
     assert [disk.stat_of(str(path)) for path in apps.copies] == stats
     assert share().status == "listed"
+    assert "stored-twice" not in {each.kind for each in fetchsafe.audit(all=True).findings}
     flip(apps.renamed)
     assert [path.read_bytes() == weights for path in apps.copies] == [True, True, False]
 

@@ -10,6 +10,7 @@ from huggingface_hub import scan_cache_dir
 
 import fetchsafe
 from fetchsafe.commands.clean import freeable
+from fetchsafe.commands.hints import command
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.state.claims import running
 from tests.support import witness
@@ -242,12 +243,13 @@ def test_a_model_that_was_sharded_anew_replaces_the_old_one(hub, cache, has_note
 
 
 @pytest.mark.parametrize("is_kept", [False, True])
-def test_a_blob_of_two_old_snapshots_goes_with_the_last(updated, is_kept):
+def test_a_blob_of_two_old_snapshots_goes_with_the_last(updated, cli, is_kept):
     updated.repo.commit({"README.md": b"# Third\n", WEIGHTS: b"w" * 10})
     fetchsafe.get("org/model")
     if is_kept:
         write_files(updated.new, {"notes.txt": b"mine"})
     listed = remove(confirm=False)
+    assert ("1 revision, 3.0 kB;" if is_kept else "2 revisions, 8.0 kB;") in cli("clean", "--old-revisions").stdout
     freed = 3000 if is_kept else 8000 + len(OLD["README.md"])
     assert sum(each.size or 0 for each in listed.findings) == remove().bytes_freed == freed
     assert fetchsafe.audit(offline=True).ok
@@ -317,6 +319,16 @@ def test_an_interruption_leaves_no_half_of_a_snapshot(updated, monkeypatch):
     os.utime(updated.blob, (0, 0))
     assert fetchsafe.clean(set_aside=True, orphans=True, confirm=True).ok
     assert fetchsafe.audit(offline=True).findings == []
+
+
+def test_a_full_disk_names_the_cache_that_is_on_it(updated, cli, monkeypatch, tmp_path):
+    other = str(shutil.move(updated.cache, tmp_path / "other"))
+    updated.repo.commit({WEIGHTS: b"more"})
+    monkeypatch.setattr(disk, "free_space", lambda path: 0)
+    hint = cli("get", "org/model", "--cache-dir", other, "--json").json["hint"]
+    assert hint.endswith(command("clean", [other, "--old-revisions", "--duplicates"]))
+    error = OSError(errno.ENOSPC, "full", os.path.join(other, "models--org--model", "blobs", "x"))
+    assert disk.disk_error(error, "the destination").hint.endswith(hint.rpartition("; ")[2])
 
 
 def test_a_full_disk_names_the_command_and_does_not_stop_it(updated, cli, monkeypatch):

@@ -1,7 +1,6 @@
 """What a check found in one store, and how stores add up to a report."""
 
 import contextlib
-import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -160,12 +159,12 @@ STORED_TWICE = "stored-twice"
 
 
 class Duplicates:
-    """Has a note for each further copy of a large file. A link, hard or symbolic, is no copy."""
+    """Has a note for each further copy of a large file. A link or a reflink is no copy."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self._first: dict[Digest, str] = {}
-        self._seen: set[tuple[int, int] | str] = set()
+        self._seen: set[Hashable] = set()
 
     def add(self, checked: Checked) -> None:
         for judged in checked.judged:
@@ -185,6 +184,5 @@ class Duplicates:
     def _is_new(self, path: str) -> bool:
         count = len(self._seen)
         with contextlib.suppress(OSError):
-            found = os.stat(path)
-            self._seen.add((found.st_dev, found.st_ino) if found.st_nlink > 1 else os.path.realpath(path))
+            self._seen.add(disk.storage_of(path))
         return len(self._seen) > count

@@ -395,6 +395,7 @@ def cleaning_lines(report: Cleaning) -> Iterator[Line]:
     elif report.removed:
         yield Line(f"Removed {_things(report.removed)}, {human_size(report.bytes_freed)}.")
     elif listed:
+        listed = [finding for finding in listed if _LEFTOVER_WORDS.get(finding.kind) != "kept"] or listed
         size = sum(finding.size or 0 for finding in listed)
         yield Line(f"{_things(listed)}{f', {human_size(size)}' if size else ''}; nothing was removed.")
     else:

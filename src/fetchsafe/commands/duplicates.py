@@ -56,21 +56,15 @@ class _File:
         return self.facts.st_mode & 0o222
 
     @cached_property
-    def offsets(self) -> list[int]:
-        return [max(self.stat.size - _SAMPLE, 0) * number // (_SAMPLES - 1) for number in range(_SAMPLES)]
-
-    @cached_property
     def sample(self) -> int:
         """Tells apart, without hashing them whole, the many shards that have one size."""
+        offsets = (max(self.stat.size - _SAMPLE, 0) * number // (_SAMPLES - 1) for number in range(_SAMPLES))
         with disk.File(self.path) as file:
-            return hash(tuple(file.read_at(offset, _SAMPLE) for offset in self.offsets))
+            return hash(tuple(file.read_at(offset, _SAMPLE) for offset in offsets))
 
     @cached_property
     def storage(self) -> Hashable:
-        """Equal for files that already take the space of one."""
-        with disk.File(self.path) as file:
-            addresses = tuple(map(file.address_of, self.offsets))
-        return addresses if all(addresses) else self.stat.inode or self.path
+        return disk.storage_of(self.path)
 
     def finding(self, kind: str, detail: str, size: int) -> Finding:
         return self.location.finding(self.name, Problem(kind, f"{human_size(size)}, {detail}"), "note", size=size)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fetchsafe.check.results import STORED_TWICE
 from fetchsafe.commands.query import Query
 from fetchsafe.core.model import RepoId
 from fetchsafe.core.report import Check, Finding
@@ -66,7 +67,7 @@ def after_check(report: Check, query: Query, *, is_repair_tried: bool = False, c
     """`could_guess` says that a folder's name was kept from the endpoint."""
     serious = [finding for finding in report.findings if finding.severity != "note"]
     if not serious:
-        return _to_clean(report)
+        return _to_clean(report) or _to_share(report, query)
     if hint := _to_replace(serious, query) or (None if is_repair_tried else _to_repair(serious, query)):
         return hint
     if report.status == "broken-upstream":
@@ -146,6 +147,15 @@ def _narrowed(query: Query, damage: Finding) -> Query:
     where = disk.under(str(damage.folder), damage.path)
     names = (name for name in query.names if os.path.join(where, "").startswith(os.path.join(absolute(name), "")))
     return replace(query, names=(next(names, str(damage.folder)),))
+
+
+def _to_share(report: Check, query: Query) -> str | None:
+    """`clean` takes one folder, and compares it with the usual places."""
+    if not any(finding.kind == STORED_TWICE for finding in report.findings):
+        return None
+    named = [as_argument(os.fspath(name)) for name in (*query.names, query.cache_dir) if name and os.path.isdir(name)]
+    words = [*named[:1], "--duplicates", *as_words(Query(endpoint=query.endpoint))]
+    return f"to see which copies can share their space: {command('clean', words)}"
 
 
 def _to_clean(report: Check) -> str | None:

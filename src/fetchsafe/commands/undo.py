@@ -197,7 +197,7 @@ class _Restorer:
                 )
             else:
                 detail = f"not enough disk space: {human_size(kept.length)} needed, {human_size(free)} free"
-                raise DiskError(detail, disk.FREE_SOME_SPACE)
+                raise DiskError(detail, disk.free_some_space(path))
         if note.mtime_ns is not None:
             with contextlib.suppress(OSError, OverflowError):
                 os.utime(path, ns=(note.mtime_ns, note.mtime_ns))

@@ -54,7 +54,7 @@ def drop_tasks_that_fetch(plan: Plan) -> None:
 def _no_room(task: Task, why_not_in_place: str) -> Fault:
     size = human_size(task.entry.size)
     detail = f"not enough disk space for a copy of {size}, and it cannot be mended in place: {why_not_in_place}"
-    return Fault("disk", detail, hint=disk.FREE_SOME_SPACE, error=DiskError)
+    return Fault("disk", detail, hint=disk.free_some_space(task.needs[0].home), error=DiskError)
 
 
 async def _run(parts: dict[Task, Task], run_engine: RunEngine) -> None:

@@ -15,7 +15,7 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.download.scheduling.leases import FileSchedule
 from fetchsafe.sources.protocols import FileHandle
-from fetchsafe.stores.disk import FREE_SOME_SPACE, Stat, stat_of
+from fetchsafe.stores.disk import Stat, free_some_space, stat_of
 from fetchsafe.stores.hashing import RunningHash
 from fetchsafe.stores.state.partial import Partial, Piece
 
@@ -208,7 +208,7 @@ class Backlog:
         """Why a task that was taken does not fit: the files before it may have been set aside, and made no room."""
         if self._is_tight and self._check_space and task.space > (free := self._free_space()):
             detail = f"not enough disk space: {human_size(task.space)} needed, {human_size(free)} free"
-            hint = f"the clean command lists what was set aside; {FREE_SOME_SPACE}"
+            hint = f"the clean command lists what was set aside; {free_some_space(task.needs[0].home)}"
             return Fault("disk", detail, hint=hint, error=DiskError)
         return None
 

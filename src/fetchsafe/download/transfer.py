@@ -110,7 +110,7 @@ def prepare(
     if check_space and (space := plan.space) and space > (free := destination.free_space()):
         place = disk.plain_path(destination.root)
         detail = f"not enough disk space at {place}: {human_size(space)} needed, {human_size(free)} free"
-        hint = f"free some, or choose fewer files; --no-space-check goes ahead anyway; {disk.WHAT_CAN_GO}"
+        hint = f"free some, or choose fewer files; --no-space-check goes ahead anyway; {disk.what_can_go(place)}"
         raise DiskError(detail, hint)
     with optional_writes(plan):
         destination.prepare()

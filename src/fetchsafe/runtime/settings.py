@@ -107,11 +107,7 @@ class Settings:
 
     @cached_property
     def cache_dir(self) -> str:
-        if self.given_cache_dir:
-            return self.given_cache_dir
-        from huggingface_hub import constants
-
-        return absolute(constants.HF_HUB_CACHE)
+        return self.given_cache_dir or default_cache_dir()
 
     def read_token(self) -> str | None:
         """The token to send, or None. It is read afresh each time, since a token can expire. This may block."""
@@ -143,6 +139,12 @@ def absolute(path: StrPath) -> str:
     if "\0" in os.fspath(path) or not os.fspath(path):
         raise UsageError(f"{os.fspath(path)!r} is not a path", "name a file or folder")
     return os.path.abspath(os.path.expanduser(path))
+
+
+def default_cache_dir() -> str:
+    from huggingface_hub import constants
+
+    return absolute(constants.HF_HUB_CACHE)
 
 
 def env_flag(name: str) -> bool:

@@ -8,12 +8,16 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fetchsafe.core.errors import DiskError
+from fetchsafe.core.model import RepoId
+from fetchsafe.core.text import shell_word
 from fetchsafe.core.units import MIB
 from fetchsafe.runtime import portable
+from fetchsafe.runtime.settings import default_cache_dir
 from fetchsafe.runtime.tuning import TUNING
 
 WINDOWS = portable.WINDOWS
@@ -24,8 +28,7 @@ _LONG_PATH = "\\\\?\\"
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _MOST_LINKS = 40
 _RERUN = "run the same command again"
-WHAT_CAN_GO = "to see what can go: fetchsafe clean --old-revisions --duplicates"
-FREE_SOME_SPACE = f"free some space and {_RERUN}; {WHAT_CAN_GO}"
+_ADDRESSES = 8
 _LONGEST_PAUSE = 0.5
 _BRIEF_WAIT = 1.0
 
@@ -334,6 +337,17 @@ class File:
             os.close(fd)
 
 
+def storage_of(path: str) -> Hashable:
+    """Equal for files that take the space of one: links of either kind, and reflinks where the system tells."""
+    found = os.stat(path)
+    with File(path) as file:
+        last = max(found.st_size - 1, 0)
+        addresses = tuple(file.address_of(last * number // (_ADDRESSES - 1)) for number in range(_ADDRESSES))
+    if all(addresses):
+        return found.st_dev, addresses
+    return (found.st_dev, found.st_ino) if found.st_nlink > 1 else os.path.realpath(path)
+
+
 def sync_all(files: list[File]) -> dict[File, OSError]:
     """Sync files so that they share one journal commit. Returns the errors."""
     errors = {}
@@ -387,6 +401,18 @@ def free_space(path: str) -> int:
     return usage.free if usage.total else sys.maxsize
 
 
+def what_can_go(*paths: str) -> str:
+    """The end of a full disk's hint. It names the cache that one of these paths is in, unless that is the default."""
+    folders = (each for path in map(Path, map(plain_path, paths)) for each in (path, *path.parents))
+    cache = next((str(each.parent) for each in folders if RepoId.from_cache_folder(each.name)), None)
+    named = f"{shell_word(cache, WINDOWS)} " if cache and cache != default_cache_dir() else ""
+    return f"to see what can go: fetchsafe clean {named}--old-revisions --duplicates"
+
+
+def free_some_space(*paths: str) -> str:
+    return f"free some space and {_RERUN}; {what_can_go(*paths)}"
+
+
 def lacking(operation: str, place: str, error: OSError) -> DiskError:
     detail = f"the file system at {plain_path(place)} cannot {operation} ({error.strerror}), which fetchsafe needs"
     return DiskError(detail, "download to a local disk, and copy the files from there")
@@ -403,10 +429,11 @@ def disk_error(error: OSError, place: str) -> DiskError:
         return DiskError(detail, f"delete files that you do not need, however small, and {_RERUN}")
     if code == errno.ENOSPC:
         detail = f"the disk is full at {plain_path(place)} ({cause}); progress is kept"
-        return DiskError(detail, FREE_SOME_SPACE)
+        return DiskError(detail, free_some_space(where, place))
     if code == errno.EDQUOT:
         detail = f"your quota is used up at {plain_path(place)} ({cause}); progress is kept"
-        return DiskError(detail, f"delete files of your own or have the quota raised, and {_RERUN}; {WHAT_CAN_GO}")
+        hint = f"delete files of your own or have the quota raised, and {_RERUN}; {what_can_go(where, place)}"
+        return DiskError(detail, hint)
     if code in UNSUPPORTED:
         return lacking("rename or link a file" if error.filename2 else "do an ordinary file operation", where, error)
     why, hint = _CAUSES.get(code or 0, ("", "check that path and its disk, then run again"))
