@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from datetime import datetime, timezone
+from types import SimpleNamespace
 
 import pytest
 
@@ -95,6 +96,7 @@ def test_the_usual_places_include_each_apps_model_folders(home, monkeypatch, sys
     write_files(home, {"lm/settings.json": json.dumps({"downloadsFolder": str(home / "disk")})})
     monkeypatch.delenv("OLLAMA_MODELS")
     with monkeypatch.context() as patch:
+        patch.setattr("fetchsafe.runtime.portable.sys", SimpleNamespace(platform=sys.platform))  # the real calls
         patch.setattr(sys, "platform", system)
         places = set(kinds.places(settings))  # only listed: the service's folder is never opened
     expected = [
