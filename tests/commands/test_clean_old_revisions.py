@@ -317,7 +317,8 @@ def test_an_interruption_leaves_no_half_of_a_snapshot(updated, monkeypatch):
         remove()
     assert fetchsafe.audit(offline=True).ok
     os.utime(updated.blob, (0, 0))
-    assert fetchsafe.clean(set_aside=True, orphans=True, confirm=True).ok
+    assert fetchsafe.clean(orphans=True, confirm=True).bytes_freed == 3000
+    assert fetchsafe.clean(set_aside=True, confirm=True).ok
     assert fetchsafe.audit(offline=True).findings == []
 
 
