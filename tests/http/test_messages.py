@@ -52,8 +52,8 @@ def test_an_oddly_framed_body_is_read(answer):
 
 
 def test_repeated_and_continued_headers_are_joined():
-    answer = b"HTTP/1.1 204 None\r\nA: 1\r\na:2 \r\nB: x\r\n\ty\r\nC: \xff\r\n\r\n"
-    assert exchange(answer) == (204, {"a": "1, 2", "b": "x y", "c": "\ufffd"}, b"")
+    answer = b"HTTP/1.1 204 None\r\nA: 1\r\na:2 \r\nB: x\r\n\ty\r\nC: caf\xe9\r\n\r\n"
+    assert exchange(answer) == (204, {"a": "1, 2", "b": "x y", "c": "café"}, b"")
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,11 @@ class Head(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes) -> "Head":
-        status_line, *lines = data.decode("utf-8", "replace").split("\n")
+        try:
+            text = data.decode("utf-8")
+        except UnicodeDecodeError:
+            text = data.decode("latin-1")  # as httpx does; Python's own servers write a Location so
+        status_line, *lines = text.split("\n")
         if not (start := _STATUS_LINE.match(status_line)):
             raise BrokenHttp
         fields: list[tuple[str, str]] = []
