@@ -268,14 +268,14 @@ class Catalog:
 
     # The sources of its bytes
 
-    async def sources(self, repo: RepoId, access: Access) -> list[ByteSource]:
+    async def sources(self, repo: RepoId, access: Access, *, with_mirrors: bool = True) -> list[ByteSource]:
         """The places to fetch bytes from: the repo's registry, which alone gets the token, and then the mirrors."""
         if access.source:
             return [kind_of(access.source).byte_source(self.network, access.source, repo, access.ref, None)]
         if objection := self._privacy_objection(repo):
             return [_ForbiddenSource(objection)]
         sources = [await self._own_source(repo, access)]
-        for mirror in self._mirrors(repo, access):
+        for mirror in self._mirrors(repo, access) if with_mirrors else ():
             if not _is_registry(mirror):
                 sources.append(kind_of(mirror).byte_source(self.network, mirror, repo, access.ref, None))
             elif not self._settings.offline and (matched := await self._registry_as_mirror(repo, mirror)):

@@ -4,10 +4,12 @@ import errno
 import os
 import threading
 
+import anyio
 import pytest
 from huggingface_hub import snapshot_download
 
 import fetchsafe
+from fetchsafe.runtime import workers
 from fetchsafe.stores.state.claims import Claims
 from mock_hub import faults
 from tests.chaos.children import Get
@@ -113,6 +115,63 @@ def test_a_file_that_the_user_saves_meanwhile_is_kept(rig):
     rig.succeeds()
     assert fetchsafe.repair(rig.folder, undo=True).ok
     assert (rig.folder / ONE).read_bytes() == b"mine"
+
+
+def test_an_empty_partial_of_an_earlier_run_is_cleared_away(rig):
+    rig.publish(FILES, lfs=[ONE])
+    rig.partials.mkdir(parents=True)
+    (rig.partials / f"{rig.repo.blob(ONE).sha256}.00000000.idle.part").touch()
+    rig.succeeds()
+    assert list(rig.partials.iterdir()) == []
+
+
+def test_a_link_that_cannot_be_made_stops_no_other_file(rig, cache, tmp_path):
+    snapshot = snapshot_folder(cache, rig.repo)
+    (snapshot / "data").mkdir(parents=True)
+    (tmp_path / "elsewhere").mkdir()
+    (snapshot / "data/1").symlink_to(tmp_path / "elsewhere")
+    error = rig.fails(fetchsafe.DiskError, "leads outside", local_dir=None)
+    failed = {file.path for file in error.report.files if file.state == "failed"}
+    assert failed == {name for name in FILES if name.startswith("data/1/")}
+
+
+def test_progress_counts_the_files_that_are_still_arriving(rig):
+    rest, done = threading.Event(), []
+    rig.keep_connections()
+    rig.hub.inject(faults.stall(at=KIB, until=rest))
+
+    def watch(event):
+        if isinstance(event, fetchsafe.Progress) and event.phase == "downloading":
+            done.append(event.done)
+            if event.done or len(done) > 200:
+                rest.set()
+
+    rig.succeeds(watch=watch, connections=1)
+    assert next(filter(None, done)) == KIB
+    assert done == sorted(done) and done[-1] == size_of(FILES)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_on_a_slow_disk_the_loop_leaves_claims_to_threads(rig, monkeypatch, backend):
+    on_the_loop = {"take": [], "release": []}
+
+    def watched(method):
+        def call(claims, key):
+            if key.startswith("small-"):
+                on_the_loop[method.__name__].append(threading.current_thread() is threading.main_thread())
+            return method(claims, key)
+
+        return call
+
+    monkeypatch.setattr(workers, "_QUICK_DISK", 1e-9)
+    monkeypatch.setattr(workers, "_SLOW_DISK_FOR", 1000.0)
+    monkeypatch.setattr(Claims, "take", watched(Claims.take))
+    monkeypatch.setattr(Claims, "release", watched(Claims.release))
+    anyio.run(lambda: fetchsafe.aget(REPO, local_dir=rig.folder), backend=backend)
+    assert_holds(rig.folder, FILES)
+    # The first calls are what shows the disk to be slow, and the last claims go when the engine has stopped.
+    assert not any(on_the_loop["take"][5:]) and not all(on_the_loop["release"])
+    assert (list(rig.partials.iterdir()), rig.hub.log.bytes_served()) == ([], size_of(FILES))
 
 
 def test_a_group_that_another_process_has_claimed_is_left_until_it_is_free(rig):

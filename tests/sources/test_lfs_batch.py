@@ -135,6 +135,20 @@ def test_after_wrong_bytes_from_a_link_the_file_is_resolved(many, fault):
     assert (resolved(many), len(many.hub.log.requests("content"))) == (COUNT, 2 * COUNT)
 
 
+@pytest.mark.parametrize("short_way_from", [1, 1000])
+def test_wrong_bytes_from_a_link_cause_no_notice_and_no_blame(many, make_hub, short_way_from):
+    many.tune(many_small_files=short_way_from)
+    swapped = many.hub.inject(faults.swap_urls())
+    assert many.succeeds(mirrors=[make_hub(mirror_of=many.hub).url]).findings == []
+    assert swapped.hits and resolved(many) and many.notices == []
+
+
+def test_an_endpoint_whose_resolve_is_wrong_too_is_blamed(many, make_hub):
+    many.hub.inject(faults.garble())
+    many.succeeds(mirrors=[make_hub(mirror_of=many.hub).url])
+    assert f"{many.hub.url} sent wrong bytes" in many.said("warning")
+
+
 def test_a_route_whose_links_mostly_fail_is_dropped(many):
     many.publish(small_files(100), lfs=["*.dat"])
     refused = many.hub.inject(faults.on_batch_urls(faults.cdn_refusal(403)))
@@ -249,6 +263,14 @@ def test_an_allowance_that_will_be_the_bound_is_announced_at_the_start(many, lfs
     expected = "requests in 5 min 00 s and has 4 left; these files need 20, so expect at least 5 min 00 s from there"
     assert many.said("info").endswith(f"{expected}; {advice}")
     assert many.hub.log.requests("resolve")[0].method == "HEAD"
+
+
+def test_a_dry_run_announces_the_wait_too(many):
+    many.publish(many.files, lfs=[])
+    many.hub.inject(faults.allowances(spent={"resolvers": 2995}))
+    many.run(dry_run=True)
+    assert "these files need 20, so expect at least 5 min" in many.said("info")
+    assert many.hub.log.bytes_served() == 0
 
 
 def test_nothing_is_announced_where_batches_avoid_the_wait(many):

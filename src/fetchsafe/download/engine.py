@@ -391,6 +391,7 @@ class Engine:
 
     def _progress(self) -> Progress:
         missing = self._scheduler.backlog + sum(f.size - f.held.total for f in self._open if f not in self._updating)
+        missing -= self._small_files.bytes_held
         active = tuple(ActiveFile(file.task.entry.path, file.held.total, file.size) for file in list(self._open)[:8])
         files, moved = self._files, self._receiver.received
         return Progress(

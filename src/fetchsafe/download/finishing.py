@@ -37,6 +37,7 @@ from fetchsafe.stores.state.partial import spans_of, written_parts
 TRIES = 3
 _MOST_LOCAL_REMEDIES = 8
 _DEAR = 4
+_RESOLVE = "resolve, in place of a URL from a batch"
 
 
 def partly_wrong(file: OpenTask, trusted: dict[int, Standing], check: Callable[[], None]) -> RangeSet | None:
@@ -65,6 +66,11 @@ def partly_wrong(file: OpenTask, trusted: dict[int, Standing], check: Callable[[
     if seeded and first_time("holes") and (holes := zero_runs(read_at, seeded)):
         # `zero_runs` joins runs across short stretches of data. In an adopted file, those may be the user's work.
         return holes.without(written_parts(partial.file, holes, check)) if partial.journal.adoption else holes
+    by_batch = [piece for piece in fetched if piece.origin == file.task.batch_source]
+    if by_batch and by_batch[0].origin in trusted and first_time(_RESOLVE):
+        # The same source is asked again, which now resolves the file. It is blamed only for what that brings.
+        file.only, file.fallbacks = by_batch[0].origin, list(trusted)
+        return spans_of(by_batch)
     # Seeds are unproven, so they are fetched again first, unless they far outweigh the new bytes.
     # An earlier run's bytes are trusted as much as new ones.
     new_bytes = spans_of(fetched).total
@@ -310,13 +316,15 @@ class Finisher:
         # Where nothing else decides, the source that has failed least is asked first.
         alive = sorted(scheduler.viable(file), key=lambda index: scheduler.sources[index].failures)
         viable = {index: scheduler.standing(file, index, now) for index in alive}
+        tried_before = set(file.remedies_tried)
         wrong = await self._workers.run("hash", partial(self._forget_wrong, file, viable, set(self.wrong_senders)))
         file.hash = RunningHash(file.task.entry.digest, file.size)
         file.drop(wrong)
         if file.comparison:
             await self._workers.run("copy", file.comparison.begin)
-        message = f"{file.task.entry.path}: the digest does not match; fetching {human_size(wrong.total)} again"
-        self._monitor.say("retry", message)
+        if _RESOLVE not in file.remedies_tried - tried_before:
+            message = f"{file.task.entry.path}: the digest does not match; fetching {human_size(wrong.total)} again"
+            self._monitor.say("retry", message)
 
     def _forget_wrong(self, file: OpenTask, viable: dict[int, Standing], distrusted: set[int]) -> RangeSet:
         trusted = {index: standing for index, standing in viable.items() if index not in distrusted}

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from fetchsafe.core.errors import DiskError
 from fetchsafe.core.ranges import RangeSet
 from fetchsafe.download.comparing import Comparison
 from fetchsafe.download.overlay import Overlay
@@ -153,7 +154,10 @@ class Opener:
                 return False
             destination.stamp(entry, need.home, stat)
             destination.stamps.add_block_sums(entry.digest, found.block_sums)
-        for named in need.entries:
-            destination.link(named, in_place=False)
+        try:
+            for named in need.entries:
+                destination.link(named, in_place=False)
+        except (OSError, DiskError):
+            return False  # publishing meets the same error, and decides whether it stops more than this file
         need.met = need.shared = True
         return True

@@ -422,6 +422,7 @@ def _set_cost(task: Task, partials: list[PartName]) -> None:
     """Set the bytes that a task has to fetch, the space that it takes, and the space that its old files give back."""
     size = task.entry.size
     resumed = [partial.held(size) for partial in partials]
+    task.has_partials = bool(partials)
     held = RangeSet(span for spans in [*resumed, *(seed.spans for seed in task.seeds)] for span in spans)
     task.to_fetch = 0 if all(need.left for need in task.needs) else size - held.total
     task.space = size * len(task.needs) - max((spans.total for spans in resumed), default=0)

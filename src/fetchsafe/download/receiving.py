@@ -18,7 +18,7 @@ from fetchsafe.core.model import Entry
 from fetchsafe.core.units import KIB, MIB
 from fetchsafe.download.scheduling.leases import Lease
 from fetchsafe.download.scheduling.scheduler import Scheduler
-from fetchsafe.download.task import OpenTask
+from fetchsafe.download.task import OpenTask, Task
 from fetchsafe.runtime.monitor import Monitor, Pacer
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.runtime.system import page_aligned
@@ -136,8 +136,9 @@ class Receiver:
             self._spare_buffers.append(buffer)
         return fault if lease.remaining else None  # the rest may have been shared out
 
-    async def read_whole(self, entry: Entry, source: int) -> tuple[bytes, Fault | None]:
+    async def read_whole(self, task: Task, source: int) -> tuple[bytes, Fault | None]:
         """Ask for a small file without a lease. Returns as much as came promptly, and any fault that ended it."""
+        entry = task.entry
         silence, data = self._usual_silence(source), memoryview(bytearray(entry.size))
         filled, overdue = 0, time.monotonic() + 2 * silence
         if (handle := self._sources[source].file(entry)) is None:
@@ -147,12 +148,13 @@ class Receiver:
         except Fault as fault:
             return b"", fault
         try:
-            for warning in reply.warnings:
-                self._monitor.say("warning", warning)
+            self._note_reply(reply, task, source)
             while filled < entry.size and time.monotonic() < overdue:
                 if not (count := await reply.body.read_into(data[filled:])):
                     raise Fault("cut", f"the body ended early, at byte {filled:,} of {entry.size:,}")
                 filled += count
+                self.received += count
+                task.fetched += count
             self._prober(source).note_delivery(entry, reply.cdn)
             return bytes(data[:filled]), None
         except Fault as fault:
@@ -160,7 +162,12 @@ class Receiver:
             return bytes(data[:filled]), fault
         finally:
             reply.body.close()
-            self.received += filled
+
+    def _note_reply(self, reply: Reply, task: Task, source: int) -> None:
+        for warning in reply.warnings:
+            self._monitor.say("warning", warning)
+        if reply.is_from_batch:
+            task.batch_source = source
 
     async def probe(self, lease: Lease, file: OpenTask, fault: Fault) -> bool | None:
         """Whether the source still delivers, although this lease has failed. None if that cannot be told."""
@@ -176,8 +183,7 @@ class Receiver:
         assert handle is not None
         reply = await handle.open(span, self._silences(lease))
         try:
-            for warning in reply.warnings:
-                self._monitor.say("warning", warning)
+            self._note_reply(reply, file.task, lease.source)
             if span and span[0] - reply.start > self._tuning.smallest_lease:
                 raise Fault("bad-range", f"asked for bytes from offset {span[0]:,}, and got them from {reply.start:,}")
             self._scheduler.answered(lease, time.monotonic(), ignores_range=reply.ignores_range)

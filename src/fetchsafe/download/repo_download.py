@@ -23,7 +23,7 @@ from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.plan import Present, make_plan
 from fetchsafe.download.recording import Recording
 from fetchsafe.download.request import Request, choose, destination_for
-from fetchsafe.download.transfer import Published, Transferred, download, optional_writes, preview
+from fetchsafe.download.transfer import Published, Transferred, announce_wait, download, optional_writes, preview
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import folded, refuse_collisions
 from fetchsafe.names.roles import role_of
@@ -78,6 +78,7 @@ class RepoDownload:
         """Download, look at the files once more, and if all is well, record that and write the ref."""
         session, request, destination = self._session, self._request, self.destination
         if request.dry_run:
+            await announce_wait(session, destination, self.plan, self._found.access)
             return await in_thread(partial(preview, destination, self.plan))
         self._require_a_source()
         if self.plan.tasks and self._write_error:

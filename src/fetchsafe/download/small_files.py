@@ -9,10 +9,11 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import anyio
 import anyio.abc
 
 from fetchsafe.core.errors import DiskError
@@ -46,7 +47,7 @@ def fitting_tasks(tasks: list[Task], tuning: Tuning) -> set[Task]:
 
 def _is_new(task: Task) -> bool:
     (need, *others) = task.needs
-    return task.goal == "replace" and not (others or need.seen or task.seeds or task.from_scratch)
+    return task.goal == "replace" and not (others or need.seen or task.seeds or task.has_partials or task.from_scratch)
 
 
 class SmallFiles:
@@ -69,8 +70,10 @@ class SmallFiles:
         self._on_end = on_end
         self._publisher, self._workers = Publisher(destination, check), workers()
         self._partial_id = os.urandom(4).hex()
-        self._members: Counter[str] = Counter()
-        """For each group that we have claimed, how many of its files are on their way."""
+        self._members: dict[str, set[Task]] = {}
+        """For each group that we have claimed, the files that are on their way."""
+        self._changing: dict[str, anyio.Event] = {}
+        """While a group's claim is taken or released, the event that marks the end of that."""
         self._busy: Counter[int] = Counter()
         """The requests that are out, by source."""
         self._batches: Batcher[Task] = Batcher(group, self._publish, lambda: bool(self._busy.total()))
@@ -82,6 +85,11 @@ class SmallFiles:
         """The files that wait for their batch."""
         self.setbacks: dict[Task, Setback] = {}
 
+    @property
+    def bytes_held(self) -> int:
+        """What has arrived of the files that are on their way."""
+        return sum(min(task.fetched, task.entry.size) for tasks in self._members.values() for task in tasks)
+
     def reopen(self) -> None:
         """Call when a small file has come promptly by the long way."""
         self._is_closed = False
@@ -90,51 +98,71 @@ class SmallFiles:
         """Returns False if the task has to go the long way. Raises Busy if another process is at work on its group."""
         if task not in self._tasks or self._is_closed:
             return False
-        began = time.monotonic()
-        source = min(self._scheduler.untroubled(began), key=self._busy.__getitem__, default=None)
-        if source is None:
+        if not (sources := self._scheduler.untroubled(time.monotonic())):
             return False
-        self._join_group(task)
+        if (key := _group_of(task)) in self._changing or key not in self._members:
+            await self._claim_group(key, task)
+        self._members[key].add(task)
         self._tasks.remove(task)
-        if not (self._is_shared and _has_appeared(task)) and (data := await self._receive(task, source, began)):
+        is_here = self._is_shared and await self._workers.run_brief(partial(_has_appeared, task))
+        source = min(sources, key=self._busy.__getitem__)
+        if not is_here and (data := await self._receive(task, source)):
             try:
                 await self._workers.run_brief(partial(self._write, task, data))
                 self._batches.add(task)
                 return True
             except OSError:
                 task.head_start = source, data
-        self._forget(task)
+        self._discard(task)
+        await self._leave_groups([task])
         return False
 
     def close(self) -> None:
         """Call when the engine has stopped. The files of the last moment are fetched again by the next run."""
         for task in list(self.written):
-            self._forget(task)
+            self._discard(task)
         for key in self._members:
             self._claims.release(key)
 
-    def _join_group(self, task: Task) -> None:
-        key = _group_of(task)
-        if key not in self._members:
-            if holder := self._claims.take(key):
+    async def _claim_group(self, key: str, task: Task) -> None:
+        while changing := self._changing.get(key):
+            await changing.wait()
+        if key in self._members:
+            return
+        with self._change_of(key):
+            if holder := await self._workers.run_brief(partial(self._claims.take, key)):
                 self._is_shared = True
                 raise Busy(holder.label)
-            self._is_shared = self._is_shared or _has_appeared(task)
-        self._members[key] += 1
+            self._members[key] = {task}
+            if not self._is_shared and await self._workers.run_brief(partial(_has_appeared, task)):
+                self._is_shared = True
 
-    def _leave_group(self, task: Task) -> None:
-        self._members[key := _group_of(task)] -= 1
-        if not self._members[key]:
-            del self._members[key]
-            self._claims.release(key)
+    async def _leave_groups(self, tasks: list[Task]) -> None:
+        """All the tasks leave before anything is awaited, so that no progress report counts one twice."""
+        keys = [_group_of(task) for task in tasks]
+        for key, task in zip(keys, tasks, strict=True):
+            self._members[key].remove(task)
+        for key in keys:
+            if key in self._members and not (self._members[key] or key in self._changing):
+                with self._change_of(key):
+                    await self._workers.run_brief(partial(self._claims.release, key))
+                    del self._members[key]
 
-    async def _receive(self, task: Task, source: int, began: float) -> bytes | None:
+    @contextlib.contextmanager
+    def _change_of(self, key: str) -> Iterator[None]:
+        """On a slow disk a thread takes or releases a claim, and the group's other files wait for that."""
+        self._changing[key] = anyio.Event()
+        try:
+            yield
+        finally:
+            self._changing.pop(key).set()
+
+    async def _receive(self, task: Task, source: int) -> bytes | None:
         """The file's verified bytes, or None."""
-        entry = task.entry
+        entry, began = task.entry, time.monotonic()
         self._busy[source] += 1
-        data, fault = await self._receiver.read_whole(entry, source)
+        data, fault = await self._receiver.read_whole(task, source)
         self._busy[source] -= 1
-        task.fetched += len(data)
         hasher = entry.digest.hasher(entry.size)
         hasher.update(data)
         if hasher.hexdigest() == entry.digest.hex:
@@ -157,16 +185,16 @@ class SmallFiles:
                 if (file := self.written[task]) not in errors:
                     with contextlib.suppress(OSError, DiskError):
                         await self._workers.run_brief(partial(self._place, file, task))
-                self._forget(task)
+                self._discard(task)
         self._on_end(batch)
+        await self._leave_groups(batch)
 
     def _place(self, file: disk.File, task: Task) -> None:
         file.close()  # Windows cannot rename an open file
         self._publisher.place(file.path, task.needs[0])
 
-    def _forget(self, task: Task) -> None:
-        """End a task's time on the short way. What the disk has refused here, the long way meets again and reports."""
-        self._leave_group(task)
+    def _discard(self, task: Task) -> None:
+        """Remove a file that got no name. What the disk has refused here, the long way meets again and reports."""
         if (file := self.written.pop(task, None)) and not task.needs[0].met:
             with contextlib.suppress(OSError):
                 file.close()

@@ -120,10 +120,14 @@ class Task:
     frees: int = 0
     """What those files give back, unless they are set aside."""
     from_scratch: bool = False
+    has_partials: bool = False
+    """An earlier run has left one, which may be empty."""
     goal: Literal["replace", "compare", "mend-in-place"] = "replace"
     """`compare` and `mend-in-place` are for a task with one need. They store only what differs from its old file."""
     head_start: tuple[int, bytes] | None = None
     """A source, and the file's first bytes as it sent them before the task left the short way."""
+    batch_source: int | None = None
+    """The source that has sent bytes of it by a URL from a batch."""
     fetched: int = 0
     reused: int = 0
     """Bytes of the verified file that came from its predecessor."""

@@ -22,6 +22,7 @@ from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import refuse_collisions
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.session import Session
+from fetchsafe.sources.protocols import PlansAhead
 from fetchsafe.stores import disk, gate
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.disk_limits import refused_names, require_operations
@@ -129,6 +130,15 @@ def _name_here(destination: Destination, entry: Entry) -> str:
 def optional_writes(plan: Plan) -> contextlib.AbstractContextManager[None]:
     """Ignores errors if the plan lacks no file: a finished copy on a read-only disk needs no records."""
     return contextlib.nullcontext() if plan.tasks else contextlib.suppress(OSError)
+
+
+async def announce_wait(session: Session, destination: Destination, plan: Plan, access: Access) -> None:
+    """For a dry run: say what `download` would, if the endpoint's allowance will be the bound."""
+    coming = [task.entry for task in plan.tasks if task.to_fetch]
+    if coming and destination.repo.is_on_hub and not access.unavailable:
+        (endpoint,) = await session.catalog.sources(destination.repo, access, with_mirrors=False)
+        if isinstance(endpoint, PlansAhead):
+            await endpoint.expect(coming, session.settings, session.monitor)
 
 
 def preview(destination: Destination, plan: Plan) -> Transferred:

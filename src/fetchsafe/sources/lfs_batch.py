@@ -226,6 +226,7 @@ class BatchedFile:
 
     async def open(self, span: Span | None, silences: Silences) -> Reply:
         if not self._is_resolved and (reply := await self._open_link(span, silences)):
+            reply.is_from_batch = True
             return reply
         reply = await self._by_resolve.open(span, silences)
         if not self._is_resolved:

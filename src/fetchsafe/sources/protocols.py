@@ -127,6 +127,8 @@ class Reply:
     """What the server wants the user to be told."""
     cdn: str = ""
     """The host that sends the body, if the source has redirected the request to it."""
+    is_from_batch: bool = False
+    """The URL came from a batch. If the bytes are wrong, the source may still have the right ones."""
 
 
 class Silences(NamedTuple):
