@@ -8,7 +8,7 @@ import pytest
 
 import fetchsafe
 from mock_hub import faults
-from tests.support.builders import KIB, random_bytes
+from tests.support.builders import INDEX, KIB, random_bytes, shard_name, sharded_model
 from tests.support.folders import read_files, repo_folder, snapshot_folder
 from tests.support.process import wait_until
 
@@ -117,3 +117,26 @@ def test_the_note_on_a_pulled_file_keeps_its_format(serve, get, here, store, rep
         (root / ".fetchsafe" / "pulled" / name).write_text(text, encoding="ascii")
     get(serve(pull=True, max_size=TWO_FILES), "b", "c")
     assert here() == "bc"
+
+
+def test_an_absent_shard_of_a_pulled_model_is_no_damage_and_is_not_repaired(hub, serve, store, cli):
+    repo, shards = hub.add_repo("org/model", sharded_model(3, SIZE)), [shard_name(n, 3) for n in (1, 2, 3)]
+    served, here = serve(pull=True, max_size=SIZE + 50 * KIB), ["--cache-dir", store]
+    for name in (*shards[:2], INDEX, "config.json"):
+        served.http.get(f"/org/model/resolve/main/{name}").raise_for_status()
+    assert served.lines("eviction")
+    hub.log.clear()
+    audit = cli("audit", *here, "--json")
+    assert audit.code == 0 and [each["kind"] for each in audit.json["findings"]] == ["partly-pulled"]
+    assert [cli("repair", *here).code, *(cli(verb, repo.id, *here).code for verb in ("verify", "repair"))] == [0, 3, 3]
+    assert not hub.log.bytes_served()
+
+    (snapshot_folder(store, repo) / shards[1]).write_bytes(b"")
+    assert (cli("audit", *here).code, cli("repair", *here).code) == (1, 0)
+    assert hub.log.bytes_served() == hub.log.bytes_served(shards[1])
+    served.http.get(f"/org/model/resolve/main/{shards[2]}").raise_for_status()  # what was repaired can still go
+
+    fetchsafe.get(repo.id, cache_dir=store)
+    (link := snapshot_folder(store, repo) / shards[0]).resolve().unlink()
+    link.unlink(missing_ok=True)
+    assert cli("audit", *here).code == 1

@@ -9,7 +9,7 @@ from typing import Any
 from fetchsafe.check.diagnosis import aria2_progress
 from fetchsafe.check.expected import Expected, Model, Version
 from fetchsafe.check.structure import Inspections
-from fetchsafe.core.units import MIB
+from fetchsafe.core.units import MIB, counted
 from fetchsafe.formats.base import Problem
 from fetchsafe.formats.sets import check_sets
 from fetchsafe.names.quants import is_gguf
@@ -21,6 +21,7 @@ from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.scan import INTERRUPTED_REPAIR, Scan, Trust
 
 NO_WEIGHTS = "no-weights"
+PARTLY_PULLED = "partly-pulled"
 BEGUN = Problem("missing", "its download was begun, and never finished")
 LEFT_OUT_PART = Problem("missing", "the pipeline's model_index.json calls for this part, which is not here at all")
 _ASKED_FOR = Problem("missing", "it was asked for, and is not here")
@@ -125,6 +126,18 @@ def would_displace_other_weights(model: Model, names: Iterable[str]) -> set[str]
         return role_of(name) == "weights" and not is_gguf(name) and series_of(name) not in begun
 
     return {name for name in names if posixpath.dirname(name) in taken and would_be_loaded(name)}
+
+
+def left_to_server(model: Model, absent: Iterable[str]) -> set[str]:
+    """The absent files that `serve --pull` fetches when a client asks: all but those of a selection or a lock."""
+    if not (model.scan.is_pulled and model.main):
+        return set()
+    return set(absent) - (model.main.selected or frozenset())
+
+
+def partly_pulled(names: Collection[str]) -> Problem:
+    what = f"{counted(len(names), 'file')}{', such as' if len(names) > 1 else ':'} {min(names)}"
+    return Problem(PARTLY_PULLED, f"serve --pull has yet to fetch, or has removed, {what}")
 
 
 def gap_in(model: Model) -> Problem | None:

@@ -102,7 +102,8 @@ def allowing_for_downloads(checked: Checked) -> Checked:
 
 def _is_absent_part(problem: Problem) -> bool:
     """Whether the problem is only that parts of a model are absent, as when a program fetches just a tokenizer."""
-    return problem.kind in (NO_SNAPSHOT, completeness.NO_WEIGHTS) or problem is completeness.LEFT_OUT_PART
+    kinds = NO_SNAPSHOT, completeness.NO_WEIGHTS, completeness.PARTLY_PULLED
+    return problem.kind in kinds or problem is completeness.LEFT_OUT_PART
 
 
 def _with_notes_if_unnamed(checked: Checked, is_allowed: Callable[[Problem], bool]) -> Checked:
@@ -173,8 +174,10 @@ def _judged(model: Model, context: Context, at_hand: Callable[[Entry], int]) -> 
     if not context.quick:
         judging.outcomes.update(list(mixtures(model, judging.outcomes)))
         judging.doubt_links_of_stale_indexes()
-    judging.add_absent(absent)
-    if (gap := completeness.gap_in(model)) and all(each.state in WITHOUT_FAULT for each in judging.outcomes.values()):
+    unpulled = completeness.left_to_server(model, absent)
+    judging.add_absent({name: problem for name, problem in absent.items() if name not in unpulled})
+    gap = completeness.gap_in(model) or (completeness.partly_pulled(unpulled) if unpulled else None)
+    if gap and all(each.state in WITHOUT_FAULT for each in judging.outcomes.values()):
         judging.outcomes["."] = Outcome("unproven", gap)
     return Judged(replace(model, expected=judging.expected), dict(sorted(judging.outcomes.items())))
 

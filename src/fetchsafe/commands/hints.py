@@ -21,6 +21,7 @@ _BY_KIND = {
     "shadowing": "unless you mean to load that file, move it out of the folder",
     "unproven": "if you know where these files came from, name that to the verify command, with --repo and --revision",
     "elsewhere": "run it again with --lock and no folder, which takes in both caches",
+    "partly-pulled": "to have the model whole, and keep it so, download it with the get command",
     "no-weights": "if you want the weights, download the repo again with the get command",
     "no-snapshot": "download that revision again with the get command, or name the commit that is here when loading",
     "only-partials": "download that repo again to finish it, or give it up with: fetchsafe clean",

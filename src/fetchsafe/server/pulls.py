@@ -31,6 +31,7 @@ from fetchsafe.sources.protocols import FileListReply
 from fetchsafe.stores import disk, hf_files
 from fetchsafe.stores.hf_cache.destination import CacheDestination
 from fetchsafe.stores.hf_cache.layout import commit_in_ref
+from fetchsafe.stores.hf_cache.pulled import mark_as_pulled
 from fetchsafe.stores.state.records import Asked, record_path
 
 REF_DELAY = 1.0
@@ -113,6 +114,8 @@ class Pulls:
         file_list, cache = snapshot.file_list, self._room.destination(snapshot)
         with self._upstream.session(snapshot.repo, settings, self._pass_on) as session:
             session.catalog.note_origin(file_list)
+            cache.prepare()
+            mark_as_pulled(cache.root, cache.commit)
             _save_file_list(cache, snapshot)
             for branch in branches:
                 if not commit_in_ref(cache.root, branch):  # `hf cache prune` removes a snapshot that has no ref
@@ -151,7 +154,6 @@ class Pulls:
 def _save_file_list(cache: CacheDestination, snapshot: Snapshot) -> None:
     """So that the commit is served without the Hub after a restart."""
     file_list = snapshot.file_list
-    cache.prepare()
     if file_list.endpoint and not os.path.exists(record_path(cache.state, cache.commit)):
         Recording(cache, file_list).begin([], Asked(), file_list.endpoint if file_list.whole else None, set(), None)
     if not os.path.exists(hf_files.tree_path(cache.root, cache.commit)):

@@ -173,6 +173,8 @@ class Scan:
     wants_file_list: bool = False
     """The store was asked about by name, or shows signs that only a file list can settle."""
     is_downloading: bool = False
+    is_pulled: bool = False
+    """`serve --pull` fetches and removes this snapshot's files one by one."""
     partials: tuple[Leftover, ...] = ()
     """The partials of downloads that were begun and abandoned."""
     adopted: Mapping[str, str] = field(default_factory=dict)

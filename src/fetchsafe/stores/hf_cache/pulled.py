@@ -1,6 +1,7 @@
 """Our notes on the files that `serve --pull` has put into the cache, and removing such a file again."""
 
 import contextlib
+import fnmatch
 import json
 import os
 import time
@@ -90,12 +91,27 @@ class PulledFile:
                     gate.give_up(link, gate.is_link)
 
 
+def mark_as_pulled(root: str, commit: str) -> None:
+    """Note that the server fills this snapshot file by file, so that a check does not take its gaps for damage."""
+    if not is_pulled(root, commit):
+        note = json.dumps({"version": _VERSION}).encode("ascii")
+        gate.write_whole(_mark(root, commit), note, disk.under(root, STATE_FOLDER))
+
+
+def is_pulled(root: str, commit: str) -> bool:
+    return os.path.exists(_mark(root, commit))
+
+
+def _mark(root: str, commit: str) -> str:
+    return disk.under(root, f"{_NOTES}/{commit}.snapshot")
+
+
 def pulled_files(cache_dir: str) -> list[PulledFile]:
     """The least recently used first. A file whose note cannot be read does not count as pulled."""
     dated = []
     for repo in layout.cached_repos(cache_dir):
         root = layout.repo_folder(cache_dir, repo)
-        for name in disk.readable_names_in(disk.under(root, _NOTES)):
+        for name in fnmatch.filter(disk.readable_names_in(disk.under(root, _NOTES)), "*.json"):
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
                 path = disk.under(root, f"{_NOTES}/{name}")
                 dated.append((os.stat(path).st_mtime_ns, _parse(repo, root, disk.read_small(path, MIB) or b"")))

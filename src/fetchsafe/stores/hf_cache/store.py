@@ -12,6 +12,7 @@ from fetchsafe.names.paths import STATE_FOLDER, is_safe
 from fetchsafe.stores import disk, hf_files, leftovers, writers
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.destination import CacheDestination
+from fetchsafe.stores.hf_cache.pulled import is_pulled
 from fetchsafe.stores.scan import (
     CORRUPT_FILE_LIST,
     IN_PROGRESS,
@@ -71,6 +72,7 @@ class CachedRepo:
                 or self._has_doubtful_marker(commit, scans)
                 or self._is_named_and_unlisted(commit, scan),
                 is_downloading=is_downloading,
+                is_pulled=is_pulled(root, commit),
                 partials=partials,
                 adopted=adopted,
             )
