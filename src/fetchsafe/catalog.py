@@ -83,6 +83,8 @@ class Found:
 
     A caller that turns out to need bytes should look up again with `patient=True`.
     """
+    renamed_to: str | None = field(default=None, kw_only=True)
+    """The repo's present id, if it was asked for by a former one."""
 
     @property
     def file_list(self) -> FileList:
@@ -218,7 +220,10 @@ class Catalog:
             try:
                 pin = await self._registry(repo).pin(repo, revision, self._brief if is_brief else self._patient)
                 is_brief = False
-                return await self._look_up_commit(repo, revision, pin, root, subset, is_cache=not folder, afresh=afresh)
+                found = await self._look_up_commit(
+                    repo, revision, pin, root, subset, is_cache=not folder, afresh=afresh
+                )
+                return replace(found, renamed_to=pin.renamed_to)
             except Fault as caught:
                 if caught.error in (AccessError, NotFoundError) or afresh:
                     raise

@@ -4,6 +4,7 @@ import pytest
 
 import fetchsafe
 from fetchsafe.core.errors import UsageError
+from mock_hub import TOKEN
 from tests.support.builders import shard_name
 from tests.support.folders import assert_holds
 
@@ -127,3 +128,16 @@ def test_a_changed_lock_is_followed_and_a_broken_one_is_not(repo, lock, serve):
     lock.unlink()
     fetchsafe.lock(repo.id, lock=lock)
     assert served.http.get("/org/model/resolve/main/sub0").content == b"1"
+
+
+@pytest.mark.parametrize(
+    ("private", "token_for", "statuses"),
+    [(True, "*", [200, 403]), (True, "org/*", [403, 403]), (False, "org/*", [200, 200])],
+)
+def test_a_former_name_does_not_open_a_private_repo(hub, repo, serve, keys, monkeypatch, private, token_for, statuses):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    repo.private = private
+    hub.rename_repo(repo, "lab/secret")
+    http = serve(pull=True, keys=keys, token_for=[token_for]).http
+    answers = [http.get("/org/model/resolve/main/sub0", headers=bearer(key)) for key in (ANA, BO)]
+    assert [answer.status_code for answer in answers] == statuses and "secret" not in answers[1].text

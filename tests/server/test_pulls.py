@@ -227,3 +227,34 @@ def test_health_and_metrics(repo, files, cold):
     assert metrics["fetchsafe_pulled_bytes_total"] == len(files[SHARD])
     assert metrics['fetchsafe_refusals_total{code="EntryNotFound"}'] == 1
     assert metrics["fetchsafe_open_pulls"] == 0 and cold.http.get("/healthz").text == "OK"
+
+
+def test_listing_the_digest_of_a_private_file_does_not_get_its_bytes(hub, store, serve, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    data = {f"{name}.bin": name.encode() for name in ("got", "pulled", "public")}
+    hub.add_repo("ours/a", data, private=True)
+    hub.add_repo("open/a", data)
+    hub.add_repo("theirs/a", data)
+    fetchsafe.get("ours/a", "got.bin", cache_dir=store)
+    http = serve(pull=True, token_for=["ours/*"]).http
+    assert http.get("/ours/a/resolve/main/pulled.bin").is_success
+    assert http.get("/open/a/resolve/main/public.bin").is_success
+    hub.inject(faults.status(404), route="resolve")
+    assert [http.get(f"/theirs/a/resolve/main/{name}").status_code for name in data] == [502, 502, 200]
+
+
+def test_a_wrong_name_costs_the_hub_one_request_for_a_while(hub, cold, monkeypatch):
+    assert {cold.http.get(API).status_code for _ in range(5)} == {404} and len(hub.log.requests()) == 1
+    hub.add_repo("org/model", {"a.txt": "a"})
+    later = time.monotonic() + upstream.REFUSAL_REMEMBERED_FOR
+    monkeypatch.setattr(upstream, "time", type("Clock", (), {"monotonic": lambda: later}))
+    assert cold.http.get(API).is_success
+
+
+def test_past_its_limits_on_look_ups_and_pulls_it_serves_only_what_it_has(hub, repo, cold, forgetful, monkeypatch):
+    cold.http.get(RESOLVE + "sub0")
+    monkeypatch.setattr(upstream, "MOST_LOOK_UPS", 0)
+    monkeypatch.setattr(pulls, "MOST_PULLS", 0)
+    hub.log.clear()
+    urls = RESOLVE + "sub0", RESOLVE + SHARD, "/api/models/org/other"
+    assert [cold.http.get(url, headers=HF).status_code for url in urls] == [200, 429, 429] and not hub.log.requests()

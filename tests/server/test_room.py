@@ -1,10 +1,12 @@
 """`serve --pull --max-size`: what is removed to make room, and what never is."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+import xxhash
 
 import fetchsafe
 from mock_hub import faults
@@ -113,7 +115,8 @@ def test_the_note_on_a_pulled_file_keeps_its_format(serve, get, here, store, rep
     oid = repo.blob("a.dat").oid
     note = f'{{"version": 1, "home": "blobs/{oid}", "size": {SIZE}, "digest": "git-sha1:{oid}", "names": ["a.dat"]}}'
     (root / ".fetchsafe" / "pulled").mkdir()
-    for name, text in {"one.json": note, "cut.json": note[:40]}.items():
+    own_name = xxhash.xxh3_128_hexdigest(f"blobs/{oid}".encode()) + ".json"
+    for name, text in {own_name: note, "cut.json": note[:40]}.items():
         (root / ".fetchsafe" / "pulled" / name).write_text(text, encoding="ascii")
     get(serve(pull=True, max_size=TWO_FILES), "b", "c")
     assert here() == "bc"
@@ -140,3 +143,12 @@ def test_an_absent_shard_of_a_pulled_model_is_no_damage_and_is_not_repaired(hub,
     (link := snapshot_folder(store, repo) / shards[0]).resolve().unlink()
     link.unlink(missing_ok=True)
     assert cli("audit", *here).code == 1
+
+
+def test_after_a_repo_is_removed_by_hand_only_what_is_pulled_again_may_go(serve, get, here, store, repo):
+    get(served := serve(pull=True, max_size=TWO_FILES), "a", "b")
+    shutil.rmtree(root := repo_folder(store, repo))
+    fetchsafe.get("org/model", "a.dat", cache_dir=store)
+    shutil.rmtree(root / ".fetchsafe")  # as if hf had fetched it
+    get(served, "b", "c")
+    assert here() == "ac"

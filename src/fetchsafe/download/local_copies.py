@@ -43,8 +43,10 @@ class Offer:
 class LocalCopies:
     """The one finder of local copies. Each place is listed once, when it is first needed."""
 
-    def __init__(self, session: Session, cache_dir: str | None = None) -> None:
+    def __init__(self, session: Session, cache_dir: str | None = None, *, within_repo: bool = False) -> None:
+        """With `within_repo`, other repos and other apps' stores are not searched."""
         self._session, self._cache = session, disk.long_path(cache_dir or session.settings.cache_dir)
+        self._within_repo = within_repo
         self._mirror_folders = _MirrorFolders(session)
         self._snapshots = _Snapshots(self._cache)
         self._added: dict[Digest, str] = {}
@@ -96,12 +98,13 @@ class LocalCopies:
     def _of_the_right_size(self, repo: RepoId, task: Task) -> list[Wanted]:
         entry, own = task.entry, {need.home for need in task.needs}
         paths = [self._added[entry.digest]] if entry.digest in self._added else []
-        paths += self.blobs_named(entry.digest.hex)
-        if entry.xet_hash:
+        if not self._within_repo:
+            paths += self.blobs_named(entry.digest.hex)
+        if entry.xet_hash and not self._within_repo:
             paths.append(shared_blob_path(self._cache, entry.xet_hash))
         # A cache without symlinks keeps its files in the snapshots.
         paths += [path for path in self._snapshots.paths_of(repo, entry) if not os.path.islink(path)]
-        if entry.digest.is_lfs:
+        if entry.digest.is_lfs and not self._within_repo:
             paths += self._other_apps.candidates(repo, entry)
         stats = ((path, readable_stat(path)) for path in paths if path not in own)
         return [Wanted(path, stat, entry) for path, stat in stats if stat and stat.size == entry.size]

@@ -50,8 +50,7 @@ class Files:
         if self._pulls and request.method == "HEAD":
             return _head_from_file_list(request, snapshot, entry)
         if self._requests >= (most := min(MOST_REQUESTS, self._descriptors // 2)):  # each takes a socket and a file
-            message = f"over {most:,} downloads at once"
-            raise Refusal(clients.busy_status(request), "Busy", message, headers={"Retry-After": "1"})
+            raise refusals.Busy(f"over {most:,} downloads at once")
         self._requests += 1
         try:
             return await self._send(request, snapshot, entry)

@@ -16,11 +16,12 @@ from fetchsafe.core.units import KIB, MIB
 from fetchsafe.runtime.settings import Settings
 from fetchsafe.server.access import CALLER, NOBODY, Admission, RepoPatterns
 from fetchsafe.server.activity import Activity
+from fetchsafe.server.clients import busy_status
 from fetchsafe.server.files import Files
 from fetchsafe.server.locks import Locks
 from fetchsafe.server.proofs import Proofs
 from fetchsafe.server.pulls import Pulls
-from fetchsafe.server.refusals import Refusal
+from fetchsafe.server.refusals import Busy, Refusal
 from fetchsafe.server.room import Room
 from fetchsafe.server.routes import Handler, Routes, json_response
 from fetchsafe.server.snapshots import Snapshots
@@ -103,12 +104,14 @@ def _runner(routes: Routes, access: Admission, activity: Activity) -> web.AppRun
 async def _answer(request: web.Request, handler: Handler, access: Admission) -> web.StreamResponse:
     """Raises Refusal for whatever goes wrong."""
     CALLER.set(NOBODY)
-    if unknown := request.match_info.http_exception:  # hf asks for some such routes unbidden, and without its key
+    if unknown := request.match_info.http_exception:  # before the key: hf tries some unknown routes without one
         raise Refusal(unknown.status, "NoRoute", "this server has only the Hub's routes for downloading")
     try:
         if request.path != _HEALTH:
             CALLER.set(access.admit(request.headers.get("Authorization", ""), request.host))
         return await handler(request)
+    except Busy as busy:
+        raise Refusal(busy_status(request), "Busy", str(busy), headers={"Retry-After": "1"}) from None
     except web.HTTPClientError as error:
         raise Refusal(error.status, "BadRequest", f"this server does not take that request: {error.reason}") from None
     except (Refusal, web.HTTPException, ConnectionError):

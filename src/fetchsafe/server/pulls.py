@@ -36,6 +36,8 @@ from fetchsafe.stores.state.records import Asked, record_path
 
 REF_DELAY = 1.0
 """Moving a ref looks at two whole snapshots, so the pulls of this many seconds share one try."""
+MOST_PULLS = 10_000
+"""Running or queued. A pull goes on when its clients leave, so the limit on requests does not bound them."""
 _SMALL = 32 * MIB
 _LARGE_AT_ONCE, _SMALL_AT_ONCE = 4, 16
 
@@ -45,6 +47,17 @@ class _Lane(NamedTuple):
 
     threads: ThreadPoolExecutor
     settings: Settings
+
+
+class _Job(NamedTuple):
+    """One pull, as its thread needs it."""
+
+    snapshot: Snapshot
+    entry: Entry
+    branches: list[str]
+    public_copy: str | None
+    is_damaged: bool
+    may_be_edited: bool
 
 
 class Pulls:
@@ -68,6 +81,8 @@ class Pulls:
 
     def pull(self, snapshot: Snapshot, entry: Entry, *, is_damaged: bool) -> "asyncio.Future[disk.Stat | None]":
         """Gives the stat that the file had when it was hashed, if it was. All who ask share the future."""
+        if len(self._running) >= MOST_PULLS and not self.is_pulling(snapshot, entry):
+            raise refusals.Busy(f"over {MOST_PULLS:,} pulls at once")
         work = partial(self._pull, snapshot, entry, is_damaged)
         return shared_task(self._running, (snapshot.folder, entry.path), work)
 
@@ -83,7 +98,8 @@ class Pulls:
             with self._activity.open_pulls.track_inprogress():
                 async with self._room.taken(snapshot, entry) as is_ours:
                     may_be_edited = not (is_ours or is_payload(entry.path))
-                    fetch = partial(self._fetch, lane.settings, snapshot, entry, branches, is_damaged, may_be_edited)
+                    job = _Job(snapshot, entry, branches, self._public_copy(snapshot, entry), is_damaged, may_be_edited)
+                    fetch = partial(self._fetch, lane.settings, job)
                     result = await asyncio.get_running_loop().run_in_executor(lane.threads, fetch)
         except (FetchsafeError, OSError) as error:
             error = disk.disk_error(error, snapshot.folder) if isinstance(error, OSError) else error
@@ -101,16 +117,17 @@ class Pulls:
             shared_task(self._waiting_refs, snapshot.folder, partial(self._move_refs_soon, snapshot))
         return result.published[0].stat if result.published else None
 
-    def _fetch(
-        self,
-        settings: Settings,
-        snapshot: Snapshot,
-        entry: Entry,
-        branches: list[str],
-        is_damaged: bool,
-        may_be_edited: bool,
-    ) -> Transferred:
-        """No selection is recorded: that is what tells the files that someone has asked to keep from those pulled."""
+    def _public_copy(self, snapshot: Snapshot, entry: Entry) -> str | None:
+        """The same bytes in another repo, if they were pulled with no token.
+
+        Any other copy may be private, and a repo that merely lists its digest must not be given it.
+        """
+        alike = (file for file in self._room.pulled_with(entry.digest) if not file.repo.is_same(snapshot.repo))
+        return next((file.path for file in alike if not self._upstream.uses_token(file.repo)), None)
+
+    def _fetch(self, settings: Settings, job: _Job) -> Transferred:
+        """It records no selection, since selected files are never evicted."""
+        snapshot, entry, branches, public_copy, is_damaged, may_be_edited = job
         file_list, cache = snapshot.file_list, self._room.destination(snapshot)
         with self._upstream.session(snapshot.repo, settings, self._pass_on) as session:
             session.catalog.note_origin(file_list)
@@ -121,7 +138,9 @@ class Pulls:
                 if not commit_in_ref(cache.root, branch):  # `hf cache prune` removes a snapshot that has no ref
                     refs.move(cache, branch)
             tested = [entry.path] if may_be_edited else []
-            copies = LocalCopies(session)
+            copies = LocalCopies(session, within_repo=True)
+            if public_copy:
+                copies.add(entry.digest, public_copy)
             plan = make_plan(session, cache, file_list, [entry], copies, trust_stamps=not is_damaged, tested=tested)
             access = Access(snapshot.commit, restricted=file_list.private, branch=min(branches, default=None))
             return session.loop.call(partial(download, session, cache, plan, access, check_space=True))
@@ -145,7 +164,7 @@ class Pulls:
         ):
             for branch in (branch for branch in branches if commit_in_ref(cache.root, branch) != snapshot.commit):
                 cache.prepare()
-                copies = LocalCopies(session)
+                copies = LocalCopies(session, within_repo=True)
                 prepare = partial(refs.prepare_to_move, session, cache, found, branch, copies, is_whole_model=False)
                 if not session.loop.call(prepare):
                     refs.move(cache, branch)

@@ -26,8 +26,16 @@ class Refusal(Exception):
         return self.status >= 500
 
 
+class Busy(Exception):
+    """A limit is reached. Each client is refused with the status that it retries."""
+
+
 def bad_request(message: str) -> Refusal:
     return Refusal(400, "BadRequest", message)
+
+
+def not_allowed(repo: RepoId, hint: str = "") -> Refusal:
+    return Refusal(403, "RepoNotFound", f"this cache does not let you read {repo}", hint)
 
 
 def not_in_repo(path: str, commit: str) -> Refusal:

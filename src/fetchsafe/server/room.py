@@ -24,8 +24,8 @@ from fetchsafe.stores.state.records import record_path, recorded_commits, usable
 from fetchsafe.stores.state.stamps import Stamps
 
 _LOOK_AGAIN_AFTER = 0.1
-_MEASURE_LASTS_ITS_COST_TIMES = 10
-_ALWAYS_MEASURED_BELOW = 0.02
+_QUICK_WALK, _PAUSE_PER_SLOW_WALK = 0.02, 10
+"""After a walk of the cache that took over 0.02 s, its result is used for ten times as long."""
 
 
 class Room:
@@ -48,6 +48,9 @@ class Room:
         cache = CacheDestination(self._cache_dir, snapshot.repo, snapshot.commit)
         cache.stamps = self._stamps(cache.state)
         return cache
+
+    def pulled_with(self, digest: Digest) -> list[PulledFile]:
+        return [file for file in self._files.values() if file.digest == digest]
 
     @contextlib.asynccontextmanager
     async def using(self, snapshot: Snapshot, entry: Entry) -> AsyncIterator[None]:
@@ -98,7 +101,7 @@ class Room:
             await asyncio.sleep(_LOOK_AGAIN_AFTER)
         if entry.path not in file.names:
             file.names.append(entry.path)
-            await asyncio.to_thread(file.save)
+        await asyncio.to_thread(file.save)  # also a known file's: someone may have removed the repo, notes and all
         return file
 
     def _pulled_at(self, paths: tuple[str, str]) -> PulledFile | None:
@@ -141,11 +144,12 @@ class Room:
         return (file for file in self._files.values() if file.digest not in locked.get(str(file.repo).lower(), ()))
 
     async def _evict(self, file: PulledFile) -> int:
-        """Returns the bytes freed. A file that has to stay becomes one of the rest."""
+        """Returns the bytes freed. A file that has to stay no longer counts as pulled."""
 
         def remove() -> bool:
             with contextlib.suppress(OSError):
-                return file.digest not in _selected_in(file.state) and file.remove(self._stamps(file.state))
+                is_ours = file.is_noted() and file.digest not in _selected_in(file.state)
+                return is_ours and file.remove(self._stamps(file.state))
             return False
 
         self._leaving = file.path
@@ -173,8 +177,8 @@ class Room:
             if not self._users[file.path]:
                 self._size_of_the_rest += size
                 await self._forget(file)
-        if (cost := time.monotonic() - began) > _ALWAYS_MEASURED_BELOW:
-            self._measure_holds_until = time.monotonic() + cost * _MEASURE_LASTS_ITS_COST_TIMES
+        if (cost := time.monotonic() - began) > _QUICK_WALK:
+            self._measure_holds_until = time.monotonic() + cost * _PAUSE_PER_SLOW_WALK
 
 
 def _survey(cache_dir: str, pulled: dict[str, PulledFile]) -> tuple[int, dict[PulledFile, int]]:

@@ -64,7 +64,7 @@ class Routes:
         if not is_repo_id(repo.id):
             raise Refusal(404, "RepoNotFound", f"this cache has no {repo.type} {repo.id}")
         if not self._access.may_see(CALLER.get(), repo):
-            raise Refusal(403, "RepoNotFound", f"this cache does not let you read {repo}")
+            raise refusals.not_allowed(repo)
         return repo
 
     async def _snapshot(self, request: web.Request) -> Snapshot:
@@ -72,7 +72,10 @@ class Routes:
         if locked := self._locks.of(repo):
             return locked.require(revision)
         if self._hub and _is_revision(revision):
-            return await kept_waiting(request, self._hub.find(repo, revision))
+            snapshot = await kept_waiting(request, self._hub.find(repo, revision))
+            if (now := snapshot.renamed_to) and not self._access.may_see(CALLER.get(), now):
+                raise refusals.not_allowed(repo, f"it is now {now}, which the key or --allow leaves out")
+            return snapshot
         return await asyncio.to_thread(self._cached.find, repo, revision)
 
     async def _named_commits(self, request: web.Request) -> dict[str, str]:

@@ -91,6 +91,8 @@ class Snapshot:
         self.is_listed = file_list.whole
         self.is_selection = False
         """The files that are listed as the whole repo are only a part of it, which no client may save as the whole."""
+        self.renamed_to: RepoId | None = None
+        """For a gated or private repo that was asked for by a former name: the name that decides who may read it."""
         self.outage: Refusal | None = None
         """Why the Hub could not be asked for a file list that the cache lacks."""
         self.folder = layout.snapshot_folder(layout.repo_folder(cache_dir, repo), self.commit)

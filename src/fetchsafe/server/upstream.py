@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fetchsafe.catalog import Found
-from fetchsafe.core.errors import FetchsafeError
+from fetchsafe.core.errors import AccessError, FetchsafeError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import RepoId, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
@@ -33,6 +33,9 @@ REMEMBERED_FOR = 300.0
 ASK_AGAIN_AFTER_OUTAGE = 30.0
 WAIT_FOR_NEWS = 3.0
 """How long the Hub has to answer, where an earlier answer can be served instead."""
+REFUSAL_REMEMBERED_FOR = 10.0
+"""So that clients that keep asking for a wrong name do not spend everyone's allowance at the Hub."""
+MOST_LOOK_UPS = 256
 _MOST_ANSWERS = 2000
 _MOST_ENTRIES = 400_000
 
@@ -47,9 +50,12 @@ class Upstream:
         self._networks = {False: Network(), True: Network()}  # apart, so that no cookie stands in for the token
         self._monitors: set[Monitor] = set()
 
+    def uses_token(self, repo: RepoId) -> bool:
+        return repo in self._token_for
+
     @contextlib.contextmanager
     def session(self, repo: RepoId, settings: Settings, on_event: OnEvent | None = None) -> Iterator[Session]:
-        monitor, has_token = Monitor(on_event), repo in self._token_for
+        monitor, has_token = Monitor(on_event), self.uses_token(repo)
         settings = replace(settings, given_token=has_token)
         session = Session(settings, monitor, self._loop.shared_with(monitor), self._networks[has_token])
         self._monitors.add(monitor)
@@ -61,7 +67,7 @@ class Upstream:
 
     def refusal(self, repo: RepoId, fault: Fault | FetchsafeError) -> Refusal:
         fault = fault if isinstance(fault, Fault) else Fault("", fault.message, hint=fault.hint, error=type(fault))
-        return refusals.from_upstream(repo, fault, has_token=repo in self._token_for)
+        return refusals.from_upstream(repo, fault, has_token=self.uses_token(repo))
 
     def close(self) -> None:
         def close_networks() -> None:
@@ -85,9 +91,12 @@ class Revisions:
     def __init__(self, upstream: Upstream, cached: Snapshots, activity: Activity) -> None:
         self._upstream, self._cached, self._activity = upstream, cached, activity
         self._answers: OrderedDict[tuple[str, str], _Answer] = OrderedDict()
+        self._refused: OrderedDict[tuple[str, str], tuple[Refusal, float]] = OrderedDict()
         self._asking: dict[tuple[str, str], asyncio.Task[Snapshot]] = {}
+        """The requests to the Hub, which may go on after the clients have been given the last answer."""
         self._results: dict[tuple[str, str], asyncio.Task[Snapshot]] = {}
-        # A client is waiting, and will try again by itself.
+        """What the clients wait for."""
+        # A look-up gives up early: its client is waiting, and will try again by itself.
         tuning = upstream.settings.tuning
         tuning = replace(tuning, outage_patience=0, api_patience=min(tuning.api_patience, tuning.brief_patience))
         self._settings = replace(upstream.settings, retry_for=None, tuning=tuning)
@@ -121,7 +130,13 @@ class Revisions:
         last = answer.snapshot if answer else await asyncio.to_thread(self._in_cache, repo, revision)
         if last and last.is_listed and is_hash(revision):
             return self._remember(revision, last, math.inf)
+        if not last and (refused := self._refused.get(key)) and time.monotonic() < refused[1]:
+            raise refused[0].with_traceback(None)
         is_new_question = key not in self._asking
+        if is_new_question and len(self._asking) >= MOST_LOOK_UPS:
+            if last and last.is_listed:
+                return last
+            raise refusals.Busy(f"over {MOST_LOOK_UPS} look-ups at once")
         asking = shared_task(self._asking, key, partial(self._ask, repo, revision, last))
         if last and last.is_listed:
             is_answered, _ = await asyncio.wait([asking], timeout=WAIT_FOR_NEWS if is_new_question else 0)
@@ -139,20 +154,32 @@ class Revisions:
         repo = last.repo if last else await asyncio.to_thread(spelling_in, cache_dir, asked)
         with self._upstream.session(repo, self._settings) as session:
             found = await asyncio.wrap_future(session.loop.start(partial(_look_up, session, repo, revision)))
+        renamed_to = _new_name_if_restricted(repo, found)
+        if renamed_to and self._upstream.uses_token(repo) and not self._upstream.uses_token(renamed_to):
+            hint = f"it is now {renamed_to}; to pull it with the server's token, add that to --use-token-for"
+            found = Fault("access", f"{repo} has been renamed", hint=hint, error=AccessError)
         if isinstance(found, Found):
             self._activity.look_ups.labels("ok").inc()
             snapshot = Snapshot(cache_dir, found.file_list, repo=repo)
-            # A list that is not whole lacks only names that are never downloaded, or is another server's lock.
+            # The Hub's list is served as the whole repo even if reserved names, or an upstream's lock, cut it down.
             snapshot.is_listed, snapshot.is_selection = True, not found.file_list.whole
+            snapshot.renamed_to = renamed_to
             self._remember(snapshot.commit, snapshot, math.inf)
             return self._remember(revision, snapshot, math.inf if is_hash(revision) else REMEMBERED_FOR)
         refusal = self._upstream.refusal(repo, found)
         self._activity.look_ups.labels("failed" if refusal.is_outage else "refused").inc()
         if last is None:
+            if not refusal.is_outage:
+                self._remember_refusal(repo, revision, refusal)
             raise refusal
         self._activity.warn(f"serving {last} as it was last known: {refusal.message}", refusal.hint)
         last = last.during(refusal if refusal.is_outage else None)
         return self._remember(revision, last, ASK_AGAIN_AFTER_OUTAGE if refusal.is_outage else REMEMBERED_FOR)
+
+    def _remember_refusal(self, repo: RepoId, revision: str, refusal: Refusal) -> None:
+        self._refused[str(repo).lower(), revision] = refusal, time.monotonic() + REFUSAL_REMEMBERED_FOR
+        if len(self._refused) > _MOST_ANSWERS:
+            self._refused.popitem(last=False)
 
     def _remember(self, revision: str, snapshot: Snapshot, seconds: float) -> Snapshot:
         """The least recently used answers make room. The two newest stay, whatever their size."""
@@ -176,6 +203,12 @@ async def _look_up(session: Session, repo: RepoId, revision: str) -> Found | Fau
     except (Fault, FetchsafeError) as error:
         return error
     return found.access.unavailable or found.listed.why_masked or found
+
+
+def _new_name_if_restricted(repo: RepoId, found: Found | Fault | FetchsafeError) -> RepoId | None:
+    if isinstance(found, Found) and found.renamed_to and found.access.restricted:
+        return replace(repo, id=found.renamed_to)
+    return None
 
 
 def _note_origin(session: Session, repo: RepoId) -> None:

@@ -49,7 +49,11 @@ class PulledFile:
 
     def save(self) -> None:
         note = {"version": _VERSION, "home": self.home, "size": self.size, "digest": str(self.digest)}
+        os.makedirs(self.state, exist_ok=True)
         gate.write_whole(self._note, json.dumps(note | {"names": self.names}).encode("ascii"), self.state)
+
+    def is_noted(self) -> bool:
+        return os.path.exists(self._note)
 
     def touch(self) -> None:
         with contextlib.suppress(OSError):
