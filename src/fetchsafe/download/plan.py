@@ -93,6 +93,10 @@ class Plan:
         return lacking + least_space(copied)
 
     @property
+    def needs(self) -> list[Need]:
+        return [need for task in self.tasks for need in task.needs]
+
+    @property
     def left(self) -> dict[str, str]:
         """The tested files that are known to stay as they are without a comparison, each with the reason."""
         return {

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from fetchsafe.core.errors import DiskError
 from fetchsafe.core.units import KIB, MIB
@@ -15,6 +15,7 @@ from fetchsafe.names.roles import role_of
 from fetchsafe.stores import aside, disk, gate, writers
 from fetchsafe.stores.destination import Destination
 from fetchsafe.stores.hashing import hash_file
+from fetchsafe.stores.staging import stage
 from fetchsafe.stores.state.partial import Partial
 
 _LARGEST_PAGE = MIB
@@ -28,6 +29,14 @@ def keep_adopted(destination: Destination, task: Task, partial: Partial, check: 
         destination.aside.save_whole(_note_on(destination, need), whole)
         partial.restore_adopted(whole, min(adoption.length, partial.size), check)
         need.moved_to = disk.plain_path(whole)
+
+
+def in_order_of_renaming(needs: Iterable[Need]) -> list[Need]:
+    """The needs with staged files. New names come first, so that an index is replaced only once its shards are there.
+
+    Files of an earlier commit come last and in quick succession, since nothing of them has to be kept.
+    """
+    return sorted((need for need in needs if need.staged), key=lambda need: (need.seen is not None, need.expendable))
 
 
 class Publisher:
@@ -55,6 +64,16 @@ class Publisher:
             partial.name.remove(is_carried_over=True)
         elif had_journal:
             gate.give_up(partial.name.journal, gate.is_bookkeeping)
+
+    def place_staged(self, needs: Iterable[Need]) -> None:
+        """Give staged files their names. Where another process has taken one over, its need is unmet again."""
+        for need in in_order_of_renaming(needs):
+            assert need.staged
+            staged, stat = need.staged
+            need.waits, need.staged, need.met = False, None, False
+            if is_same_file(disk.stat_of(staged), stat):
+                with contextlib.suppress(OSError, DiskError):  # the next try meets a fault that lasts, and reports it
+                    self.place(staged, need)
 
     def hard_link(self, task: Task, copy: str, verified: disk.Stat) -> None:
         """Meet the task's needs with further names for a verified file. Where that fails, a need stays unmet."""
@@ -88,8 +107,12 @@ class Publisher:
             raise DiskError(f"{what} {entry.path} reads back wrong", "test the disk and the memory")
 
     def place(self, verified: str, need: Need) -> None:
-        """Rename a file that is synced and verified into the need's place."""
+        """Rename a file that is synced and verified into the need's place, or stage it if the need waits."""
         destination, entry, proof = self._destination, need.entries[0], None
+        if need.waits:
+            staged = stage(destination, verified, entry)
+            need.staged, need.met = (staged, disk.stat_of(staged)), True
+            return
         if not _may_replace(need):
             return
         destination.require_inside(os.path.dirname(need.home))

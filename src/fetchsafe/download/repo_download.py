@@ -91,6 +91,7 @@ class RepoDownload:
             check_space=request.check_space,
             name_hint=_RENAME_THE_OUTPUT if request.output else None,
             record=self._record_start,
+            keeps_model_whole=destination.holds_one_commit,
         )
         if result.left:
             raise self._left_in_place(self._file_list.entries[min(result.left)])

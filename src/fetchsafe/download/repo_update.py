@@ -12,6 +12,7 @@ from fetchsafe.core.errors import DiskError
 from fetchsafe.core.model import Entry, FileList
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.plan import Plan, make_plan
+from fetchsafe.download.publisher import in_order_of_renaming
 from fetchsafe.download.recording import Recording
 from fetchsafe.download.repo_download import upstream_findings, worth_inspecting
 from fetchsafe.download.task import is_same_file
@@ -61,26 +62,28 @@ class RepoUpdate:
     async def run(self, access: Access, *, check_space: bool, allow_broken_upstream: bool) -> Transferred:
         """If the result has no findings but notes, the model has been replaced. Otherwise it is as it was."""
         await in_thread(self.destination.prepare_state)
-        plan, staging = await in_thread(self.plan), Staging(self.destination)
+        plan = await in_thread(self.plan)
         if plan.problems:
             raise _changed_meanwhile(min(plan.problems))
         # A hard link to a file of the old snapshot must not lie among the partials, where a later run may write to it.
         links = Plan(self.file_list, tasks=[task for task in plan.tasks if task.hard_link_to])
         plan.tasks = [task for task in plan.tasks if not task.hard_link_to]
-        result = await download(self.session, staging, plan, access, check_space=check_space)
+        for need in plan.needs:
+            need.waits = True
+        result = await download(self.session, Staging(self.destination), plan, access, check_space=check_space)
         if links.tasks and not result.faults:
             linked = await download(self.session, self.destination, links, access, check_space=check_space)
             result.published += linked.published
             result.findings += linked.findings
             result.faults += linked.faults
         if not result.faults:
-            await in_thread(partial(self._conclude, plan, staging, result, allow_broken_upstream))
+            await in_thread(partial(self._conclude, plan, result, allow_broken_upstream))
         return result
 
-    def _conclude(self, plan: Plan, staging: Staging, result: Transferred, allow_broken_upstream: bool) -> None:
+    def _conclude(self, plan: Plan, result: Transferred, allow_broken_upstream: bool) -> None:
         places = {present.entry.path: present.path for present in plan.present}
-        for entry, home, _, _ in result.published:
-            places[entry.path] = staging.files[home][0] if home in staging.files else home
+        places |= {each.entry.path: each.home for each in result.published}
+        places |= {entry.path: need.staged[0] for need in plan.needs if need.staged for entry in need.entries}
         flaws = upstream_findings(self.session, self.destination, self.file_list, worth_inspecting(self.paths), places)
         for flaw in flaws:
             is_allowed = allow_broken_upstream and flaw.severity == "upstream"
@@ -89,30 +92,29 @@ class RepoUpdate:
             return
         recording = Recording(self.destination, self.file_list)
         self.destination.prepare()
-        self._require_untouched(plan, staging)
+        self._require_untouched(plan)
         self.session.monitor.check()
         # From here on nothing is read or fetched, and nothing looks for a request to stop.
-        self._rename_files(plan, staging, result)
+        self._rename_files(plan, result)
         self._set_aside_dropped_files(result)
         self._link_and_record(plan, recording, result)
 
-    def _require_untouched(self, plan: Plan, staging: Staging) -> None:
+    def _require_untouched(self, plan: Plan) -> None:
         """The download may have taken hours, in which someone may have begun to work on the model."""
         seen = {old.path: old.stat for old in self.old} | {present.path: present.stat for present in plan.present}
-        for path, stat in (*seen.items(), *staging.files.values()):
+        for path, stat in (*seen.items(), *(need.staged for need in plan.needs if need.staged)):
             now = disk.stat_of(path)
             if not (now and is_same_file(now, stat)) or writers.is_open_for_writing(path, now):
                 raise _changed_meanwhile(disk.plain_path(path))
-        for need in (need for task in plan.tasks for need in task.needs if need.home in staging.files):
-            if need.home not in seen and os.path.lexists(need.home) and not need.expendable:
+        for need in plan.needs:
+            if need.staged and need.home not in seen and os.path.lexists(need.home) and not need.expendable:
                 raise _changed_meanwhile(disk.plain_path(need.home))
 
-    def _rename_files(self, plan: Plan, staging: Staging, result: Transferred) -> None:
-        """New names come first, so that an index is replaced only once its shards are there."""
+    def _rename_files(self, plan: Plan, result: Transferred) -> None:
         destination = self.destination
-        needs = (need for task in plan.tasks for need in task.needs if need.home in staging.files)
-        for need in sorted(needs, key=lambda need: need.seen is not None):
-            entry, (staged, _) = need.entries[0], staging.files[need.home]
+        for need in in_order_of_renaming(plan.needs):
+            assert need.staged
+            entry, (staged, _) = need.entries[0], need.staged
             # A link is set aside as a link, since what it leads to is not ours to judge.
             proof = None if os.path.islink(need.home) else gate.Examined(disk.stat_of(need.home), "earlier-version")
             gate.take_owner_and_mode(staged, need.home)

@@ -70,9 +70,13 @@ class Need:
     left: str | None = None
     """Why the file stays as it is."""
     is_held_back: bool = False
-    """Other weights of its model are left, or could not be tested."""
+    """Other files of its model are left, or could not be tested or fetched."""
+    waits: bool = False
+    """The verified file is to be staged, and to get its name together with the rest of its model."""
+    staged: tuple[str, Stat | None] | None = None
+    """Where that file lies meanwhile, and how it stood."""
     met: bool = False
-    """The verified bytes are in place."""
+    """The verified bytes are in place, or staged."""
     shared: bool = False
     """Another process put them there."""
     published: Stat | None = None

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -17,9 +17,10 @@ from fetchsafe.core.report import FileResult, FileState, Finding
 from fetchsafe.core.units import human_size
 from fetchsafe.download.plan import Plan
 from fetchsafe.download.replacing import compare_and_replace, forget_comparison
-from fetchsafe.download.task import Need, Task
+from fetchsafe.download.task import SPARE_SPACE, Need, Task
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import refuse_collisions
+from fetchsafe.names.roles import may_be_loaded, role_of
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.session import Session
 from fetchsafe.sources.protocols import PlansAhead
@@ -71,6 +72,7 @@ async def download(
     check_space: bool,
     name_hint: str | None = _USE_ANOTHER_DISK,
     record: Callable[[str | None], None] | None = None,
+    keeps_model_whole: bool = False,
 ) -> Transferred:
     """Prepare the destination, link the files that are here, fetch the rest, and sync. No ref is written.
 
@@ -78,7 +80,7 @@ async def download(
     all files, such as a full disk, is raised.
 
     `record` is called before any file is touched, with the key under which this run is announced to other processes.
-    For `name_hint`, see `prepare`.
+    For `name_hint`, see `prepare`, and for `keeps_model_whole`, `_replaced_together`.
     """
     with contextlib.ExitStack() as announcement:
 
@@ -93,8 +95,27 @@ async def download(
         await in_thread(begin)
         fetcher = _Fetcher(session, destination, plan, access, check_space)
         if plan.tasks:
+            together = await in_thread(partial(_replaced_together, destination, plan)) if keeps_model_whole else []
+            for need in (need for task in together for need in task.needs):
+                need.waits = True
             await compare_and_replace(plan, destination, fetcher.fetch, check_space=check_space)
+            await fetcher.publish_staged(together)
         return await in_thread(partial(_finish, destination, plan, fetcher.wrong_senders))
+
+
+def _replaced_together(destination: Destination, plan: Plan) -> list[Task]:
+    """The tasks whose files wait for each other, so that an earlier commit's model loads until all have arrived.
+
+    There are none if the disk lacks room for the new files beside the old ones.
+    """
+
+    def is_part_of_model(need: Need) -> bool:
+        return any(may_be_loaded(entry.path) and role_of(entry.path) != "data" for entry in need.entries)
+
+    tasks = [task for task in plan.tasks if any(map(is_part_of_model, task.needs))]
+    if len(tasks) < 2 or not any(need.expendable for task in tasks for need in task.needs):
+        return []
+    return tasks if sum(task.space for task in plan.tasks) + SPARE_SPACE <= destination.free_space() else []
 
 
 def prepare(
@@ -180,8 +201,26 @@ class _Fetcher:
         except OSError as error:
             raise disk.disk_error(error, destination.root) from error
         finally:
-            needs = (need for task in tasks for need in task.needs)
-            session.set_aside += [(need.entries[0].path, need.moved_to) for need in needs if need.moved_to]
+            self._note_set_aside(need for task in tasks for need in task.needs)
+
+    async def publish_staged(self, tasks: list[Task]) -> None:
+        """Give the tasks' staged files their names, unless one of the tasks has failed."""
+        needs = [need for task in tasks for need in task.needs]
+        if any(task.failure for task in tasks):
+            for need in (need for need in needs if need.staged):
+                need.met, need.is_held_back = False, True
+        elif tasks:
+            from fetchsafe.download.publisher import Publisher  # late, like the engine
+
+            try:
+                await in_thread(partial(Publisher(self._destination, self._session.monitor.check).place_staged, needs))
+            finally:
+                self._note_set_aside(needs)
+            if unmet := [task for task in tasks if not all(need.met for need in task.needs)]:
+                await self.fetch(unmet)
+
+    def _note_set_aside(self, needs: Iterable[Need]) -> None:
+        self._session.set_aside += [(need.entries[0].path, need.moved_to) for need in needs if need.moved_to]
 
     async def _run_engine(self, tasks: list[Task], ref: str, others: list[Task]) -> None:
         """`others` count as finished in the progress reports."""

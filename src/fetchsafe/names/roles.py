@@ -68,6 +68,11 @@ def is_needed_to_load(name: str) -> bool:
     return role_of(name) in ("weights", "index", "config")
 
 
+def may_be_loaded(name: str) -> bool:
+    """Whether a loader may read it: a model's weights, index, config or script, or a dataset's data."""
+    return role_of(name) != "other" or name.endswith(".py")
+
+
 @functools.lru_cache(maxsize=1024)  # a check asks about each name some twenty times
 def role_of(name: str) -> Role:
     base, suffix = base_name(name), suffix_of(name)
