@@ -1,14 +1,20 @@
 """`update`: what counts as outdated, what is taken, and what is left alone."""
 
 import json
+import os
 import shutil
 import struct
+from dataclasses import replace
+from unittest.mock import Mock
 
 import anyio
 import pytest
 
 import fetchsafe
+from fetchsafe.download.publisher import Publisher
+from fetchsafe.names.selection import Selection
 from fetchsafe.stores.folder import FolderDestination
+from fetchsafe.stores.state.records import Asked, read_record, write_record
 from mock_hub import faults
 from tests.support import llama_cpp, ollama, witness
 from tests.support.builders import INDEX, KIB, MIB, random_bytes, safetensors_bytes, shard_name, sharded_model
@@ -218,10 +224,72 @@ def test_an_update_that_ended_among_its_renames_is_finished_by_the_next(hub, fol
     assert_holds(folder, RESHARDED)
 
 
-def test_a_folder_that_an_interrupted_get_left_mixed_is_not_called_current(hub, folder):
+@pytest.mark.parametrize("new", [NEW, RESHARDED], ids=["same names", "sharded anew"])
+def test_an_update_that_ended_before_its_record_is_finished_by_the_next(hub, folder, monkeypatch, new):
+    repo = hub.add_repo("org/model", OLD)
+    fetchsafe.get("org/model", local_dir=folder)
+    repo.commit(replacing(OLD, new))
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderDestination, "save_file_list", Mock(side_effect=OSError(5, "the power has gone")))
+        assert states(fetchsafe.update(folder)) == ["failed"]
+    report = fetchsafe.update(folder)
+    assert (states(report), report.bytes_fetched) == (["updated"], 0)
+    assert fetchsafe.verify(folder, offline=True).status == "verified"
+    assert states(fetchsafe.update(folder)) == ["current"]
+
+
+@in_both_places
+@pytest.mark.parametrize("has_moved", [False, True])
+@pytest.mark.parametrize(("state", "harm"), [("incomplete", os.unlink), ("changed", lambda path: os.truncate(path, 9))])
+def test_a_model_that_is_seen_to_be_broken_is_not_called_current(copy, state, harm, has_moved):
+    repo = copy.get(OLD | {"README.md": "old"})
+    if has_moved:
+        repo.commit({"NOTES.txt": "new"})
+    harm(copy.loaded / "README.md")
+    assert states(copy.update()) == ["current"]
+    harm(copy.loaded / TWO)
+    for report in (copy.update(), fetchsafe.list_models(copy.folder, outdated=True)):
+        assert (report.exit_code, states(report)) == (3, [state])
+        assert report.models[0].command.startswith("fetchsafe repair ")
+
+
+@pytest.mark.parametrize("new", [NEW, RESHARDED], ids=["same names", "sharded anew"])
+def test_get_too_keeps_a_folders_model_whole_until_all_has_arrived(hub, folder, new):
+    repo = hub.add_repo("org/model", OLD)
+    fetchsafe.get("org/model", local_dir=folder)
+    repo.commit(replacing(OLD, new))
+    last = max(name for name in new if name.endswith(".safetensors"))
+    hub.inject(faults.status(403), file=last)
+    with pytest.raises(fetchsafe.FetchsafeError, match=f"could not fetch {last}: "):
+        fetchsafe.get("org/model", local_dir=folder)
+    assert_holds(folder, OLD)
+    hub.heal()
+    assert fetchsafe.get("org/model", local_dir=folder).bytes_fetched == len(new[last])
+    assert_holds(folder, new)
+    assert fetchsafe.verify(folder, offline=True).status == "verified"
+
+
+def test_get_finishes_though_another_has_taken_over_its_staged_files(hub, folder, monkeypatch):
     repo = hub.add_repo("org/model", OLD)
     fetchsafe.get("org/model", local_dir=folder)
     repo.commit(NEW)
+    place_staged = Publisher.place_staged
+
+    def after_another_get(publisher, needs):
+        monkeypatch.setattr(Publisher, "place_staged", place_staged)
+        assert fetchsafe.get("org/model", local_dir=folder).bytes_fetched == 0
+        place_staged(publisher, needs)
+
+    monkeypatch.setattr(Publisher, "place_staged", after_another_get)
+    assert fetchsafe.get("org/model", local_dir=folder).status == "verified"
+    assert_holds(folder, NEW)
+
+
+def test_a_folder_that_get_left_mixed_on_a_tight_disk_is_not_called_current(hub, folder, monkeypatch):
+    repo = hub.add_repo("org/model", OLD)
+    fetchsafe.get("org/model", local_dir=folder)
+    repo.commit(NEW)
+    monkeypatch.setattr(FolderDestination, "free_space", lambda _: 20 * KIB)
     hub.inject(faults.status(403), file=THREE)
     with pytest.raises(fetchsafe.FetchsafeError):
         fetchsafe.get("org/model", local_dir=folder)
@@ -349,6 +417,21 @@ def test_a_model_whose_repo_could_only_be_guessed_is_left(hub, home, tmp_path):
     report = fetchsafe.update(folder)
     assert (report.exit_code, report.findings[0].kind, hub.log.requests()) == (3, "no-source", [])
     assert_holds(folder, OLD)
+
+
+@pytest.mark.parametrize(
+    ("asked", "state"),
+    [(Asked(".."), "unknown"), (Asked(5), "gone"), (Asked("main", False, (Selection(include=(1,)),)), "updated")],
+)
+def test_a_strangers_record_neither_bends_a_url_nor_crashes_the_command(hub, folder, asked, state):
+    repo = hub.add_repo("org/model", OLD)
+    fetchsafe.get("org/model", local_dir=folder)
+    notes = str(folder / ".fetchsafe")
+    write_record(notes, replace(read_record(notes, repo.head), asked=asked))
+    repo.commit(NEW)
+    hub.log.clear()
+    assert states(fetchsafe.update(folder)) == [state]
+    assert bool(hub.log.requests()) == (state != "unknown")
 
 
 def test_one_file_of_a_download_is_not_updated_alone(hub, folder):

@@ -32,7 +32,7 @@ def inventory_lines(report: Inventory) -> Iterator[Line]:
     if report.models:
         yield from _table(report.models)
         yield Line("")
-    asked_about = [model for model in report.models if model.state in ("gone", "gated", "unknown")]
+    asked_about = [model for model in report.models if model.state in ("gone", "gated", "unknown") or model.command]
     yield from _reasons(asked_about, report)
     outdated = sum(model.state == "outdated" for model in report.models)
     total = f"{counted(len(report.models), 'model')}, {human_size(report.size)}"
@@ -157,7 +157,8 @@ def _outcome_lines(report: Update) -> Iterator[Line]:
 
 
 def _move(model: LocalModel) -> str:
-    return f"{f'{model.commit[:8]} ->' if model.commit else 'to'} {str(model.latest_commit)[:8]}"
+    start = f"{model.commit[:8]} ->" if model.commit and model.commit != model.latest_commit else "to"
+    return f"{start} {str(model.latest_commit)[:8]}"
 
 
 def _hint(report: Report) -> list[Line]:

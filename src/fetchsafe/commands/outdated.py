@@ -7,17 +7,20 @@ from dataclasses import dataclass, field, replace
 from fetchsafe.catalog import Tip
 from fetchsafe.check.holdings import Holding
 from fetchsafe.commands import hints
+from fetchsafe.core.errors import UsageError
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, FileList
 from fetchsafe.core.report import Severity
 from fetchsafe.core.text import shell_word
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.carrying_over import Held, carry_over
-from fetchsafe.names.roles import role_of
+from fetchsafe.names.reference import check_revision
+from fetchsafe.names.roles import may_be_loaded, role_of
 from fetchsafe.names.selection import Selection
 from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.ollama import OllamaModel
+from fetchsafe.stores.scan import Trust
 
 _STATE_BY_FAULT = {"no-repo": "gone", "no-revision": "gone", "gated": "gated"}
 
@@ -57,23 +60,33 @@ class Standing:
 
     def stopped_by(self, fault: Fault) -> "Standing":
         state, problem = _STATE_BY_FAULT.get(fault.kind, "unknown"), Problem(fault.kind, fault.detail)
-        return replace(self, state=state, problem=problem, severity="unchecked", hint=fault.hint)
+        return Standing(self.holding, state, problem, "unchecked", hint=fault.hint, tip=self.tip)
 
 
 def on_disk(holding: Holding) -> Standing:
     """What names and sizes alone tell."""
-    files, expected = holding.model.scan.files, holding.model.expected
-    resized = [name for name in holding.names if name in expected and expected[name].required]
-    resized = [name for name in resized if expected[name].entry.size != files[name].size]
     if holding.is_downloading:
         return Standing(holding, "downloading", Problem("in-progress", "a download is running"))
     if holding.is_unfinished:
         return Standing(holding, "unfinished", Problem("missing", "its download was never finished"))
     if holding.absent:
         return Standing(holding, "incomplete", Problem("missing", f"{holding.absent[0]} is missing"))
-    if resized:
+    if resized := _resized(holding):
         return Standing(holding, "changed", Problem("mismatch", f"{resized[0]} has another size than the repo's file"))
     return _pinned(holding, holding.pinned_by) if holding.pinned_by else Standing(holding, "present")
+
+
+def _resized(holding: Holding) -> list[str]:
+    files, expected = holding.model.scan.files, holding.model.expected
+    required = (name for name in holding.names if name in expected and expected[name].required)
+    return [name for name in required if expected[name].entry.size != files[name].size]
+
+
+def not_outdated(holding: Holding) -> Standing:
+    """A model is not called current if a file that a loader reads is missing, or has the wrong size."""
+    if any(map(may_be_loaded, (*holding.absent, *_resized(holding)))):
+        return replace(on_disk(holding), severity="unchecked", command=to_repair(holding))
+    return Standing(holding, "current")
 
 
 def _pinned(holding: Holding, by: str) -> Standing:
@@ -111,6 +124,10 @@ def _without_asking(holding: Holding) -> Standing | None:
         return Standing(
             holding, "unknown", problem, "unchecked" if store.is_named and not holding.is_extra else "note", hint=hint
         )
+    try:
+        check_revision(branch_of(holding))  # the notes may be a stranger's, and the revision goes into URLs
+    except UsageError as error:
+        return replace(local, state="unknown", problem=Problem("no-source", error.message), severity="unchecked")
     return replace(local, severity="unchecked", command=to_repair(holding)) if holding.is_unfinished else None
 
 
@@ -120,7 +137,7 @@ def to_repair(holding: Holding) -> str:
 
 def _compared(session: Session, holding: Holding, tip: Tip | Fault) -> Standing:
     assert holding.version
-    current = Standing(holding, "current")
+    current = not_outdated(holding)
     if isinstance(tip, Fault):
         return current.stopped_by(tip)
     if tip.is_tag:
@@ -139,13 +156,13 @@ def _compared(session: Session, holding: Holding, tip: Tip | Fault) -> Standing:
     except Fault as fault:
         return current.stopped_by(fault)
     change = change_between(holding, held, holding.version.file_list, latest)
-    found = replace(current, latest=latest, change=change)
+    found = Standing(holding, "outdated", tip=tip, latest=latest, change=change)
     if change.matters:
-        return replace(found, state="outdated")
+        return found
     if None in held.values():
         why = "no digests were saved with its files; update --dry-run compares their contents"
         return replace(found, state="unknown", problem=Problem("unproven", why))
-    return found
+    return replace(current, latest=latest, change=change)
 
 
 def _noted_entries(holding: Holding) -> dict[str, Entry | None]:
@@ -195,5 +212,14 @@ def change_between(
         selections = (Selection(),)  # another tool took the whole repo
     carried = carry_over(Held(known, before.entries if before else (), selections, is_exact), changed, latest.sizes())
     matters = bool(changed or removed) or any(role_of(path) != "other" for path in carried.newly_selected)
+    matters = matters or _is_record_behind(holding, held, latest)
     added, lost = sorted(carried.paths - known), sorted(carried.lost)
     return Change(sorted(carried.paths), (*added,), (*changed,), (*removed,), (*lost,), selections, matters)
+
+
+def _is_record_behind(holding: Holding, held: Mapping[str, Entry | None], latest: FileList) -> bool:
+    """Whether files are newer than their saved digests, as when an update was killed after its last rename."""
+    expected = filter(None, map(holding.model.expected.get, holding.names))
+    saved = (each.entry for each in expected if each.trust is Trust.SAVED)
+    has_moved = holding.commit != latest.commit
+    return has_moved and any((now := held.get(old.path)) and now.digest.hex != old.digest.hex for old in saved)

@@ -13,7 +13,7 @@ from fetchsafe.check.holdings import Holding
 from fetchsafe.commands import hints
 from fetchsafe.commands.clean import freeable
 from fetchsafe.commands.inventory import Rows, find_holdings, findings_on
-from fetchsafe.commands.outdated import Change, Standing, branch_of, change_between, standings, to_repair
+from fetchsafe.commands.outdated import Change, Standing, branch_of, change_between, not_outdated, standings, to_repair
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Fault
@@ -24,7 +24,7 @@ from fetchsafe.core.units import human_size
 from fetchsafe.download.repo_update import RepoUpdate
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.quants import is_gguf
-from fetchsafe.names.roles import loaded_in_place_of, role_of
+from fetchsafe.names.roles import loaded_in_place_of, may_be_loaded, role_of
 from fetchsafe.session import Session
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder import from_git
@@ -102,8 +102,8 @@ def _prepare(session: Session, job: _Job) -> None:
     versions = _Versions(session, holding, latest)
     old, strangers = versions.identify()
     change = change_between(holding, {each.entry.path: each.entry for each in old}, versions.own, latest)
-    state = "outdated" if change.matters else "current"
-    job.standing = standing = replace(standing, state=state, change=change, problem=None)
+    settled = Standing(holding, "outdated") if change.matters else not_outdated(holding)
+    job.standing = standing = replace(settled, tip=standing.tip, latest=latest, change=change)
     if stranger := next(iter(strangers), None) or (change.matters and _foreign_weights(holding, old, change)):
         detail = f"{stranger} matches no known version of the repo: it may be someone's work, or damaged"
         job.standing = standing.left(_WORK, detail, to_repair(holding))
@@ -181,7 +181,7 @@ class _Versions:
     def _strangers(self, found: dict[str, Wanted], *, or_unlisted: bool) -> list[str]:
         """`or_unlisted` takes in the files that no version has, if a loader may read them."""
         names = (name for name in self._holding.names if name not in found)
-        return [name for name in names if self._candidates(name) or (or_unlisted and _may_be_loaded(name))]
+        return [name for name in names if self._candidates(name) or (or_unlisted and may_be_loaded(name))]
 
     def _matching(self, names: Sequence[str]) -> dict[str, Wanted]:
         scan, hashes = self._holding.model.scan, self._session.hashes
@@ -204,10 +204,6 @@ class _Versions:
         with contextlib.suppress(Fault):
             return self._session.catalog.file_list(self._holding.repo, commit, branch=branch_of(self._holding))
         return None
-
-
-def _may_be_loaded(name: str) -> bool:
-    return role_of(name) != "other" or name.endswith(".py")
 
 
 def _foreign_weights(holding: Holding, old: list[Wanted], change: Change) -> str | None:

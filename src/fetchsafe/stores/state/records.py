@@ -150,10 +150,13 @@ def _asked_fields(asked: Asked) -> dict[str, Any]:
 def _parse_asked(fields: dict[str, Any]) -> Asked:
     def selection(choices: dict[str, Any]) -> Selection:
         known = choices.keys() & asdict(Selection()).keys()
-        values: dict[str, Any] = {k: tuple(choices[k]) if isinstance(choices[k], list) else choices[k] for k in known}
+        values: dict[str, Any] = {
+            k: tuple(map(str, choices[k])) if k in ("files", "include", "exclude") else str(choices[k]) for k in known
+        }
         return Selection(**values)
 
-    return Asked(fields["revision"], fields["by_lock"], tuple(map(selection, fields["selections"])))
+    revision = None if fields["revision"] is None else str(fields["revision"])
+    return Asked(revision, fields["by_lock"], tuple(map(selection, fields["selections"])))
 
 
 def _entry(path: str, size: Any, digest: Any, pointer_id: Any, xet_hash: Any) -> Entry:
