@@ -71,6 +71,8 @@ def test_the_question_gives_up_on_a_silent_terminal(monkeypatch):
         assert quants.ask_for_quant({"Q2_K": 1}) == "Q2_K"
         monkeypatch.setattr(quants, "_PATIENCE", 0.01)
         assert quants.ask_for_quant({"Q2_K": 1}) is None
+        keyboard.write(b"echo the next command\n")
+        assert quants.ask_for_quant({"Q2_K": 1}) is None
 
 
 def test_a_program_chooses_with_a_function(get):

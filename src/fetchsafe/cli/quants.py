@@ -19,13 +19,11 @@ def ask_for_quant(sizes: Mapping[str, int]) -> str | None:
     heading = Line(f"This repo has {len(sizes)} quants. To skip this question, name one: REPO:QUANT.")
     show(sys.stderr, [heading, *rows, Line(f"{human_size(sum(sizes.values())):>9}  every file", " all", "cyan")])
     answers = {name.lower(): name for name in sizes} | by_number
-    patience: float | None = _PATIENCE
-    while True:
-        limit = f" (all, if there is no answer in {patience:.0f} s)" if patience else ""
-        print(f"Which one?{limit} ", end="", file=sys.stderr, flush=True)
+    while True:  # a wrong answer may be a script's next line, so every wait has a limit
+        print(f"Which one? (all, if there is no answer in {_PATIENCE:.0f} s) ", end="", file=sys.stderr, flush=True)
         line = ""
         try:
-            line = _read_line(patience)
+            line = _read_line()
         finally:
             if not line:  # after Ctrl-C too, the cursor is still behind the question
                 print(file=sys.stderr)
@@ -33,13 +31,12 @@ def ask_for_quant(sizes: Mapping[str, int]) -> str | None:
         if not line or answer == "all" or answer in answers:
             return answers.get(answer)
         show(sys.stderr, [Line(f"Type a number from 1 to {len(sizes)}, a quant's name, or all. Ctrl-C stops.")])
-        patience = None  # someone is there
 
 
-def _read_line(patience: float | None) -> str:
+def _read_line() -> str:
     """Empty if nothing is typed in time, or the terminal has gone."""
     with contextlib.suppress(OSError):
-        if patience is None or _is_typed_within(patience):
+        if _is_typed_within(_PATIENCE):
             return sys.stdin.readline()
     return ""
 
