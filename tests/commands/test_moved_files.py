@@ -8,6 +8,7 @@ import fetchsafe
 from fetchsafe.check import hashes
 from tests.support.builders import safetensors_bytes
 from tests.support.folders import write_files
+from tests.support.ollama import gguf
 
 WEIGHTS = safetensors_bytes(seed=1)
 NAME = "model.safetensors"
@@ -68,3 +69,36 @@ def test_a_check_still_knows_a_single_file(folder, new):
         assert report.ok and "org/model" in [row.repo for row in report.targets]
     (folder / new).write_bytes(safetensors_bytes(seed=2))
     assert fetchsafe.verify(folder, offline=True).status == "unchecked"
+
+
+@pytest.mark.parametrize("name", [NAME, "config.json"])
+def test_a_check_says_where_a_file_is_that_loaders_need_by_name(folder, name):
+    fetchsafe.get("org/model", local_dir=folder)
+    move(folder / name, folder / f"old-{name}")
+    report = fetchsafe.verify(folder, offline=True)
+    assert (report.exit_code, report.bytes_to_fetch) == (1, 0)
+    assert [(each.path, each.detail.rpartition(" as ")[2]) for each in report.findings] == [(name, f"old-{name}")]
+
+
+@pytest.mark.parametrize(("name", "data"), [("m.gguf", gguf()), ("m.safetensors", WEIGHTS)], ids=["gguf", "checkpoint"])
+def test_a_model_in_one_file_may_have_any_name(hub, folder, name, data):
+    repo = hub.add_repo("org/single", {name: data, "README.md": "words"})
+    fetchsafe.get("org/single", local_dir=folder)
+    move(folder / name, mine := folder / f"my-{name}")
+    for command in (fetchsafe.verify, fetchsafe.repair, fetchsafe.verify):
+        assert command(folder).ok and not (folder / name).exists()
+    assert fetchsafe.verify(folder, quick=True).ok
+    repo.commit({name: (newer := data[:-1] + bytes([data[-1] ^ 1]))})
+    assert fetchsafe.update(folder).ok and fetchsafe.verify(folder).ok
+    assert mine.read_bytes() == newer and not (folder / name).exists()
+    mine.write_bytes(data[:-1] + bytes([data[-1] ^ 2]))
+    assert fetchsafe.verify(folder).exit_code == 1
+
+
+def test_a_repair_mends_a_single_file_under_its_new_name(folder):
+    fetchsafe.get("org/model", NAME, output=folder / "vae.safetensors")
+    move(folder / "vae.safetensors", mine := folder / "best.safetensors")
+    assert fetchsafe.repair(folder).ok
+    mine.write_bytes(WEIGHTS[:-100])
+    assert fetchsafe.repair(folder).ok
+    assert mine.read_bytes() == WEIGHTS and not (folder / "vae.safetensors").exists()

@@ -333,4 +333,9 @@ def _under_loaders_names(model: Model) -> Iterator[tuple[str, Problem]]:
             continue
         has_config = posixpath.join(folder, "config.json") in model.expected and not model.scan.only
         if has_config and (series_of(path) or role_of(path) != "weights" or folder not in supplied):
-            yield path, Problem("missing", f"loaders need it under this name, and it is here as {name}")
+            yield path, here_as(name)
+
+
+def here_as(name: str) -> Problem:
+    """The problem of an absent file whose bytes are here under `name`."""
+    return Problem("missing", f"loaders need it under this name, and it is here as {name}")

@@ -262,9 +262,13 @@ class _Judging:
             return
         self.expected |= completeness.expected_of_absent(model, absent)
         displacing = completeness.would_displace_other_weights(model, absent) if absent else set()
+        proven = (name for name, outcome in self.outcomes.items() if outcome.state == "proven")
+        here = {self.expected[name].entry: name for name in proven if name in self.expected}
         for name, problem in absent.items():
             expected = self.expected.get(name)
             observed = self._observer.absent(expected, problem)
+            if expected and expected.entry in here:
+                observed = observed._replace(problem=completeness.here_as(here[expected.entry]), cost=0)
             is_partly_here = expected is not None and 0 < (observed.cost or 0) < expected.entry.size
             outcome = self._judge(name, observed)
             self.outcomes[name] = outcome._replace(

@@ -55,7 +55,7 @@ def _left_behind(model: Model, name: str, expected: Expected) -> Outcome | None:
     main = model.versions[0]
     if not (main.file_list and role_of(name) == "weights" and _is_same_repo(expected.version, main)):
         return None
-    if expected.version is main or main.entry(name) or is_gguf(name):
+    if expected.version is main or main.entry(name) or main.entry(expected.entry.path) or is_gguf(name):
         return None
     successors = [path for path in main.file_list.entries if role_of(path) == "weights"]
     successors = [path for path in successors if posixpath.dirname(path) == posixpath.dirname(name)]

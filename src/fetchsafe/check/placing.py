@@ -18,7 +18,7 @@ from fetchsafe.core.model import Digest, Entry, FileList
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.paths import is_litter
 from fetchsafe.names.quants import is_gguf
-from fetchsafe.names.roles import is_needed_to_load, role_of
+from fetchsafe.names.roles import is_needed_to_load, role_of, suffix_of
 from fetchsafe.names.shards import series_of
 from fetchsafe.stores import disk
 from fetchsafe.stores.folder import is_partial_beside_files, note_files
@@ -96,6 +96,7 @@ class _Placing:
         names = on_disk.union(*(share.version.selected or () for share in shares))
         expected = {name: found for name in names if (found := self._by_file_note(name) or self._by_downloads(name))}
         expected = self._with_renamed_files(expected)
+        expected = self._with_renamed_downloads(expected)
         expected |= self._by_notes_on_moved_files([name for name in scan.files if name not in expected])
         unknown = {name: why for name in on_disk - expected.keys() if (why := self._why_no_digest(name))}
         return Model(scan, self._versions_used(expected), expected, unknown)
@@ -181,7 +182,7 @@ class _Placing:
         return self._other_versions.setdefault(key, Version(origin, file_list))
 
     def _with_renamed_files(self, expected: dict[str, Expected]) -> dict[str, Expected]:
-        """Files are sought under other names only where no downloader put them here."""
+        """Any of the repo's files is sought under other names, but only where no downloader put the files here."""
         main = self._shares[0].version if self._shares else None
         if not (main and (self._statement.repo or main.origin.is_locked or main.origin.trust is Trust.GUESSED)):
             return expected
@@ -189,6 +190,19 @@ class _Placing:
         renamed = renamed_files(self._scan, main, expected, trust, self._statement.path, self._context)
         moved = {each.entry.path for name, each in renamed.items() if name != each.entry.path} - self._scan.files.keys()
         return {name: each for name, each in (expected | renamed).items() if name not in moved}
+
+    def _with_renamed_downloads(self, expected: dict[str, Expected]) -> dict[str, Expected]:
+        """Seeks absent downloads by their digests. One that loads under any name is then no longer missed."""
+        scan = self._scan
+        on_disk = scan.files.keys() | scan.flawed.keys()
+        absent = {each.entry: each for name, each in expected.items() if name not in on_disk and scan.covers(name)}
+        strays = [name for name in scan.files if scan.covers(name) and name not in expected] if absent else []
+        found = _by_digest(scan, strays, _grouped_by_size(absent), self._context)
+        expected = expected | {name: absent[entry] for name, entry in found.items() if not series_of(name)}
+        here = {(each.version.repo, each.entry.path) for name, each in expected.items() if name in scan.files}
+        renamed = (each for each in absent.values() if (each.version.repo, each.entry.path) in here)
+        not_missed = {each.entry.path for each in renamed if _loads_under_any_name(each)}
+        return {name: each for name, each in expected.items() if name in on_disk or name not in not_missed}
 
     def _why_no_digest(self, name: str) -> str | None:
         """For a file that no origin has a digest for. None if it is an extra, which the repos are known to lack."""
@@ -206,6 +220,13 @@ class _Placing:
         used, chosen = {each.version for each in expected.values()}, [share.version for share in self._shares]
         first = [version for version in chosen if version in used] or chosen[:1]
         return (*first, *sorted(used - {*first}, key=lambda each: (-each.origin.noted_at, str(each.commit))))
+
+
+def _loads_under_any_name(expected: Expected) -> bool:
+    """Whether it is a whole model in one file: a GGUF, or a safetensors file that came without any config."""
+    path, selected = expected.entry.path, expected.version.selected or ()
+    is_checkpoint = suffix_of(path) == "safetensors" and not {"config", "index"} & set(map(role_of, selected))
+    return not series_of(path) and (is_gguf(path) or is_checkpoint)
 
 
 def _gap_in_file_list(version: Version, name: str) -> str | None:

@@ -415,6 +415,18 @@ def record_origins(checked: Checked, *, was_download: bool) -> None:
             if version.repo and version.file_list and not (is_saved or version.origin.is_locked):
                 with contextlib.suppress(OSError, DiskError):
                     _record(checked, judged, version, was_download)
+            elif is_recorded:
+                with contextlib.suppress(OSError, DiskError):
+                    _note_renamed_files(judged, version)
+
+
+def _note_renamed_files(judged: Judged, version: Version) -> None:
+    """Note each file that stands in for one of the record's, so that `list` and a quick check know it too."""
+    model = judged.model
+    for name, each in model.expected.items():
+        is_stand_in = each.version is version and each.entry.path not in model.expected
+        if is_stand_in and version.file_list and judged.outcomes[name].state == "proven":
+            _note_single_file(model.scan.path(name), each.entry, version.file_list)
 
 
 def _record(checked: Checked, judged: Judged, version: Version, was_download: bool) -> None:

@@ -71,7 +71,8 @@ class LocalCopies:
         if found:
             example = disk.plain_path(next(iter(found.values())))
             what = f"found {counted(len(found), 'file')} under another name{', such as' if len(found) > 1 else ':'}"
-            self._session.monitor.say_once("info", f"{what} {example}; a copy will do in place of a download")
+            why = "its old name is needed, and gets a copy; you can then delete the one that you do not use"
+            self._session.monitor.say_once("info", f"{what} {example}; {why}")
         return found
 
     def _first_matches(self, groups: list[list[Wanted]]) -> dict[Digest, str]:
