@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import fetchsafe
+from fetchsafe.stores import disk
 from mock_hub import faults
 from tests.support.builders import INDEX, random_bytes, shard_name, sharded_model
 from tests.support.folders import assert_holds, read_files, snapshot_folder, write_files
@@ -61,6 +62,25 @@ def test_a_word_in_doubt_is_an_error_and_nothing_is_fetched(hub, cli, repos, cac
     result = cli("get", "org/a", *words)
     assert result.code == 2 and message in result.stderr and "secret" not in result.stderr
     assert not cache.exists()
+
+
+def test_a_word_after_another_registrys_repo_is_not_sent_to_the_hub(hub, scope, cli, repos):
+    scope.add_repo("org/there", A)
+    result = cli("get", "https://modelscope.cn/models/org/there", "org/b")
+    assert result.code == 2 and "hf://org/name" in result.stderr and not hub.log.requests()
+
+
+def test_a_word_beside_output_is_a_file(cli, repos):
+    result = cli("get", "org/a", "org/b", "--output", "mine")
+    assert result.code == 2 and "no file or folder" in result.stderr
+
+
+def test_a_list_that_will_not_fit_says_so_first(get_list, monkeypatch):
+    monkeypatch.setattr(disk, "free_space", lambda _: 6000)
+    lines = "org/b one\norg/b two"
+    result = get_list(lines, "--local-dir", "out")
+    assert result.stderr.startswith("warning: all items need about 10.0 kB at "), result
+    assert "warning" not in get_list(f"{lines}\norg/b three", "--local-dir", "out").stderr
 
 
 def test_a_gated_repo_stops_no_other(hub, cli, repos, cache):

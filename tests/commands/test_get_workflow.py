@@ -93,12 +93,15 @@ def test_another_host_hears_nothing(run, hub, make_hub, monkeypatch):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs symlinks")
-def test_no_model_leaves_through_a_link(run, tmp_path):
-    for name in ("models", "elsewhere"):
+def test_only_the_link_of_a_whole_kind_is_followed(run, tmp_path):
+    for name in ("models", "disk", "elsewhere"):
         (tmp_path / name).mkdir()
-    (tmp_path / "models/vae").symlink_to(tmp_path / "elsewhere")
-    assert run(model()).code == 3
-    assert not list((tmp_path / "elsewhere").iterdir())
+    for link, target in {"models/vae": "disk", "disk/out": "elsewhere", "models/loras": "unmounted"}.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert run(model()).code == 0
+    assert (tmp_path / "disk/v.safetensors").read_bytes() == VAE
+    assert "2 of 2 failed" in run(model("vae/out"), GOOD).stderr
+    assert not list((tmp_path / "elsewhere").iterdir()) and not (tmp_path / "unmounted").exists()
 
 
 @pytest.mark.parametrize("mine", [LORA, VAE[:1000], b""], ids=["other", "cut", "empty"])

@@ -19,6 +19,7 @@ from fetchsafe.core.errors import FetchsafeError, NoSuchFileError, NotFoundError
 from fetchsafe.core.report import Cleaning, Download, Downloads, Finding, Report, Update
 from fetchsafe.core.text import printable
 from fetchsafe.core.units import counted, human_size
+from fetchsafe.names.reference import other_registry
 from fetchsafe.runtime.settings import Settings, absolute, checked_connections, env_flag
 from fetchsafe.session import open_session
 from fetchsafe.stores.lockfile import read_lock
@@ -147,8 +148,10 @@ def get(run: Run, options: Options) -> Report:
     try:
         return _get_one(run, options, repo, words)
     except NoSuchFileError as error:
-        if not (words and error.other_repos == tuple(words)):
+        if not (words and error.other_repos == tuple(words)) or options["output"] is not None:
             raise
+        if other_registry(repo.strip()):  # the word may be a private file's name, which the Hub was not told
+            raise NoSuchFileError(error.message, "if it is a repo, give its URL, or write hf://org/name") from None
     try:
         return _get_many(run, options | {"must_exist": True}, [repo, *words])
     except NotFoundError as error:

@@ -17,8 +17,9 @@ from fetchsafe.core.errors import AccessError, FetchsafeError, NotFoundError, Us
 from fetchsafe.core.faults import Fault
 from fetchsafe.core.model import Digest, Entry, RepoId
 from fetchsafe.core.report import Download, Downloads, Finding
+from fetchsafe.core.units import human_size
 from fetchsafe.download.local_copies import LocalCopies
-from fetchsafe.download.request import Request, choose, look_up, output_file
+from fetchsafe.download.request import Request, choose, destination_for, look_up, output_file
 from fetchsafe.names.lists import ListItem, destination_of
 from fetchsafe.names.paths import folded
 from fetchsafe.names.selection import Selection
@@ -27,6 +28,7 @@ from fetchsafe.runtime.monitor import Progress
 from fetchsafe.runtime.workers import task_group
 from fetchsafe.session import Session
 from fetchsafe.stores import disk
+from fetchsafe.stores.leftovers import PartialBytes
 
 _LOOK_UPS_AT_ONCE = 8
 _OWN_PLACES = "in a list for --input-file, give each its own destination, after a space"
@@ -76,7 +78,10 @@ async def fetch_many(
     await in_thread(partial(_refuse_collisions, ready))
     report = Downloads(_success="planned" if dry_run else "verified", _items=len(jobs))
     report.findings += [_failure(job) for job in jobs if job.error]
-    await _download_in_turn(session, _merged(ready), report)
+    groups = _merged(ready)
+    if groups[1:] and ready[0].request.check_space:
+        await in_thread(partial(_warn_of_full_disks, session, groups))
+    await _download_in_turn(session, groups, report)
     report.paths = [job.path for job in jobs if job.path]
     if failed := [job for job in jobs if job.error]:
         error = _error_for(failed, len(jobs))
@@ -170,7 +175,10 @@ class _Locator:
         if destination is None and self._folder is None:
             return None
         path = self._below(destination or "")
-        if item.is_from_workflow and not disk.is_inside(os.path.dirname(path), self._below("")):
+        # Users link a whole kind, such as checkpoints/, to another disk. A workflow follows no link below that.
+        kind = self._below((destination or "").partition("/")[0])
+        is_inside = partial(disk.is_inside, os.path.dirname(path))
+        if item.is_from_workflow and not (is_inside(kind) or is_inside(self._below(""))):
             hint = "to save it behind that link, give its URL to the get command, with --output"
             raise UsageError(f"{os.path.dirname(path)} leads out of the folder, through a link", hint)
         is_folder = not destination or destination.endswith("/") or (os.path.isdir(path) and not item.is_from_workflow)
@@ -270,6 +278,25 @@ def _request_of(group: list[_Job]) -> Request:
         return request
     output = request.output and os.path.join(os.path.dirname(request.output), "")
     return replace(request, selection=Selection(files=names), output=output, is_flat=bool(output))
+
+
+def _warn_of_full_disks(session: Session, groups: list[list[_Job]]) -> None:
+    """Add up the absent files on each disk. This is an estimate: each download decides by its own plan."""
+    absent: dict[int, dict[str, int]] = defaultdict(dict)
+    places: dict[int, str] = {}
+    for group in groups:
+        entries, request = _entries_of(group), _request_of(group)
+        with contextlib.suppress(OSError, FetchsafeError):  # its download will report that
+            destination = destination_for(session, request, group[0].found.file_list, [each.path for each in entries])
+            place, begun = disk.nearest_folder(destination.root), PartialBytes(destination.root, None)
+            places.setdefault(device := os.stat(place).st_dev, place)
+            for entry in entries:
+                if not any(map(os.path.exists, (destination.visible(entry), home := destination.home(entry)))):
+                    absent[device][home] = entry.size - begun.of(entry)
+    for device, sizes in absent.items():
+        if (needed := sum(sizes.values())) > (free := disk.free_space(places[device])):
+            amounts = f"about {human_size(needed)} at {disk.plain_path(places[device])}, and {human_size(free)} is free"
+            session.monitor.say("warning", f"all items need {amounts}; those that do not fit will not be fetched")
 
 
 async def _download_in_turn(session: Session, groups: list[list[_Job]], report: Downloads) -> None:

@@ -74,7 +74,7 @@ def parse_reference(text: str, endpoint: str, repo_type: str | None = None) -> R
         raise UsageError("no repo was named", _ID_HINT)
     if _LOCAL_PATH.match(text):
         raise UsageError(f"{quoted_safely(text)} is a local path, not a repo id", _ID_HINT)
-    registry = _other_registry(text) or HUB_REGISTRY
+    registry = other_registry(text) or HUB_REGISTRY
     stated_type, reference = _from_any_form(text, registry, _split_url(endpoint.strip()))
     if stated_type and asked_type and stated_type != asked_type:
         raise UsageError(
@@ -96,7 +96,7 @@ def registry_mirror(text: str) -> str | None:
     text = _tidy(text)
     if (word := text.lower().removesuffix("://")) in _OTHER_SCHEMES:
         return f"{word}://"
-    if not (registry := _other_registry(text)):
+    if not (registry := other_registry(text)):
         return None
     if (url := _split_url(text)) and url.site[0] in _SCHEME_BY_HOST and not url.segments:
         return f"{registry}://"
@@ -238,7 +238,7 @@ def _below_site(text: str, home: _Url | None) -> list[str]:
     return segments if segments[0] in (*_TYPE_BY_PLURAL, "buckets") else ["models", *segments]
 
 
-def _other_registry(text: str) -> str | None:
+def other_registry(text: str) -> str | None:
     """The registry other than the Hub that a URI's scheme or a URL's host names."""
     if not (url := _split_url(text) if _is_url(text, None) else None):
         scheme = text.partition("://")[0].lower() if "://" in text else None
