@@ -91,7 +91,8 @@ class RepoDownload:
             check_space=request.check_space,
             name_hint=_RENAME_THE_OUTPUT if request.output else None,
             record=self._record_start,
-            keeps_model_whole=destination.holds_one_commit,
+            # A fleet's node has gathered all bytes already, and takes a file that is not in place now for a wrong one.
+            keeps_model_whole=destination.holds_one_commit and not request.finishes_what_is_here,
         )
         if result.left:
             raise self._left_in_place(self._file_list.entries[min(result.left)])
