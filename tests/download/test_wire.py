@@ -243,3 +243,8 @@ def test_progress_resets_the_budget(rig):
     refusals = rig.hub.inject(faults.status(503), route="content", every=2)
     rig.succeeds(connections=1)
     assert refusals.hits > 20
+
+
+def test_a_cookie_that_cannot_be_sent_back_does_not_stop_a_download(rig):
+    rig.hub.inject(faults.set_headers({"Set-Cookie": "name=caf\xe9; Path=/"}), route="resolve")
+    rig.succeeds()

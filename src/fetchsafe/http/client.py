@@ -1,5 +1,6 @@
 """Single requests, with our User-Agent and the cookies that a gateway has set."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -35,7 +36,9 @@ class _Cookies:
         self.jar, self._request = httpx.Cookies(), httpx.Request
 
     def headers_for(self, url: Url) -> dict[str, str]:
-        self.jar.set_cookie_header(request := self._request("GET", str(url)))
+        request = self._request("GET", str(url))
+        with contextlib.suppress(UnicodeError):  # a cookie that is not ASCII cannot be sent back
+            self.jar.set_cookie_header(request)
         return {"Cookie": request.headers["cookie"]} if "cookie" in request.headers else {}
 
 
