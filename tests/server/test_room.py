@@ -9,6 +9,7 @@ import pytest
 import xxhash
 
 import fetchsafe
+from fetchsafe.server import pulls
 from mock_hub import faults
 from tests.support.builders import INDEX, KIB, random_bytes, shard_name, sharded_model
 from tests.support.folders import read_files, repo_folder, snapshot_folder
@@ -132,7 +133,7 @@ def test_an_absent_shard_of_a_pulled_model_is_no_damage_and_is_not_repaired(hub,
     audit = cli("audit", *here, "--json")
     assert audit.code == 0 and [each["kind"] for each in audit.json["findings"]] == ["partly-pulled"]
     assert [cli("repair", *here).code, *(cli(verb, repo.id, *here).code for verb in ("verify", "repair"))] == [0, 3, 3]
-    assert not hub.log.bytes_served()
+    assert not hub.log.bytes_served() and "partly pulled  " in cli("audit", *here).stdout
 
     (snapshot_folder(store, repo) / shards[1]).write_bytes(b"")
     assert (cli("audit", *here).code, cli("repair", *here).code) == (1, 0)
@@ -152,3 +153,23 @@ def test_after_a_repo_is_removed_by_hand_only_what_is_pulled_again_may_go(serve,
     shutil.rmtree(root / ".fetchsafe")  # as if hf had fetched it
     get(served, "b", "c")
     assert here() == "ac"
+
+
+@pytest.mark.parametrize(("trouble", "status"), [(faults.hang_up(), 503), (faults.status(403), 403)])
+def test_nothing_is_evicted_for_a_file_that_cannot_be_had(hub, serve, get, here, monkeypatch, trouble, status):
+    monkeypatch.setattr(pulls, "PROBED_FROM", SIZE)
+    get(served := serve(pull=True, max_size=TWO_FILES), "a", "b")
+    hub.inject(trouble)
+    assert served.http.get("/org/model/resolve/main/c.dat").status_code == status and here() == "ab"
+    hub.heal()
+    hub.inject(faults.status(500), times=1)
+    get(served, "c")
+    assert here() == "bc"
+
+
+def test_update_leaves_a_model_that_was_only_pulled(hub, repo, serve, get, store, cli):
+    get(serve(pull=True), "a")
+    repo.commit({"a.dat": b"new"})
+    hub.log.clear()
+    result = cli("update", "--all", "--cache-dir", store)
+    assert result.code == 0 and "serve --pull" in result.stdout + result.stderr and not hub.log.bytes_served()

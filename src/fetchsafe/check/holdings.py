@@ -105,6 +105,8 @@ class Holding:
         revision = self.asked.revision or ""
         if self.asked.by_lock:
             return "a lock file"
+        if self.model.scan.is_pulled and not (self.version and self.version.selected):
+            return "serve --pull"  # an update would select its files, and so keep them from eviction
         return "its commit" if is_hash(revision) else None
 
     def destination(self, commit: str) -> Destination:

@@ -42,6 +42,7 @@ _STATUS_COLOURS = {
     "unchecked": "yellow",
     "unfinished": "yellow",
     "no weights": "cyan",
+    "partly pulled": "cyan",
 }
 STATUS_WORDS = {"unchecked": "not checked", "broken-upstream": "unloadable"}
 _STATE_WORDS = {
@@ -417,8 +418,9 @@ def _table(report: Check) -> Iterator[Line]:
         name = place_name(target)
         is_unfinished = _is_unfinished(by_place[name])
         status = "unfinished" if is_unfinished else target.status
-        if status != "damaged" and any(finding.kind == "no-weights" for finding in by_place[name]):
-            status = "no weights"
+        for kind in ("partly-pulled", "no-weights"):
+            if status != "damaged" and any(finding.kind == kind for finding in by_place[name]):
+                status = kind.replace("-", " ")
         rows.append((status, str(len(target.commits)), human_size(target.size), name))
     width = max(len(STATUS_WORDS.get(row[0], row[0])) for row in rows) + 2
     for index, (status, revisions, size, name) in enumerate(rows):

@@ -38,6 +38,7 @@ REF_DELAY = 1.0
 """Moving a ref looks at two whole snapshots, so the pulls of this many seconds share one try."""
 MOST_PULLS = 10_000
 """Running or queued. A pull goes on when its clients leave, so the limit on requests does not bound them."""
+PROBED_FROM = 32 * MIB
 _SMALL = 32 * MIB
 _LARGE_AT_ONCE, _SMALL_AT_ONCE = 4, 16
 
@@ -96,9 +97,12 @@ class Pulls:
         lane, branches = self._small if entry.size <= _SMALL else self._large, self._revisions.branches_at(snapshot)
         try:
             with self._activity.open_pulls.track_inprogress():
+                public_copy = self._public_copy(snapshot, entry)
+                if not public_copy:
+                    await self._require_source(snapshot, entry)
                 async with self._room.taken(snapshot, entry) as is_ours:
                     may_be_edited = not (is_ours or is_payload(entry.path))
-                    job = _Job(snapshot, entry, branches, self._public_copy(snapshot, entry), is_damaged, may_be_edited)
+                    job = _Job(snapshot, entry, branches, public_copy, is_damaged, may_be_edited)
                     fetch = partial(self._fetch, lane.settings, job)
                     result = await asyncio.get_running_loop().run_in_executor(lane.threads, fetch)
         except (FetchsafeError, OSError) as error:
@@ -116,6 +120,13 @@ class Pulls:
         if branches:
             shared_task(self._waiting_refs, snapshot.folder, partial(self._move_refs_soon, snapshot))
         return result.published[0].stat if result.published else None
+
+    async def _require_source(self, snapshot: Snapshot, entry: Entry) -> None:
+        """Nothing is evicted for a large file that cannot be had, or an outage would empty the cache."""
+        may_evict = entry.size >= PROBED_FROM and await asyncio.to_thread(self._room.may_evict_for, snapshot, entry)
+        if may_evict and (fault := await self._upstream.why_unavailable(snapshot, entry)):
+            self._activity.pull(snapshot.file_list, entry, 0, fault.detail)
+            raise refusals.not_pulled(entry.path, self._upstream.refusal(snapshot.repo, fault))
 
     def _public_copy(self, snapshot: Snapshot, entry: Entry) -> str | None:
         """The same bytes in another repo, if they were pulled with no token.

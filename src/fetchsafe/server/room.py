@@ -49,6 +49,10 @@ class Room:
         cache.stamps = self._stamps(cache.state)
         return cache
 
+    def may_evict_for(self, snapshot: Snapshot, entry: Entry) -> bool:
+        """Whether pulling this file could remove others. It may block."""
+        return entry.size <= (self._max_size or -1) and not any(map(os.path.exists, snapshot.places_of(entry)))
+
     def pulled_with(self, digest: Digest) -> list[PulledFile]:
         return [file for file in self._files.values() if file.digest == digest]
 

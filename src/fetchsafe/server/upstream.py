@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fetchsafe.catalog import Found
+from fetchsafe.catalog import Access, Found
 from fetchsafe.core.errors import AccessError, FetchsafeError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import RepoId, is_hash
+from fetchsafe.core.model import Entry, RepoId, is_hash
 from fetchsafe.names.paths import STATE_FOLDER
 from fetchsafe.runtime.loop import Loop, in_thread
 from fetchsafe.runtime.monitor import Monitor, OnEvent, Pacer
@@ -24,6 +24,7 @@ from fetchsafe.server.refusals import Refusal
 from fetchsafe.server.snapshots import Snapshot, Snapshots, spelling_in
 from fetchsafe.server.tasks import shared_task
 from fetchsafe.session import Session
+from fetchsafe.sources.replies import read_samples
 from fetchsafe.sources.site import Network
 from fetchsafe.stores import disk
 from fetchsafe.stores.hf_cache.layout import repo_folder
@@ -64,6 +65,13 @@ class Upstream:
                 yield session
         finally:
             self._monitors.discard(monitor)
+
+    async def why_unavailable(self, snapshot: Snapshot, entry: Entry) -> Fault | None:
+        """None if some source sends the file's first byte, or may once it is asked as a download would ask."""
+        if self.settings.mirror_folders:
+            return None
+        with self.session(snapshot.repo, self.settings) as session:
+            return await asyncio.wrap_future(session.loop.start(partial(_probe, session, snapshot, entry)))
 
     def refusal(self, repo: RepoId, fault: Fault | FetchsafeError) -> Refusal:
         fault = fault if isinstance(fault, Fault) else Fault("", fault.message, hint=fault.hint, error=type(fault))
@@ -203,6 +211,28 @@ async def _look_up(session: Session, repo: RepoId, revision: str) -> Found | Fau
     except (Fault, FetchsafeError) as error:
         return error
     return found.access.unavailable or found.listed.why_masked or found
+
+
+async def _probe(session: Session, snapshot: Snapshot, entry: Entry) -> Fault | None:
+    tuning = session.settings.tuning
+    session.catalog.note_origin(snapshot.file_list)
+    sources = await session.catalog.sources(snapshot.repo, Access(snapshot.commit, snapshot.file_list.private))
+    handles = [handle for source in sources if (handle := source.file(entry))]
+    deadline = time.monotonic() + (session.settings.retry_for or tuning.patience)
+    while handles:
+        faults = []
+        for handle in handles:
+            try:
+                await read_samples(handle, [(0, 1)], tuning.patience)
+                return None
+            except Fault as fault:
+                if fault.kind in ("rate-limited", "bad-range"):
+                    return None
+                faults.append(fault)
+        if all(fault.final for fault in faults) or time.monotonic() > deadline:
+            return faults[0]
+        await asyncio.sleep(min(tuning.longest_pause, 1.0))
+    return None
 
 
 def _new_name_if_restricted(repo: RepoId, found: Found | Fault | FetchsafeError) -> RepoId | None:
