@@ -36,6 +36,7 @@ from fetchsafe.core.report import (
     Update,
 )
 from fetchsafe.names.selection import Selection
+from fetchsafe.runtime import portable
 from fetchsafe.runtime.loop import in_thread
 from fetchsafe.runtime.monitor import OnEvent
 from fetchsafe.runtime.settings import Settings, StrPath, absolute
@@ -399,9 +400,8 @@ def explain(
     )
     data = log.encode("utf-8", "replace") if isinstance(log, str) else log
     if len(data) > MAX_LOG_BYTES:
-        raise UsageError(
-            f"the log is over {MAX_LOG_BYTES >> 20} MiB", "pass its end: tail -c 50M LOG | fetchsafe explain"
-        )
+        tail = "Get-Content -Tail 100000" if portable.WINDOWS else "tail -c 50M"
+        raise UsageError(f"the log is over {MAX_LOG_BYTES >> 20} MiB", f"pass its end: {tail} LOG | fetchsafe explain")
     with open_session(given.settings(), progress) as session:
         return explain_query(session, given.query(session), data)
 

@@ -99,7 +99,8 @@ def test_the_nearest_name_is_found_among_many_files():
 
 def test_an_idle_pattern_warns_among_others_and_fails_alone():
     selected = select(Selection(include=("*.md", "*.safetensor"), exclude=("*.h5",)), SIZES)
-    assert selected.warnings == ["--include '*.safetensor' matches no file", "--exclude '*.h5' matches no file"]
+    warnings = [warning.replace('"', "'") for warning in selected.warnings]  # Windows' quotes
+    assert warnings == ["--include '*.safetensor' matches no file", "--exclude '*.h5' matches no file"]
     assert "model.safetensors" in refusal(include=("*.safetensor",)).hint
     assert "--exclude" in refusal(exclude=("*",)).message
 

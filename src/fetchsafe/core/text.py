@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import unicodedata
 
 _TERMINAL_CODES = re.compile(rb"\x1b(?:\[[0-9;]{0,32}[A-Za-z])?|\x08")
@@ -50,7 +51,7 @@ def printable(text: str) -> str:
     return "".join(_escape(character) if _is_hidden(character) else character for character in text)
 
 
-def shell_word(text: str, windows: bool = False) -> str:
+def shell_word(text: str, windows: bool = sys.platform == "win32") -> str:
     """One argument of a suggested command, quoted only if it has to be."""
     return _windows_word(text) if windows else _posix_word(text)
 
