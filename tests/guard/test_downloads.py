@@ -14,6 +14,7 @@ from mock_hub import TOKEN, faults
 from tests.support import witness
 from tests.support.builders import MIB, shard_name, sharded_model
 from tests.support.folders import assert_holds, snapshot_folder, write_files
+from tests.support.systems import needs_symlinks
 
 pytestmark = pytest.mark.slow
 
@@ -141,6 +142,7 @@ def test_with_xet_on_the_bytes_still_come_through_us(run, any_python, hub, repo,
     assert_holds(snapshot_folder(cache, repo), files)
 
 
+@needs_symlinks
 def test_what_hf_has_cached_is_proven_without_a_request(run, hub, repo, snapshot):
     shutil.rmtree(snapshot.parent.parent / "trees", ignore_errors=True)
     result = run(ONE.format(SHARD, f", revision={snapshot.name!r}"))

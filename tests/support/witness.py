@@ -10,6 +10,7 @@ from tests.support.process import WITNESS_PYTHON
 
 _SERVE = """
 import json, sys, traceback
+import huggingface_hub
 from huggingface_hub import scan_cache_dir, snapshot_download
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
@@ -33,6 +34,8 @@ for line in sys.stdin:
         answer = [globals()[name](*args, **options), None]
     except Exception:
         answer = [None, traceback.format_exc()]
+    # Wine's server spins for as long as a socket that the other side has closed stays open.
+    getattr(huggingface_hub, "close_session", lambda: None)()
     print(json.dumps(answer), file=answers, flush=True)
 """
 
