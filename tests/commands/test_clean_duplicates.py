@@ -15,6 +15,7 @@ from tests.support import ollama
 from tests.support.builders import MIB
 from tests.support.folders import read_files, repo_folder, write_files
 from tests.support.origins import flip, link, state_of
+from tests.support.systems import needs_symlinks
 
 WEIGHTS = ollama.gguf(MIB + 100)
 FILES = {"README.md": b"# A model\n", "sub/other.txt": b"# B model\n", "model.gguf": WEIGHTS}
@@ -162,6 +163,7 @@ def test_relinking_does_not_change_which_snapshot_is_old(hub, cache, tmp_path, i
     assert len(fetchsafe.clean(copy, old_revisions=True, confirm=True).removed) == is_old
 
 
+@needs_symlinks
 def test_an_edit_a_backup_and_the_copy_of_a_bad_blob_are_not_relinked(hub, cache, tmp_path):
     hub.add_repo("org/model", FILES)
     snapshot = fetchsafe.get("org/model").path

@@ -17,6 +17,7 @@ from tests.support import witness
 from tests.support.builders import random_bytes
 from tests.support.folders import assert_holds, read_files, repo_folder, write_files
 from tests.support.origins import flip, link, refuse, state_of
+from tests.support.systems import needs_symlinks
 
 OLD = {"config.json": b"{}", "README.md": b"# Old\n", "sub/weights.bin": random_bytes(3000)}
 NEW = OLD | {"sub/weights.bin": random_bytes(5000, 1)}
@@ -50,7 +51,7 @@ def remove(**options):
     return fetchsafe.clean(old_revisions=True, **{"confirm": True} | options)
 
 
-@pytest.mark.parametrize("has_notes", [True, False])
+@pytest.mark.parametrize("has_notes", [True, pytest.param(False, marks=needs_symlinks)])
 def test_it_lists_first_and_then_removes_the_snapshot_with_its_own_blobs(updated, hub, cli, has_notes):
     if not has_notes:
         updated.forget()
@@ -272,6 +273,7 @@ def test_a_file_in_the_cross_repo_store_goes_only_with_its_last_link(updated, mo
 
 
 @pytest.mark.parametrize("offline", [False, True])
+@needs_symlinks
 def test_copies_in_place_of_links_go_only_by_a_file_list(updated, tmp_path, offline):
     updated.forget()
     copy = shutil.copytree(updated.cache, tmp_path / "copy")
@@ -287,7 +289,8 @@ def test_a_cache_without_symlinks_loses_its_old_snapshots_in_one_run(hub, monkey
         fetchsafe.get("org/model")
         repo.commit(changes)
     new = fetchsafe.get("org/model").path
-    report = remove()
+    listed, report = remove(confirm=False), remove()
+    assert sum(each.size for each in listed.findings) == report.bytes_freed
     assert (len(report.removed), report.bytes_freed >= 3000, os.listdir(new.parent)) == (2, True, [new.name])
     assert_holds(new, NEW)
 
@@ -306,6 +309,7 @@ def test_a_snapshot_with_a_file_open_for_writing_stays(updated):
     assert_holds(updated.old, OLD)
 
 
+@needs_symlinks
 def test_an_interruption_leaves_no_half_of_a_snapshot(updated, monkeypatch):
     def stop(path, proof, real=gate.give_up, **how):
         if path.endswith("README.md"):

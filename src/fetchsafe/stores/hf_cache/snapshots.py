@@ -7,6 +7,7 @@ and have each of `Removal.contents` verified: a blob may have been edited throug
 import contextlib
 import errno
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -239,10 +240,15 @@ def _with_parents(path: str) -> Iterator[str]:
 
 def sizes_of(removals: list[Removal]) -> Mapping[Removal, int]:
     """The bytes that each plan frees, if those that are not kept are carried out in order."""
-    sizes, gone = dict.fromkeys(removals, 0), set[str]()
+    sizes, gone, names_gone = dict.fromkeys(removals, 0), set[str](), Counter[tuple[int, int]]()
     for removal in (each for each in removals if not each.kept_because):
         gone.update(item.path for item in removal.snapshot.items.values())
-        sizes[removal] = sum(map(space_freed, removal._copies()))
+        for path in removal._copies():
+            with contextlib.suppress(OSError):
+                found = os.stat(path)
+                names_gone[found.st_dev, found.st_ino] += 1
+                if names_gone[found.st_dev, found.st_ino] >= found.st_nlink:  # snapshots may share it by hard links
+                    sizes[removal] += space_taken(path)
         for blob in removal.blobs:
             if blob.path not in gone and blob.links <= gone:
                 gone.add(blob.path)
