@@ -117,6 +117,7 @@ async def aget(
     limit_rate: int | str | None = None,
     retry_for: float | str | None = None,
     progress: OnEvent | None = None,
+    choose_quant: Callable[[dict[str, int]], str | None] | None = None,
 ) -> Download:
     """`get` for asyncio and trio."""
     given = _Arguments(**locals())
@@ -587,9 +588,12 @@ class _Arguments:
 
 async def _get(given: _Arguments, session: Session) -> Download:
     """A download is a coroutine, so any number of `aget` calls can run at once without a thread each."""
-    from fetchsafe.commands.get import fetch
+    from fetchsafe.commands.get import fetch, fetch_chosen_quant_async
 
-    return await fetch(session, await in_thread(partial(_request, given, session)))
+    request = await in_thread(partial(_request, given, session))
+    if given.choose_quant:
+        return await fetch_chosen_quant_async(session, request, given.choose_quant)
+    return await fetch(session, request)
 
 
 def _request(given: _Arguments, session: Session) -> "Request":

@@ -1,5 +1,6 @@
 """Plain `get` of a repo with many quants lists them, and asks only a person."""
 
+import asyncio
 import io
 import os
 import sys
@@ -75,6 +76,8 @@ def test_the_question_gives_up_on_a_silent_terminal(monkeypatch):
         assert quants.ask_for_quant({"Q2_K": 1}) is None
 
 
-def test_a_program_chooses_with_a_function(get):
-    download = fetchsafe.get("org/m", choose_quant=lambda sizes: [name for name in sizes if sizes[name] < 2500][-1])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_program_chooses_with_a_function(get, is_async):
+    choice = {"choose_quant": lambda sizes: [name for name in sizes if sizes[name] < 2500][-1]}
+    download = asyncio.run(fetchsafe.aget("org/m", **choice)) if is_async else fetchsafe.get("org/m", **choice)
     assert [file.path for file in download.files] == ["README.md", "m-Q4_K_M.gguf"]

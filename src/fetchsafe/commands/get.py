@@ -85,9 +85,20 @@ async def fetch(
 def fetch_chosen_quant(session: Session, request: Request, choose_quant: ChooseQuant) -> Download:
     """`fetch` for a blocking caller, which is asked on its own thread if the repo has many quants."""
     found = session.loop.call(look_up, session, request)
+    return session.loop.call(fetch, session, _with_chosen_quant(session, request, found, choose_quant), found)
+
+
+async def fetch_chosen_quant_async(session: Session, request: Request, choose_quant: ChooseQuant) -> Download:
+    """The same for an async caller, which is asked in a worker thread."""
+    found = await look_up(session, request)
+    chosen = await in_thread(partial(_with_chosen_quant, session, request, found, choose_quant))
+    return await fetch(session, chosen, found)
+
+
+def _with_chosen_quant(session: Session, request: Request, found: Found, choose_quant: ChooseQuant) -> Request:
     if (quants := _quants_to_choose_from(session, request, found)) and (quant := choose_quant(quants)):
-        request = replace(request, selection=Selection(quant=quant))
-    return session.loop.call(fetch, session, request, found)
+        return replace(request, selection=Selection(quant=quant))
+    return request
 
 
 def mention_quants(session: Session, request: Request, found: Found) -> None:

@@ -344,12 +344,16 @@ class Scheduler:
     def _timeout_for(self, lease: Lease, now: float) -> Literal["brief", "growing", "full"]:
         """The first try is short, in case its connection was lost. The second allows for a cold or scanning proxy."""
         route, source = lease.route, self.sources[lease.source]
-        # A source that has timed out on this file too cannot stand in: both may only be late.
-        others = (i for i in self._eligible(lease.file) if i != lease.source and not lease.file.routes[i].silences)
-        if len(self.sources) > 1 and any(not any(self.standing(lease.file, index, now)) for index in others):
+        if len(self.sources) > 1 and self._has_stand_in(lease, now):
             return "brief"
         is_second_try = route.silences == 1 and not (route.has_delivered or source.files_lost)
         return "full" if is_second_try or source.full_wait == "due" else "growing"
+
+    def _has_stand_in(self, lease: Lease, now: float) -> bool:
+        """Whether another source could serve the lease. One that has only timed out on this file may be late too."""
+        file, is_mute_mirror = lease.file, lease.source > 0 and not self.sources[lease.source].latency
+        others = (i for i in self._eligible(file) if i != lease.source and not any(self.standing(file, i, now)))
+        return any(is_mute_mirror or file.routes[i].has_delivered or not file.routes[i].silences for i in others)
 
     def _choose_source(self, file: FileSchedule, now: float, idle_only: bool) -> int | None:
         if (file.in_one_piece and file.leases) or 0 < self._per_file <= len(file.leases):
