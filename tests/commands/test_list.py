@@ -15,6 +15,7 @@ from tests.support.builders import KIB, MIB, random_bytes, safetensors_bytes, sh
 from tests.support.folders import read_files, write_files
 from tests.support.ollama import gguf
 from tests.support.process import wait_until
+from tests.support.systems import not_under_wine
 
 MODEL = sharded_model(shard_size=8 * KIB)
 Q4 = "m-Q4_K_M.gguf"
@@ -26,6 +27,7 @@ def test_every_apps_models_are_listed_largest_first(cli, hub, scope, home, monke
     fetchsafe.get("org/model")
     fetchsafe.get("modelscope://org/scoped")
     write_files(home / ".lmstudio/models/org/m-GGUF", {Q4: gguf(400 * KIB)})
+    monkeypatch.setenv("LLAMA_CACHE", str(home / ".cache/llama.cpp"))
     llama_cpp.install(home / ".cache/llama.cpp", "org/m", "Q8_0", {"m-Q8_0.gguf": gguf(300 * KIB)})
     monkeypatch.setenv("OLLAMA_MODELS", str(home / "ollama"))
     ollama.install(home / "ollama", "registry.ollama.ai/library/tiny/1b", ollama.layers_of(gguf(200 * KIB)))
@@ -76,6 +78,7 @@ def test_old_revisions_get_no_row_and_shared_files_count_once(hub):
     assert (report.size, report.bytes_in_old_revisions) == (sum(map(len, MODEL.values())) + 2, len("first"))
 
 
+@not_under_wine("Wine does not set an access time")
 def test_the_state_and_the_last_use_come_from_the_disk(hub, folder):
     hub.add_repo("org/model", MODEL)
     fetchsafe.get("org/model", local_dir=folder)

@@ -497,7 +497,8 @@ def test_a_fine_tune_in_lm_studios_folder_is_left(hub, home):
     assert_holds(folder, {Q4: gguf(seed=9)}, ignore=())
 
 
-def test_llama_cpps_models_and_manifests_are_updated(hub, home):
+def test_llama_cpps_models_and_manifests_are_updated(hub, home, monkeypatch):
+    monkeypatch.setenv("LLAMA_CACHE", str(home / ".cache/llama.cpp"))
     root, projector = home / ".cache/llama.cpp", {"mmproj-F16.gguf": gguf(seed=5)}
     repo = hub.add_repo("org/m", {f"q4/{Q4}": gguf(), Q8: gguf(seed=1)} | projector)
     llama_cpp.install(root, "org/m", "Q8_0", {Q8: gguf(seed=1)} | projector)
@@ -511,7 +512,9 @@ def test_llama_cpps_models_and_manifests_are_updated(hub, home):
     assert states(fetchsafe.update(all=True)) == ["current", "current"]
 
 
-def test_llama_cpps_split_model_is_followed_into_more_shards(hub, home):
+def test_llama_cpps_split_model_is_followed_into_more_shards(hub, home, monkeypatch):
+    monkeypatch.setenv("LLAMA_CACHE", str(home / ".cache/llama.cpp"))
+
     def split(count, seed):
         return {f"Q4_K_M/m-Q4_K_M-{n:05}-of-{count:05}.gguf": gguf(KIB, seed + n) for n in range(1, count + 1)}
 
