@@ -141,7 +141,9 @@ def test_weights_without_a_whole_successor_stay(copy, instead):
 
 
 @in_both_places
-def test_new_weights_that_cannot_load_replace_nothing(copy):
+@pytest.mark.parametrize("no_symlinks", ["0", "1"])
+def test_new_weights_that_cannot_load_replace_nothing(copy, monkeypatch, no_symlinks):
+    monkeypatch.setenv("HF_HUB_DISABLE_SYMLINKS", no_symlinks)
     copy.get(OLD).commit(NEW | {TWO: NEW[TWO][:-100]})
     report = copy.update()
     assert (report.exit_code, states(report)) == (4, ["failed"])

@@ -71,25 +71,32 @@ class RepoUpdate:
         for need in plan.needs:
             need.waits = True
         result = await download(self.session, Staging(self.destination), plan, access, check_space=check_space)
-        if links.tasks and not result.faults:
+        if result.faults or not await in_thread(partial(self._can_load, plan, links, result, allow_broken_upstream)):
+            return result
+        if links.tasks:  # only now, since they begin the new snapshot
             linked = await download(self.session, self.destination, links, access, check_space=check_space)
             result.published += linked.published
             result.findings += linked.findings
             result.faults += linked.faults
         if not result.faults:
-            await in_thread(partial(self._conclude, plan, result, allow_broken_upstream))
+            await in_thread(partial(self._conclude, plan, result))
         return result
 
-    def _conclude(self, plan: Plan, result: Transferred, allow_broken_upstream: bool) -> None:
+    def _can_load(self, plan: Plan, links: Plan, result: Transferred, allow_broken_upstream: bool) -> bool:
+        """Adds findings on the structure of the new files to the result."""
         places = {present.entry.path: present.path for present in plan.present}
+        for task in links.tasks:
+            assert task.hard_link_to
+            places |= {entry.path: task.hard_link_to[0] for need in task.needs for entry in need.entries}
         places |= {each.entry.path: each.home for each in result.published}
         places |= {entry.path: need.staged[0] for need in plan.needs if need.staged for entry in need.entries}
         flaws = upstream_findings(self.session, self.destination, self.file_list, worth_inspecting(self.paths), places)
         for flaw in flaws:
             is_allowed = allow_broken_upstream and flaw.severity == "upstream"
             result.findings.append(replace(flaw, severity="note") if is_allowed else flaw)
-        if any(finding.severity != "note" for finding in result.findings):
-            return
+        return all(finding.severity == "note" for finding in result.findings)
+
+    def _conclude(self, plan: Plan, result: Transferred) -> None:
         recording = Recording(self.destination, self.file_list)
         self.destination.prepare()
         self._require_untouched(plan)
