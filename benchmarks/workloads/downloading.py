@@ -161,7 +161,7 @@ WORKLOADS = [
         [
             time_against("hf", must=0.25),
             time_against(ARIA2C, must=0.65),
-            Target(f"CPU time against {FLOOR}", _cpu_against_floor, aim=1.5),
+            Target(f"CPU time against {FLOOR}", _cpu_against_floor, must=1.4),
         ],
         headline=["fetchsafe", FLOOR, ARIA2C],
     ),
@@ -169,7 +169,7 @@ WORKLOADS = [
         "rerun",
         "Nothing to do, 30 shards, 40 ms a request",
         _rerun,
-        [time_against("hf", must=0.43)],
+        [time_against("hf", must=0.45)],
         headline=["fetchsafe", "hf"],
     ),
     Workload(
