@@ -134,6 +134,15 @@ def test_a_ref_does_not_move_to_a_snapshot_that_would_not_load(repo, filled, sto
     assert tried.wait(60) and (repo_folder(store, repo) / "refs" / "main").read_text(encoding="ascii") == filled.name
 
 
+def test_a_ref_does_not_leave_what_get_keeps_for_files_that_may_be_evicted(repo, filled, store, serve, monkeypatch):
+    tried, move_refs = threading.Event(), pulls.Pulls._move_refs
+    monkeypatch.setattr(pulls, "REF_DELAY", 0)
+    monkeypatch.setattr(pulls.Pulls, "_move_refs", lambda *arguments: (move_refs(*arguments), tried.set()))
+    repo.commit({SHARD: b"other weights"})
+    assert serve(pull=True, max_size=10**9).http.get(RESOLVE + SHARD).content == b"other weights"
+    assert tried.wait(60) and (repo_folder(store, repo) / "refs" / "main").read_text(encoding="ascii") == filled.name
+
+
 def test_hf_gets_the_file_that_its_head_described_though_the_branch_moves(repo, cold, forgetful):
     head = cold.http.head(RESOLVE + "sub0", headers=HF, follow_redirects=True)
     repo.commit({"sub0": b"1"})

@@ -166,14 +166,17 @@ class Pulls:
         self._ref_thread.submit(self._move_refs, snapshot, self._revisions.branches_at(snapshot))
 
     def _move_refs(self, snapshot: Snapshot, branches: list[str]) -> None:
-        """As after `get`, a ref moves only to a snapshot that has all that the old one had."""
+        """As after `get`, a ref moves only to a snapshot that has all that the old one had, and keeps it as long."""
         cache, settings = self._room.destination(snapshot), self._small.settings
         found = Found(FileListReply(snapshot.file_list), Access(snapshot.commit))
         with (
             contextlib.suppress(FetchsafeError),
             self._upstream.session(snapshot.repo, settings) as session,
         ):
-            for branch in (branch for branch in branches if commit_in_ref(cache.root, branch) != snapshot.commit):
+            for branch in branches:
+                commit = commit_in_ref(cache.root, branch)
+                if commit == snapshot.commit or self._room.keeps_snapshot(cache, commit):
+                    continue
                 cache.prepare()
                 copies = LocalCopies(session, within_repo=True)
                 prepare = partial(refs.prepare_to_move, session, cache, found, branch, copies, is_whole_model=False)

@@ -53,6 +53,12 @@ class Room:
         """Whether pulling this file could remove others. It may block."""
         return entry.size <= (self._max_size or -1) and not any(map(os.path.exists, snapshot.places_of(entry)))
 
+    def keeps_snapshot(self, cache: CacheDestination, commit: str | None) -> bool:
+        """Whether `get` has selected files of this commit, while pulled ones may be evicted. It may block."""
+        if self._max_size is None or commit is None:
+            return False
+        return bool(_selected_at(cache.state, commit, disk.stat_of(record_path(cache.state, commit))))
+
     def pulled_with(self, digest: Digest) -> list[PulledFile]:
         return [file for file in self._files.values() if file.digest == digest]
 
