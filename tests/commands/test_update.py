@@ -271,6 +271,38 @@ def test_get_too_keeps_a_folders_model_whole_until_all_has_arrived(hub, folder, 
     assert fetchsafe.verify(folder, offline=True).status == "verified"
 
 
+@pytest.mark.parametrize("new", [NEW, RESHARDED], ids=["same names", "sharded anew"])
+def test_an_interrupted_get_is_called_unfinished_and_a_repair_keeps_the_model_whole_too(hub, folder, cli, new):
+    repo = hub.add_repo("org/model", OLD)
+    fetchsafe.get("org/model", local_dir=folder)
+    repo.commit(replacing(OLD, new))
+    last = max(name for name in new if name.endswith(".safetensors"))
+    hub.inject(faults.status(403), file=last)
+    with pytest.raises(fetchsafe.FetchsafeError):
+        fetchsafe.get("org/model", local_dir=folder)
+    checked = cli("verify", folder)
+    assert checked.code == 1 and "A download is unfinished" in checked.stdout and "damaged" not in checked.stdout
+    assert fetchsafe.verify(folder).bytes_to_fetch == len(new[last])
+    for offline in (True, False):
+        report = fetchsafe.repair(folder, offline=offline)
+        assert report.exit_code and not any(finding.left_in_place for finding in report.findings)
+        assert_holds(folder, OLD)
+    hub.heal()
+    assert fetchsafe.repair(folder).bytes_fetched == len(new[last])
+    assert all((folder / name).read_bytes() == data for name, data in new.items())
+
+
+def test_copies_of_one_repo_are_updated_with_one_download(hub, cache, tmp_path):
+    repo, folders = hub.add_repo("org/model", OLD), [tmp_path / "a", tmp_path / "b"]
+    for place in (*folders, None):
+        fetchsafe.get("org/model", local_dir=place)
+    repo.commit({TWO: NEW[TWO]})
+    report = fetchsafe.update([*folders, cache])
+    assert (states(report), report.bytes_fetched) == (["updated"] * 3, len(NEW[TWO]))
+    for place in (*folders, snapshot_folder(cache, repo)):
+        assert_holds(place, OLD | {TWO: NEW[TWO]})
+
+
 def test_get_finishes_though_another_has_taken_over_its_staged_files(hub, folder, monkeypatch):
     repo = hub.add_repo("org/model", OLD)
     fetchsafe.get("org/model", local_dir=folder)
@@ -296,6 +328,7 @@ def test_a_folder_that_get_left_mixed_on_a_tight_disk_is_not_called_current(hub,
     with pytest.raises(fetchsafe.FetchsafeError):
         fetchsafe.get("org/model", local_dir=folder)
     hub.heal()
+    assert not any(finding.unfinished for finding in fetchsafe.verify(folder).findings)
     assert fetchsafe.update(folder).models[0].changed == (THREE,)
     assert_holds(folder, NEW)
 

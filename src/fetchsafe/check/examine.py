@@ -9,7 +9,7 @@ from fetchsafe.check.expected import Expected, Model
 from fetchsafe.check.guesses import Guesses
 from fetchsafe.check.judge import WITHOUT_FAULT, Observed, Outcome, judge
 from fetchsafe.check.mixtures import mixtures
-from fetchsafe.check.observe import BEING_WRITTEN, Observer
+from fetchsafe.check.observe import BEING_WRITTEN, MIXED, Observer
 from fetchsafe.check.resolve_folders import FolderResolver
 from fetchsafe.check.resolve_stores import asking_endpoint, resolve_app_model, resolve_snapshot
 from fetchsafe.check.results import NOTHING_THERE, OTHER_MODEL, Checked, Judged
@@ -18,7 +18,7 @@ from fetchsafe.core.model import Entry, RepoId
 from fetchsafe.core.units import counted
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.quants import is_gguf
-from fetchsafe.names.roles import role_of
+from fetchsafe.names.roles import may_be_loaded, role_of
 from fetchsafe.stores.disk import require_spelling
 from fetchsafe.stores.folder import ARIA2_SUFFIX
 from fetchsafe.stores.hf_cache.layout import commit_in_ref
@@ -172,6 +172,7 @@ def _judged(model: Model, context: Context, at_hand: Callable[[Entry], int]) -> 
     absent = completeness.missing_files(model)
     absent = judging.add_set_problems() | absent
     if not context.quick:
+        judging.mark_unfinished_update(context)
         judging.outcomes.update(list(mixtures(model, judging.outcomes)))
         judging.doubt_links_of_stale_indexes()
     unpulled = completeness.left_to_server(model, absent)
@@ -232,6 +233,23 @@ class _Judging:
             else:
                 self.outcomes[name] = self._judge(name, Observed("cut", problem))
         return absent
+
+    def mark_unfinished_update(self, context: Context) -> None:
+        """Marks an earlier commit's files as waiting, if the model is all of that commit and our record of a later."""
+        main, scan = self._model.main, self._model.scan
+        stale = {name: each for name, each in self.outcomes.items() if each.problem and each.problem.kind == MIXED}
+        records = () if isinstance(scan.origin, Origin) else scan.origin.records
+        if not (stale and main and records and records[0].commit == main.commit):
+            return
+        loaded = [name for name in self.expected if name in scan.files and scan.covers(name) and may_be_loaded(name)]
+        for old in main.other_commits:
+            names = [*stale, *(name for name in loaded if name in old.entries)]
+            if all(name in old.entries and context.fits(scan, name, old.entries[name]) for name in names):
+                why = Problem(MIXED, f"still from commit {old.commit[:8]}; {str(main.commit)[:8]} was asked for")
+                for name, outcome in stale.items():
+                    cost = self._observer.absent(self.expected[name], why).cost
+                    self.outcomes[name] = outcome._replace(problem=why, cost=cost, is_unfinished=True)
+                return
 
     def doubt_links_of_stale_indexes(self) -> None:
         """Marks an index as unproven if it disagrees with its linked shards, and there is no file list.

@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
     cost: int | None = None
     remarks: tuple[Problem, ...] = ()
     is_unfinished: bool = False
-    """The file is absent because its download never ended."""
+    """The file is absent, or still an earlier commit's, because its download never ended."""
     may_be_work: bool = False
     """Mending it may displace someone's work, and no comparison can tell: its repo is a guess, or it has no bytes."""
 

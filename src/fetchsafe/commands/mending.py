@@ -24,7 +24,7 @@ from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.plan import Plan, make_plan
 from fetchsafe.download.recording import Recording, unselect
 from fetchsafe.download.replacing import drop_tasks_that_fetch
-from fetchsafe.download.transfer import Transferred, download
+from fetchsafe.download.transfer import Transferred, download, replaced_together
 from fetchsafe.formats.base import Problem
 from fetchsafe.names.quants import is_gguf
 from fetchsafe.names.roles import role_of
@@ -297,7 +297,11 @@ class Mender:
         session, destination, plan = self.session, mend.destination, mend.plan
         session.catalog.note_origin(plan.file_list)
         obstacle = self._obstacle_to_fetching(mend)
+        keeps_model_whole = destination.holds_one_commit and not mend.tested  # a test holds weights back by itself
         if not session.catalog.can_fetch(obstacle):
+            together = set(replaced_together(destination, plan) if keeps_model_whole else ())
+            if any(task.to_fetch for task in together):
+                plan.tasks = [task for task in plan.tasks if task not in together]
             drop_tasks_that_fetch(plan)
         if not (plan.tasks or plan.present):
             return Transferred()
@@ -307,8 +311,8 @@ class Mender:
             if mend.place_of(entry.path) in self._displacing:
                 path = destination.visible(entry)
                 destination.aside.save_addition(destination.aside.note_on(path, path, entry.path, entry))
-        access = self._access(mend, obstacle)
-        return session.loop.call(partial(download, session, destination, plan, access, check_space=self.check_space))
+        run = partial(download, check_space=self.check_space, keeps_model_whole=keeps_model_whole)
+        return session.loop.call(run, session, destination, plan, self._access(mend, obstacle))
 
     def _obstacle_to_fetching(self, mend: Mend) -> Fault | None:
         """An endpoint that does not know the commit may still serve its files by a branch."""
@@ -332,7 +336,8 @@ class Mender:
     def _add_result(self, mend: Mend, result: Transferred) -> None:
         self.bytes_fetched += result.bytes_fetched
         self.bytes_kept += result.bytes_kept
-        self.left |= {mend.place_of(path): HELD_BACK for path in result.held_back}
+        if mend.tested:  # otherwise they only wait for a file that could not be fetched
+            self.left |= {mend.place_of(path): HELD_BACK for path in result.held_back}
         self.left |= {mend.place_of(path): why for path, why in result.left.items()}
         for finding in result.findings:
             folder, name = mend.place_of(finding.path)

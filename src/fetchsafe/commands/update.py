@@ -17,7 +17,7 @@ from fetchsafe.commands.outdated import Change, Standing, branch_of, change_betw
 from fetchsafe.commands.query import Query
 from fetchsafe.core.errors import FetchsafeError
 from fetchsafe.core.faults import Fault
-from fetchsafe.core.model import Entry, FileList
+from fetchsafe.core.model import Digest, Entry, FileList
 from fetchsafe.core.report import Finding, Update, described
 from fetchsafe.core.text import shell_word
 from fetchsafe.core.units import human_size
@@ -66,14 +66,15 @@ def update_query(session: Session, query: Query, options: Options, go_ahead: Cal
     due = [job for job in jobs if job.standing.state == "outdated"]
     if options.dry_run or (due and not go_ahead(plan)):
         return plan
+    placed: dict[Digest, str] = {}
     for job in jobs:
         if job in due:
             session.monitor.say("info", f"updating {rows.of(job.standing).name}")
             with _noting_failure(session, job):
-                _carry_out(session, job, options)
+                _carry_out(session, job, options, placed)
         elif job.update:
             with _noting_failure(session, unimportant := replace(job)):  # a folder that is read-only does without
-                _carry_out(session, unimportant, options)
+                _carry_out(session, unimportant, options, placed)
     report = _report(jobs, rows, unread, "updated" if due else "current")
     updated = [job.standing.holding for job in due if job.standing.state == "updated"]
     _mention_old_revisions(session, query, updated, report)
@@ -219,16 +220,20 @@ def _foreign_weights(holding: Holding, old: list[Wanted], change: Change) -> str
     return min(shadows | beside_config, default=None)
 
 
-def _carry_out(session: Session, job: _Job, options: Options) -> None:
+def _carry_out(session: Session, job: _Job, options: Options, placed: dict[Digest, str]) -> None:
+    """`placed` has the files of the models that are done, and gets this one's."""
     assert job.update
-    repo, commit, branch = job.update.file_list.repo, job.update.file_list.commit, job.update.asked.revision
+    update = replace(job.update, elsewhere=placed)
+    repo, commit, branch = update.file_list.repo, update.file_list.commit, update.asked.revision
     access = Access(commit, session.catalog.bars_mirrors(repo, commit, branch), branch=branch)
-    run = partial(job.update.run, check_space=options.check_space, allow_broken_upstream=options.allow_broken_upstream)
+    run = partial(update.run, check_space=options.check_space, allow_broken_upstream=options.allow_broken_upstream)
     result = session.loop.call(run, access)
     job.bytes_fetched, job.notes = result.bytes_fetched, [each for each in result.findings if each.severity == "note"]
     wrong = next((each for each in result.findings if each.severity != "note"), None)
     if wrong is None:
         job.standing, job.bytes_to_fetch = replace(job.standing, state="updated"), 0
+        entries = (update.file_list.entries[path] for path in update.paths)
+        placed |= {entry.digest: update.destination.visible(entry) for entry in entries}
         return
     if wrong.severity == "upstream":
         detail = f"the repo's new {wrong.path} cannot load ({described(wrong)}), so the model stays as it is"

@@ -41,7 +41,7 @@ class Finding:
     bytes_to_fetch: int | None = None
     moved_to: str | None = None
     unfinished: bool | None = None
-    """True for a file that is absent because its download was interrupted."""
+    """True for a file that is absent, or still an earlier commit's, because its download was interrupted."""
     left_in_place: bool | None = None
     """True for a file that a repair did not replace, since it or other weights of its model are someone's work."""
     resumable: bool | None = None

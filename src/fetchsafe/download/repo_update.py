@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fetchsafe.catalog import Access
 from fetchsafe.check.findings import Location
 from fetchsafe.check.hashes import Wanted
 from fetchsafe.core.errors import DiskError
-from fetchsafe.core.model import Entry, FileList
+from fetchsafe.core.model import Digest, Entry, FileList
 from fetchsafe.download.local_copies import LocalCopies
 from fetchsafe.download.plan import Plan, make_plan
 from fetchsafe.download.publisher import in_order_of_renaming
@@ -45,15 +46,19 @@ class RepoUpdate:
     asked: Asked
     is_selection: bool
     """Whether checks are to miss these files from now on. In an app's folder, people delete files at will."""
+    elsewhere: Mapping[Digest, str] = field(default_factory=dict)
+    """Where the same command has put other models' files. Several may be copies of one repo."""
 
     def plan(self) -> Plan:
         """Writes nothing, and may hash files."""
         destination, file_list = self.destination, self.file_list
         copies = LocalCopies(self.session, destination.cache_dir if isinstance(destination, CacheDestination) else None)
+        entries = [file_list.entries[path] for path in self.paths]
+        for entry in (entry for entry in entries if entry.digest in self.elsewhere):
+            copies.add(entry.digest, self.elsewhere[entry.digest])
         for path, _, entry in self.old:  # the commit may have renamed a file
             copies.add(entry.digest, path)
         earlier = replace(file_list, entries={old.entry.path: old.entry for old in self.old}, whole=False)
-        entries = [file_list.entries[path] for path in self.paths]
         plan = make_plan(self.session, destination, file_list, entries, copies, earlier=[earlier])
         for task in plan.tasks:
             task.frees = 0  # no old file goes before all new ones are here

@@ -80,7 +80,7 @@ async def download(
     all files, such as a full disk, is raised.
 
     `record` is called before any file is touched, with the key under which this run is announced to other processes.
-    For `name_hint`, see `prepare`, and for `keeps_model_whole`, `_replaced_together`.
+    For `name_hint`, see `prepare`, and for `keeps_model_whole`, `replaced_together`.
     """
     with contextlib.ExitStack() as announcement:
 
@@ -95,7 +95,7 @@ async def download(
         await in_thread(begin)
         fetcher = _Fetcher(session, destination, plan, access, check_space)
         if plan.tasks:
-            together = await in_thread(partial(_replaced_together, destination, plan)) if keeps_model_whole else []
+            together = await in_thread(partial(replaced_together, destination, plan)) if keeps_model_whole else []
             for need in (need for task in together for need in task.needs):
                 need.waits = True
             await compare_and_replace(plan, destination, fetcher.fetch, check_space=check_space)
@@ -103,7 +103,7 @@ async def download(
         return await in_thread(partial(_finish, destination, plan, fetcher.wrong_senders))
 
 
-def _replaced_together(destination: Destination, plan: Plan) -> list[Task]:
+def replaced_together(destination: Destination, plan: Plan) -> list[Task]:
     """The tasks whose files wait for each other, so that an earlier commit's model loads until all have arrived.
 
     There are none if the disk lacks room for the new files beside the old ones.
