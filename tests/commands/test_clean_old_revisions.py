@@ -56,6 +56,7 @@ def test_it_lists_first_and_then_removes_the_snapshot_with_its_own_blobs(updated
     if not has_notes:
         updated.forget()
     write_files(updated.root, {f".no_exist/{updated.old.name}/a/b": b"", f"snapshots/{updated.old.name}/._x": b"x"})
+    write_files(updated.root, {f".fetchsafe/pulled/{updated.old.name}.snapshot": b'{"version": 1}'})
     before = state_of(updated.cache)
     hub.log.clear()
     assert freeable(str(updated.cache)) == (0, 3000)

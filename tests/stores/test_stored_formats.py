@@ -7,6 +7,7 @@ import os
 import pytest
 
 import fetchsafe
+from fetchsafe.stores.hf_cache.pulled import is_pulled, pulled_files
 from tests.support.folders import assert_holds, write_files
 
 BIG = bytes(range(1, 256)) * 8300
@@ -161,3 +162,12 @@ def test_the_notes_on_replaced_files_keep_their_format(tmp_path, cli):
     write_files(tmp_path, FILES | UNDO_NOTES_1)
     assert cli("repair", "--undo", tmp_path).code == 0
     assert_holds(tmp_path, FILES | {"a.txt": b"mine", "big.bin": bytes(1024) + BIG[1024 : 1 << 20] + b"end"})
+
+
+def test_the_notes_on_pulled_files_keep_their_format(tmp_path):
+    root, home = tmp_path / "models--org--model", f"blobs/{BIG_HEX}"
+    note = f'{{"version": 1, "home": "{home}", "size": 2116500, "digest": "sha256:{BIG_HEX}", "names": ["big.bin"]}}'
+    write_files(root / ".fetchsafe/pulled", {"0f.json": note.encode(), f"{COMMIT}.snapshot": b'{"version": 1}'})
+    (file,) = pulled_files(str(tmp_path))
+    assert (file.home, file.size, file.digest.hex, file.names) == (home, len(BIG), BIG_HEX, ["big.bin"])
+    assert is_pulled(str(root), COMMIT)

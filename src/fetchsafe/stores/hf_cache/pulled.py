@@ -99,14 +99,14 @@ def mark_as_pulled(root: str, commit: str) -> None:
     """Note that the server fills this snapshot file by file, so that a check does not take its gaps for damage."""
     if not is_pulled(root, commit):
         note = json.dumps({"version": _VERSION}).encode("ascii")
-        gate.write_whole(_mark(root, commit), note, disk.under(root, STATE_FOLDER))
+        gate.write_whole(mark_path(root, commit), note, disk.under(root, STATE_FOLDER))
 
 
 def is_pulled(root: str, commit: str) -> bool:
-    return os.path.exists(_mark(root, commit))
+    return os.path.exists(mark_path(root, commit))
 
 
-def _mark(root: str, commit: str) -> str:
+def mark_path(root: str, commit: str) -> str:
     return disk.under(root, f"{_NOTES}/{commit}.snapshot")
 
 

@@ -18,6 +18,7 @@ from fetchsafe.names.paths import STATE_FOLDER, is_litter
 from fetchsafe.stores import aside, disk, gate, hf_files, writers
 from fetchsafe.stores.hf_cache import layout
 from fetchsafe.stores.hf_cache.destination import CacheDestination, is_link_to_a_blob
+from fetchsafe.stores.hf_cache.pulled import mark_path
 from fetchsafe.stores.leftovers import links_in, place_of, space_taken, way_from
 from fetchsafe.stores.state.records import Record, record_path, usable_record
 
@@ -287,7 +288,7 @@ def _remove_notes(snapshot: Snapshot) -> None:
     root, commit = snapshot.root, snapshot.commit
     markers = disk.under(root, f".no_exist/{commit}")
     notes = [record_path(disk.under(root, STATE_FOLDER), commit), hf_files.tree_path(root, commit)]
-    for note in [*notes, *(item.path for _, item in disk.walk(markers))]:
+    for note in [*notes, mark_path(root, commit), *(item.path for _, item in disk.walk(markers))]:
         gate.give_up(note, gate.is_bookkeeping)
     _remove_empty_folders(markers)
 
