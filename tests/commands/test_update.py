@@ -443,6 +443,15 @@ def test_a_repo_that_is_gone_gated_or_renamed_is_named_and_stops_no_other(cli, h
     assert "org/successor" in cli("list", "--outdated").stdout
 
 
+def test_a_hub_that_does_not_answer_is_not_taken_for_nothing_to_update(cli, hub):
+    hub.add_repo("org/model", OLD)
+    fetchsafe.get("org/model")
+    hub.inject(faults.status(503, retry_after=3600))
+    ran = cli("update", "--retry-for", "0")
+    assert ran.code == 3
+    assert "No update was found: 1 not checked." in ran.stdout
+
+
 def test_a_model_whose_repo_could_only_be_guessed_is_left(hub, home, tmp_path):
     repo = hub.add_repo("org/model", OLD)
     fetchsafe.get("org/model")

@@ -25,6 +25,7 @@ _COLOURS = {
 _WIDEST_FORMAT = 18
 _CHANGES_SHOWN = 5
 _ALIKE_SHOWN = 5
+_COUNTED_AS = {"current": "current", "unknown": "not checked"}
 _LABEL_WIDTH = 12
 
 
@@ -125,11 +126,13 @@ def plan_lines(plan: Update) -> Iterator[Line]:
     for model in due:
         yield Line(_titled(model), *_label("outdated"), f"{_move(model)}, at most {human_size(model.bytes_to_fetch)}")
         yield from change_lines(model, _CHANGES_SHOWN)
-    others = Counter("current" if model.state == "current" else "left" for model in plan.models if model not in due)
+    others = Counter(_COUNTED_AS.get(model.state, "left") for model in plan.models if model not in due)
     rest = ", ".join(f"{count:,} {word}" for word, count in sorted(others.items()))
     if due:
         cost = f"{counted(len(due), 'model')} to update: at most {human_size(plan.bytes_to_fetch)} to fetch."
         yield Line(f"{cost} Others: {rest}." if rest else cost)
+    elif others["not checked"]:
+        yield Line(f"No update was found: {rest}.")
     else:
         yield Line(f"Nothing to update: {rest}." if rest else "There are no models to update.")
 

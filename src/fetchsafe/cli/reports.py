@@ -320,7 +320,7 @@ def _repair_lines(report: Repair, was_real: bool) -> Iterator[Line]:
     if report.targets:
         yield _summary(report, False)
     if not was_real and report.status == "damaged":
-        yield Line(f"A repair would keep {human_size(report.bytes_kept)} of the damaged files. Nothing was changed.")
+        yield Line(f"A repair would reuse {human_size(report.bytes_kept)} that is on disk. Nothing was changed.")
     yield from _hint(report)
 
 
