@@ -103,8 +103,10 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), (path, anchor)
 
 
-def test_the_readme_lists_every_page():
-    readme = text_of(ROOT / "README.md")
+@pytest.mark.parametrize("name", ["README.md", "README.zh-CN.md"])
+def test_the_readme_lists_every_page_and_command(name):
+    readme = text_of(ROOT / name)
+    assert [command for command in build()[1] if f"`{command}`" not in readme] == []
     assert [page for page in ROOT.glob("docs/**/*.md") if page.relative_to(ROOT).as_posix() not in readme] == []
 
 
