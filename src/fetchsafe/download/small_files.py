@@ -47,7 +47,8 @@ def fitting_tasks(tasks: list[Task], tuning: Tuning) -> set[Task]:
 
 def _is_new(task: Task) -> bool:
     (need, *others) = task.needs
-    return task.goal == "replace" and not (others or need.seen or task.seeds or task.has_partials or task.from_scratch)
+    has_bytes_here = need.seen or task.seeds or task.has_partials
+    return task.goal == "replace" and not (others or has_bytes_here or need.waits or task.from_scratch)
 
 
 class SmallFiles:
