@@ -12,7 +12,7 @@ from fetchsafe.core.model import Algorithm, Digest, Entry
 from fetchsafe.core.units import KIB
 from fetchsafe.runtime.monitor import TICK, ActiveFile, Monitor, Progress, Stopped
 from fetchsafe.runtime.threads import Job, on_all_cores, thread_count
-from fetchsafe.stores.disk import Stat
+from fetchsafe.stores.disk import Stat, real_path
 from fetchsafe.stores.hashing import hash_file
 from fetchsafe.stores.lanes import HashQueue, hash_together, suits_lanes
 
@@ -206,7 +206,7 @@ def _identity(path: str) -> Hashable:
         found = os.stat(path)
         if found.st_nlink > 1 and found.st_ino:
             return found.st_dev, found.st_ino
-    real = os.path.realpath(path)
+    real = real_path(path)
     return path if real == path else real
 
 

@@ -272,8 +272,8 @@ def _destinations(top: str) -> Iterator[Location]:
 def _unused(root: str, cache_dir: str | None) -> list[Leftover]:
     leftovers = leftovers_in(root, cache_dir)
     snapshots = disk.walk(snapshots_folder(root)) if cache_dir and leftovers else ()
-    in_use = {os.path.realpath(item.path) for _, item in snapshots}
-    unused = [each for each in leftovers if os.path.realpath(disk.under(root, each.name)) not in in_use]
+    in_use = {disk.real_path(item.path) for _, item in snapshots}
+    unused = [each for each in leftovers if disk.real_path(disk.under(root, each.name)) not in in_use]
     noted = hf_metadata(root) if unused and not cache_dir else {}
     homes = {metadata.etag: disk.under(root, name) for name, metadata in noted.items()}
     return [

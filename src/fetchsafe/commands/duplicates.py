@@ -98,7 +98,7 @@ class Duplicates:
 
     def chores(self, leaving: Collection[str]) -> list[Chore]:
         """`leaving` has the files that are about to be removed."""
-        stores, gone = self._stores(), set(map(_real, leaving))
+        stores, gone = self._stores(), set(map(disk.real_path, leaving))
         for resolved in stores:
             self._add_files(resolved)
         links = (link for each in stores for link in self._lost_links(each))
@@ -128,12 +128,12 @@ class Duplicates:
 
     def _file_at(self, path: str, stat: disk.Stat, location: Location, name: str, entry: Entry | None) -> _File:
         """One object for each real file, however many links lead to it."""
-        file = self._files.setdefault(real := _real(path), _File(real, stat, location, name, None))
+        file = self._files.setdefault(real := disk.real_path(path), _File(real, stat, location, name, None))
         file.entry = file.entry or (entry if entry and entry.size == stat.size else None)
         return file
 
     def _may_change(self, file: _File) -> bool:
-        return any(disk.is_inside(file.path, disk.long_path(folder)) for folder in self._scope)
+        return any(disk.is_inside(file.path, folder) for folder in self._scope)
 
     def _lost_links(self, resolved: Resolved) -> Iterator[_Relink]:
         store = resolved.store
@@ -149,7 +149,10 @@ class Duplicates:
                 blob = self._file_at(target, blob_stat, location, f"blobs/{entry.digest.hex}", entry)
                 # A relative link would lead astray from a folder that is itself a link to another disk.
                 text = os.path.relpath(target, os.path.dirname(path))
-                if self._may_change(copy) and _real(os.path.join(os.path.dirname(copy.path), text)) == blob.path:
+                if (
+                    self._may_change(copy)
+                    and disk.real_path(os.path.join(os.path.dirname(copy.path), text)) == blob.path
+                ):
                     yield _Relink(copy, blob, entry, text, disk.long_path(store.path), date)
 
     def _relinks(self, links: list[_Relink]) -> list[Chore]:
@@ -267,7 +270,3 @@ def _groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return [group for group in groups.values() if group[1:]]
-
-
-def _real(path: str) -> str:
-    return disk.long_path(disk.plain_path(os.path.realpath(path)))

@@ -43,7 +43,7 @@ def _readings_at(place: str, targets: Targets) -> list[Reading]:
 
 
 def _is_listed(place: str, targets: Targets) -> bool:
-    return os.path.realpath(place) in map(os.path.realpath, targets.context.settings.folders)
+    return disk.real_path(place) in map(disk.real_path, targets.context.settings.folders)
 
 
 def _model_files(place: str) -> Iterator[str]:
@@ -54,4 +54,4 @@ def _model_files(place: str) -> Iterator[str]:
 
 def _read_once(reading: Reading, readers: dict[str, Reading]) -> list[Resolved]:
     """One place may lie inside another. A store belongs to the first reading that meets it."""
-    return [each for each in reading() if readers.setdefault(os.path.realpath(each.store.path), reading) is reading]
+    return [each for each in reading() if readers.setdefault(disk.real_path(each.store.path), reading) is reading]

@@ -96,7 +96,7 @@ def _is_folder_of(copy: ModelCopy, folder: str, copies: list[ModelCopy]) -> bool
     if copy.cache_dir and f"/{folder}".endswith("/" + snapshot_name(str(copy.commit))):
         return True
     if local := local_path(folder):
-        return os.path.realpath(local) == os.path.realpath(copy.folder)
+        return disk.real_path(local) == disk.real_path(copy.folder)
     if not (copy.cache_dir and copy.repo and copy.repo.id.lower() == folder.lower()):
         return False
     main = commit_in_ref(repo_folder(copy.cache_dir, copy.repo), "main")
@@ -184,7 +184,7 @@ def outside_path(clues: Clues, cache_dir: str, copies: list[ModelCopy]) -> list[
     if (error := clues.read_error) is None:
         return []
     paths = [file.path for file in files_of(copies) if error.may_be_about(file.name)]
-    real_paths = set(map(os.path.realpath, paths))
+    real_paths = set(map(disk.real_path, paths))
     base_names = set(map(os.path.basename, [*paths, *real_paths]))
     in_cache = cached_repos(cache_dir) if clues.cached else []
     named = [*clues.mentions, *((path,) for path in clues.paths if local_path(path))]
@@ -194,7 +194,7 @@ def outside_path(clues: Clues, cache_dir: str, copies: list[ModelCopy]) -> list[
 
     def is_covered(spellings: Spellings) -> bool:
         if here := [path for path in map(local_path, spellings) if path]:
-            return any(os.path.realpath(path) in real_paths or os.path.isdir(path) for path in here)
+            return any(disk.real_path(path) in real_paths or os.path.isdir(path) for path in here)
         return any(text.replace("\\", "/").rpartition("/")[2] in base_names for text in spellings)
 
     return list(dict.fromkeys(each[0] for each in named if error.may_be_about(each[0]) and not is_covered(each)))

@@ -68,9 +68,10 @@ class LocalCopies:
         homes = {need.home for task in tasks for need in task.needs}
         strays = _Strays(destination, {entry.size for entry in sought}, homes, most=_MOST_NAMES + 2 * len(stamps))
         found = self._first_matches([strays.like(entry, stamp) for entry, stamp in sought.items()])
-        if found:
-            example = disk.plain_path(next(iter(found.values())))
-            what = f"found {counted(len(found), 'file')} under another name{', such as' if len(found) > 1 else ':'}"
+        # In a cache without symlinks, the others are the files of earlier snapshots.
+        if moved := [path for path in found.values() if disk.is_inside(path, destination.folder)]:
+            example = disk.plain_path(moved[0])
+            what = f"found {counted(len(moved), 'file')} under another name{', such as' if len(moved) > 1 else ':'}"
             why = "its old name is needed, and gets a copy; you can then delete the one that you do not use"
             self._session.monitor.say_once("info", f"{what} {example}; {why}")
         return found
@@ -203,7 +204,7 @@ def _letters(text: str) -> str:
 def refusal_to_write(session: Session, path: str) -> UsageError | None:
     """The error for a destination that is inside a mirror folder."""
     for mirror in session.settings.mirror_folders:
-        if disk.is_inside(path, disk.long_path(mirror)):
+        if disk.is_inside(path, mirror):
             return UsageError(
                 f"{disk.plain_path(path)} is inside the mirror {mirror}, and a mirror is never written to",
                 "choose another destination, or another --mirror",
@@ -254,7 +255,7 @@ class _MirrorFolders:
                 yield from folder.namesakes(*what)
 
         for path in places():
-            if isinstance(stat := look_at(path), disk.Stat) and (real := os.path.realpath(path)) not in seen:
+            if isinstance(stat := look_at(path), disk.Stat) and (real := disk.real_path(path)) not in seen:
                 seen.add(real)
                 yield Wanted(path, stat, entry)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from fetchsafe.core.ranges import RangeSet
 from fetchsafe.core.units import MIB, human_size
 from fetchsafe.download.scheduling.leases import FileSchedule
 from fetchsafe.sources.protocols import FileHandle
-from fetchsafe.stores.disk import Stat, free_some_space, stat_of
+from fetchsafe.stores.disk import Stat, free_some_space, real_path, stat_of
 from fetchsafe.stores.hashing import RunningHash
 from fetchsafe.stores.state.partial import Partial, Piece
 
@@ -151,7 +150,7 @@ def readable_stat(path: str) -> Stat | None:
 
 def newest_file(paths: Iterable[str], besides: Iterable[str]) -> str | None:
     """The last written of the files that `paths` lead to, apart from those that `besides` lead to."""
-    files = set(map(os.path.realpath, paths)).difference(map(os.path.realpath, besides))
+    files = set(map(real_path, paths)).difference(map(real_path, besides))
     dated = [(stat.mtime_ns, path) for path in files if (stat := readable_stat(path))]
     return max(dated)[1] if dated else None
 

@@ -134,8 +134,13 @@ def under(folder: str, name: str) -> str:
     return folder.rstrip(os.sep) + os.sep + name.replace("/", os.sep)
 
 
+def real_path(path: str) -> str:
+    """The one spelling by which to compare paths. `os.path.realpath` keeps a long path long, and a plain one plain."""
+    return long_path(os.path.realpath(path))
+
+
 def is_inside(path: str, folder: str) -> bool:
-    return (os.path.realpath(path) + os.sep).startswith(os.path.realpath(folder).rstrip(os.sep) + os.sep)
+    return (real_path(path) + os.sep).startswith(real_path(folder).rstrip(os.sep) + os.sep)
 
 
 def nearest_folder(path: str) -> str:
@@ -345,7 +350,7 @@ def storage_of(path: str) -> Hashable:
         addresses = tuple(file.address_of(last * number // (_ADDRESSES - 1)) for number in range(_ADDRESSES))
     if all(addresses):
         return found.st_dev, addresses
-    return (found.st_dev, found.st_ino) if found.st_nlink > 1 else os.path.realpath(path)
+    return (found.st_dev, found.st_ino) if found.st_nlink > 1 else real_path(path)
 
 
 def sync_all(files: list[File]) -> dict[File, OSError]:
