@@ -119,7 +119,9 @@ def test_without_symlinks_snapshots_share_unchanged_weights(hub, monkeypatch, ha
         monkeypatch.setattr(disk, "free_space", lambda _: 2 * MIB)
     else:
         monkeypatch.setattr(os, "link", refuse)
-    new = fetchsafe.get("org/model")
+    events = []
+    new = fetchsafe.get("org/model", progress=events.append)
+    assert "under another name" not in str(events)
     assert (new.bytes_fetched, (old / SHARD).samefile(new.path / SHARD)) == (3, has_hard_links)
     assert_holds(old, MODEL | {"README.md": "old"})
     assert_holds(new.path, MODEL | {"README.md": "new"})
@@ -127,6 +129,15 @@ def test_without_symlinks_snapshots_share_unchanged_weights(hub, monkeypatch, ha
     monkeypatch.undo()
     os.truncate(old / SHARD, MIB)
     assert fetchsafe.repair().ok and fetchsafe.audit().ok
+
+
+def test_a_hard_link_makes_an_earlier_partial_go(hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_SYMLINKS", "1")
+    repo = hub.add_repo("org/model", {"a.dat": "same", "twin.dat": "same"})
+    root = fetchsafe.get("org/model", "a.dat").path.parents[2]
+    partials = write_files(root / ".fetchsafe/partial", {f"{repo.blob('a.dat').etag}.fbeec23f.idle.part": "sa"})
+    assert fetchsafe.get("org/model").bytes_fetched == 0
+    assert not list(partials.glob("*.part"))
 
 
 def test_a_folder_shares_no_file_with_the_cache(hub, monkeypatch, folder):

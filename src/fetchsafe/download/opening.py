@@ -58,6 +58,9 @@ class Opener:
                     task.seeds.insert(0, Seed(need.home, RangeSet([(0, task.entry.size)])))
             if task.hard_link_to:
                 Publisher(self._destination, self._check).hard_link(task, *task.hard_link_to)
+                if all(need.met for need in task.needs):
+                    for earlier in filter(PartName.is_free, self._earlier_partials(key)):
+                        earlier.remove()
             if all(need.met for need in task.needs):
                 return None
 
