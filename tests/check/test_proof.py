@@ -14,6 +14,7 @@ from mock_hub import faults
 from tests.support.builders import KIB, MIB, safetensors_bytes
 from tests.support.folders import repo_folder, snapshot_folder, write_files
 from tests.support.origins import by_hf, faults_in, flip, link, notes_in
+from tests.support.systems import needs_symlinks
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +99,7 @@ def test_a_listing_that_was_wanted_and_did_not_come_is_exit_3(hub, cache, cli, c
     assert cli("verify", "org/model").code == 1
 
 
+@needs_symlinks
 def test_true_markers_cost_no_request(hub, cache):
     repo = hub.add_repo("org/model", FILES)
     snapshot = as_old_clients_leave_it(hub, repo, cache)

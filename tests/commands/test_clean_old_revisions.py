@@ -303,7 +303,7 @@ def test_a_running_download_and_the_partial_of_a_stopped_one_are_left_alone(upda
     assert len(remove().removed) == 1 and partial.exists()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells writers from readers")
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not tell writers from readers")
 def test_a_snapshot_with_a_file_open_for_writing_stays(updated):
     with open(updated.blob, "r+b"):
         assert [each.kind for each in remove().findings] == ["kept-revision"]

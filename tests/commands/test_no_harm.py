@@ -107,7 +107,9 @@ def test_get_continues_another_clients_partial(hub, cache, suffix):
     repo = hub.add_repo("org/model", {WEIGHTS: (data := model(1)[WEIGHTS])})
     blobs = write_files(repo_folder(cache, repo) / "blobs", {repo.blob(WEIGHTS).etag + suffix: data[: 30 * KIB]})
     assert api.get("org/model").bytes_fetched == len(data) - 30 * KIB
-    assert [path.name for path in blobs.iterdir()] == [repo.blob(WEIGHTS).etag]
+    # Without symlinks, the file is in the snapshot.
+    assert {path.name for path in blobs.iterdir()} <= {repo.blob(WEIGHTS).etag}
+    assert (blobs.parent / "snapshots" / repo.head / WEIGHTS).read_bytes() == data
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from tests.download.rig import BIG, REPO, size_of
 from tests.support.builders import KIB, MIB, random_bytes
 from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
 from tests.support.process import sizes_now, wait_until
+from tests.support.systems import needs_symlinks
 
 pytestmark = pytest.mark.slow
 
@@ -146,6 +147,7 @@ def after_the_transfer(monkeypatch, action):
     monkeypatch.setattr(repo_download, "download", download_and_act)
 
 
+@needs_symlinks
 def test_a_blob_is_left_to_hf_until_it_has_made_the_link(rig, cache):
     """hf links by deleting first, so a link of ours would vanish for a moment, perhaps after we had exited."""
     rig.publish({BIG: rig.files[BIG]})

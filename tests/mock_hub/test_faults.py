@@ -8,6 +8,7 @@ from mock_hub import faults
 from mock_hub.faults import timing
 from tests.support.builders import random_bytes
 from tests.support.raw_http import ask, location, opened, span
+from tests.support.systems import not_under_wine
 
 SIZE = 200_000
 DATA = random_bytes(SIZE)
@@ -97,7 +98,10 @@ def test_cut_strikes_only_a_response_that_reaches_the_offset(hub, signed):
     assert [record.bytes_sent for record in hub.log.requests("content")] == [4000, 70_000, SIZE]
 
 
-@pytest.mark.parametrize("fault", [faults.reset(), faults.hang_up(), faults.hang_up(reset=True)], ids=name_of)
+RESET_IN_A_BODY = pytest.param(faults.reset(), marks=not_under_wine("Wine may report a reset as the stream's end"))
+
+
+@pytest.mark.parametrize("fault", [RESET_IN_A_BODY, faults.hang_up(), faults.hang_up(reset=True)], ids=name_of)
 def test_dropped_connections(hub, signed, fault):
     hub.inject(fault)
     with pytest.raises(ConnectionError):

@@ -11,9 +11,9 @@ import time
 import pytest
 
 from mock_hub import faults
-from tests.server.programs import NODE_FETCH, PYTHONS, hf_beside
+from tests.server.programs import NODE_FETCH, PYTHONS
 from tests.support.builders import MIB, random_bytes
-from tests.support.process import Command, wait_until
+from tests.support.process import Command, hf_beside, wait_until
 
 SECONDS, NAME = 600, "model-Q8_0.gguf"
 
@@ -26,7 +26,8 @@ def test_each_client_waits_ten_minutes_for_one_download(hub, fetchsafe, tmp_path
     server = fetchsafe.spawn("serve", "--pull", "--port=0", "--cache-dir=store")
     wait_until(lambda: server.stdout.endswith("\n"))
     url = f"{(endpoint := server.stdout.strip())}/{repo.id}/resolve/main/{NAME}"
-    commands = {f"hf {version}": [hf_beside(python), "download", repo.id] for version, python in PYTHONS.items()} | {
+    hfs = {f"hf {version}": python and hf_beside(python) for version, python in PYTHONS.items()}
+    commands = {name: [hf, "download", repo.id] for name, hf in hfs.items()} | {
         "fetchsafe": [sys.executable, "-m", "fetchsafe", "get", repo.id, "--allow-broken-upstream"],
         "node": [shutil.which("node"), "-e", NODE_FETCH, url, NAME],
         "curl": [shutil.which("curl"), "-fsO", url],

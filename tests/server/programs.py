@@ -1,7 +1,6 @@
 """The real clients, as command lines."""
 
 import os
-import shutil
 
 from tests.support.process import WITNESS_PYTHON
 
@@ -18,7 +17,3 @@ fetch(url).then(async (response) => {
   require("fs").writeFileSync(path, Buffer.from(await response.arrayBuffer()));
 });
 """
-
-
-def hf_beside(python):
-    return python and shutil.which("hf", path=os.path.dirname(python))

@@ -11,10 +11,10 @@ import pytest
 import fetchsafe
 from fetchsafe.runtime.tuning import TUNING, Tuning
 from fetchsafe.server import clients, proofs
-from tests.server.programs import hf_beside
 from tests.support.builders import shard_name
 from tests.support.folders import assert_holds, repo_folder, snapshot_folder, write_files
-from tests.support.process import WITNESS_PYTHON, Command
+from tests.support.process import WITNESS_PYTHON, Command, hf_beside
+from tests.support.systems import needs_symlinks
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +112,7 @@ def test_hf_downloads_a_locked_selection_by_its_branch_without_the_hub(hf, hub, 
     assert_holds(snapshot_folder(cache, repo), files)
 
 
+@needs_symlinks
 def test_a_part_of_a_repo_never_passes_for_the_whole(python, run, hub, files, store, cache, tmp_path):
     part, unlisted, damaged = (hub.add_repo(f"org/{name}", files) for name in ("part", "unlisted", "damaged"))
     for repo in (part, unlisted):

@@ -11,10 +11,10 @@ import fetchsafe
 from fetchsafe.server import clients
 from fetchsafe.server import files as file_answers
 from mock_hub import faults
-from tests.server.programs import NODE_FETCH, PYTHONS, hf_beside
+from tests.server.programs import NODE_FETCH, PYTHONS
 from tests.support.builders import MIB, shard_name
 from tests.support.folders import assert_holds, read_files, snapshot_folder
-from tests.support.process import WITNESS_PYTHON, Command, wait_until
+from tests.support.process import WITNESS_PYTHON, Command, hf_beside, wait_until
 
 pytestmark = pytest.mark.slow
 

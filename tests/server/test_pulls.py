@@ -13,6 +13,7 @@ from mock_hub import TOKEN, faults
 from tests.support.builders import KIB, MIB, random_bytes, shard_name
 from tests.support.folders import assert_holds, repo_folder, snapshot_folder
 from tests.support.process import wait_until
+from tests.support.systems import needs_symlinks
 
 SHARD = shard_name(1, 2)
 RESOLVE, API = "/org/model/resolve/main/", "/api/models/org/model"
@@ -164,6 +165,7 @@ def test_the_last_answer_is_served_through_an_outage_and_a_restart(
 
 
 @pytest.mark.slow
+@needs_symlinks
 def test_an_outage_is_never_reported_as_an_absence(hub, repo, store, cold, cache):
     hub.add_repo("org/unlisted", {"a.txt": "a", "b.txt": "b"})
     root = fetchsafe.get("org/unlisted", "a.txt", cache_dir=store).path.parents[2]

@@ -14,6 +14,7 @@ from mock_hub import faults
 from tests.support.builders import INDEX, KIB, random_bytes, shard_name, sharded_model
 from tests.support.folders import read_files, repo_folder, snapshot_folder
 from tests.support.process import wait_until
+from tests.support.systems import needs_symlinks
 
 SIZE = 200 * KIB
 TWO_FILES = 2 * SIZE + 50 * KIB
@@ -110,6 +111,7 @@ def test_the_partial_of_a_failed_pull_is_removed_like_a_file(hub, serve, get, st
     assert not list(repo_folder(store, repo).rglob("*.part"))
 
 
+@needs_symlinks
 def test_the_note_on_a_pulled_file_keeps_its_format(serve, get, here, store, repo):
     root = fetchsafe.get("org/model", "a.dat", cache_dir=store).path.parents[2]
     next(root.glob(".fetchsafe/records/*")).unlink()

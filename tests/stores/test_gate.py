@@ -93,7 +93,7 @@ def test_a_proof_lapses_when_the_file_changes(mine, tmp_path):
     assert (mine.exists(), aside.read_bytes()) == (False, b"edited")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells writers from readers")
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not tell writers from readers")
 @pytest.mark.parametrize(("mode", "holds"), [("rb", True), ("ab", False), ("r+b", False)])
 def test_a_file_with_a_writer_is_not_given_up(mine, mode, holds):
     os.utime(mine, (0, 0))

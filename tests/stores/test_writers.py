@@ -6,7 +6,9 @@ import pytest
 
 from fetchsafe.stores import disk, open_files
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells writers from readers")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="needs the leases and the lists of open files that Linux has"
+)
 
 
 def is_written(path):

@@ -23,8 +23,14 @@ _TIMEOUT = 120
 WITNESS_PYTHON = os.environ.get("FETCHSAFE_TEST_HF_PYTHON", sys.executable)
 
 
+def hf_beside(python):
+    """On Windows, a Python that is in no virtual environment has its programs in Scripts."""
+    folder = os.path.dirname(python)
+    return shutil.which("hf", path=os.pathsep.join([folder, os.path.join(folder, "Scripts")]))
+
+
 def find_script(name):
-    path = shutil.which(name, path=os.path.dirname(WITNESS_PYTHON) if name == "hf" else sysconfig.get_path("scripts"))
+    path = hf_beside(WITNESS_PYTHON) if name == "hf" else shutil.which(name, path=sysconfig.get_path("scripts"))
     if path is None:
         pytest.skip(f"{name} is not installed beside this Python")
     return path
