@@ -80,8 +80,6 @@ class SmallFiles:
         self._batches: Batcher[Task] = Batcher(group, self._publish, lambda: bool(self._busy.total()))
         self._is_closed = False
         """Since the last setback, no file has shown that all is well again."""
-        self._is_shared = False
-        """Another process has been seen to fetch these files too."""
         self.written: dict[Task, disk.File] = {}
         """The files that wait for their batch."""
         self.setbacks: dict[Task, Setback] = {}
@@ -105,7 +103,8 @@ class SmallFiles:
             await self._claim_group(key, task)
         self._members[key].add(task)
         self._tasks.remove(task)
-        is_here = self._is_shared and await self._workers.run_brief(partial(_has_appeared, task))
+        # Another process may have fetched it since the plan was made.
+        is_here = await self._workers.run_brief(partial(os.path.lexists, task.needs[0].home))
         source = min(sources, key=self._busy.__getitem__)
         if not is_here and (data := await self._receive(task, source)):
             try:
@@ -132,11 +131,8 @@ class SmallFiles:
             return
         with self._change_of(key):
             if holder := await self._workers.run_brief(partial(self._claims.take, key)):
-                self._is_shared = True
                 raise Busy(holder.label)
             self._members[key] = {task}
-            if not self._is_shared and await self._workers.run_brief(partial(_has_appeared, task)):
-                self._is_shared = True
 
     async def _leave_groups(self, tasks: list[Task]) -> None:
         """All the tasks leave before anything is awaited, so that no progress report counts one twice."""
@@ -200,10 +196,6 @@ class SmallFiles:
             with contextlib.suppress(OSError):
                 file.close()
                 gate.give_up(file.path, gate.is_own_partial)
-
-
-def _has_appeared(task: Task) -> bool:
-    return os.path.lexists(task.needs[0].home)
 
 
 def _group_of(task: Task) -> str:
