@@ -123,7 +123,7 @@ def _displacements(command, history):
         is_stored = place_of(path) in CACHED or command.was_changed_through_link(path)
         if is_blob(path) or (is_stored and is_weights(path)) or _is_wrong_link(command.before, path):
             continue
-        if is_work(path, command.before.read(path), command.repos_at(path)):
+        if is_work(path, command.before.read(path), command.repos_at(path)) and not _may_be_cleaned(command, path):
             yield f"the user's {'weights are' if is_weights(path) else 'edit is'} no longer in place", path
     for place in set(command.places) & set(FOLDERS) if command.is_check or command.verb == "update" else ():
         yield from _mixed_with_work(command, place)

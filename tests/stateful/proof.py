@@ -54,8 +54,17 @@ def _after_get(command, download):
             yield "a file cannot be read", path
     revision = disk.pins()[repo]["revision"] if asked.lock else asked.revision or "main"
     ref = f"{cached(repo)}/refs/{revision}"
-    if not asked.local_dir and revision != commit.sha and disk.read(ref) != commit.sha.encode():
+    is_behind = not asked.local_dir and revision != commit.sha and disk.read(ref) != commit.sha.encode()
+    if is_behind and not _has_to_stay(command, ref, commit):
         yield "a ref is bad", ref
+
+
+def _has_to_stay(command, ref, commit):
+    """Whether the ref is unchanged, and its snapshot has a file that the new one lacks or has yet to replace."""
+    disk, snapshots, sha = command.after, f"{cached(commit.repo)}/snapshots", command.before.read(ref) or b""
+    old = disk.below(f"{snapshots}/{sha.decode(errors='replace').strip()}").keys()
+    absent = commit.files.keys() - disk.below(f"{snapshots}/{commit.sha}").keys()
+    return disk.read(ref) == sha and bool(old & absent or (absent and old - commit.files.keys()))
 
 
 def _after_update(command):

@@ -5,13 +5,22 @@ from tests.stateful.repos import commit_of, is_weights, owners
 
 
 def is_of_old_revision(command, path):
-    """Whether this is a file of the repo's own, or a link to none, in a blob or a snapshot that nothing names."""
+    """Whether this is in a blob or a snapshot that nothing names, and is the repo's own or still in use elsewhere."""
     place, data = place_of(path), command.before.read(path)
     if not (command.asked.old_revisions and place in CACHED and place in command.places and is_content(path)):
         return False
-    if path in command.after.files or not (data is None or CACHED[place] in owners(data)):
+    is_dispensable = data is None or CACHED[place] in owners(data) or _is_linked_again(command, path)
+    if path in command.after.files or not is_dispensable:
         return False
     return is_blob(path) or path.split("/")[4] not in _named_commits(command, place)
+
+
+def _is_linked_again(command, path):
+    """Whether it is a link whose blob a remaining snapshot shows under the same name."""
+    old, name = command.before.files[path], path.split("/", 5)[-1]
+    place, disk = place_of(path), command.after
+    namesakes = (disk.files.get(f"{place}/snapshots/{sha}/{name}") for sha in disk.snapshots(place))
+    return bool(old.link) and any(new and (new.link, new.data) == (old.link, old.data) for new in namesakes)
 
 
 def _named_commits(command, place):
