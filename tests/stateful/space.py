@@ -2,6 +2,7 @@
 
 from tests.stateful.disk import CACHED, is_blob, is_content, place_of
 from tests.stateful.repos import commit_of, is_weights, owners
+from tests.stateful.work import is_no_ones_work
 
 
 def is_of_old_revision(command, path):
@@ -10,7 +11,8 @@ def is_of_old_revision(command, path):
     if not (command.asked.old_revisions and place in CACHED and place in command.places and is_content(path)):
         return False
     is_dispensable = data is None or CACHED[place] in owners(data) or _is_linked_again(command, path)
-    if path in command.after.files or not is_dispensable:
+    is_link_to_damage = bool(data and command.before.files[path].link) and is_no_ones_work(data)
+    if path in command.after.files or not (is_dispensable or is_link_to_damage):
         return False
     return is_blob(path) or path.split("/")[4] not in _named_commits(command, place)
 
