@@ -89,7 +89,7 @@ def run_tests(python: str, arguments: list[str]) -> None:
 
 def fleet(arguments: list[str]) -> None:
     python = environment(".venv", "-e", ".[test,ray]")
-    tests = [python, "-m", "pytest", "-q", "tests/cluster/test_nodes.py", *arguments]
+    tests = [python, "-m", "pytest", "-q", "tests/cluster", *arguments]
     call(python, "-m", "tests.cluster.namespaces", *tests, cwd=ROOT)
 
 

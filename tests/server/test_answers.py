@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -205,11 +206,12 @@ def test_a_file_that_is_swapped_while_it_is_hashed_is_looked_at_again(files, fil
 def test_clients_share_one_hash_and_each_is_kept_waiting_as_it_can_bear(
     files, filled, served, held_hashing, monkeypatch
 ):
-    def statuses(agent):
+    def statuses(agent, seconds=60):
+        until = time.monotonic() + seconds
         with connect(served) as connection:
             connection.request("GET", RESOLVE + SHARD, headers={"User-Agent": agent})
             with connection.sock.makefile("rb") as raw:
-                for _ in range(40):
+                while time.monotonic() < until:
                     yield (status := raw.readline().split()[1])
                     if status != b"100" or not raw.readline():
                         return
@@ -219,7 +221,7 @@ def test_clients_share_one_hash_and_each_is_kept_waiting_as_it_can_bear(
     monkeypatch.setattr(clients, "REDIRECT_AFTER", 0.15)
     assert list(statuses("node")) == [b"307"]
     assert set(statuses("fetchsafe/1.0")) == {b"100", b"307"}
-    assert set(statuses("unknown/None; hf_hub/1.0.0; python/3.11")) == {b"100"}
+    assert set(statuses("unknown/None; hf_hub/1.0.0; python/3.11", 0.5)) == {b"100"}
     assert served.http.get(RESOLVE + "config.json", follow_redirects=True).content == files["config.json"]
     monkeypatch.undo()
     go.set()
