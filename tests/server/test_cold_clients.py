@@ -159,5 +159,6 @@ def test_llama_cpp_loads_through_it(hub, cold, cache, tmp_path, monkeypatch):
     repo = hub.add_repo("org/model-GGUF", {"model-Q8_0.gguf": model, "model-Q4_0.gguf": b"another"})
     hub.inject(faults.latency(0.2), route="content")
     flags = ["-p", "a", "-n", "1", "-t", "1", "-no-cnv", "--no-warmup"]
-    assert "eval time" in run(cold, tmp_path, program, "-hf", f"{repo.id}:Q8_0", *flags).stderr
+    # It exits 0 only if the model has run. Its log is no witness: a busy machine loses the last lines.
+    assert run(cold, tmp_path, program, "-hf", f"{repo.id}:Q8_0", *flags).code == 0
     assert_holds(snapshot_folder(cache, repo), {"model-Q8_0.gguf": model.read_bytes()})
